@@ -1,0 +1,1 @@
+"""The daemon: a keeper that holds weights, and the builder that loads them."""

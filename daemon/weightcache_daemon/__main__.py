@@ -1,0 +1,5 @@
+import sys
+
+from weightcache_daemon.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,69 @@
+"""Copies extents into segments and digests them on the way.
+
+Each thread reads a block into its lane's window while the lane sends its last one to the device.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+import xxhash
+
+from weightcache.devices import Device, Lane
+from weightcache_daemon.builder.layout import Block, SegmentLayout, blocks
+
+BLOCK_BYTES = 4 << 20
+MAX_THREADS = 16
+_REPORT_SECONDS = 0.1
+
+
+def fill(
+    device: Device,
+    segments: Sequence[SegmentLayout],
+    addresses: Sequence[int],
+    on_progress: Callable[[int], None],
+) -> list[str]:
+    """Return each segment's digest. `on_progress` gets the bytes done, on the calling thread."""
+    work = list(blocks(segments, BLOCK_BYTES))
+    queue = deque(enumerate(work))
+    digests = [b""] * len(work)
+    threads = min(MAX_THREADS, len(os.sched_getaffinity(0)), len(work))
+    done = [0] * threads
+
+    def drain(thread: int, lane: Lane) -> None:
+        while True:
+            try:
+                index, block = queue.popleft()
+            except IndexError:
+                return
+            with lane.window(addresses[block.segment] + block.offset, block.size) as window:
+                _read(block, window)
+                digests[index] = xxhash.xxh3_128(window).digest()
+            done[thread] += block.size
+
+    with device.lanes(threads, BLOCK_BYTES) as lanes, ThreadPoolExecutor(threads) as pool:
+        running = {pool.submit(drain, thread, lane) for thread, lane in enumerate(lanes)}
+        try:
+            while running:
+                finished, running = wait(running, _REPORT_SECONDS, FIRST_EXCEPTION)
+                for future in finished:
+                    future.result()
+                on_progress(sum(done))
+        finally:
+            queue.clear()  # after a failure, stops the other threads
+
+    totals = [xxhash.xxh3_128() for _ in segments]
+    for block, digest in zip(work, digests, strict=True):
+        totals[block.segment].update(digest)
+    return [total.hexdigest() for total in totals]
+
+
+def _read(block: Block, window: memoryview) -> None:
+    """Padding is zeroed, as the window still holds an earlier block."""
+    end = 0
+    for piece in block.pieces:
+        window[end : piece.block_offset] = bytes(piece.block_offset - end)
+        end = piece.block_offset + piece.size
+        piece.reader.read_into(window[piece.block_offset : end], piece.source_offset)
+    window[end:] = bytes(block.size - end)

@@ -1,0 +1,31 @@
+"""What a keeper tells its builder, on the command line."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+
+from weightcache.protocol import messages as pb
+from weightcache_daemon.settings import Settings
+
+MAX_REPORT_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    generation: str
+    component: str
+    rank: int
+
+    @property
+    def key(self) -> pb.ShardKey:
+        return pb.ShardKey(generation=self.generation, component=self.component, rank=self.rank)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Job:
+        fields = json.loads(text)
+        return cls(Settings(**fields.pop("settings")), **fields)

@@ -1,0 +1,42 @@
+"""Parses the command line, and turns an error into one line."""
+
+import argparse
+import contextlib
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from weightcache.errors import WeightCacheError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.status import failure_line
+from weightcache_daemon.cli import serve, status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="weightcache", description="Keep model weights in memory while engines restart."
+    )
+    parser.set_defaults(failure_file=None)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (serve, status):
+        subparser = commands.add_parser(
+            command.NAME,
+            help=command.__doc__,
+            description=command.__doc__,
+            epilog=f"example: {command.EXAMPLE}",
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except WeightCacheError as error:
+        line = failure_line(pb.Failure(reason=error.reason, message=str(error)))
+        print(line, file=sys.stderr)
+        if arguments.failure_file:
+            with contextlib.suppress(OSError):
+                Path(arguments.failure_file).write_text(line, encoding="utf-8")
+        return 1

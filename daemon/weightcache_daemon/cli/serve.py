@@ -1,0 +1,96 @@
+"""Load a model and keep its weights for engines to attach to."""
+
+import argparse
+import asyncio
+import contextlib
+
+from weightcache.protocol import messages as pb
+from weightcache.protocol.sockets import SocketDir
+from weightcache.protocol.status import Stage, format_bytes
+from weightcache.transports import DEVICE_KINDS
+from weightcache_daemon import engines
+from weightcache_daemon.cli.arguments import add_socket_dir, seconds
+from weightcache_daemon.cli.progress import ProgressBar
+from weightcache_daemon.keeper import lifecycle
+from weightcache_daemon.settings import AUTO, Settings
+
+NAME = "serve"
+EXAMPLE = "weightcache serve HuggingFaceTB/SmolLM2-135M-Instruct --socket-dir /tmp/weightcache"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        help="a folder, a .safetensors file, or a hub name as [hf://]NAME[@REVISION]",
+    )
+    add_socket_dir(parser)
+    add(
+        "--engine",
+        choices=[AUTO, *engines.NAMES],
+        default=AUTO,
+        help="auto is transformers where it knows the model's config, else safetensors",
+    )
+    add("--device", choices=[AUTO, "cpu", "cuda"], default=AUTO, help="auto is cuda where there is a GPU")
+    add("--transport", choices=[AUTO, *DEVICE_KINDS], default=AUTO, help="auto is vmm on a GPU, else memfd")
+    add("--name", help="another name for the model, which status shows and engines may ask for")
+    add("--any-user", action="store_true", help="let in every user who can reach the socket folder")
+    add("--status-address", metavar="HOST:PORT", help="also serve health and status, never weights, over TCP")
+    add(
+        "--drain-timeout",
+        type=seconds,
+        default=0.0,
+        metavar="SECONDS",
+        help="on SIGTERM or SIGINT, wait this long for attached engines to go (default: 0)",
+    )
+    add("--failure-file", metavar="FILE", help="also write the reason for a failure to this file")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = Settings(
+        model=arguments.model,
+        name=arguments.name,
+        engine=arguments.engine,
+        device=arguments.device,
+        transport=arguments.transport,
+    )
+    options = lifecycle.KeeperOptions(
+        folder=SocketDir.locate(arguments.socket_dir),
+        any_user=arguments.any_user,
+        status_address=arguments.status_address,
+        drain_seconds=arguments.drain_timeout,
+    )
+    with contextlib.closing(ProgressBar()) as bar:
+        asyncio.run(lifecycle.run(settings, options, _Narrator(bar, options.folder).show))
+    return 0
+
+
+class _Narrator:
+    """One line on standard output for each stage that takes time or ends the wait."""
+
+    def __init__(self, bar: ProgressBar, folder: SocketDir) -> None:
+        self._bar = bar
+        self._folder = folder
+        self._stage: str = Stage.STARTING
+
+    def show(self, status: pb.Status) -> None:
+        self._bar.update(status)
+        if status.stage != self._stage and (line := self._line(status)):
+            print(line, flush=True)
+        self._stage = status.stage
+
+    def _line(self, status: pb.Status) -> str | None:
+        config = status.config
+        match status.stage:
+            case Stage.DOWNLOADING:
+                return "Fetching the model from the hub"
+            case Stage.LOADING:
+                return f"Loading {config.model} with the {config.engine} engine"
+            case Stage.READY:
+                size = format_bytes(sum(shard.resident_bytes for shard in status.shards))
+                took = sum(each.seconds for each in status.stage_times)
+                return f"Ready after {took:.1f} s: {size} shared by {config.transport} at {self._folder.path}"
+            case Stage.DRAINING:
+                return f"Stopping, with {status.leases} leases open"
+        return None

@@ -1,0 +1,83 @@
+"""The keeper's gRPC servers."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+
+from weightcache.errors import SettingsError
+from weightcache.protocol import messages as pb
+from weightcache.protocol import services
+from weightcache_daemon.keeper.state import State, key_of
+
+_Health = pb.HealthCheckResponse
+
+
+class _Service:
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    async def get_manifest(self, request: pb.ManifestRequest, context: Any) -> pb.ManifestReply:
+        key = key_of(request.key)
+        if key not in self._state.shards:
+            await context.abort(
+                grpc.StatusCode.NOT_FOUND, "the keeper that granted the lease has been replaced"
+            )
+        return self._state.shards[key].published
+
+    async def get_status(self, request: pb.StatusRequest, context: Any) -> pb.Status:
+        return self._state.status()
+
+    async def watch_status(self, request: pb.StatusRequest, context: Any) -> AsyncIterator[pb.Status]:
+        async for _ in self._state.changes():
+            yield self._state.status()
+
+    async def check_health(self, request: pb.HealthCheckRequest, context: Any) -> pb.HealthCheckResponse:
+        health = self._health(request.service)
+        if health.status == _Health.SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"no service {request.service!r}")
+        return health
+
+    async def watch_health(
+        self, request: pb.HealthCheckRequest, context: Any
+    ) -> AsyncIterator[pb.HealthCheckResponse]:
+        last = None
+        async for _ in self._state.changes():
+            if (health := self._health(request.service)) != last:
+                last = health
+                yield health
+
+    def _health(self, service: str) -> pb.HealthCheckResponse:
+        if service == services.LIVENESS:
+            return _Health(status=_Health.SERVING)
+        if service in ("", services.READINESS):
+            return _Health(status=_Health.SERVING if self._state.ready else _Health.NOT_SERVING)
+        return _Health(status=_Health.SERVICE_UNKNOWN)
+
+
+def create_server(state: State, address: str, *, with_manifests: bool) -> grpc.aio.Server:
+    """A server that is bound and not yet started. Manifests are for the Unix socket alone."""
+    service = _Service(state)
+    methods: dict[services.Method[Any, Any], Callable[..., Any]] = {
+        services.GET_STATUS: service.get_status,
+        services.WATCH_STATUS: service.watch_status,
+        services.CHECK_HEALTH: service.check_health,
+        services.WATCH_HEALTH: service.watch_health,
+    }
+    if with_manifests:
+        methods[services.GET_MANIFEST] = service.get_manifest
+    server = grpc.aio.server(
+        handlers=[_handler(method, behaviour) for method, behaviour in methods.items()],
+        options=[("grpc.so_reuseport", 0)],  # or two keepers would share a port's probes
+    )
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError:
+        raise SettingsError(f"cannot listen on {address}; check the address, and that it is free") from None
+    return server
+
+
+def _handler(method: services.Method[Any, Any], behaviour: Callable[..., Any]) -> grpc.GenericRpcHandler:
+    wrap = grpc.unary_stream_rpc_method_handler if method.streams else grpc.unary_unary_rpc_method_handler
+    handler = wrap(behaviour, method.request.FromString, method.reply.SerializeToString)
+    return grpc.method_handlers_generic_handler(method.service, {method.name: handler})

@@ -1,0 +1,21 @@
+"""Tasks that never outlive their caller. Python 3.10 has no TaskGroup."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+
+async def cancel(*tasks: asyncio.Task[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def first_of(*coroutines: Coroutine[Any, Any, object]) -> None:
+    """Run until one returns or raises, then cancel the rest."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task in done).result()
+    finally:
+        await cancel(*tasks)

@@ -1,0 +1,1 @@
+"""Finds checkpoints and checks them, before any device memory is taken."""

@@ -1,0 +1,72 @@
+"""Turns a model's name into a path on this machine."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from weightcache.errors import SettingsError, WeightCacheError
+from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
+from weightcache_daemon.errors import ModelNotFoundError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
+# The usual names come first, since some repositories hold the same weights twice.
+_WEIGHT_PATTERNS = (["model.safetensors", "model-*.safetensors"], ["*.safetensors"])
+_HUB_REFUSALS = (401, 403, 404)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    names: tuple[str, ...]
+    revisions: tuple[str, ...] = ()
+
+
+def locate(model: str, on_download: Callable[[], None]) -> Source:
+    # Not resolved: a file in a hub cache is a link to a blob that has no useful name or neighbours.
+    path = Path(os.path.abspath(os.path.expanduser(model)))
+    if model and os.path.exists(path):
+        return Source(path, (str(path),))
+    if model.startswith(HUB_SCHEME) or (_HUB_NAME.fullmatch(model) and not model.endswith(".safetensors")):
+        on_download()
+        return _download(model)
+    raise ModelNotFoundError(f"{model!r} is no folder or file that this user can see; check the path")
+
+
+def _download(model: str) -> Source:
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise SettingsError(
+            f"{model} is no local path, and a hub name needs huggingface_hub installed"
+        ) from None
+    name, revision = split_hub_name(model)
+    try:
+        for weights in _WEIGHT_PATTERNS:
+            wanted = [*weights, "*config.json", "*.safetensors.index.json"]
+            path = Path(
+                snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
+            )
+            if any(path.glob("*.safetensors")):
+                break
+    except Exception as error:  # the client's errors share no base across its versions
+        raise _explain(model, error) from None
+    return Source(path, (name,), tuple(dict.fromkeys([revision or "main", path.name])))
+
+
+def _explain(model: str, error: Exception) -> WeightCacheError:
+    causes = (error, error.__cause__)
+    codes = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    malformed = isinstance(error, ValueError) and not isinstance(error, OSError)
+    if malformed or codes.intersection(_HUB_REFUSALS):
+        return ModelNotFoundError(
+            f"{model} is no local path and the hub does not offer it; "
+            "check the name and revision, and set HF_TOKEN if it is private or gated"
+        )
+    cause = str(error).strip().partition("\n")[0]
+    return WeightCacheError(
+        f"{model} is no local path and could not be downloaded ({cause}); check the name, the network "
+        "and the free disk space",
+        reason="DownloadFailed",
+    )

@@ -1,0 +1,1 @@
+"""Engine adapters: each puts attached tensors into one engine's model objects."""

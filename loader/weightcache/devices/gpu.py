@@ -1,0 +1,132 @@
+"""An NVIDIA GPU, through the CUDA driver. Importing this module is what first touches CUDA."""
+
+from __future__ import annotations
+
+import os
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
+
+from weightcache.devices.base import Lane, memory_at
+from weightcache.errors import DeviceError
+
+try:
+    from cuda.bindings import driver
+except ImportError as error:
+    raise DeviceError("a GPU needs the cuda-bindings package; install weightcache[loader]") from error
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["Gpu", "call", "driver", "visible_gpus"]
+
+_BUFFERS_PER_LANE = 2  # one is filled while the other is on its way
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the driver. Return the call's one output, if it has any."""
+    result, *outputs = function(*arguments)
+    if result.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise DeviceError(
+            f"{function.__name__} ran out of memory; free the GPU or use a larger one", reason="OutOfMemory"
+        )
+    if result.name != "CUDA_SUCCESS":
+        raise DeviceError(f"{function.__name__} failed with {result.name}")
+    return outputs[0] if outputs else None
+
+
+def visible_gpus() -> list[str]:
+    """UUIDs, in the order that CUDA and torch number them."""
+    try:
+        call(driver.cuInit, 0)
+    except Exception as error:  # what the bindings raise for a missing libcuda varies by version
+        cause = str(error).partition("\n")[0]
+        raise DeviceError(
+            f"no GPU can be used ({cause}); check the NVIDIA driver and that this process is given a GPU",
+            reason="NoGPU",
+        ) from None
+    handles = [call(driver.cuDeviceGet, index) for index in range(call(driver.cuDeviceGetCount))]
+    return [f"GPU-{uuid.UUID(bytes=bytes(call(driver.cuDeviceGetUuid, each).bytes))}" for each in handles]
+
+
+class Gpu:
+    """Works in the GPU's primary context, which torch uses too."""
+
+    def __init__(self, gpu_id: str) -> None:
+        visible = visible_gpus()
+        if gpu_id not in visible:
+            raise DeviceError(
+                f"the weights are on {gpu_id} and this process sees {', '.join(visible) or 'no GPU'}; "
+                "check CUDA_VISIBLE_DEVICES and NVIDIA_VISIBLE_DEVICES"
+            )
+        self.id = gpu_id
+        self.index = visible.index(gpu_id)
+        self._context = call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, self.index))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        call(driver.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            call(driver.cuCtxPopCurrent)
+
+    @contextmanager
+    def lanes(self, count: int, window_bytes: int) -> Iterator[Sequence[Lane]]:
+        lane_bytes = _BUFFERS_PER_LANE * window_bytes
+        with self.current(), ExitStack() as cleanup:
+            pinned = int(call(driver.cuMemHostAlloc, count * lane_bytes, 0))
+            cleanup.callback(call, driver.cuMemFreeHost, pinned)
+            starts = range(pinned, pinned + count * lane_bytes, lane_bytes)
+            yield [_PinnedLane(self, range(at, at + lane_bytes, window_bytes), cleanup) for at in starts]
+
+    def wrap(self, address: int, size: int, unmap: Callable[[], None], keep: object) -> torch.Tensor:
+        """Mapped memory as a byte tensor. When its last view goes, so do the mapping and `keep`."""
+        import torch
+
+        memory = _Memory(address, size)
+        weakref.finalize(memory, self._release, unmap, keep, os.getpid()).atexit = False
+        if not torch.cuda.is_available():
+            raise DeviceError(f"the weights are on a GPU, which torch {torch.__version__} cannot use")
+        return torch.as_tensor(memory, device=torch.device("cuda", self.index))
+
+    def _release(self, unmap: Callable[[], None], keep: object, owner: int) -> None:
+        if os.getpid() == owner:  # a forked child has no CUDA state of its own to undo
+            with self.current():
+                call(driver.cuCtxSynchronize)  # queued kernels may still read the memory
+                unmap()
+
+
+class _Memory:
+    def __init__(self, address: int, size: int) -> None:
+        # torch refuses memory that is marked read-only, so it is left to the mapping to enforce that.
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 3,
+        }
+
+
+class _PinnedLane:
+    def __init__(self, gpu: Gpu, buffers: Sequence[int], cleanup: ExitStack) -> None:
+        self._gpu = gpu
+        self._stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        cleanup.callback(call, driver.cuStreamDestroy, self._stream)
+        events = [call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING) for _ in buffers]
+        for event in events:
+            cleanup.callback(call, driver.cuEventDestroy, event)
+        cleanup.callback(call, driver.cuStreamSynchronize, self._stream)
+        self._turns = cycle(zip(buffers, events, strict=True))
+
+    @contextmanager
+    def window(self, address: int, size: int) -> Iterator[memoryview]:
+        buffer, copied = next(self._turns)
+        with self._gpu.current():
+            call(driver.cuEventSynchronize, copied)
+            yield memory_at(buffer, size)
+            call(driver.cuMemcpyHtoDAsync, address, buffer, size, self._stream)
+            call(driver.cuEventRecord, copied, self._stream)

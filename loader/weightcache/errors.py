@@ -1,0 +1,42 @@
+"""Errors, typed by what the caller can do about them."""
+
+
+class WeightCacheError(Exception):
+    """The base of every error. `reason` is the word that conditions and counters use for it."""
+
+    reason = "Error"
+
+    def __init__(self, message: str, *, reason: str | None = None) -> None:
+        super().__init__(message)
+        if reason is not None:
+            self.reason = reason
+
+
+class SettingsError(WeightCacheError):
+    """An argument or an environment variable is wrong."""
+
+    reason = "InvalidSettings"
+
+
+class UnavailableError(WeightCacheError):
+    """No keeper answers, or it has no weights to give. A later try may work."""
+
+    reason = "Unavailable"
+
+
+class CacheMissError(WeightCacheError):
+    """The keeper holds something other than what was asked for."""
+
+    reason = "CacheMiss"
+
+
+class DeviceError(WeightCacheError):
+    """Memory could not be allocated or mapped."""
+
+    reason = "DeviceError"
+
+
+class ProtocolError(WeightCacheError):
+    """The keeper and the loader do not understand each other."""
+
+    reason = "ProtocolError"

@@ -1,0 +1,55 @@
+"""Where things are in a keeper's socket folder."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from weightcache.errors import SettingsError
+from weightcache.protocol import messages as pb
+
+SOCKET_DIR_VARIABLE = "WEIGHTCACHE_SOCKET_DIR"
+TIMEOUT_VARIABLE = "WEIGHTCACHE_TIMEOUT"
+_MAX_SOCKET_PATH = 107  # sockaddr_un
+
+
+@dataclass(frozen=True)
+class SocketDir:
+    path: Path
+
+    @classmethod
+    def locate(cls, given: str | os.PathLike[str] | None) -> SocketDir:
+        chosen = given or os.environ.get(SOCKET_DIR_VARIABLE)
+        if not chosen:
+            raise SettingsError(
+                f"no socket folder is set: pass one or set {SOCKET_DIR_VARIABLE}; "
+                "in Kubernetes, give the pod the label weightcache.io/cache"
+            )
+        folder = cls(Path(chosen).expanduser().absolute())
+        if len(os.fsencode(folder.grpc)) > _MAX_SOCKET_PATH:
+            raise SettingsError(
+                f"the socket path {folder.grpc} is over the system's limit of {_MAX_SOCKET_PATH} bytes; "
+                "choose a shorter folder"
+            )
+        return folder
+
+    @property
+    def grpc(self) -> Path:
+        return self.path / "keeper.sock"
+
+    @property
+    def grpc_target(self) -> str:
+        return f"unix:{quote(os.fsencode(self.grpc))}"
+
+    @property
+    def lease(self) -> Path:
+        return self.path / "lease.sock"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / "keeper.lock"
+
+    def manifest(self, key: pb.ShardKey) -> Path:
+        return self.path / f"{key.component}.{key.rank}.manifest"

@@ -1,0 +1,52 @@
+"""The words that status is reported in."""
+
+import re
+
+from weightcache.protocol import messages as pb
+
+
+class Stage:
+    """Plain strings, so that an older reader passes a newer keeper's stages through."""
+
+    STARTING = "Starting"
+    DOWNLOADING = "Downloading"
+    LOADING = "Loading"
+    FILLING = "Filling"
+    RELEASING = "Releasing"
+    READY = "Ready"
+    DRAINING = "Draining"
+    FAILED = "Failed"
+
+
+class ConditionType:
+    SCHEDULED = "Scheduled"
+    WEIGHTS_LOADED = "WeightsLoaded"
+    AUTOTUNED = "Autotuned"
+    WORKSPACE_RELEASED = "WorkspaceReleased"
+    READY = "Ready"
+    DEGRADED = "Degraded"
+
+
+_FAILURE_LINE = re.compile(r"weightcache: (?P<reason>[A-Z]\w+): (?P<message>.+)")
+
+
+def condition(status: pb.Status, kind: str) -> pb.Condition:
+    unreported = pb.Condition(type=kind, reason="NotReported", message="the keeper does not report this")
+    return next((found for found in status.conditions if found.type == kind), unreported)
+
+
+def failure_line(failure: pb.Failure) -> str:
+    """A failed keeper's last words, which reach the operator as its container's termination message."""
+    return f"weightcache: {failure.reason}: {' '.join(failure.message.split())}"
+
+
+def parse_failure_line(line: str) -> pb.Failure | None:
+    match = _FAILURE_LINE.fullmatch(line.strip())
+    return pb.Failure(reason=match["reason"], message=match["message"]) if match else None
+
+
+def format_bytes(count: int) -> str:
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count >= 1 << power:
+            return f"{count / (1 << power):.1f}{unit}"
+    return f"{count}B"

@@ -1,0 +1,43 @@
+"""GPU memory from an ordinary allocation, shared as a CUDA IPC handle while its exporter lives."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import TYPE_CHECKING
+
+from weightcache.devices.gpu import Gpu, call, driver
+from weightcache.errors import DeviceError, ProtocolError
+from weightcache.transports.base import Allocation, Handle
+
+if TYPE_CHECKING:
+    import torch
+
+_HANDLE_BYTES = 64
+
+
+class Ipc:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def allocate(self, size: int) -> Allocation:
+        with self._gpu.current():
+            address = call(driver.cuMemAlloc, size)
+            native = call(driver.cuIpcGetMemHandle, address)
+        handle = ctypes.string_at(native.getPtr(), _HANDLE_BYTES)
+        return Allocation(int(address), lambda: handle)
+
+    def map(self, handle: Handle, size: int, keep: object) -> torch.Tensor:
+        if not isinstance(handle, bytes) or len(handle) != _HANDLE_BYTES:
+            raise ProtocolError("the keeper sent something other than a CUDA IPC handle; restart it")
+        native = driver.CUipcMemHandle()
+        ctypes.memmove(native.getPtr(), handle, _HANDLE_BYTES)
+        flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        try:
+            with self._gpu.current():
+                address = call(driver.cuIpcOpenMemHandle, native, flags)
+        except DeviceError as error:
+            raise DeviceError(
+                f"{error}; with the ipc transport the daemon must be alive and share its IPC and PID "
+                "namespaces with the engine, which the vmm transport does not need"
+            ) from None
+        return self._gpu.wrap(int(address), size, lambda: call(driver.cuIpcCloseMemHandle, address), keep)

@@ -1,0 +1,67 @@
+"""GPU memory from CUDA's virtual memory calls, shared as a descriptor that owns it."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from weightcache.devices.gpu import Gpu, call, driver
+from weightcache.transports.base import Allocation, Handle
+
+if TYPE_CHECKING:
+    import torch
+
+_DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_ON_DEVICE = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+
+
+class Vmm:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._properties = driver.CUmemAllocationProp()
+        self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._properties.requestedHandleTypes = _DESCRIPTOR
+        self._properties.location.type = _ON_DEVICE
+        self._properties.location.id = gpu.index
+        minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        self._granule: int = call(driver.cuMemGetAllocationGranularity, self._properties, minimum)
+
+    def allocate(self, size: int) -> Allocation:
+        with self._gpu.current():
+            memory = call(driver.cuMemCreate, self._rounded(size), self._properties, 0)
+            descriptor = int(call(driver.cuMemExportToShareableHandle, memory, _DESCRIPTOR, 0))
+            address, undo = self._map(
+                memory, size, driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+            )
+
+        def export() -> Handle:
+            with self._gpu.current():
+                undo.close()
+            return descriptor
+
+        return Allocation(address, export)
+
+    def map(self, handle: Handle, size: int, keep: object) -> torch.Tensor:
+        with self._gpu.current():
+            memory = call(driver.cuMemImportFromShareableHandle, handle, _DESCRIPTOR)
+            address, undo = self._map(memory, size, driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ)
+        return self._gpu.wrap(address, size, undo.close, keep)
+
+    def _rounded(self, size: int) -> int:
+        return size + -size % self._granule
+
+    def _map(self, memory: Any, size: int, flags: Any) -> tuple[int, ExitStack]:
+        """Map the memory and take over its CUDA handle. The stack undoes both."""
+        size = self._rounded(size)
+        access = driver.CUmemAccessDesc()
+        access.location.type = _ON_DEVICE
+        access.location.id = self._gpu.index
+        access.flags = flags
+        with ExitStack() as undo:
+            undo.callback(call, driver.cuMemRelease, memory)
+            address = call(driver.cuMemAddressReserve, size, 0, 0, 0)
+            undo.callback(call, driver.cuMemAddressFree, address, size)
+            call(driver.cuMemMap, address, size, 0, memory, 0)
+            undo.callback(call, driver.cuMemUnmap, address, size)
+            call(driver.cuMemSetAccess, address, size, [access], 1)
+            return int(address), undo.pop_all()

@@ -1,0 +1,1 @@
+"""The Kubernetes operator. It needs no torch."""

@@ -1,0 +1,55 @@
+"""Timed steps. Each runs in a new process, with its imports done and a CUDA context made."""
+
+import pickle
+import time
+from multiprocessing.connection import Client, Listener
+from multiprocessing.reduction import ForkingPickler
+
+import torch
+import torch.multiprocessing  # teaches ForkingPickler to send CUDA tensors as IPC handles
+from cuda.bindings import driver  # noqa: F401
+from safetensors.torch import load_file
+
+import weightcache
+
+
+def _timed(step):
+    torch.zeros(1, device="cuda").cpu()
+    start = time.perf_counter()
+    tensors = step()
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    # Read every tensor, so that both sides are shown to have got the same weights.
+    return seconds, {name: tensor.view(torch.int16).sum().item() for name, tensor in tensors.items()}
+
+
+def _load_files(model):
+    files = sorted(model.glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file, device="cuda").items()}
+
+
+def load_files(model):
+    return _timed(lambda: _load_files(model))
+
+
+def attach(socket_dir):
+    return _timed(lambda: weightcache.attach(socket_dir).tensors)
+
+
+def torch_import(address):
+    def receive():
+        with Client(address) as connection:
+            return pickle.loads(connection.recv_bytes())
+
+    return _timed(receive)
+
+
+def torch_export(model, address, count):
+    """The peer's daemon. Its handles are made ahead, so an importer waits for none of that."""
+    tensors = _load_files(model)
+    replies = [bytes(ForkingPickler.dumps(tensors)) for _ in range(count)]
+    with Listener(address) as listener:
+        for reply in replies:
+            with listener.accept() as connection:
+                connection.send_bytes(reply)
+        listener.accept()  # holds the memory until it is killed

@@ -1,0 +1,72 @@
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support import models
+from tests.support.processes import Keeper
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("end-to-end tests")
+    group.addoption("--cluster", default="auto", choices=["auto", "kind", "local"], help="which to start")
+    group.addoption("--kubeconfig", type=Path, help="use this cluster instead of starting one")
+    group.addoption("--image-prefix", default="", help="with --kubeconfig: where its nodes pull images from")
+    parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests where they would skip")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        give_up = pytest.fail if item.config.getoption("require_gpu") else pytest.skip
+        give_up("needs an NVIDIA GPU and a CUDA build of torch")
+
+
+@pytest.fixture(scope="session")
+def unavailable():
+    """Skips a test for want of something, except in CI, which must have it."""
+    return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_settings(monkeypatch):
+    for name in ("WEIGHTCACHE_SOCKET_DIR", "WEIGHTCACHE_TIMEOUT"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def socket_dir():
+    # pytest's own folders can be too long for a socket's path.
+    with tempfile.TemporaryDirectory(prefix="wc") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def serve(socket_dir):
+    """Starts keepers, in host memory unless a transport is given."""
+    with ExitStack() as stack:
+
+        def start(model, *flags, transport="memfd", folder=socket_dir, **options):
+            return stack.enter_context(Keeper(model, folder, "--transport", transport, *flags, **options))
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def assorted():
+    return models.assorted_tensors()
+
+
+@pytest.fixture(scope="session")
+def assorted_file(assorted, tmp_path_factory):
+    path = tmp_path_factory.mktemp("assorted") / "weights.safetensors"
+    save_file(assorted, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def small_llama(tmp_path_factory):
+    return models.save_small_llama(tmp_path_factory.mktemp("llama"))

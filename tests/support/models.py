@@ -1,0 +1,78 @@
+"""Checkpoints with random weights, made on the spot."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+SMALL_DECODER = {**SMALL, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def assorted_tensors():
+    """Every awkward kind, and one tensor that spans several of the fill's blocks."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(dtype, *shape):
+        raw = torch.randint(0, 256, (*shape, dtype.itemsize), dtype=torch.uint8, generator=generator)
+        return raw.flatten(-2).view(dtype)
+
+    names = "uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64"
+    names += " float8_e4m3fn float8_e5m2 float8_e8m0fnu float4_e2m1fn_x2"
+    return {
+        **{name: noise(getattr(torch, name), 3, 5) for name in names.split()},
+        "bool": torch.tensor([True, False, True]),
+        "scalar": torch.tensor(2.5),
+        "empty": torch.empty(0, 4),
+        "large": noise(torch.int32, 1531, 2053),
+    }
+
+
+def raw_bytes(tensor):
+    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def same_tensors(found, expected):
+    def facts(tensors):
+        return {name: (tensor.dtype, tensor.shape, raw_bytes(tensor)) for name, tensor in tensors.items()}
+
+    return facts(found) == facts(expected)
+
+
+def save_small_llama(folder, seed=0, **options):
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(**SMALL_DECODER, tie_word_embeddings=True)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder, **options)
+    return folder
+
+
+def save_llama_8b(folder):
+    """Llama-3.1-8B's shapes in bf16: 291 tensors, 16 GB, four shards. Drawn on the GPU."""
+    config = transformers.LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        dtype="bfloat16",
+        vocab_size=128256,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=32,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+    )
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = {name: each.shape for name, each in transformers.LlamaForCausalLM(config).named_parameters()}
+    torch.manual_seed(0)
+    names, files = list(shapes), {}
+    for shard, start in enumerate(range(0, len(names), 73), 1):
+        file = f"model-{shard:05}-of-00004.safetensors"
+        tensors = {}
+        for name in names[start : start + 73]:
+            blank = torch.empty(shapes[name], dtype=torch.bfloat16, device="cuda")
+            tensors[name] = blank.normal_(mean=float("norm" in name), std=0.02).cpu()
+            files[name] = file
+        save_file(tensors, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    torch.cuda.empty_cache()
+    return folder
