@@ -3,18 +3,20 @@
 Each thread reads a block into its lane's window while the lane sends its last one to the device.
 """
 
+import contextlib
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import xxhash
 
-from weightcache.devices import Device, Lane
+from weightcache.devices import Device
 from weightcache_daemon.builder.layout import Block, SegmentLayout, blocks
 
-BLOCK_BYTES = 4 << 20
-MAX_THREADS = 16
+# Smaller blocks and more threads both lose their gain to contention for the GIL.
+BLOCK_BYTES = 8 << 20
+MAX_THREADS = 12
 _REPORT_SECONDS = 0.1
 
 
@@ -31,19 +33,18 @@ def fill(
     threads = min(MAX_THREADS, len(os.sched_getaffinity(0)), len(work))
     done = [0] * threads
 
-    def drain(thread: int, lane: Lane) -> None:
-        while True:
-            try:
-                index, block = queue.popleft()
-            except IndexError:
-                return
-            with lane.window(addresses[block.segment] + block.offset, block.size) as window:
-                _read(block, window)
-                digests[index] = xxhash.xxh3_128(window).digest()
-            done[thread] += block.size
+    def drain(thread: int) -> None:
+        with device.lane(BLOCK_BYTES) as lane:
+            for index, block in _take_all(queue):
+                with lane.window(addresses[block.segment] + block.offset, block.size) as window:
+                    _read(block, window)
+                    hasher = xxhash.xxh3_128()
+                    hasher.update(window)  # unlike the one-shot calls, this always lets go of the GIL
+                digests[index] = hasher.digest()
+                done[thread] += block.size
 
-    with device.lanes(threads, BLOCK_BYTES) as lanes, ThreadPoolExecutor(threads) as pool:
-        running = {pool.submit(drain, thread, lane) for thread, lane in enumerate(lanes)}
+    with ThreadPoolExecutor(threads) as pool:
+        running = {pool.submit(drain, thread) for thread in range(threads)}
         try:
             while running:
                 finished, running = wait(running, _REPORT_SECONDS, FIRST_EXCEPTION)
@@ -57,6 +58,12 @@ def fill(
     for block, digest in zip(work, digests, strict=True):
         totals[block.segment].update(digest)
     return [total.hexdigest() for total in totals]
+
+
+def _take_all(queue: deque[tuple[int, Block]]) -> Iterator[tuple[int, Block]]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield queue.popleft()
 
 
 def _read(block: Block, window: memoryview) -> None:

@@ -1,7 +1,6 @@
 """What a fill needs from a device."""
 
 import ctypes
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -10,7 +9,7 @@ class Lane(Protocol):
     """One thread's way of writing to a device."""
 
     def window(self, address: int, size: int) -> AbstractContextManager[memoryview]:
-        """Host memory to fill, whose bytes are at `address` by the time that the lanes close."""
+        """Host memory to fill, whose bytes are at `address` by the time that the lane closes."""
 
 
 class Device(Protocol):
@@ -18,7 +17,8 @@ class Device(Protocol):
     def id(self) -> str:
         """`cpu`, or a GPU's UUID: CUDA and NVML number GPUs differently."""
 
-    def lanes(self, count: int, window_bytes: int) -> AbstractContextManager[Sequence[Lane]]: ...
+    def lane(self, window_bytes: int) -> AbstractContextManager[Lane]:
+        """A lane for the calling thread."""
 
 
 def memory_at(address: int, size: int) -> memoryview:

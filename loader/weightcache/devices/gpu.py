@@ -75,13 +75,17 @@ class Gpu:
             call(driver.cuCtxPopCurrent)
 
     @contextmanager
-    def lanes(self, count: int, window_bytes: int) -> Iterator[Sequence[Lane]]:
-        lane_bytes = _BUFFERS_PER_LANE * window_bytes
+    def lane(self, window_bytes: int) -> Iterator[Lane]:
         with self.current(), ExitStack() as cleanup:
-            pinned = int(call(driver.cuMemHostAlloc, count * lane_bytes, 0))
+            pinned = int(call(driver.cuMemHostAlloc, _BUFFERS_PER_LANE * window_bytes, 0))
             cleanup.callback(call, driver.cuMemFreeHost, pinned)
-            starts = range(pinned, pinned + count * lane_bytes, lane_bytes)
-            yield [_PinnedLane(self, range(at, at + lane_bytes, window_bytes), cleanup) for at in starts]
+            buffers = []
+            for index in range(_BUFFERS_PER_LANE):
+                stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+                cleanup.callback(call, driver.cuStreamDestroy, stream)
+                cleanup.callback(call, driver.cuStreamSynchronize, stream)
+                buffers.append((pinned + index * window_bytes, stream))
+            yield _PinnedLane(buffers)
 
     def wrap(self, address: int, size: int, unmap: Callable[[], None], keep: object) -> torch.Tensor:
         """Mapped memory as a byte tensor. When its last view goes, so do the mapping and `keep`."""
@@ -112,21 +116,14 @@ class _Memory:
 
 
 class _PinnedLane:
-    def __init__(self, gpu: Gpu, buffers: Sequence[int], cleanup: ExitStack) -> None:
-        self._gpu = gpu
-        self._stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        cleanup.callback(call, driver.cuStreamDestroy, self._stream)
-        events = [call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING) for _ in buffers]
-        for event in events:
-            cleanup.callback(call, driver.cuEventDestroy, event)
-        cleanup.callback(call, driver.cuStreamSynchronize, self._stream)
-        self._turns = cycle(zip(buffers, events, strict=True))
+    """A stream for each buffer needs no events: every driver call hands the GIL over, which limits a fill."""
+
+    def __init__(self, buffers: Sequence[tuple[int, Any]]) -> None:
+        self._turns = cycle(buffers)
 
     @contextmanager
     def window(self, address: int, size: int) -> Iterator[memoryview]:
-        buffer, copied = next(self._turns)
-        with self._gpu.current():
-            call(driver.cuEventSynchronize, copied)
-            yield memory_at(buffer, size)
-            call(driver.cuMemcpyHtoDAsync, address, buffer, size, self._stream)
-            call(driver.cuEventRecord, copied, self._stream)
+        buffer, stream = next(self._turns)
+        call(driver.cuStreamSynchronize, stream)
+        yield memory_at(buffer, size)
+        call(driver.cuMemcpyHtoDAsync, address, buffer, size, stream)

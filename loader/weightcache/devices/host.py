@@ -1,6 +1,5 @@
 """Host memory as a device."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from weightcache.devices.base import Lane, memory_at
@@ -13,8 +12,8 @@ class Host:
 
     id = HOST_ID
 
-    def lanes(self, count: int, window_bytes: int) -> AbstractContextManager[Sequence[Lane]]:
-        return nullcontext([self] * count)
+    def lane(self, window_bytes: int) -> AbstractContextManager[Lane]:
+        return nullcontext(self)
 
     def window(self, address: int, size: int) -> AbstractContextManager[memoryview]:
         return nullcontext(memory_at(address, size))
