@@ -131,9 +131,8 @@ def main():
     report = {"machine": machine, "weight_bytes": bench.weight_bytes, "samples": bench.samples}
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     arguments.json.write_text(json.dumps(report, indent=2))
-    print(
-        f"{machine}; {bench.weight_bytes / 1e9:.2f} GB of weights\n{'':<50}{'median':>9}{'least':>9}{'most':>9}"
-    )
+    print(f"{machine}; {bench.weight_bytes / 1e9:.2f} GB of weights")
+    print(f"{'':<50}{'median':>9}{'least':>9}{'most':>9}")
     for name, label in ROWS.items():
         print(f"{label:<50}" + "".join(f"{pick(bench.samples[name]):>9.2f}" for pick in (median, min, max)))
     results = targets(bench.samples)

@@ -22,13 +22,12 @@ FROM_DISK = """
     facts = {}
 """
 ATTACHED = """
-    import json, sys, torch, transformers, weightcache
-    model = weightcache.from_pretrained(transformers.AutoModelForCausalLM, sys.argv[1], socket_dir=sys.argv[2])
-    cache = weightcache.attachment_of(model)
-    facts = {
-        "shared": sum(each.data_ptr() == cache.tensors[name].data_ptr() for name, each in model.named_parameters()),
-        "own_bytes": torch.cuda.max_memory_reserved(),
-    }
+    import json, sys, torch, weightcache
+    from transformers import AutoModelForCausalLM
+    model = weightcache.from_pretrained(AutoModelForCausalLM, sys.argv[1], socket_dir=sys.argv[2])
+    cached = weightcache.attachment_of(model).tensors
+    shared = sum(each.data_ptr() == cached[name].data_ptr() for name, each in model.named_parameters())
+    facts = {"shared": shared, "own_bytes": torch.cuda.max_memory_reserved()}
 """
 
 

@@ -72,8 +72,9 @@ def test_successive_engines_work_with_the_checkpoint_deleted(serve, tmp_path):
     keeper = serve(folder).ready()
     shutil.rmtree(folder)
     engine = """
-        import sys, torch, transformers, weightcache
-        model = weightcache.from_pretrained(transformers.AutoModelForCausalLM, sys.argv[1], socket_dir=sys.argv[2])
+        import sys, torch, weightcache
+        from transformers import AutoModelForCausalLM
+        model = weightcache.from_pretrained(AutoModelForCausalLM, sys.argv[1], socket_dir=sys.argv[2])
         prompt = torch.arange(10, 18)[None]
         print(model.generate(prompt, do_sample=False, min_new_tokens=32, max_new_tokens=32)[0, 8:].tolist())
     """

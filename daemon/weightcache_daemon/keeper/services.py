@@ -68,7 +68,10 @@ def create_server(state: State, address: str, *, with_manifests: bool) -> grpc.a
         methods[services.GET_MANIFEST] = service.get_manifest
     server = grpc.aio.server(
         handlers=[_handler(method, behaviour) for method, behaviour in methods.items()],
-        options=[("grpc.so_reuseport", 0)],  # or two keepers would share a port's probes
+        options=[
+            ("grpc.so_reuseport", 0),  # or two keepers would share a port's probes
+            ("grpc.http2.max_ping_strikes", 0),  # the operator pings an idle stream
+        ],
     )
     try:
         server.add_insecure_port(address)

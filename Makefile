@@ -1,0 +1,54 @@
+.DEFAULT_GOAL := help
+.PHONY: help setup demo test lint e2e kind-e2e test-gpu bench generate image
+
+# PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
+VENV_PYTHON := .venv/bin/python
+PYTHON ?= $(VENV_PYTHON)
+BASE_PYTHON ?= python3
+IMAGE ?= weightcache-operator:dev
+SOURCES := $(CURDIR)/loader:$(CURDIR)/daemon:$(CURDIR)/operator:$(CURDIR)/deploy
+RUN := PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+
+help: ## List these targets. ARGS=... passes arguments on.
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+setup: $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/.installed) ## Create .venv
+
+.venv/.installed: pyproject.toml
+	@$(BASE_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "set BASE_PYTHON to Python 3.11 or newer")'
+	$(BASE_PYTHON) -m venv .venv
+	@# With no GPU, prefer the torch release that the tests run on. Any that fits will do.
+	test -e /dev/nvidiactl || $(VENV_PYTHON) -m pip install --quiet torch==2.13.0 || true
+	$(VENV_PYTHON) -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: setup ## Cache a model in a throwaway cluster and replace its engine
+	$(RUN) -m sandbox.demo $(ARGS)
+
+test: setup ## Run every test that this machine can
+	$(RUN) -m pytest $(ARGS)
+
+lint: setup ## Run ruff, mypy and helm lint, and check the generated files
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(RUN) -m sandbox.tools helm lint --strict charts/weightcache
+	$(RUN) deploy/generate.py --check
+
+e2e: setup ## Run the cluster tests; ARGS=--kubeconfig=FILE uses your own cluster
+	$(RUN) -m pytest tests/e2e $(ARGS)
+
+kind-e2e: setup ## Run the cluster tests on kind
+	$(RUN) -m pytest tests/e2e --cluster=kind $(ARGS)
+
+test-gpu: setup ## Run the tests that need a GPU
+	$(RUN) -m pytest -m gpu --require-gpu tests/integration tests/gpu $(ARGS)
+
+bench: setup ## Measure attach, fill and overhead on a GPU
+	$(RUN) -m tests.bench $(ARGS)
+
+generate: setup ## Write the CRD, the API reference and the protobuf descriptors
+	$(RUN) deploy/generate.py
+
+image: ## Build the operator's image, named IMAGE
+	docker build --tag $(IMAGE) --file deploy/Dockerfile .

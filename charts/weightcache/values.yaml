@@ -1,0 +1,19 @@
+# The operator's image, from `make image`. Daemon and engine pods run it too, as an init container.
+image:
+  repository: weightcache-operator
+  tag: dev
+
+controller:
+  resources:
+    requests: {cpu: 50m, memory: 160Mi}
+
+webhook:
+  replicas: 1
+  resources:
+    requests: {cpu: 50m, memory: 160Mi}
+
+nodeAgent:
+  # The folder on each node that holds the socket folders. Existing caches do not follow a change.
+  root: /run/weightcache
+  resources:
+    requests: {cpu: 10m, memory: 128Mi}

@@ -1,0 +1,42 @@
+"""Lays out the packages that the init container copies into daemon and engine pods."""
+
+import argparse
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
+# Used only where an image lacks its own. The CUDA 12 bindings work with newer drivers too.
+REQUIREMENTS = ["grpcio>=1.60", "protobuf>=4.21", "xxhash>=3.5", "cuda-bindings>=12.8,<13"]
+
+
+def add_own_code(folder: Path) -> None:
+    skip = shutil.ignore_patterns("__pycache__")
+    for package in (ROOT / "loader/weightcache", ROOT / "daemon/weightcache_daemon"):
+        shutil.copytree(package, folder / "common" / package.name, ignore=skip)
+    (folder / "hook").mkdir()
+    shutil.copy(Path(__file__).with_name("sitecustomize.py"), folder / "hook")
+
+
+def add_requirements(folder: Path, python: str) -> None:
+    # glibc 2.28 is as old as torch's own wheels go.
+    platforms = [f"--platform=manylinux_2_{minor}_{platform.machine()}" for minor in range(17, 29)]
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
+    target = [f"--python-version={python}", *platforms, f"--target={folder / f'python{python}'}"]
+    subprocess.run([*install, *target, *REQUIREMENTS], check=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    add_own_code(folder)
+    for python in PYTHONS:
+        add_requirements(folder, python)
+
+
+if __name__ == "__main__":
+    main()

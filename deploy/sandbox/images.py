@@ -1,0 +1,60 @@
+"""The images that a sandbox cluster runs: built by Docker for kind, and from layers for a local one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from image import packages
+from sandbox import ROOT, layers
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Image:
+    name: str
+    dockerfile: Path
+    # The Dockerfile's equivalent, from this machine's files. It goes on top of BusyBox and Python.
+    layers: Callable[[], Sequence[Path]]
+    entrypoint: Sequence[str] = ("python3",)
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+def _operator_layers() -> list[Path]:
+    def add_requirements(folder: Path) -> None:
+        packages.add_requirements(folder / "opt/weightcache/packages", layers.PYTHON)
+
+    def add_own_code(folder: Path) -> None:
+        packages.add_own_code(folder / "opt/weightcache/packages")
+
+    own = [ROOT / "loader/weightcache", ROOT / "operator/weightcache_operator"]
+    return [
+        layers.distributions("operator", ["grpcio", "protobuf", "kopf", "kubernetes", "pydantic"]),
+        layers.staged("requirements", add_requirements, key=[layers.PYTHON, *packages.REQUIREMENTS]),
+        layers.staged("packages", add_own_code),
+        layers.files("operator-code", {f"{layers.SITE}/{package.name}": package for package in own}),
+    ]
+
+
+def _engine_layers() -> list[Path]:
+    return [
+        layers.distributions("engine", ["torch", "transformers"]),
+        layers.hub_cache(MODEL, "opt/hub"),
+        layers.files("engine-code", {"app/serve.py": ROOT / "deploy/examples/engine/serve.py"}),
+    ]
+
+
+OPERATOR = Image(
+    "weightcache-operator:dev",
+    ROOT / "deploy/Dockerfile",
+    _operator_layers,
+    entrypoint=("python3", "-m", "weightcache_operator"),
+)
+ENGINE = Image(
+    "weightcache-example-engine:dev",
+    ROOT / "deploy/examples/engine/Dockerfile",
+    _engine_layers,
+    entrypoint=("python3", "/app/serve.py"),
+    # A local cluster has no route to the hub, so the image brings a hub cache.
+    env={"HOME": "/tmp", "USER": "engine", "HF_HUB_CACHE": "/opt/hub", "HF_HUB_OFFLINE": "1"},
+)

@@ -1,0 +1,146 @@
+"""A two-node cluster of real Kubernetes binaries, in namespaces of its own. See local-cluster.sh."""
+
+import hashlib
+import io
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from sandbox import CACHE, CannotRunError, layers, tools
+from sandbox.cluster import WAIT_SECONDS, Cluster
+from sandbox.images import Image
+
+_SCRIPT = Path(__file__).with_name("local-cluster.sh")
+_HOST_PROGRAMS = ("apt-get", "ip", "nsenter", "openssl", "setpriv", "unshare")
+_DEBIAN_PACKAGES = (
+    "busybox-static containerd containernetworking-plugins runc tini"
+    " nftables libedit2 libjansson4 libnftables1 libnftnl11 libxtables12"
+)
+_UNSHARE = [
+    "unshare",
+    "--net",
+    "--mount",
+    "--pid",
+    "--ipc",
+    "--uts",
+    "--fork",
+    "--kill-child",
+    "--mount-proc",
+]
+
+
+@contextmanager
+def start(images: Sequence[Image]) -> Iterator[Cluster]:
+    _check_machine()
+    kubernetes = (f"kubernetes-{part}={tools.KUBERNETES}" for part in ("server", "node", "client"))
+    servers = tools.install("kubernetes", "etcd", *kubernetes)
+    debian = _unpack_debian_packages()
+    with ExitStack() as stack:
+        state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cluster-", dir=CACHE)))
+        _write_archive(state / "images.tar", images, debian)
+        env = {
+            "PATH": f"{servers}:{debian}/usr/bin:{os.environ['PATH']}",
+            "STATE": str(state),
+            "DEBIAN": str(debian),
+        }
+        stack.callback(lambda: subprocess.run([_SCRIPT, "remove-cgroups"], env=env))
+        log = stack.enter_context((state / "start.log").open("w"))
+        # Killing this one process, or its parent, ends the PID namespace and everything in it.
+        process = subprocess.Popen(
+            ["setpriv", "--pdeathsig=KILL", *_UNSHARE, _SCRIPT, "control-plane"],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        _await_start(process, state)
+        yield Cluster(state / "admin.conf", launcher=("nsenter", f"--net=/proc/{process.pid}/ns/net"))
+
+
+def _check_machine() -> None:
+    if sys.platform != "linux" or os.geteuid() != 0:
+        raise CannotRunError("it needs root on Linux")
+    if not Path("/sys/fs/cgroup/memory/tasks").exists():
+        raise CannotRunError("it needs cgroup v1, and this machine has v2")
+    if missing := [program for program in _HOST_PROGRAMS if not shutil.which(program)]:
+        raise CannotRunError(f"it needs {', '.join(missing)}")
+    if subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode:
+        raise CannotRunError("this machine does not allow new namespaces")
+
+
+def _unpack_debian_packages() -> Path:
+    """Unpacked and not installed, with package lists of their own, so that the machine stays as it is."""
+    root = CACHE / "tools" / f"debian-{hashlib.sha256(_DEBIAN_PACKAGES.encode()).hexdigest()[:8]}"
+    if not root.exists():
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            Path(scratch, "lists/partial").mkdir(parents=True)
+            options = [
+                f"Dir::State::Lists={scratch}/lists",
+                f"Dir::Cache={scratch}",
+                "APT::Sandbox::User=root",
+            ]
+            apt = ["apt-get", "-qq", *(f"-o{option}" for option in options)]
+            for step in (["update"], ["download", *_DEBIAN_PACKAGES.split()]):
+                if subprocess.run([*apt, *step], cwd=scratch).returncode:
+                    raise CannotRunError("apt-get could not fetch containerd and its companions")
+            for package in Path(scratch).glob("*.deb"):
+                subprocess.run(["dpkg", "-x", package, f"{scratch}/root"], check=True)
+            Path(scratch, "root").rename(root)
+    return root
+
+
+def _write_archive(path: Path, images: Sequence[Image], debian: Path) -> None:
+    """In Docker's archive format: layers, a config for each image, and a list of them."""
+    base = layers.base(next(debian.glob("**/bin/busybox")), debian / "usr/bin/tini-static")
+    python = layers.python()
+    with tarfile.open(path, "w") as archive:
+
+        def add_json(name: str, content: object) -> None:
+            data = json.dumps(content).encode()
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+
+        def add_image(
+            name: str, stack: list[Path], entrypoint: Sequence[str], env: Mapping[str, str]
+        ) -> object:
+            for layer in stack:
+                if layer.name not in archive.getnames():
+                    archive.add(layer, layer.name)
+            env = {"PATH": "/usr/local/bin:/usr/bin", "PYTHONUNBUFFERED": "1", **env}
+            config = {
+                "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
+                "os": "linux",
+                "config": {"Entrypoint": entrypoint, "Env": [f"{key}={value}" for key, value in env.items()]},
+                "rootfs": {"type": "layers", "diff_ids": [f"sha256:{layer.stem}" for layer in stack]},
+            }
+            add_json(f"{name}.json", config)
+            return {"Config": f"{name}.json", "RepoTags": [name], "Layers": [layer.name for layer in stack]}
+
+        listed = [add_image("pause:local", [base], ["tini", "--", "sleep", "2147483647"], {})]
+        listed += [
+            add_image(each.name, [base, python, *each.layers()], each.entrypoint, each.env) for each in images
+        ]
+        add_json("manifest.json", listed)
+
+
+def _await_start(process: subprocess.Popen[bytes], state: Path) -> None:
+    deadline = time.monotonic() + WAIT_SECONDS
+    while not (state / "ready").exists():
+        if process.poll() is not None or time.monotonic() > deadline:
+            logs = [state / "start.log", *sorted(state.glob("log/*"))]
+            tails = "\n".join(f"--- {log.name}\n{log.read_text(errors='replace')[-600:]}" for log in logs)
+            raise CannotRunError(f"it failed to start:\n{tails}")
+        time.sleep(0.2)

@@ -1,0 +1,33 @@
+"""Starts whichever kind of cluster this machine can run."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from sandbox import CannotRunError, kind, local, tools
+from sandbox.cluster import Cluster
+from sandbox.images import Image
+
+_STARTERS = {"kind": kind.start, "local": local.start}
+
+
+@contextmanager
+def throwaway_cluster(images: Sequence[Image], which: str = "auto") -> Iterator[Cluster]:
+    """Raises CannotRunError with the reason for each kind."""
+    for program in ("kubectl", "helm"):
+        tools.find(program)
+    reasons = []
+    with ExitStack() as stack:
+        for name in _STARTERS if which == "auto" else [which]:
+            try:
+                cluster = stack.enter_context(_STARTERS[name](images))
+            except CannotRunError as error:
+                reasons.append(f"no {name} cluster: {error}")
+            else:
+                try:
+                    yield cluster
+                except Exception:
+                    print(cluster.describe_trouble(), file=sys.stderr)  # it is about to be gone
+                    raise
+                return
+    raise CannotRunError("; ".join(reasons))

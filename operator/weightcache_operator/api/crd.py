@@ -1,0 +1,78 @@
+"""Makes the CustomResourceDefinition from the API types."""
+
+from typing import Any
+
+from weightcache_operator.api.names import GROUP, KIND, PLURAL, VERSION, Object
+from weightcache_operator.api.types import Record, Spec, Status
+
+_COLUMNS = [
+    ("Model", "string", ".spec.model"),
+    ("Ready", "string", ".status.ready"),
+    ("Status", "string", '.status.conditions[?(@.type=="Ready")].reason'),
+    ("Size", "string", ".status.size"),
+    ("Age", "date", ".metadata.creationTimestamp"),
+]
+
+
+def definition() -> Object:
+    schema = {
+        "type": "object",
+        "description": "Keeps a model's weights resident for the engine pods that name it.",
+        "required": ["spec"],
+        "properties": {"metadata": {"type": "object"}, "spec": schema_of(Spec), "status": schema_of(Status)},
+        "x-kubernetes-validations": [
+            {
+                "rule": "self.metadata.name.size() <= 63",
+                "message": "the name must be at most 63 characters, to fit in a label",
+            }
+        ],
+    }
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [
+            {"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS
+        ],
+        "schema": {"openAPIV3Schema": schema},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{PLURAL}.{GROUP}"},
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["wc"]},
+            "versions": [version],
+        },
+    }
+
+
+def schema_of(record: type[Record]) -> Object:
+    schema = record.model_json_schema()
+    return _structural(schema, schema.pop("$defs", {}))
+
+
+def _structural(schema: Object, definitions: Object) -> Object:
+    """Kubernetes takes a subset of JSON Schema, with no references, null types or const."""
+    result: dict[str, Any] = {}
+    for key, value in schema.items():
+        match key:
+            case "$ref":
+                result |= _structural(definitions[value.rpartition("/")[2]], definitions)
+            case "anyOf":
+                (present,) = (option for option in value if option != {"type": "null"})
+                result |= _structural(present, definitions)
+            case "properties":
+                result[key] = {name: _structural(field, definitions) for name, field in value.items()}
+            case "items":
+                result[key] = _structural(value, definitions)
+            case "const":
+                result["enum"] = [value]
+            case "description":
+                result[key] = " ".join(value.split())
+            case _ if key != "title" and value not in (None, []):
+                result[key] = value
+    return result

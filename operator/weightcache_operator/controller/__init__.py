@@ -1,0 +1,1 @@
+"""The controller: kopf events feed one level-triggered reconcile for each cache."""

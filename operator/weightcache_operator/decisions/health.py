@@ -1,0 +1,54 @@
+"""What one replica's pod and keeper say about each condition."""
+
+from weightcache.protocol.status import ConditionType, condition, parse_failure_line
+from weightcache_operator.decisions.actions import Verdict
+from weightcache_operator.decisions.snapshot import Replica
+
+_ORDINARY_WAITS = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
+
+
+def replica_verdict(replica: Replica, kind: str) -> Verdict:
+    verdict = _verdict(replica, kind)
+    return Verdict(verdict.holds, verdict.reason, f"{replica.name}: {verdict.message}")
+
+
+def failure_of(replica: Replica) -> Verdict | None:
+    """Why its keeper cannot run or last stopped. It stands through each retry, so that it does not flap."""
+    if replica.ready:
+        return None
+    containers = [
+        *replica.status.get("initContainerStatuses", []),
+        *replica.status.get("containerStatuses", []),
+    ]
+    for container in containers:
+        state = container.get("state", {})
+        waiting = state.get("waiting", {})
+        if waiting.get("reason") not in _ORDINARY_WAITS:
+            return Verdict(False, waiting["reason"], waiting.get("message", "its container cannot start"))
+        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        if ended and ended["exitCode"]:
+            last_line = ended.get("message", "").strip().rpartition("\n")[2]
+            if failure := parse_failure_line(last_line):
+                return Verdict(False, failure.reason, failure.message)
+            reason = "OutOfMemory" if ended.get("reason") == "OOMKilled" else "Crashed"
+            message = f"container {container['name']} exited with status {ended['exitCode']}. {last_line}"
+            return Verdict(False, reason, message.strip())
+    return None
+
+
+def _verdict(replica: Replica, kind: str) -> Verdict:
+    if replica.node is None:
+        scheduling = replica.condition("PodScheduled")
+        return Verdict(
+            False, scheduling.get("reason", "Pending"), scheduling.get("message", "not yet scheduled")
+        )
+    if kind == ConditionType.SCHEDULED:
+        return Verdict(True, "Scheduled", f"on node {replica.node}")
+    if failure := failure_of(replica):
+        return failure
+    if replica.keeper is None:
+        if replica.condition("Ready").get("status") == "True":
+            return Verdict(False, "KeeperUnreachable", "the operator cannot reach it; check network policies")
+        return Verdict(False, "Starting", "its keeper does not answer yet")
+    reported = condition(replica.keeper, kind)
+    return Verdict(reported.status, reported.reason, reported.message)

@@ -1,0 +1,79 @@
+"""Which daemon pods and socket volumes to make and to remove."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.decisions.actions import Action, Create, Delete
+from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.specs import sockets
+from weightcache_operator.specs.daemon import daemon_pod
+from weightcache_operator.specs.ownership import controller_uid
+
+
+@dataclass(frozen=True)
+class Installation:
+    operator_image: str
+    # The folder on each node under which the node agent makes socket folders.
+    node_root: str
+
+
+def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[Action]:
+    """A deleted cache's pods and claim are the garbage collector's to remove, so it needs no finalizer."""
+    yield from _unused_volumes(snapshot)
+    cache = snapshot.cache
+    if cache is None:
+        return
+    yield from _unwanted_replicas(snapshot, cache)
+
+    volumes = {volume["metadata"]["name"]: volume for volume in snapshot.volumes}
+    volume = volumes.get(sockets.volume_name(cache))
+    if volume is None:
+        yield Create(sockets.volume(cache, installation.node_root))
+    if snapshot.claim is None:
+        yield Create(sockets.claim(cache))
+    elif not claim_is_usable(snapshot):
+        return
+
+    taken = {replica.index for replica in snapshot.replicas}
+    for index in range(cache.spec.replicas):
+        if index not in taken:
+            yield Create(daemon_pod(cache, index, installation.operator_image))
+
+
+def claim_is_usable(snapshot: Snapshot) -> bool:
+    claim, cache = snapshot.claim, snapshot.cache
+    if claim is None or cache is None:
+        return False
+    return controller_uid(claim) == cache.metadata.uid and "deletionTimestamp" not in claim["metadata"]
+
+
+def _unused_volumes(snapshot: Snapshot) -> Iterator[Action]:
+    """A volume has no namespace, so it cannot have the cache as its owner."""
+    wanted = snapshot.cache and sockets.volume_name(snapshot.cache)
+    claimed = snapshot.claim and snapshot.claim["spec"].get("volumeName")
+    for volume in snapshot.volumes:
+        name = volume["metadata"]["name"]
+        released = volume.get("status", {}).get("phase") == "Released"  # and so never bound again
+        if "deletionTimestamp" not in volume["metadata"] and (released or name not in (wanted, claimed)):
+            yield Delete(volume, "Unused", "its claim is gone")
+
+
+def _unwanted_replicas(snapshot: Snapshot, cache: WeightCache) -> Iterator[Action]:
+    current = snapshot.current_replicas
+    outdated = []
+    for replica in snapshot.own_replicas:
+        if replica.terminating or replica in current:
+            continue
+        if replica.finished:
+            yield Delete(replica.body, "Finished", "its keeper will not be restarted")
+        elif replica.index >= cache.spec.replicas:
+            yield Delete(replica.body, "ScaledDown", f"the cache has {cache.spec.replicas} replicas")
+        else:
+            outdated.append(replica)
+
+    # Serving replicas go one at a time, and only while all others serve, so a bad spec costs just one.
+    broken = [replica for replica in outdated if not replica.ready]
+    all_serve = sum(replica.ready for replica in [*current, *outdated]) == cache.spec.replicas
+    for replica in outdated[:1] if all_serve else broken:
+        yield Delete(replica.body, "Outdated", "the spec has changed")

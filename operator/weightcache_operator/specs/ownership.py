@@ -1,0 +1,20 @@
+"""Metadata that ties an object to its WeightCache."""
+
+from weightcache_operator.api.names import GROUP, KIND, OWNER_LABEL, ROLE_LABEL, VERSION, Object
+from weightcache_operator.api.types import WeightCache
+
+
+def owned_metadata(cache: WeightCache, name: str, role: str) -> Object:
+    owner = cache.metadata
+    reference = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "name": owner.name, "uid": owner.uid}
+    return {
+        "name": name,
+        "namespace": owner.namespace,
+        "labels": {ROLE_LABEL: role, OWNER_LABEL: owner.name},
+        "ownerReferences": [{**reference, "controller": True}],
+    }
+
+
+def controller_uid(owned: Object) -> str | None:
+    references = owned["metadata"].get("ownerReferences", [])
+    return next((reference["uid"] for reference in references if reference.get("controller")), None)
