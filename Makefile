@@ -42,7 +42,7 @@ kind-e2e: setup ## Run the cluster tests on kind
 	$(RUN) -m pytest tests/e2e --cluster=kind $(ARGS)
 
 test-gpu: setup ## Run the tests that need a GPU
-	$(RUN) -m pytest -m gpu --require-gpu tests/integration tests/gpu $(ARGS)
+	$(RUN) -m pytest -m gpu --require-gpu tests/integration/test_transports.py tests/gpu $(ARGS)
 
 bench: setup ## Measure attach, fill and overhead on a GPU
 	$(RUN) -m tests.bench $(ARGS)

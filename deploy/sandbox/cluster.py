@@ -127,7 +127,10 @@ class Cluster:
     def describe_trouble(self) -> str:
         """The pods, warnings and logs of this namespace and the release's."""
         parts = []
-        for place in {self.namespace: self, SYSTEM_NAMESPACE: replace(self, namespace=SYSTEM_NAMESPACE)}.values():
+        for place in {
+            self.namespace: self,
+            SYSTEM_NAMESPACE: replace(self, namespace=SYSTEM_NAMESPACE),
+        }.values():
             commands = [("get", "weightcaches,pods", "-o", "wide"), ("events", "--types=Warning")]
             with contextlib.suppress(CommandError):
                 pods = place.kubectl("get", "pods", "-o", "name").split()

@@ -20,6 +20,7 @@ from weightcache_operator.specs.wiring import UNPRIVILEGED_UID
 PYTHON = sysconfig.get_python_version()
 _STDLIB = f"usr/local/lib/python{PYTHON}"
 SITE = f"{_STDLIB}/site-packages"
+_WHEEL_LIBRARIES = r"dl|gcc_s|m|pthread|rt|stdc\+\+"  # any wheel may assume these
 _NOT_NEEDED = re.compile(r"torch/(include|test|share)/|torch/bin/(?!torch_shm_manager)|\.\./")
 
 
@@ -131,6 +132,9 @@ def python() -> Path:
                 layer.add(f"{_STDLIB}/{child.name}", child)
         layer.add_link(f"{_STDLIB}/dist-packages", "site-packages")  # where Debian's Python looks
         layer.add_libraries([interpreter, *stdlib.glob("lib-dynload/*.so")])
+        known = subprocess.check_output(["/sbin/ldconfig", "-p"], text=True)
+        for name, path in re.findall(rf"(lib(?:{_WHEEL_LIBRARIES})\.so\.\d) .*64.* => (\S+)", known):
+            layer.add(f"usr/lib/{name}", Path(path))
 
     return _make("python", fill, [str(interpreter), sys.version])
 

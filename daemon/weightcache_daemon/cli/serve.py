@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 
+from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, format_bytes
@@ -58,12 +59,20 @@ def run(arguments: argparse.Namespace) -> int:
     options = lifecycle.KeeperOptions(
         folder=SocketDir.locate(arguments.socket_dir),
         any_user=arguments.any_user,
-        status_address=arguments.status_address,
+        status_address=arguments.status_address and _checked(arguments.status_address),
         drain_seconds=arguments.drain_timeout,
     )
     with contextlib.closing(ProgressBar()) as bar:
         asyncio.run(lifecycle.run(settings, options, _Narrator(bar, options.folder).show))
     return 0
+
+
+def _checked(address: str) -> str:
+    """gRPC would wrap a port that is too large, and take a missing one for 443."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
+        raise SettingsError(f"cannot listen on {address}; give HOST:PORT, with a port from 1 to 65535")
+    return address
 
 
 class _Narrator:

@@ -1,0 +1,172 @@
+"""`weightcache serve` and `weightcache status` on a plain machine."""
+
+import fcntl
+import json
+import os
+import pty
+import shutil
+import signal
+import socket
+import stat
+import struct
+import termios
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import weightcache
+from tests.support.models import same_tensors
+from tests.support.processes import cli, eventually
+
+
+def assert_one_line_failure(done, reason, text):
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert line.startswith(f"weightcache: {reason}: ")
+    assert text in line
+
+
+def test_status_reports_what_is_running(serve, assorted_file, assorted, socket_dir, monkeypatch):
+    serve(assorted_file, "--device", "cpu", transport="auto")
+    monkeypatch.setenv("WEIGHTCACHE_SOCKET_DIR", str(socket_dir))
+    done = cli("status", "--json", "--wait", 120)
+    status = json.loads(done.stdout)
+    assert done.returncode == 0
+    assert (status["ready"], status["engine"], status["transport"]) == (True, "safetensors", "memfd")
+    assert (status["model"], status["shards"][0]["tensors"]) == (str(assorted_file), len(assorted))
+    assert status["resident_bytes"] == status["progress"]["done_bytes"] == weightcache.attach().nbytes
+    assert list(status["stage_seconds"]) == ["Starting", "Loading", "Filling", "Releasing"]
+    assert f"12.0MiB in {len(assorted)} tensors" in cli("status").stdout
+
+
+def test_status_exits_one_until_ready(stalled_keeper):
+    done = cli("status", "--socket-dir", stalled_keeper.folder, "--wait", 0.2)
+    assert done.returncode == 1
+    assert "Stage:     Starting" in done.stdout
+
+
+def test_status_with_no_keeper(socket_dir):
+    done = cli("status", "--socket-dir", socket_dir, "--json")
+    assert_one_line_failure(done, "Unavailable", str(socket_dir / "keeper.sock"))
+    assert json.loads(done.stdout)["ready"] is False
+
+
+def test_a_sharded_folder_is_served_as_stored(serve, tmp_path):
+    for number in (1, 2):
+        save_file({f"t{number}": torch.rand(9)}, tmp_path / f"part-{number:05}-of-00002.safetensors")
+    (tmp_path / "config.json").write_text('{"model_type": "no-such-architecture"}')
+    keeper = serve(tmp_path).ready()
+    expected = {
+        name: each for file in tmp_path.glob("*.safetensors") for name, each in load_file(file).items()
+    }
+    assert keeper.status().config.engine == "safetensors"
+    assert same_tensors(weightcache.attach(keeper.folder).tensors, expected)
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(serve, assorted_file):
+    reader, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    serve(assorted_file, stderr=terminal).ready().stop()
+    os.set_blocking(reader, False)
+    drawn = os.read(reader, 1 << 16).decode()
+    os.close(terminal)
+    os.close(reader)
+    assert "Filling: 100%" in drawn
+    assert serve(assorted_file).ready().stop().stderr == ""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_it_cleanly(serve, assorted_file, socket_dir, number):
+    done = serve(assorted_file).ready().stop(number)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert list(socket_dir.glob("*.sock")) == []
+
+
+def test_a_signal_during_the_build_leaves_no_builder(stalled_keeper):
+    (builder,) = stalled_keeper.children()
+    assert stalled_keeper.stop().returncode == 0
+    assert not os.path.exists(f"/proc/{builder}")
+
+
+def test_a_killed_builder_is_reported(stalled_keeper):
+    os.kill(stalled_keeper.children()[0], signal.SIGKILL)
+    assert_one_line_failure(stalled_keeper.finished(), "BuilderFailed", "killed")
+
+
+def test_a_builder_does_not_outlive_a_killed_keeper(stalled_keeper):
+    (builder,) = stalled_keeper.children()
+    stalled_keeper.process.kill()
+    eventually(lambda: not os.path.exists(f"/proc/{builder}/cwd"))
+
+
+@pytest.mark.parametrize(("flags", "mode"), [([], 0o600), (["--any-user"], 0o666)])
+def test_sockets_are_private_unless_opened_up(serve, assorted_file, socket_dir, flags, mode):
+    serve(assorted_file, *flags).ready()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in socket_dir.glob("*.sock")] == [mode, mode]
+
+
+def test_a_second_keeper_is_refused_and_a_dead_ones_folder_is_reused(serve, assorted_file, socket_dir):
+    first = serve(assorted_file).ready()
+    assert_one_line_failure(serve(assorted_file).finished(), "InvalidSettings", "another keeper")
+    assert first.status().ready
+    first.stop(signal.SIGKILL)
+    assert (socket_dir / "lease.sock").exists()
+    assert serve(assorted_file).ready().status().ready
+
+
+def test_an_odd_folder_name_works(serve, assorted_file, socket_dir):
+    keeper = serve(assorted_file, folder=socket_dir / "a b#c?d%41é").ready()
+    assert (keeper.folder / "keeper.sock").exists()
+    assert "large" in weightcache.attach(keeper.folder).tensors
+
+
+class TestBadInput:
+    def test_a_missing_model(self, socket_dir, tmp_path):
+        record = tmp_path / "failure"
+        done = cli("serve", tmp_path / "nothing", "--socket-dir", socket_dir, "--failure-file", record)
+        assert_one_line_failure(done, "ModelNotFound", str(tmp_path / "nothing"))
+        assert done.stdout == ""
+        assert record.read_text() == done.stderr.strip()
+
+    def test_a_port_in_use(self, serve, assorted_file):
+        with socket.create_server(("127.0.0.1", 0)) as taken:
+            address = f"127.0.0.1:{taken.getsockname()[1]}"
+            done = serve(assorted_file, "--status-address", address).finished()
+        assert_one_line_failure(done, "InvalidSettings", f"cannot listen on {address}")
+
+    def test_a_truncated_model(self, serve, assorted_file, tmp_path):
+        broken = tmp_path / "model.safetensors"
+        broken.write_bytes(assorted_file.read_bytes()[:-1])
+        assert_one_line_failure(serve(tmp_path).finished(), "InvalidModel", f"{broken} is truncated")
+
+    def test_a_hub_name_with_the_hub_out_of_reach(self, serve):
+        done = serve("nobody/nothing", env={"HF_HUB_OFFLINE": "1"}).finished()
+        assert_one_line_failure(done, "DownloadFailed", "nobody/nothing is no local path")
+
+    def test_a_hub_name_that_the_hub_does_not_have(self, serve, empty_hub):
+        done = serve("nobody/nothing", env={"HF_ENDPOINT": empty_hub}).finished()
+        assert_one_line_failure(done, "ModelNotFound", "the hub does not offer it")
+
+    @pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"intermediate_size": 96}])
+    def test_weights_that_do_not_fit_their_config(self, serve, small_llama, tmp_path, change):
+        folder = shutil.copytree(small_llama, tmp_path / "model")
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | change))
+        assert_one_line_failure(serve(folder).finished(), "InvalidModel", "no tensor of the right shape")
+
+    @pytest.mark.parametrize(
+        ("flags", "reason", "text"),
+        [
+            (["--device", "cpu", "--transport", "vmm"], "InvalidSettings", "needs --device cuda"),
+            (["--device", "cuda"], "NoGPU", "no GPU can be used"),
+            (["--engine", "transformers"], "InvalidModel", "needs a folder with a config.json"),
+            (["--status-address", "127.0.0.1:99999"], "InvalidSettings", "cannot listen on"),
+            (["--socket-dir", "/tmp/" + "x" * 100], "InvalidSettings", "choose a shorter folder"),
+            (["--socket-dir", "/dev/null/x"], "InvalidSettings", "choose a writable folder"),
+            (["--socket-dir", ""], "InvalidSettings", "WEIGHTCACHE_SOCKET_DIR"),
+        ],
+    )
+    def test_flags_that_cannot_work(self, serve, assorted_file, flags, reason, text):
+        keeper = serve(assorted_file, *flags, transport="auto", env={"CUDA_VISIBLE_DEVICES": ""})
+        assert_one_line_failure(keeper.finished(), reason, text)

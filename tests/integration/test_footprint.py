@@ -1,0 +1,72 @@
+"""What each process leaves alone."""
+
+import os
+from pathlib import Path
+
+from image import packages
+from tests.support.processes import run_engine
+
+# Runs in every Python process, and records each way of reaching a GPU's driver.
+TRIPWIRE = """
+import os, re, sys
+
+def record(what):
+    with open(os.environ["TRIPPED"], "a") as log:
+        print(what, file=log)
+
+def audit(event, arguments):
+    if event in ("open", "ctypes.dlopen"):
+        if re.search(r"^/dev/nvidia|libcuda\\.so|libnvidia-ml", str(arguments[0])):
+            record(arguments[0])
+
+CALLS = {"_lazy_init", "synchronize", "empty_cache", "nvmlInit", "visible_gpus"}
+
+def profile(frame, event, _):
+    code = frame.f_code
+    if event == "call" and code.co_name in CALLS and re.search("cuda|nvml|accelerator|gpu", code.co_filename):
+        record(code.co_name)
+
+sys.addaudithook(audit)
+sys.setprofile(profile)
+"""
+
+
+def test_with_no_gpu_nothing_calls_an_accelerator(serve, small_llama, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(TRIPWIRE)
+    tripped = tmp_path / "tripped"
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    env = {"PYTHONPATH": path, "TRIPPED": str(tripped), "CUDA_VISIBLE_DEVICES": ""}
+    done = serve(small_llama, transport="auto", env=env).ready().stop()
+    assert (done.returncode, done.stderr) == (0, "")
+    assert not tripped.exists(), tripped.read_text()
+
+    serve(small_llama, transport="vmm", env=env).finished()
+    assert "visible_gpus" in tripped.read_text()  # the tripwire works
+
+
+def test_the_keeper_loads_neither_torch_nor_cuda(serve, small_llama):
+    maps = Path(f"/proc/{serve(small_llama).ready().process.pid}/maps").read_text()
+    assert "cygrpc" in maps
+    assert not any(library in maps for library in ("libtorch", "libcuda", "cuda/bindings"))
+
+
+def test_the_operator_imports_neither_torch_nor_the_daemon():
+    imported = run_engine(
+        "import json, sys, weightcache_operator.__main__; print(json.dumps(list(sys.modules)))"
+    )
+    assert "kopf" in imported
+    assert {"torch", "weightcache_daemon"}.isdisjoint(imported)
+
+
+def test_injected_packages_shadow_nothing_of_an_images(tmp_path):
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    packages.add_own_code(ours)
+    theirs.mkdir()
+    (theirs / "sitecustomize.py").write_text("MARK = 'theirs'")
+    (ours / "common/only_ours.py").touch()
+    (ours / "common/pytest.py").touch()
+    probe = """
+        import json, sitecustomize, only_ours, pytest
+        print(json.dumps([sitecustomize.MARK, hasattr(pytest, "fixture")]))
+    """
+    assert run_engine(probe, env={**os.environ, "PYTHONPATH": f"{ours}/hook:{theirs}"}) == ["theirs", True]

@@ -1,0 +1,146 @@
+import os
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import weightcache
+from tests.support.processes import eventually, python
+from weightcache.protocol import messages as pb
+from weightcache.protocol.framing import MAX_LEASE_FRAME, FrameSocket, close_all
+
+
+@pytest.fixture
+def keeper(serve, assorted_file):
+    return serve(assorted_file, "--drain-timeout", 600).ready()
+
+
+@pytest.fixture
+def raw(keeper):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(keeper.folder / "lease.sock"))
+        yield FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
+
+
+def test_no_keeper_names_the_socket_and_what_to_check(socket_dir):
+    with pytest.raises(weightcache.WeightCacheError) as raised:
+        weightcache.attach(socket_dir)
+    assert str(socket_dir / "lease.sock") in str(raised.value)
+    assert "check that `weightcache serve` runs" in str(raised.value)
+
+
+def test_no_socket_folder_names_the_variable_and_the_label():
+    with pytest.raises(weightcache.SettingsError, match=r"WEIGHTCACHE_SOCKET_DIR.*weightcache\.io/cache"):
+        weightcache.attach()
+
+
+@pytest.mark.parametrize("value", ["soon", "-1", "nan"])
+def test_a_bad_timeout_is_refused(socket_dir, monkeypatch, value):
+    monkeypatch.setenv("WEIGHTCACHE_TIMEOUT", value)
+    with pytest.raises(weightcache.SettingsError, match="number of seconds"):
+        weightcache.attach(socket_dir)
+
+
+def test_a_ready_keeper_needs_no_waiting(keeper):
+    assert "large" in weightcache.attach(keeper.folder, timeout=0).tensors
+
+
+def test_an_engine_waits_for_a_keeper_that_starts_later(serve, assorted_file, socket_dir):
+    with ThreadPoolExecutor() as pool:
+        attaching = pool.submit(weightcache.attach, socket_dir, timeout=120)
+        serve(assorted_file)
+        assert "large" in attaching.result().tensors
+
+
+def test_an_engine_waits_for_the_build_and_holds_no_lease_meanwhile(stalled_keeper):
+    with pytest.raises(weightcache.UnavailableError, match="still in stage Starting"):
+        weightcache.attach(stalled_keeper.folder, timeout=0.2)
+    with ThreadPoolExecutor() as pool:
+        attaching = pool.submit(weightcache.attach, stalled_keeper.folder)
+        assert stalled_keeper.status().leases == 0
+        stalled_keeper.resume()
+        assert attaching.result().tensors["weight"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_waiting_engine_hears_why_the_build_failed(stalled_keeper):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(stalled_keeper.folder / "lease.sock"))
+        frames = FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
+        frames.send(pb.LeaseFrame(version=1, acquire=pb.ShardKey(component="model")))
+        assert frames.receive()[0].waiting == "Starting"
+        os.kill(stalled_keeper.children()[0], signal.SIGKILL)
+        assert frames.receive()[0].refusal.reason == "BuilderFailed"
+
+
+@pytest.mark.parametrize("wanted", [{"component": "draft"}, {"rank": 1}])
+def test_another_component_or_rank_is_a_miss(keeper, wanted):
+    with pytest.raises(weightcache.CacheMissError, match="only 'model' rank 0"):
+        weightcache.attach(keeper.folder, **wanted)
+
+
+def test_a_lease_reconnects_to_the_next_keeper(keeper, serve, assorted_file):
+    cache = weightcache.attach(keeper.folder)
+    keeper.stop(signal.SIGKILL)
+    successor = serve(assorted_file).ready()
+    eventually(lambda: successor.status().leases == 1)
+    del cache
+    eventually(lambda: successor.status().leases == 0)
+
+
+def test_a_terminating_keeper_waits_for_its_leases_and_grants_no_more(keeper, caplog):
+    cache = weightcache.attach(keeper.folder)
+    keeper.process.terminate()
+    eventually(lambda: "is shutting down" in caplog.text)
+    with pytest.raises(weightcache.UnavailableError, match="shutting down"):
+        weightcache.attach(keeper.folder)
+    assert (keeper.status().stage, keeper.status().ready) == ("Draining", False)
+    del cache
+    assert keeper.finished().returncode == 0
+
+
+def test_a_second_signal_ends_the_wait(keeper):
+    cache = weightcache.attach(keeper.folder)
+    keeper.process.terminate()
+    eventually(lambda: keeper.status().stage == "Draining")
+    assert keeper.stop().returncode == 0
+    assert cache.tensors["scalar"] == 2.5
+
+
+def test_a_forked_child_has_its_own_lease_and_can_use_grpc(keeper):
+    engine = """
+        import os, sys, weightcache
+        cache = weightcache.attach(sys.argv[1])
+        if os.fork() == 0:
+            print(weightcache.attach(sys.argv[1]).tensors["scalar"].item(), flush=True)
+        sys.stdin.read()
+    """
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    with subprocess.Popen(python(engine, keeper.folder), **pipes) as parent:
+        assert parent.stdout.readline() == "2.5\n"
+        eventually(lambda: keeper.status().leases == 2)
+        parent.kill()
+        eventually(lambda: keeper.status().leases == 1)
+    eventually(lambda: keeper.status().leases == 0)
+
+
+def test_another_protocol_version_is_refused(raw):
+    raw.send(pb.LeaseFrame(version=2, acquire=pb.ShardKey(component="model")))
+    frame, descriptors = raw.receive()
+    assert (frame.refusal.reason, descriptors) == ("ProtocolError", ())
+
+
+def test_an_unknown_frame_does_not_end_a_lease(raw, keeper):
+    raw.send(pb.LeaseFrame(version=1, acquire=pb.ShardKey(component="model")))
+    close_all(raw.receive()[1])
+    raw.send(pb.LeaseFrame.FromString(b"\x08\x01\xf8\x06\x01"))  # field 111, from some later release
+    keeper.process.terminate()
+    assert raw.receive()[0].draining
+
+
+def test_nonsense_costs_only_that_connection(raw, keeper):
+    raw.socket.sendall(b"GET / HTTP/1.1\r\n\r\n")
+    with pytest.raises(ConnectionError):
+        raw.receive()
+    assert "large" in weightcache.attach(keeper.folder).tensors

@@ -1,0 +1,44 @@
+"""The keeper's gRPC services, through the standard health client."""
+
+import socket
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tests.support.processes import eventually
+from weightcache.protocol import messages as pb
+from weightcache.protocol.services import CHANNEL_OPTIONS, GET_MANIFEST, GET_STATUS
+
+Health = health_pb2.HealthCheckResponse
+
+
+def test_health_follows_the_build(stalled_keeper):
+    with grpc.insecure_channel(f"unix:{stalled_keeper.folder}/keeper.sock") as channel:
+        stub = health_pb2_grpc.HealthStub(channel)
+
+        def check(service):
+            return stub.Check(health_pb2.HealthCheckRequest(service=service)).status
+
+        watch = stub.Watch(health_pb2.HealthCheckRequest())
+        assert [check("liveness"), check("readiness")] == [Health.SERVING, Health.NOT_SERVING]
+        assert next(watch).status == Health.NOT_SERVING
+        stalled_keeper.resume()
+        assert next(watch).status == check("readiness") == Health.SERVING
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            check("other")
+
+
+def test_tcp_serves_health_and_status_but_no_manifest(serve, assorted_file):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    keeper = serve(assorted_file, "--status-address", address)
+    eventually(lambda: keeper.status().ready)
+    with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        assert (
+            health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
+            == Health.SERVING
+        )
+        (shard,) = GET_STATUS.on(channel)(pb.StatusRequest()).shards
+        with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
+            GET_MANIFEST.on(channel)(pb.ManifestRequest(key=shard.key))

@@ -1,0 +1,65 @@
+import copy
+
+import pytest
+
+from tests.support.snapshots import cache, engine_body
+from weightcache_daemon.cli.main import build_parser
+from weightcache_operator.specs.daemon import daemon_pod, spec_hash
+from weightcache_operator.specs.engine import gpu_warnings, inject
+from weightcache_operator.specs.wiring import Wiring
+
+
+def keeper_arguments(**spec):
+    (keeper,) = daemon_pod(cache(**spec), 0, "operator")["spec"]["containers"]
+    return build_parser().parse_args([keeper["command"][-1], *keeper["args"]])
+
+
+def test_the_keepers_own_parser_reads_the_spec_from_its_arguments():
+    arguments = keeper_arguments(model="pvc://store/llama", gpus=1, transport="ipc")
+    assert (arguments.model, arguments.name) == ("/mnt/weightcache-model/llama", "pvc://store/llama")
+    assert (arguments.device, arguments.transport, arguments.engine) == ("cuda", "ipc", "auto")
+
+
+def test_the_kubelet_cannot_expand_spec_text():
+    assert keeper_arguments(model="/models/$(HOME)").model == "/models/$$(HOME)"
+
+
+def test_only_a_change_to_a_replica_changes_its_hash():
+    assert spec_hash(cache().spec) == spec_hash(cache(replicas=5, transport="auto").spec)
+    assert spec_hash(cache().spec) != spec_hash(cache(model="/other").spec)
+
+
+@pytest.mark.parametrize(("transport", "shared"), [("vmm", False), ("auto", False), ("ipc", True)])
+def test_host_namespaces_come_only_with_ipc(transport, shared):
+    owner = cache(gpus=1, transport=transport)
+    engine = engine_body("a")
+    inject(engine, Wiring.of(owner.spec), "operator")
+    for spec in (engine["spec"], daemon_pod(owner, 0, "operator")["spec"]):
+        assert spec.get("hostIPC", False) == spec.get("hostPID", False) == shared
+
+
+@pytest.mark.parametrize("wiring", Wiring)
+def test_injection_reaches_every_container_and_is_idempotent(wiring):
+    pod = engine_body("a")
+    pod["spec"]["containers"].append({"name": "second", "env": [{"name": "PYTHONPATH", "value": "/app"}]})
+    inject(pod, wiring, "operator")
+    once = copy.deepcopy(pod)
+    inject(pod, wiring, "operator")
+    assert pod == once
+    first, second = (
+        {each["name"]: each.get("value") for each in c["env"]} for c in pod["spec"]["containers"]
+    )
+    assert first["WEIGHTCACHE_SOCKET_DIR"] == second["WEIGHTCACHE_SOCKET_DIR"]
+    assert first["PYTHONPATH"] == "/weightcache/hook"
+    assert second["PYTHONPATH"] == "/weightcache/hook:$(WEIGHTCACHE_OWN_PYTHONPATH)"
+    assert second["WEIGHTCACHE_OWN_PYTHONPATH"] == "/app"
+
+
+@pytest.mark.parametrize(("wiring", "kept"), [(Wiring.HOST_MEMORY, True), (Wiring.GPU, False)])
+def test_an_engine_keeps_its_gpu_request_only_beside_a_cache_without_one(wiring, kept):
+    pod = engine_body("a")
+    limits = {"nvidia.com/gpu": "1"}
+    pod["spec"]["containers"][0]["resources"] = {"limits": limits}
+    assert bool(gpu_warnings(pod, wiring)) != kept
+    inject(pod, wiring, "operator")
+    assert bool(limits) == kept
