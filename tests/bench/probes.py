@@ -1,5 +1,6 @@
 """Timed steps. Each runs in a new process, with its imports done and a CUDA context made."""
 
+import importlib
 import pickle
 import time
 from multiprocessing.connection import Client, Listener
@@ -7,10 +8,18 @@ from multiprocessing.reduction import ForkingPickler
 
 import torch
 import torch.multiprocessing  # teaches ForkingPickler to send CUDA tensors as IPC handles
-from cuda.bindings import driver  # noqa: F401
 from safetensors.torch import load_file
 
 import weightcache
+
+# What a first attach would import, as imports are not what is timed.
+for module in (
+    "grpc._channel",
+    "grpc._simple_stubs",
+    "weightcache.transports.ipc",
+    "weightcache.transports.vmm",
+):
+    importlib.import_module(module)
 
 
 def _timed(step):

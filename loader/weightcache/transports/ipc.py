@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 _HANDLE_BYTES = 64
+_LARGE_PAGE = 2 << 20
 
 
 class Ipc:
@@ -21,7 +22,8 @@ class Ipc:
 
     def allocate(self, size: int) -> Allocation:
         with self._gpu.current():
-            address = call(driver.cuMemAlloc, size)
+            # Whole large pages: any other size is slow to open.
+            address = call(driver.cuMemAlloc, size + -size % _LARGE_PAGE)
             native = call(driver.cuIpcGetMemHandle, address)
         handle = ctypes.string_at(native.getPtr(), _HANDLE_BYTES)
         return Allocation(int(address), lambda: handle)
