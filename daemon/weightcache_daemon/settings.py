@@ -46,6 +46,17 @@ class Config:
             gpus=devices.gpu_ids(self.device),
         )
 
+    def fingerprint(self, dtype: str) -> pb.Fingerprint:
+        """`dtype` follows from the rest, but only a load tells it."""
+        return pb.Fingerprint(
+            names=self.names,
+            revisions=self.revisions,
+            files=self.checkpoint.stamps,
+            engine=self.engine,
+            engine_version=engines.version(self.engine),
+            dtype=dtype,
+        )
+
 
 def resolve(settings: Settings, on_download: Callable[[], None]) -> Config:
     """Runs in the builder, so that the keeper never imports the hub client, an engine or CUDA."""

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
@@ -94,11 +95,19 @@ def _map_segments(reply: pb.ManifestReply, lease: Lease) -> tuple[torch.Tensor, 
         raise ProtocolError(
             f"the keeper sent {len(handles)} handles for {len(manifest.segments)} segments; restart it"
         )
-    transport = transports.create(manifest.transport, devices.find(manifest.device))
-    return tuple(
-        transport.map(handle, segment.size, lease)
-        for handle, segment in zip(handles, manifest.segments, strict=True)
-    )
+    device = devices.find(manifest.device)
+    transport = transports.create(manifest.transport, device)
+
+    def map_one(handle: transports.Handle, size: int) -> torch.Tensor:
+        mapping = transport.map(handle, size)
+        return device.wrap(mapping.address, size, partial(_unmap, mapping, lease))
+
+    return tuple(map(map_one, handles, (segment.size for segment in manifest.segments)))
+
+
+def _unmap(mapping: transports.Mapping, lease: Lease) -> None:
+    """Takes the lease only to keep it open until now."""
+    mapping.close()
 
 
 def _make_views(manifest: pb.Manifest, segments: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -154,7 +154,9 @@ class _Link:
             while True:
                 frame, descriptors = frames.receive()
                 close_all(descriptors)
-                if frame.draining:
+                if frame.recall:
+                    frames.send(pb.LeaseFrame(version=LEASE_VERSION, offer=self._key), self.descriptors)
+                elif frame.draining:
                     log.warning("the keeper at %s is shutting down", self._folder.lease)
         except OSError:
             if not self._closing:

@@ -16,6 +16,12 @@ for folder, children, files in os.walk("/"):
 """
 
 
+def _restarted_and_ready(cluster, pod):
+    """The new keeper's log."""
+    keeper = cluster.get("pod", pod)["status"]["containerStatuses"][0]
+    return keeper["restartCount"] == 1 and keeper["ready"] and cluster.kubectl("logs", pod)
+
+
 def test_a_replaced_engine_serves_the_same_tokens_with_no_weight_file(namespace):
     cluster = namespace("restricted")
     cluster.apply(*cluster.example("smollm.yaml"))
@@ -59,6 +65,14 @@ def test_a_replaced_engine_serves_the_same_tokens_with_no_weight_file(namespace)
     after = cluster.get("pod", name_of(daemon))
     assert after["metadata"]["uid"] == daemon["metadata"]["uid"]
     assert after["status"]["containerStatuses"][0]["restartCount"] == 0
+
+    # Nor does a restarted keeper: the engine hands the weights back. A second signal skips the drain.
+    cluster.execute(name_of(daemon), "sh", "-c", "kill -TERM 1; kill -INT 1")
+    log = until(lambda: _restarted_and_ready(cluster, name_of(daemon)), "the keeper's restart")
+    assert "Checking the weights" in log
+    assert "Loading " not in log
+    assert name_of(cluster.ready_pod("app=smollm")) == name_of(second)
+    assert cluster.generate("smollm")["tokens"] == disk["tokens"]
 
     # The daemon waits for this engine's lease, so it goes only because the engine is evicted.
     cluster.kubectl("delete", "weightcache", "smollm")

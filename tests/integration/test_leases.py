@@ -5,6 +5,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import weightcache
 from tests.support.processes import eventually, python
@@ -87,6 +89,23 @@ def test_a_lease_reconnects_to_the_next_keeper(keeper, serve, assorted_file):
     eventually(lambda: successor.status().leases == 1)
     del cache
     eventually(lambda: successor.status().leases == 0)
+
+
+def test_a_checkpoint_replaced_while_the_keeper_was_down_is_loaded_again(serve, tmp_path):
+    save_file({"weight": torch.zeros(2)}, tmp_path / "model.safetensors")
+    first = serve(tmp_path).ready()
+    old = weightcache.attach(first.folder).tensors["weight"]
+    first.stop(signal.SIGKILL)
+    save_file({"weight": torch.ones(2)}, tmp_path / "model.safetensors")
+    second = serve(tmp_path).ready()
+    assert weightcache.attach(second.folder).tensors["weight"].tolist() == [1, 1]
+    assert old.tolist() == [0, 0]
+    assert "its files or the engine have changed" in second.stop().stdout
+
+
+def test_a_damaged_saved_manifest_costs_only_a_load(serve, assorted_file, socket_dir):
+    (socket_dir / "model.0.manifest").write_bytes(b"\xff" * 9)
+    assert serve(assorted_file).ready().status().ready
 
 
 def test_a_terminating_keeper_waits_for_its_leases_and_grants_no_more(keeper, caplog):

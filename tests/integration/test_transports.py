@@ -85,6 +85,33 @@ def test_weights_outlive_a_killed_keeper(keeper, assorted):
 
 
 @descriptor_transports
+def test_a_restarted_keeper_takes_its_segments_back(keeper, serve, assorted_file, assorted, transport):
+    survivor = weightcache.attach(keeper.folder)
+    generation = survivor.manifest.key.generation
+    keeper.stop(signal.SIGKILL)
+    successor = serve(assorted_file, transport=transport).ready()
+    assert [each.stage for each in successor.status().stage_times] == ["Starting", "Verifying", "Releasing"]
+    del survivor
+    eventually(lambda: successor.status().leases == 0)
+    cache = weightcache.attach(keeper.folder)
+    assert cache.manifest.key.generation == generation
+    assert same_tensors(cache.tensors, assorted)
+
+
+@descriptor_transports
+def test_segments_that_fail_their_digest_are_loaded_again(keeper, serve, assorted_file, assorted, transport):
+    survivor = weightcache.attach(keeper.folder)
+    keeper.stop(signal.SIGKILL)
+    saved = keeper.folder / "model.0.manifest"
+    saved.write_bytes(saved.read_bytes().replace(survivor.manifest.segments[0].digest.encode(), b"0" * 32))
+    successor = serve(assorted_file, transport=transport).ready()
+    cache = weightcache.attach(keeper.folder)
+    assert cache.manifest.key != survivor.manifest.key
+    assert same_tensors(cache.tensors, assorted)
+    assert "do not match the manifest's digests" in successor.stop().stdout
+
+
+@descriptor_transports
 def test_a_stray_write_harms_only_the_writer(keeper, assorted):
     writer = """
         import sys, weightcache

@@ -17,7 +17,7 @@ def cache(**spec):
 
 
 def keeper_status(stage, gpus=()):
-    state = State("generation")
+    state = State()
     state.configure(pb.RunningConfig(gpus=gpus))
     if stage == "Ready":
         state.add(Shard(pb.ManifestReply(manifest=pb.Manifest(segments=[pb.Segment(size=1 << 30)])), (0,)))

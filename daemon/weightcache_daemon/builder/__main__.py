@@ -29,7 +29,7 @@ def main() -> int:
     watcher.start()
     job = Job.from_json(sys.argv[2])
     try:
-        built = build(job.settings, job.key, keeper.send)
+        built = build(job, keeper.send)
     except WeightCacheError as error:
         keeper.send(pb.BuilderReport(failure=pb.Failure(reason=error.reason, message=str(error))))
         return 1

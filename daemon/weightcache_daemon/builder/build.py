@@ -2,15 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from weightcache import devices, transports
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
+from weightcache.protocol.framing import close_all
 from weightcache.protocol.status import Stage
 from weightcache_daemon import engines
 from weightcache_daemon.builder import layout
 from weightcache_daemon.builder.fill import BLOCK_BYTES, fill
-from weightcache_daemon.settings import Settings, resolve
+from weightcache_daemon.builder.job import Job, Offer
+from weightcache_daemon.builder.verify import objection_to
+from weightcache_daemon.settings import Config, resolve
+
+Report = Callable[[pb.BuilderReport], None]
 
 
 @dataclass(frozen=True)
@@ -19,10 +25,26 @@ class Built:
     handles: tuple[transports.Handle, ...]
 
 
-def build(settings: Settings, key: pb.ShardKey, report: Callable[[pb.BuilderReport], None]) -> Built:
-    config = resolve(settings, on_download=lambda: report(pb.BuilderReport(stage=Stage.DOWNLOADING)))
+def build(job: Job, report: Report) -> Built:
+    config = resolve(job.settings, on_download=lambda: report(pb.BuilderReport(stage=Stage.DOWNLOADING)))
     report(pb.BuilderReport(config=config.running()))
+    built = _reuse(job.offer, config, report) if job.offer else None
+    built = built or _load(job.key, config, report)
+    report(pb.BuilderReport(stage=Stage.RELEASING))
+    return built
 
+
+def _reuse(offer: Offer, config: Config, report: Report) -> Built | None:
+    report(pb.BuilderReport(stage=Stage.VERIFYING))
+    manifest = pb.Manifest.FromString(Path(offer.manifest_path).read_bytes())
+    if objection := objection_to(manifest, offer.descriptors, config):
+        print(f"Not reusing the weights that an engine still holds: {objection}", flush=True)
+        close_all(offer.descriptors)
+        return None
+    return Built(manifest, tuple(offer.descriptors))
+
+
+def _load(key: pb.ShardKey, config: Config, report: Report) -> Built:
     report(pb.BuilderReport(stage=Stage.LOADING))
     weights = engines.load(config.engine, config.checkpoint)
     device = devices.find(config.device)
@@ -43,14 +65,7 @@ def build(settings: Settings, key: pb.ShardKey, report: Callable[[pb.BuilderRepo
     manifest = pb.Manifest(
         version=manifests.MANIFEST_VERSION,
         key=key,
-        fingerprint=pb.Fingerprint(
-            names=config.names,
-            revisions=config.revisions,
-            files=config.checkpoint.stamps,
-            engine=config.engine,
-            engine_version=weights.engine_version,
-            dtype=weights.dtype,
-        ),
+        fingerprint=config.fingerprint(weights.dtype),
         transport=config.transport,
         device=config.device,
         segments=[
@@ -62,6 +77,4 @@ def build(settings: Settings, key: pb.ShardKey, report: Callable[[pb.BuilderRepo
         digest_block_bytes=BLOCK_BYTES,
     )
     manifests.check(manifest)
-    handles = tuple(allocation.export() for allocation in allocations)
-    report(pb.BuilderReport(stage=Stage.RELEASING))
-    return Built(manifest, handles)
+    return Built(manifest, tuple(allocation.export() for allocation in allocations))

@@ -1,4 +1,4 @@
-"""Copies extents into segments and digests them on the way.
+"""Copies extents into segments and digests them on the way, or digests what segments already hold.
 
 Each thread reads a block into its lane's window while the lane sends its last one to the device.
 """
@@ -11,7 +11,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import xxhash
 
-from weightcache.devices import Device
+from weightcache.devices import Device, Lane
 from weightcache_daemon.builder.layout import Block, SegmentLayout, blocks
 
 # Smaller blocks and more threads both lose their gain to contention for the GIL.
@@ -27,20 +27,49 @@ def fill(
     on_progress: Callable[[int], None],
 ) -> list[str]:
     """Return each segment's digest. `on_progress` gets the bytes done, on the calling thread."""
-    work = list(blocks(segments, BLOCK_BYTES))
+
+    def copy(lane: Lane, block: Block) -> bytes:
+        with lane.window(addresses[block.segment] + block.offset, block.size) as window:
+            _read(block, window)
+            return _digest(window)
+
+    return _digest_segments(device, segments, BLOCK_BYTES, copy, on_progress)
+
+
+def digest_resident(
+    device: Device, sizes: Sequence[int], addresses: Sequence[int], block_bytes: int
+) -> list[str]:
+    def read(lane: Lane, block: Block) -> bytes:
+        return _digest(lane.read(addresses[block.segment] + block.offset, block.size))
+
+    return _digest_segments(
+        device, [SegmentLayout(size, ()) for size in sizes], block_bytes, read, lambda _: None
+    )
+
+
+def _digest(data: memoryview) -> bytes:
+    hasher = xxhash.xxh3_128()
+    hasher.update(data)  # unlike the one-shot calls, this always lets go of the GIL
+    return hasher.digest()
+
+
+def _digest_segments(
+    device: Device,
+    segments: Sequence[SegmentLayout],
+    block_bytes: int,
+    digest_block: Callable[[Lane, Block], bytes],
+    on_progress: Callable[[int], None],
+) -> list[str]:
+    work = list(blocks(segments, block_bytes))
     queue = deque(enumerate(work))
     digests = [b""] * len(work)
     threads = min(MAX_THREADS, len(os.sched_getaffinity(0)), len(work))
     done = [0] * threads
 
     def drain(thread: int) -> None:
-        with device.lane(BLOCK_BYTES) as lane:
+        with device.lane(block_bytes) as lane:
             for index, block in _take_all(queue):
-                with lane.window(addresses[block.segment] + block.offset, block.size) as window:
-                    _read(block, window)
-                    hasher = xxhash.xxh3_128()
-                    hasher.update(window)  # unlike the one-shot calls, this always lets go of the GIL
-                digests[index] = hasher.digest()
+                digests[index] = digest_block(lane, block)
                 done[thread] += block.size
 
     with ThreadPoolExecutor(threads) as pool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from weightcache.protocol import messages as pb
@@ -12,11 +13,20 @@ MAX_REPORT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
+class Offer:
+    """Segments that an engine has handed back, and the manifest that an earlier keeper saved for them."""
+
+    manifest_path: str
+    descriptors: Sequence[int]
+
+
+@dataclass(frozen=True)
 class Job:
     settings: Settings
     generation: str
     component: str
     rank: int
+    offer: Offer | None = None
 
     @property
     def key(self) -> pb.ShardKey:
@@ -28,4 +38,5 @@ class Job:
     @classmethod
     def from_json(cls, text: str) -> Job:
         fields = json.loads(text)
-        return cls(Settings(**fields.pop("settings")), **fields)
+        settings, offer = fields.pop("settings"), fields.pop("offer")
+        return cls(Settings(**settings), offer=offer and Offer(**offer), **fields)

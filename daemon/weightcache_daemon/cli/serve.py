@@ -94,6 +94,8 @@ class _Narrator:
         match status.stage:
             case Stage.DOWNLOADING:
                 return "Fetching the model from the hub"
+            case Stage.VERIFYING:
+                return "Checking the weights that an engine still holds"
             case Stage.LOADING:
                 return f"Loading {config.model} with the {config.engine} engine"
             case Stage.READY:

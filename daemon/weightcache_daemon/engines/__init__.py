@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 from weightcache.errors import SettingsError
 from weightcache_daemon.engines.base import Weights
@@ -18,10 +19,17 @@ def default_for(checkpoint: Checkpoint) -> str:
     return "safetensors"
 
 
+def version(name: str) -> str:
+    return str(_module(name).VERSION)
+
+
 def load(name: str, checkpoint: Checkpoint) -> Weights:
+    weights: Weights = _module(name).load(checkpoint)
+    return weights
+
+
+def _module(name: str) -> ModuleType:
     try:
-        engine = import_module(f"{__name__}.{name}")
+        return import_module(f"{__name__}.{name}")
     except ModuleNotFoundError as error:
         raise SettingsError(f"the {name} engine needs the package {error.name}; install it") from None
-    weights: Weights = engine.load(checkpoint)
-    return weights

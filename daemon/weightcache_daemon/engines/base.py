@@ -33,6 +33,5 @@ class Extent:
 @dataclass(frozen=True)
 class Weights:
     extents: tuple[Extent, ...]
-    engine_version: str = ""
     dtype: str = ""
     engine_data: Mapping[str, str] = field(default_factory=dict)

@@ -9,6 +9,8 @@ from weightcache_daemon.engines.base import Extent, View, Weights
 from weightcache_daemon.errors import InvalidModelError
 from weightcache_daemon.sources.checkpoint import Checkpoint
 
+VERSION = ""  # the tensors depend on no library
+
 
 class FileReader:
     def __init__(self, path: Path) -> None:

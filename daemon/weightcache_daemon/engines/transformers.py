@@ -15,15 +15,14 @@ from weightcache_daemon.engines.tensors import extents_of
 from weightcache_daemon.errors import InvalidModelError
 from weightcache_daemon.sources.checkpoint import CONFIG_FILE, Checkpoint, read_json
 
+VERSION = transformers.__version__
 _AS_STORED = "or use the safetensors engine for the tensors as stored"
 
 
 def load(checkpoint: Checkpoint) -> Weights:
     model = _load_model(checkpoint)
     tensors = {slot.name: slot.tensor for slot in slots(model) if not slot.tensor.is_meta}
-    return Weights(
-        extents_of(tensors), transformers.__version__, dtype_name(model.config.dtype), describe(model)
-    )
+    return Weights(extents_of(tensors), dtype_name(model.config.dtype), describe(model))
 
 
 def _load_model(checkpoint: Checkpoint) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.framing import FrameSocket
+from weightcache.protocol.framing import FrameSocket, close_all
 from weightcache_daemon.builder.job import MAX_REPORT_BYTES, Job
 from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.keeper.frames import receive
@@ -56,16 +56,19 @@ class Builder:
 
 @contextlib.asynccontextmanager
 async def start_builder(job: Job) -> AsyncIterator[Builder]:
+    """Takes over the job's offered descriptors."""
+    offered = job.offer.descriptors if job.offer else ()
     ours, theirs = socket.socketpair()
     with contextlib.closing(FrameSocket(ours, pb.BuilderReport, MAX_REPORT_BYTES)) as reports:
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "weightcache_daemon.builder", str(theirs.fileno()), job.to_json()),
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *offered],
                 env=_environment(),
                 start_new_session=True,  # Ctrl-C is for the keeper to act on
             )
+        close_all(offered)
         ours.setblocking(False)
         try:
             yield Builder(process, reports)

@@ -46,7 +46,7 @@ def creating_for(any_user: bool) -> Iterator[None]:
 
 
 def save_manifest(folder: SocketDir, manifest: pb.Manifest) -> None:
-    """Outlives this keeper, as the record of what engines that outlive it still map."""
+    """Outlives this keeper, so that the next can check what engines hand back."""
     path = folder.manifest(manifest.key)
     partial = path.with_suffix(".partial")
     try:

@@ -13,6 +13,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import Stage
 from weightcache_daemon.keeper.frames import receive
+from weightcache_daemon.keeper.recall import Recall
 from weightcache_daemon.keeper.state import Key, State, key_of
 from weightcache_daemon.keeper.tasks import cancel, first_of
 
@@ -29,7 +30,7 @@ def listen(path: Path) -> socket.socket:
     return listener
 
 
-async def serve_leases(listener: socket.socket, state: State) -> None:
+async def serve_leases(listener: socket.socket, state: State, recall: Recall) -> None:
     """Runs until it is cancelled, which closes every lease."""
     sessions: set[asyncio.Task[None]] = set()
     try:
@@ -40,7 +41,7 @@ async def serve_leases(listener: socket.socket, state: State) -> None:
                 log.warning("cannot accept a lease: %s", error.strerror)
                 await asyncio.sleep(1)
                 continue
-            session = asyncio.create_task(_Session(connection, state).run())
+            session = asyncio.create_task(_Session(connection, state, recall).run())
             sessions.add(session)
             session.add_done_callback(sessions.discard)
     finally:
@@ -48,9 +49,10 @@ async def serve_leases(listener: socket.socket, state: State) -> None:
 
 
 class _Session:
-    def __init__(self, connection: socket.socket, state: State) -> None:
+    def __init__(self, connection: socket.socket, state: State, recall: Recall) -> None:
         self._frames = FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
         self._state = state
+        self._recall = recall
 
     async def run(self) -> None:
         # A peer that is silent, gone or too slow to take a frame loses its connection, and no more.
@@ -67,8 +69,13 @@ class _Session:
                 f"the loader speaks lease version {greeting.version} and the keeper {LEASE_VERSION}; "
                 "use one release of weightcache for both"
             )
-        # A resumed lease may be on an earlier keeper's memory. That still occupies the GPU, so it counts.
-        key = await self._grant(greeting.acquire) if greeting.HasField("acquire") else key_of(greeting.resume)
+        if greeting.HasField("acquire"):
+            key = await self._grant(greeting.acquire)
+        else:
+            # This may be an earlier keeper's memory. That still occupies the GPU, so it counts.
+            key = key_of(greeting.resume)
+            if self._recall.wants(greeting.resume):
+                self._send(pb.LeaseFrame(recall=True))
         with self._state.lease(key):
             async for _ in self._state.changes():
                 if self._state.stage == Stage.DRAINING:
@@ -105,7 +112,8 @@ class _Session:
 
     async def _next_frame(self) -> pb.LeaseFrame:
         frame, descriptors = await receive(self._frames)
-        close_all(descriptors)
+        if not (frame.HasField("offer") and self._recall.take(frame.offer, descriptors)):
+            close_all(descriptors)
         return frame
 
     def _send(self, frame: pb.LeaseFrame, descriptors: Sequence[int] = ()) -> None:

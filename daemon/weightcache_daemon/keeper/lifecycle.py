@@ -5,7 +5,7 @@ import signal
 import uuid
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
@@ -16,6 +16,7 @@ from weightcache_daemon.builder.job import Job
 from weightcache_daemon.keeper.builders import Builder, start_builder
 from weightcache_daemon.keeper.folder import claim, creating_for, save_manifest
 from weightcache_daemon.keeper.leases import listen, serve_leases
+from weightcache_daemon.keeper.recall import Recall
 from weightcache_daemon.keeper.services import create_server
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel, first_of
@@ -34,17 +35,19 @@ class KeeperOptions:
 
 async def run(settings: Settings, options: KeeperOptions, show: Callable[[pb.Status], None]) -> None:
     """Serve until SIGTERM or SIGINT. Raises WeightCacheError if the weights cannot be served."""
-    state = State(generation=uuid.uuid4().hex)
+    state = State()
+    job = Job(settings, generation=uuid.uuid4().hex, component=DEFAULT_COMPONENT, rank=0)
+    saved_manifest = options.folder.manifest(job.key)
     signals = asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
 
     async with AsyncExitStack() as stack:
         stack.enter_context(claim(options.folder))
-        await _listen(stack, state, options)
+        recall = Recall(saved_manifest)
+        await _listen(stack, state, recall, options)
         stack.push_async_callback(cancel, asyncio.create_task(_show_changes(state, show)))
-        job = Job(settings, state.generation, DEFAULT_COMPONENT, rank=0)
-        builder = await stack.enter_async_context(start_builder(job))
+        builder = await stack.enter_async_context(start_builder(replace(job, offer=await recall.offer())))
         stack.push_async_callback(asyncio.sleep, _LAST_WORDS_SECONDS)
         try:
             await first_of(_serve(builder, state, options.folder), signals.acquire())
@@ -54,9 +57,11 @@ async def run(settings: Settings, options: KeeperOptions, show: Callable[[pb.Sta
         # The GPU's reservation ends with this process, so engines get time to let go.
         state.enter(Stage.DRAINING)
         await first_of(_until_unleased(state), asyncio.sleep(options.drain_seconds), signals.acquire())
+        if state.shards and not state.leases:
+            saved_manifest.unlink(missing_ok=True)  # no engine has anything to hand back
 
 
-async def _listen(stack: AsyncExitStack, state: State, options: KeeperOptions) -> None:
+async def _listen(stack: AsyncExitStack, state: State, recall: Recall, options: KeeperOptions) -> None:
     with creating_for(options.any_user):
         servers = [create_server(state, options.folder.grpc_target, with_manifests=True)]
         listener = stack.enter_context(listen(options.folder.lease))
@@ -65,7 +70,7 @@ async def _listen(stack: AsyncExitStack, state: State, options: KeeperOptions) -
     for server in servers:
         await server.start()
         stack.push_async_callback(server.stop, None)
-    stack.push_async_callback(cancel, asyncio.create_task(serve_leases(listener, state)))
+    stack.push_async_callback(cancel, asyncio.create_task(serve_leases(listener, state, recall)))
 
 
 async def _serve(builder: Builder, state: State, folder: SocketDir) -> None:

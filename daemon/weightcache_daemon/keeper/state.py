@@ -36,8 +36,9 @@ class Shard:
 class State:
     """Belongs to the event loop's thread."""
 
-    def __init__(self, generation: str) -> None:
-        self.generation = generation
+    def __init__(self) -> None:
+        # The one that new leases get.
+        self.generation = ""
         self.stage: str = Stage.STARTING
         self.failure: pb.Failure | None = None
         self.shards: dict[Key, Shard] = {}
@@ -75,7 +76,8 @@ class State:
         self._notify()
 
     def add(self, shard: Shard) -> None:
-        self.shards[key_of(shard.published.manifest.key)] = shard
+        key = key_of(shard.published.manifest.key)
+        self.shards[key], self.generation = shard, key.generation
         self._notify()
 
     @contextmanager

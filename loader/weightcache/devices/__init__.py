@@ -2,10 +2,10 @@
 
 import os
 
-from weightcache.devices.base import Device
+from weightcache.devices.base import Device, Lane
 from weightcache.devices.host import HOST_ID, Host
 
-__all__ = ["Device", "choose", "find", "gpu_ids", "present_kind"]
+__all__ = ["Device", "Lane", "choose", "find", "gpu_ids", "present_kind"]
 
 _DRIVER_NODES = ("/dev/nvidiactl", "/dev/dxg")
 

@@ -1,15 +1,24 @@
-"""What a fill needs from a device."""
+"""What the loader and the builder need from a device."""
+
+from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Lane(Protocol):
-    """One thread's way of writing to a device."""
+    """One thread's way to a device's memory."""
 
     def window(self, address: int, size: int) -> AbstractContextManager[memoryview]:
         """Host memory to fill, whose bytes are at `address` by the time that the lane closes."""
+
+    def read(self, address: int, size: int) -> memoryview:
+        """The bytes at `address`, valid until the lane's next use."""
 
 
 class Device(Protocol):
@@ -19,6 +28,9 @@ class Device(Protocol):
 
     def lane(self, window_bytes: int) -> AbstractContextManager[Lane]:
         """A lane for the calling thread."""
+
+    def wrap(self, address: int, size: int, release: Callable[[], None]) -> torch.Tensor:
+        """Mapped memory as a byte tensor. `release` is called when its last view has gone."""
 
 
 def memory_at(address: int, size: int) -> memoryview:

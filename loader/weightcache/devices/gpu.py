@@ -87,21 +87,26 @@ class Gpu:
                 buffers.append((pinned + index * window_bytes, stream))
             yield _PinnedLane(buffers)
 
-    def wrap(self, address: int, size: int, unmap: Callable[[], None], keep: object) -> torch.Tensor:
-        """Mapped memory as a byte tensor. When its last view goes, so do the mapping and `keep`."""
+    def wrap(self, address: int, size: int, release: Callable[[], None]) -> torch.Tensor:
         import torch
 
         memory = _Memory(address, size)
-        weakref.finalize(memory, self._release, unmap, keep, os.getpid()).atexit = False
-        if not torch.cuda.is_available():
+        weakref.finalize(memory, release).atexit = False
+        if not torch.backends.cuda.is_built():
             raise DeviceError(f"the weights are on a GPU, which torch {torch.__version__} cannot use")
         return torch.as_tensor(memory, device=torch.device("cuda", self.index))
 
-    def _release(self, unmap: Callable[[], None], keep: object, owner: int) -> None:
-        if os.getpid() == owner:  # a forked child has no CUDA state of its own to undo
-            with self.current():
-                call(driver.cuCtxSynchronize)  # queued kernels may still read the memory
-                unmap()
+    def when_idle(self, unmap: Callable[[], None]) -> Callable[[], None]:
+        """`unmap`, made safe to call from any thread and while queued kernels still read the memory."""
+        owner = os.getpid()
+
+        def run() -> None:
+            if os.getpid() == owner:  # a forked child has no CUDA state of its own to undo
+                with self.current():
+                    call(driver.cuCtxSynchronize)
+                    unmap()
+
+        return run
 
 
 class _Memory:
@@ -127,3 +132,9 @@ class _PinnedLane:
         call(driver.cuStreamSynchronize, stream)
         yield memory_at(buffer, size)
         call(driver.cuMemcpyHtoDAsync, address, buffer, size, stream)
+
+    def read(self, address: int, size: int) -> memoryview:
+        buffer, stream = next(self._turns)
+        call(driver.cuMemcpyDtoHAsync, buffer, address, size, stream)
+        call(driver.cuStreamSynchronize, stream)
+        return memory_at(buffer, size)

@@ -1,8 +1,16 @@
 """Host memory as a device."""
 
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 from weightcache.devices.base import Lane, memory_at
+
+if TYPE_CHECKING:
+    import torch
 
 HOST_ID = "cpu"
 
@@ -17,3 +25,13 @@ class Host:
 
     def window(self, address: int, size: int) -> AbstractContextManager[memoryview]:
         return nullcontext(memory_at(address, size))
+
+    def read(self, address: int, size: int) -> memoryview:
+        return memory_at(address, size)
+
+    def wrap(self, address: int, size: int, release: Callable[[], None]) -> torch.Tensor:
+        import torch
+
+        memory = memory_at(address, size)
+        weakref.finalize(memory, release).atexit = False
+        return torch.frombuffer(memory, dtype=torch.uint8)

@@ -199,7 +199,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class LeaseFrame(_message.Message):
-    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining")
+    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ACQUIRE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +207,8 @@ class LeaseFrame(_message.Message):
     GRANT_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    RECALL_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
     version: int
     acquire: ShardKey
     resume: ShardKey
@@ -214,7 +216,9 @@ class LeaseFrame(_message.Message):
     grant: ShardKey
     refusal: Failure
     draining: bool
-    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[ShardKey, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[ShardKey, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ...) -> None: ...
+    recall: bool
+    offer: ShardKey
+    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[ShardKey, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[ShardKey, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ...) -> None: ...
 
 class BuilderReport(_message.Message):
     __slots__ = ("stage", "config", "progress", "published", "failure")

@@ -10,6 +10,7 @@ class Stage:
 
     STARTING = "Starting"
     DOWNLOADING = "Downloading"
+    VERIFYING = "Verifying"
     LOADING = "Loading"
     FILLING = "Filling"
     RELEASING = "Releasing"

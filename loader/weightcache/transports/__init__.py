@@ -2,10 +2,10 @@
 
 from weightcache.devices import Device
 from weightcache.errors import ProtocolError
-from weightcache.transports.base import Allocation, Handle, Transport
+from weightcache.transports.base import Allocation, Handle, Mapping, Transport
 from weightcache.transports.memfd import Memfd
 
-__all__ = ["DEVICE_KINDS", "Allocation", "Handle", "Transport", "create"]
+__all__ = ["DEVICE_KINDS", "Allocation", "Handle", "Mapping", "Transport", "create"]
 
 # The kind of device that each transport serves. The first of a kind is its default.
 DEVICE_KINDS = {"vmm": "cuda", "ipc": "cuda", "memfd": "cpu"}

@@ -1,16 +1,10 @@
 """GPU memory from an ordinary allocation, shared as a CUDA IPC handle while its exporter lives."""
 
-from __future__ import annotations
-
 import ctypes
-from typing import TYPE_CHECKING
 
 from weightcache.devices.gpu import Gpu, call, driver
 from weightcache.errors import DeviceError, ProtocolError
-from weightcache.transports.base import Allocation, Handle
-
-if TYPE_CHECKING:
-    import torch
+from weightcache.transports.base import Allocation, Handle, Mapping
 
 _HANDLE_BYTES = 64
 _LARGE_PAGE = 2 << 20
@@ -28,7 +22,7 @@ class Ipc:
         handle = ctypes.string_at(native.getPtr(), _HANDLE_BYTES)
         return Allocation(int(address), lambda: handle)
 
-    def map(self, handle: Handle, size: int, keep: object) -> torch.Tensor:
+    def map(self, handle: Handle, size: int) -> Mapping:
         if not isinstance(handle, bytes) or len(handle) != _HANDLE_BYTES:
             raise ProtocolError("the keeper sent something other than a CUDA IPC handle; restart it")
         native = driver.CUipcMemHandle()
@@ -42,4 +36,4 @@ class Ipc:
                 f"{error}; with the ipc transport the daemon must be alive and share its IPC and PID "
                 "namespaces with the engine, which the vmm transport does not need"
             ) from None
-        return self._gpu.wrap(int(address), size, lambda: call(driver.cuIpcCloseMemHandle, address), keep)
+        return Mapping(int(address), self._gpu.when_idle(lambda: call(driver.cuIpcCloseMemHandle, address)))

@@ -1,49 +1,49 @@
 """Host memory in a sealed memfd."""
 
-from __future__ import annotations
-
 import ctypes
 import fcntl
 import mmap
 import os
-import warnings
-from typing import TYPE_CHECKING
 
 from weightcache.errors import DeviceError
-from weightcache.transports.base import Allocation, Handle
-
-if TYPE_CHECKING:
-    import torch
+from weightcache.transports.base import Allocation, Handle, Mapping
 
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 
-
-class _Mapping(mmap.mmap):
-    keep: object
+# Python's mmap does not tell where a read-only mapping is.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Memfd:
     def allocate(self, size: int) -> Allocation:
         descriptor = os.memfd_create("weightcache", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(descriptor, size)
-        writable = mmap.mmap(descriptor, size)
+        writable = _map(descriptor, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
 
         def export() -> Handle:
             writable.close()  # the write seal is refused while a writable mapping exists
             fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
             return descriptor
 
-        return Allocation(ctypes.addressof(ctypes.c_char.from_buffer(writable)), export)
+        return Allocation(writable.address, export)
 
-    def map(self, handle: Handle, size: int, keep: object) -> torch.Tensor:
-        import torch
-
+    def map(self, handle: Handle, size: int) -> Mapping:
+        descriptor = int(handle)
         try:
-            # Still the same pages. Linux before 6.7 refuses any MAP_SHARED of a write-sealed file.
-            mapping = _Mapping(int(handle), size, mmap.MAP_PRIVATE, mmap.PROT_READ)
-        except (OSError, ValueError) as error:
-            raise DeviceError(f"cannot map a segment of {size} bytes: {error}") from error
-        mapping.keep = keep
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given buffer is not writable")
-            return torch.frombuffer(mapping, dtype=torch.uint8)
+            sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
+        except OSError:
+            sealed = False
+        if not sealed or os.fstat(descriptor).st_size != size:
+            raise DeviceError(f"a segment's descriptor is not a sealed memfd of {size} bytes")
+        # Still the same pages. Linux before 6.7 refuses any MAP_SHARED of a write-sealed file.
+        return _map(descriptor, size, mmap.PROT_READ, mmap.MAP_PRIVATE)
+
+
+def _map(descriptor: int, size: int, protection: int, flags: int) -> Mapping:
+    address = _libc.mmap(None, size, protection, flags, descriptor, 0)
+    if address == -1:
+        raise DeviceError(f"cannot map a segment of {size} bytes: {os.strerror(ctypes.get_errno())}")
+    return Mapping(address, lambda: _libc.munmap(address, size))

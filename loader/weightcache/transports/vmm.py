@@ -1,15 +1,10 @@
 """GPU memory from CUDA's virtual memory calls, shared as a descriptor that owns it."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from weightcache.devices.gpu import Gpu, call, driver
-from weightcache.transports.base import Allocation, Handle
-
-if TYPE_CHECKING:
-    import torch
+from weightcache.transports.base import Allocation, Handle, Mapping
 
 _DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _ON_DEVICE = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -30,28 +25,24 @@ class Vmm:
         with self._gpu.current():
             memory = call(driver.cuMemCreate, self._rounded(size), self._properties, 0)
             descriptor = int(call(driver.cuMemExportToShareableHandle, memory, _DESCRIPTOR, 0))
-            address, undo = self._map(
-                memory, size, driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-            )
+            writable = self._map(memory, size, driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
 
         def export() -> Handle:
-            with self._gpu.current():
-                undo.close()
+            writable.close()
             return descriptor
 
-        return Allocation(address, export)
+        return Allocation(writable.address, export)
 
-    def map(self, handle: Handle, size: int, keep: object) -> torch.Tensor:
+    def map(self, handle: Handle, size: int) -> Mapping:
         with self._gpu.current():
             memory = call(driver.cuMemImportFromShareableHandle, handle, _DESCRIPTOR)
-            address, undo = self._map(memory, size, driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ)
-        return self._gpu.wrap(address, size, undo.close, keep)
+            return self._map(memory, size, driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ)
 
     def _rounded(self, size: int) -> int:
         return size + -size % self._granule
 
-    def _map(self, memory: Any, size: int, flags: Any) -> tuple[int, ExitStack]:
-        """Map the memory and take over its CUDA handle. The stack undoes both."""
+    def _map(self, memory: Any, size: int, flags: Any) -> Mapping:
+        """Takes over the memory's CUDA handle."""
         size = self._rounded(size)
         access = driver.CUmemAccessDesc()
         access.location.type = _ON_DEVICE
@@ -64,4 +55,4 @@ class Vmm:
             call(driver.cuMemMap, address, size, 0, memory, 0)
             undo.callback(call, driver.cuMemUnmap, address, size)
             call(driver.cuMemSetAccess, address, size, [access], 1)
-            return int(address), undo.pop_all()
+            return Mapping(int(address), self._gpu.when_idle(undo.pop_all().close))
