@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -121,7 +120,7 @@ def _write_archive(path: Path, images: Sequence[Image], debian: Path) -> None:
                     archive.add(layer, layer.name)
             env = {"PATH": "/usr/local/bin:/usr/bin", "PYTHONUNBUFFERED": "1", **env}
             config = {
-                "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
+                "architecture": tools.ARCHITECTURE,
                 "os": "linux",
                 "config": {"Entrypoint": entrypoint, "Env": [f"{key}={value}" for key, value in env.items()]},
                 "rootfs": {"type": "layers", "diff_ids": [f"sha256:{layer.stem}" for layer in stack]},

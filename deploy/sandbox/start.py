@@ -14,14 +14,15 @@ _STARTERS = {"kind": kind.start, "local": local.start}
 @contextmanager
 def throwaway_cluster(images: Sequence[Image], which: str = "auto") -> Iterator[Cluster]:
     """Raises CannotRunError with the reason for each kind."""
-    for program in ("kubectl", "helm"):
-        tools.find(program)
     reasons = []
     with ExitStack() as stack:
         for name in _STARTERS if which == "auto" else [which]:
             try:
                 cluster = stack.enter_context(_STARTERS[name](images))
+                for program in ("kubectl", "helm"):
+                    tools.find(program)
             except CannotRunError as error:
+                stack.close()
                 reasons.append(f"no {name} cluster: {error}")
             else:
                 try:

@@ -1,9 +1,14 @@
-"""Finds programs on PATH, or else installs them from conda-forge into the sandbox's cache."""
+"""Finds programs on PATH, or else fetches them into the sandbox's cache."""
 
+import hashlib
+import io
 import os
+import platform
 import shutil
 import subprocess
 import sys
+import tarfile
+import urllib.request
 from pathlib import Path
 
 from sandbox import CACHE, CannotRunError
@@ -14,10 +19,51 @@ _PACKAGES = {
     "kind": "kubernetes-kind",
     "kubectl": f"kubernetes-client={KUBERNETES}",
 }
+# For a machine with no conda: the makers' own builds, and the suffix of the checksum beside each.
+_RELEASES = {
+    "helm": ("https://get.helm.sh/helm-v4.2.0-linux-{arch}.tar.gz", ".sha256sum"),
+    "kind": (
+        "https://github.com/kubernetes-sigs/kind/releases/download/v0.31.0/kind-linux-{arch}",
+        ".sha256sum",
+    ),
+    "kubectl": (f"https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{{arch}}/kubectl", ".sha256"),
+}
+ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 
 
 def find(program: str) -> str:
-    return shutil.which(program) or str(install(program, _PACKAGES[program]) / program)
+    if found := shutil.which(program):
+        return found
+    if _conda():
+        return str(install(program, _PACKAGES[program]) / program)
+    url, checksum_suffix = _RELEASES[program]
+    return str(download(url.format(arch=ARCHITECTURE), checksum_suffix, CACHE / "tools/bin" / program))
+
+
+def download(url: str, checksum_suffix: str, target: Path) -> Path:
+    if target.exists():
+        return target
+    try:
+        content, checksum = (
+            urllib.request.urlopen(at, timeout=60).read() for at in (url, url + checksum_suffix)
+        )
+    except OSError as error:
+        raise CannotRunError(f"{target.name} is not installed and cannot be fetched ({error})") from None
+    if not checksum.startswith(hashlib.sha256(content).hexdigest().encode()):
+        raise CannotRunError(f"{url} does not match its checksum")
+    if url.endswith(".tar.gz"):
+        with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+            member = archive.extractfile(f"linux-{ARCHITECTURE}/{target.name}")
+            content = member.read() if member else b""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_suffix(".partial")
+    partial.write_bytes(content)
+    partial.chmod(0o755)
+    return partial.rename(target)
+
+
+def _conda() -> str | None:
+    return next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
 
 
 def install(name: str, *packages: str) -> Path:
@@ -25,9 +71,9 @@ def install(name: str, *packages: str) -> Path:
     prefix = CACHE / "tools" / name
     done = prefix / ".packages"
     if not done.exists() or done.read_text().split() != list(packages):
-        conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+        conda = _conda()
         if conda is None:
-            raise CannotRunError(f"{name} is not installed, and neither is micromamba or conda to fetch it")
+            raise CannotRunError(f"it needs micromamba or conda, to fetch {name}")
         print(f"installing {', '.join(packages)}", file=sys.stderr)
         shutil.rmtree(prefix, ignore_errors=True)
         private = {"MAMBA_ROOT_PREFIX": str(CACHE / "mamba"), "MAMBA_REGISTER_ENVS": "false"}

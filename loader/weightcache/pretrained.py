@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from weightcache.attachment import Attachment, attach
-from weightcache.errors import WeightCacheError
+from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 
 log = logging.getLogger("weightcache")
@@ -35,6 +35,10 @@ def from_pretrained(
     """
     from weightcache.adapters import transformers as adapter
 
+    if not isinstance(model_class, type):
+        raise SettingsError(
+            f"the first argument is a class such as AutoModelForCausalLM, not {model_class!r}"
+        )
     name = None if model is None else os.fspath(model)
     try:
         request = adapter.Request.parse(name, options)

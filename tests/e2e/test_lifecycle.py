@@ -109,3 +109,16 @@ def test_a_new_model_replaces_daemon_and_engine_and_deletion_leaves_nothing(mode
     cluster.kubectl("delete", "weightcache", "smollm")
     until(lambda: volume not in cluster.kubectl("get", "pv,pvc") and not folders(), "the volume to go")
     assert cluster.get("pods", "-l", DAEMONS)["items"] == []
+
+
+def test_a_deleted_claim_is_made_again_and_the_engine_keeps_its_python_path(models):
+    cluster = models("baseline", "a.safetensors")
+    cluster.kubectl("create", "configmap", "paths", "--from-literal=PYTHONPATH=/app/lib")
+    cache, deployment = tiny_example(cluster)
+    deployment["spec"]["template"]["spec"]["containers"][0]["envFrom"] = [{"configMapRef": {"name": "paths"}}]
+    cluster.apply(cache, deployment)
+    first = cluster.ready_pod(ENGINES)
+    cluster.kubectl("delete", "pvc", "smollm-weightcache-sockets", "--wait=false")
+    second = await_pod(cluster, ENGINES, lambda pod: holds(pod, "Ready") and name_of(pod) != name_of(first))
+    probe = "import sys, weightcache; print('/app/lib' in sys.path, list(weightcache.attach().tensors))"
+    assert cluster.execute(name_of(second), "python3", "-c", probe) == "True ['weight']\n"

@@ -121,6 +121,13 @@ def test_an_odd_folder_name_works(serve, assorted_file, socket_dir):
     assert "large" in weightcache.attach(keeper.folder).tensors
 
 
+def test_the_builder_imports_nothing_from_the_working_folder(socket_dir, tmp_path):
+    (tmp_path / "xxhash.py").write_text("raise SystemExit('imported')")  # only the builder imports this
+    assert_one_line_failure(
+        cli("serve", ".", "--socket-dir", socket_dir, cwd=tmp_path), "ModelNotFound", "no .safe"
+    )
+
+
 class TestBadInput:
     def test_a_missing_model(self, socket_dir, tmp_path):
         record = tmp_path / "failure"

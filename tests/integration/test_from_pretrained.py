@@ -1,3 +1,4 @@
+import json
 import logging
 import shutil
 
@@ -117,6 +118,14 @@ class TestWithACachedLlama:
         model = weightcache.from_pretrained(AutoModelForCausalLM, small_llama, token="unused", **options)
         assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
 
+    def test_defaults_and_aliases_are_no_miss(self):
+        options = dict(dtype="float", revision="main", subfolder="", force_download=False, config=None)
+        assert_nothing_copied(weightcache.from_pretrained(AutoModelForCausalLM, **options))
+
+    def test_the_class_cannot_be_left_out(self):
+        with pytest.raises(weightcache.SettingsError, match="first argument is a class"):
+            weightcache.from_pretrained("team/llama")
+
     def test_the_same_files_under_another_path_are_a_hit(self, small_llama, tmp_path):
         (tmp_path / "mount").symlink_to(small_llama)
         assert_nothing_copied(weightcache.from_pretrained(AutoModelForCausalLM, tmp_path / "mount"))
@@ -126,10 +135,10 @@ class TestWithACachedLlama:
         [
             (AutoModelForCausalLM, "team/other", {}, "model: wanted team/other, cached team/llama"),
             (AutoModelForCausalLM, None, {"dtype": torch.float16}, "dtype: wanted float16, cached float32"),
-            (AutoModelForCausalLM, None, {"revision": "v2"}, "revision: wanted v2, cached none"),
+            (AutoModelForCausalLM, None, {"revision": "v2"}, "revision: wanted v2, cached main"),
             (AutoModelForCausalLM, None, {"device_map": "cuda"}, "asks for cuda and the weights are on cpu"),
             (AutoModelForCausalLM, None, {"rope_theta": 5.0}, "without rope_theta"),
-            (transformers.AutoModelForSequenceClassification, None, {}, "needs score.weight"),
+            (transformers.AutoModelForSequenceClassification, None, {}, "score.weight.*LlamaForCausalLM"),
             (transformers.BertModel, None, {}, "BertModel cannot hold a llama model"),
             (AutoModelForSeq2SeqLM, None, {}, "AutoModelForSeq2SeqLM cannot hold a llama model"),
         ],
@@ -149,6 +158,14 @@ class TestWithACachedLlama:
         assert weightcache.attachment_of(model) is None
         assert weightcache.fallback_counts()["CacheMiss"] == before + 1
         assert f"loading {tuned} from disk" in caplog.text
+
+
+def test_a_config_that_names_no_class_keeps_its_head(serve, small_llama, tmp_path):
+    folder = shutil.copytree(small_llama, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": None}))
+    model = weightcache.from_pretrained(AutoModelForCausalLM, socket_dir=serve(folder).ready().folder)
+    assert greedy(model) == greedy(AutoModelForCausalLM.from_pretrained(folder))
 
 
 def test_tensors_as_stored_are_no_transformers_model(serve, small_llama):

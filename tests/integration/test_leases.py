@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import weightcache
-from tests.support.processes import eventually, python
+from tests.support.processes import eventually, python, run_engine
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import MAX_LEASE_FRAME, FrameSocket, close_all
 
@@ -142,6 +142,19 @@ def test_a_forked_child_has_its_own_lease_and_can_use_grpc(keeper):
         parent.kill()
         eventually(lambda: keeper.status().leases == 1)
     eventually(lambda: keeper.status().leases == 0)
+
+
+def test_a_fork_waits_for_grpc_to_settle(keeper):
+    engine = """
+        import json, os, sys, time, torch, weightcache
+        weightcache.attach(sys.argv[1])
+        start = time.monotonic()
+        weightcache.attach(sys.argv[1])
+        if os.fork() == 0:
+            os._exit(0)
+        print(json.dumps(time.monotonic() - start))
+    """
+    assert run_engine(engine, keeper.folder) >= 0.2
 
 
 def test_another_protocol_version_is_refused(raw):

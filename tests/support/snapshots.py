@@ -1,5 +1,7 @@
 """Inputs for the operator's pure decisions."""
 
+from datetime import UTC, datetime
+
 from weightcache.protocol import messages as pb
 from weightcache_daemon.keeper.state import Shard, State
 from weightcache_operator.api.types import WeightCache
@@ -8,6 +10,8 @@ from weightcache_operator.specs import sockets
 from weightcache_operator.specs.daemon import daemon_pod
 from weightcache_operator.specs.engine import inject
 from weightcache_operator.specs.wiring import Wiring
+
+NOW = datetime(2026, 1, 1, 12, tzinfo=UTC)
 
 
 def cache(**spec):
@@ -27,7 +31,7 @@ def keeper_status(stage, gpus=()):
 
 def replica(owner, index=0, stage="Ready", gpus=(), status=None, **metadata):
     body = daemon_pod(owner, index, "operator")
-    body["metadata"] |= {"uid": f"daemon-{index}", **metadata}
+    body["metadata"] |= {"uid": f"daemon-{index}", "creationTimestamp": "2026-01-01T00:00:00Z", **metadata}
     body["spec"]["nodeName"] = f"node{index}"
     body["status"] = status or {}
     return Replica(body, stage and keeper_status(stage, gpus), {"kubernetes.io/hostname": f"node{index}"})
@@ -54,4 +58,4 @@ def engine(name, bound_to=None, gate=None, wiring=Wiring.HOST_MEMORY, owned=True
 
 def snapshot(owner, replicas=(), engines=()):
     storage = (sockets.claim(owner), (sockets.volume(owner, "/root"),)) if owner else ()
-    return Snapshot(CacheKey("team", "llama"), owner, tuple(replicas), tuple(engines), *storage)
+    return Snapshot(CacheKey("team", "llama"), NOW, owner, tuple(replicas), tuple(engines), *storage)

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.snapshots import cache, engine, replica, snapshot
+from tests.support.snapshots import NOW, cache, engine, replica, snapshot
 from weightcache_operator.decisions.actions import Bind, Create, Delete, Evict, SetGate
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import Installation, decide_replicas
@@ -17,8 +17,8 @@ def changes(seen):
     return [(type(action), action.body["metadata"]["name"]) for action in actions]
 
 
-def conditions(seen, refusal=None, now="now"):
-    return {each.type: each for each in decide_status(seen, seen.cache, refusal, now).conditions}
+def conditions(seen):
+    return {each.type: each for each in decide_status(seen, seen.cache, None).conditions}
 
 
 def ended(**terminated):
@@ -61,11 +61,27 @@ class TestReplicas:
         assert changes(seen) == []
         assert changes(replace(seen, claim=None)) == [(Delete, "weightcache-cache-uid")]
 
-    def test_an_earlier_caches_claim_is_waited_out(self):
-        seen = snapshot(cache())
+    def test_an_earlier_caches_claim_is_waited_out_and_its_holders_are_named(self):
+        seen = snapshot(cache(), engines=[engine("finished-job", "gone", nodeName="node0")])
         seen.claim["metadata"]["ownerReferences"][0]["uid"] = "earlier"
         assert changes(seen) == []
-        assert conditions(seen)["Ready"].reason == "ClaimInUse"
+        degraded = conditions(seen)["Degraded"]
+        assert (degraded.status, degraded.reason) == ("True", "ClaimInUse")
+        assert "delete finished-job" in degraded.message
+
+    def test_a_deleted_claim_takes_its_replicas_with_it(self):
+        seen = snapshot(cache(), [replica(cache())])
+        seen.claim["metadata"] |= GOING
+        assert changes(seen) == [(Delete, "llama-daemon-0")]
+        assert conditions(seen)["Ready"].status == "False"
+
+    def test_a_pod_that_its_kubelet_refused_is_reported_and_not_made_again_at_once(self):
+        refused = {"phase": "Failed", "reason": "OutOfcpu", "message": "no room"}
+        seen = snapshot(
+            cache(), [replica(cache(), 0, None, status=refused, creationTimestamp=NOW.isoformat())]
+        )
+        assert changes(seen) == []
+        assert conditions(seen)["Degraded"].reason == "OutOfcpu"
 
 
 class TestEngines:
@@ -126,7 +142,7 @@ class TestStatus:
     def test_ready_needs_every_replica(self):
         owner = cache(replicas=2)
         seen = snapshot(owner, [replica(owner, 0), replica(owner, 1, "Filling")])
-        status = decide_status(seen, owner, None, "now")
+        status = decide_status(seen, owner, None)
         assert (status.ready, status.size, status.observed_generation) == ("1/2", "1.0GiB", 3)
         assert {kind: (each.status, each.reason) for kind, each in conditions(seen).items()} == {
             "Scheduled": ("True", "Scheduled"),
@@ -158,9 +174,12 @@ class TestStatus:
         assert conditions(snapshot(cache(), [replica(cache(), status=status)]))["Degraded"].status == "False"
 
     def test_a_transition_time_moves_only_on_a_flip(self):
-        owner = cache()
-        loading = decide_status(snapshot(owner, [replica(owner, 0, "Loading")]), owner, None, "then")
-        owner = owner.model_copy(update={"status": loading})
-        assert decide_status(snapshot(owner, [replica(owner, 0, "Loading")]), owner, None, "now") == loading
-        found = conditions(snapshot(owner, [replica(owner)]))
-        assert [found[kind].last_transition_time for kind in ("Scheduled", "Ready")] == ["then", "now"]
+        first = snapshot(cache(), [replica(cache(), 0, "Loading")])
+        loading = decide_status(first, first.cache, None)
+        later = replace(
+            first, taken=NOW.replace(hour=13), cache=first.cache.model_copy(update={"status": loading})
+        )
+        assert decide_status(later, later.cache, None) == loading
+        found = conditions(replace(later, replicas=(replica(cache()),)))
+        assert found["Scheduled"].last_transition_time == "2026-01-01T12:00:00Z"
+        assert found["Ready"].last_transition_time == "2026-01-01T13:00:00Z"

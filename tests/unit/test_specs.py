@@ -63,3 +63,13 @@ def test_an_engine_keeps_its_gpu_request_only_beside_a_cache_without_one(wiring,
     assert bool(gpu_warnings(pod, wiring)) != kept
     inject(pod, wiring, "operator")
     assert bool(limits) == kept
+
+
+@pytest.mark.parametrize(
+    "resources", [{}, {kind: {"cpu": "2", "memory": "1Gi"} for kind in ("requests", "limits")}]
+)
+def test_the_init_container_adds_nothing_to_what_a_pod_reserves(resources):
+    pod = engine_body("a")
+    pod["spec"]["containers"][0]["resources"] = resources
+    inject(pod, Wiring.GPU, "operator")
+    assert pod["spec"]["initContainers"][0]["resources"] == resources

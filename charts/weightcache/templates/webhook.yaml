@@ -90,4 +90,9 @@ webhooks:
       matchExpressions:
         - key: kubernetes.io/metadata.name
           operator: NotIn
-          values: [kube-system, {{ .Release.Namespace | quote }}]
+          values:
+            - kube-system
+            {{- /* A first try installs everything in "default", and its engines must still be wired. */}}
+            {{- if ne .Release.Namespace "default" }}
+            - {{ .Release.Namespace | quote }}
+            {{- end }}

@@ -4,6 +4,8 @@ The model is loaded on the host, where most tensors stay mapped from their files
 ever holds the one copy.
 """
 
+import contextlib
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -38,8 +40,16 @@ def _load_model(checkpoint: Checkpoint) -> Any:
             f"give an unquantized model, {_AS_STORED}"
         )
     transformers.logging.disable_progress_bar()
+    *guesses, last = _model_classes(settings)
+    for model_class in guesses:
+        with contextlib.suppress(InvalidModelError):
+            return _load_as(model_class, folder)
+    return _load_as(last, folder)
+
+
+def _load_as(model_class: Any, folder: Path) -> Any:
     try:
-        model, report = _model_class(settings).from_pretrained(
+        model, report = model_class.from_pretrained(
             folder,
             dtype="auto",
             use_safetensors=True,
@@ -61,9 +71,10 @@ def _load_model(checkpoint: Checkpoint) -> Any:
     return model
 
 
-def _model_class(settings: dict[str, Any]) -> Any:
+def _model_classes(settings: dict[str, Any]) -> list[Any]:
+    """The class that the config names, or else those to try in turn."""
     for name in settings.get("architectures") or ():
         found = getattr(transformers, name, None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found
-    return transformers.AutoModel
+            return [found]
+    return [transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForCausalLM, transformers.AutoModel]

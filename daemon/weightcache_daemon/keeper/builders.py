@@ -17,6 +17,12 @@ from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.keeper.frames import receive
 from weightcache_daemon.keeper.state import Shard, State
 
+# Like -m, but the working folder may be a download, so nothing is imported from it. -P needs Python 3.11.
+_LAUNCH = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_module('weightcache_daemon.builder', run_name='__main__')"
+)
+
 
 class Builder:
     def __init__(self, process: asyncio.subprocess.Process, reports: FrameSocket[pb.BuilderReport]) -> None:
@@ -62,7 +68,7 @@ async def start_builder(job: Job) -> AsyncIterator[Builder]:
     with contextlib.closing(FrameSocket(ours, pb.BuilderReport, MAX_REPORT_BYTES)) as reports:
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "weightcache_daemon.builder", str(theirs.fileno()), job.to_json()),
+                *(sys.executable, "-c", _LAUNCH, str(theirs.fileno()), job.to_json()),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *offered],
                 env=_environment(),
@@ -81,7 +87,6 @@ async def start_builder(job: Job) -> AsyncIterator[Builder]:
 
 def _environment() -> dict[str, str]:
     defaults = {
-        "PYTHONSAFEPATH": "1",  # the working folder may be a download, so import nothing from it
         "HF_HUB_VERBOSITY": "error",
         "TRANSFORMERS_VERBOSITY": "error",
     }

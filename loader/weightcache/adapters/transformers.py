@@ -29,6 +29,7 @@ _FETCH_OPTIONS = frozenset(
 # Options that change how the model runs, and none of its tensors.
 _KERNEL_OPTIONS = frozenset({"attn_implementation", "experts_implementation"})
 _CONFIG_OPTIONS = frozenset({"output_attentions", "output_hidden_states", "return_dict", "use_cache"})
+_UNSET = {"force_download": False, "ignore_mismatched_sizes": False, "subfolder": ""}
 _CHECKED_OPTIONS = frozenset({"device_map", "dtype", "revision", "torch_dtype"})
 
 
@@ -39,7 +40,7 @@ class Request:
 
     @classmethod
     def parse(cls, model: str | None, options: Mapping[str, Any]) -> Request:
-        given = {name: value for name, value in options.items() if value is not None}
+        given = {name: value for name, value in options.items() if value not in (None, _UNSET.get(name))}
         if others := given.keys() - _FETCH_OPTIONS - _KERNEL_OPTIONS - _CONFIG_OPTIONS - _CHECKED_OPTIONS:
             raise CacheMissError(
                 f"the cached weights were loaded without {', '.join(sorted(others))}, which may change "
@@ -51,7 +52,7 @@ class Request:
             engine_version=transformers.__version__,
             model=model,
             revision=given.get("revision"),
-            dtype=None if dtype == "auto" else dtype_name(dtype),
+            dtype=None if dtype == "auto" else dtype_name(getattr(torch, str(dtype), dtype)),
         )
         return cls(wanted, given)
 
@@ -61,7 +62,7 @@ class Request:
 
 def describe(model: transformers.PreTrainedModel) -> dict[str, str]:
     """The manifest's engine data: all that `build` needs beside the tensors."""
-    data = {"config": json.dumps(model.config.to_dict())}
+    data = {"class": type(model).__name__, "config": json.dumps(model.config.to_dict())}
     if model.can_generate():
         data["generation_config"] = json.dumps(model.generation_config.to_dict())
     return data
@@ -78,7 +79,7 @@ def build(model_class: Any, request: Request, attachment: Attachment) -> Any:
         model = _constructor(model_class, config)(
             config, dtype=getattr(torch, manifest.fingerprint.dtype), **request.pick(_KERNEL_OPTIONS)
         )
-    _assign(model, attachment.tensors)
+    _assign(model, attachment)
     if model.can_generate() and "generation_config" in manifest.engine_data:
         generation = json.loads(manifest.engine_data["generation_config"])
         model.generation_config = model.generation_config.from_dict(generation)
@@ -106,7 +107,8 @@ def _check_device(device_map: Any, cached: torch.device) -> None:
             raise CacheMissError(f"device_map asks for {place} and the weights are on {cached}; drop it")
 
 
-def _assign(model: Any, tensors: Mapping[str, torch.Tensor]) -> None:
+def _assign(model: Any, attachment: Attachment) -> None:
+    tensors, cached_class = attachment.tensors, attachment.manifest.engine_data["class"]
     parameters: dict[tuple[Any, ...], torch.nn.Parameter] = {}
     for slot in list(slots(model)):
         # A base model, such as AutoModel's, is found under a prefix in a model with a head.
@@ -116,7 +118,7 @@ def _assign(model: Any, tensors: Mapping[str, torch.Tensor]) -> None:
         if tensor is None or (slot.is_weight and tensor.shape != slot.tensor.shape):
             raise CacheMissError(
                 f"{type(model).__name__} needs {slot.name} of shape {list(slot.tensor.shape)}, which the "
-                "cached model lacks; use the class under `architectures` in its config.json"
+                f"cached {cached_class} lacks; use that class"
             )
         if isinstance(slot.tensor, torch.nn.Parameter):
             tie = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -35,7 +35,8 @@ def stamp(folder: Path, name: str) -> pb.FileStamp:
 def differences(wanted: Wanted, cached: pb.Fingerprint) -> list[str]:
     """One phrase for each field that differs, with both values."""
     found = _model_differences(wanted.model, cached) if wanted.model is not None else []
-    fields = [("engine", wanted.engine, [cached.engine]), ("revision", wanted.revision, cached.revisions[:])]
+    revisions = cached.revisions[:] or ["main"]  # a folder has only that one
+    fields = [("engine", wanted.engine, [cached.engine]), ("revision", wanted.revision, revisions)]
     if wanted.engine == cached.engine:
         fields += [
             ("engine version", wanted.engine_version, [cached.engine_version]),

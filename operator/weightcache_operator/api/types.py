@@ -1,5 +1,6 @@
 """The WeightCache resource. The CRD and the reference page are generated from these types."""
 
+from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -7,6 +8,10 @@ from pydantic.alias_generators import to_camel
 
 PVC_SCHEME = "pvc://"
 _MODEL_FORMS = r"^(hf://[^@ ]+(@[^ ]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.+)$"
+
+
+def timestamp(utc: datetime) -> str:
+    return utc.strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _rules(*rules: tuple[str, str]) -> dict[str, Any]:

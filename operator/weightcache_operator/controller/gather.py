@@ -1,6 +1,7 @@
 """Takes a snapshot. It lists afresh, since kopf's indices can keep what went during a gap in a watch."""
 
 import asyncio
+from datetime import UTC, datetime
 
 from weightcache_operator.api import names
 from weightcache_operator.api.types import WeightCache
@@ -31,6 +32,7 @@ async def gather(kube: Kube, keepers: Keepers, key: CacheKey) -> Snapshot:
     cache = WeightCache.model_validate(body) if body else None
     return Snapshot(
         key=key,
+        taken=datetime.now(UTC),
         cache=cache if cache and not cache.metadata.deletion_timestamp else None,
         replicas=tuple(
             Replica(pod.body, statuses.get(pod.uid), labels.get(pod.node or "", {})) for pod in pods

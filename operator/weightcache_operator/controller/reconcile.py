@@ -1,7 +1,6 @@
 """One reconcile: gather a snapshot, decide, apply."""
 
-from datetime import UTC, datetime
-
+from weightcache_operator.api.types import timestamp
 from weightcache_operator.controller.apply import Applier
 from weightcache_operator.controller.gather import gather
 from weightcache_operator.controller.keepers import Keepers
@@ -27,8 +26,7 @@ class Controller:
 
     async def _reconcile(self, key: CacheKey) -> bool:
         snapshot = await gather(self._kube, self._keepers, key)
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        applier = Applier(self._kube, now)
+        applier = Applier(self._kube, timestamp(snapshot.taken))
         errors: list[ApiError] = []
         refusal = None
         # One action that fails, such as an eviction that a budget blocks, must not hold up the others.
@@ -41,9 +39,7 @@ class Controller:
                     refusal = refusal or str(error)
         if snapshot.cache:
             try:
-                await applier.write_status(
-                    snapshot.cache, decide_status(snapshot, snapshot.cache, refusal, now)
-                )
+                await applier.write_status(snapshot.cache, decide_status(snapshot, snapshot.cache, refusal))
             except ApiError as error:
                 errors.append(error)
         if errors:

@@ -49,6 +49,9 @@ def _verdict(replica: Replica, kind: str) -> Verdict:
     if replica.keeper is None:
         if replica.condition("Ready").get("status") == "True":
             return Verdict(False, "KeeperUnreachable", "the operator cannot reach it; check network policies")
+        if not replica.status.get("podIP"):
+            hint = "if that lasts, see its Events, and check that the node agent runs on its node"
+            return Verdict(False, "Starting", f"its pod is being set up; {hint}")
         return Verdict(False, "Starting", "its keeper does not answer yet")
     reported = condition(replica.keeper, kind)
     return Verdict(reported.status, reported.reason, reported.message)

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Action, Create, Delete
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.specs import sockets
 from weightcache_operator.specs.daemon import daemon_pod
-from weightcache_operator.specs.ownership import controller_uid
+
+# A pod that its kubelet refuses would otherwise be made again in a tight loop. The resync comes back to it.
+_REPLACE_AFTER = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -32,20 +35,13 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
         yield Create(sockets.volume(cache, installation.node_root))
     if snapshot.claim is None:
         yield Create(sockets.claim(cache))
-    elif not claim_is_usable(snapshot):
+    elif snapshot.claim_is_stale:
         return
 
     taken = {replica.index for replica in snapshot.replicas}
     for index in range(cache.spec.replicas):
         if index not in taken:
             yield Create(daemon_pod(cache, index, installation.operator_image))
-
-
-def claim_is_usable(snapshot: Snapshot) -> bool:
-    claim, cache = snapshot.claim, snapshot.cache
-    if claim is None or cache is None:
-        return False
-    return controller_uid(claim) == cache.metadata.uid and "deletionTimestamp" not in claim["metadata"]
 
 
 def _unused_volumes(snapshot: Snapshot) -> Iterator[Action]:
@@ -66,13 +62,16 @@ def _unwanted_replicas(snapshot: Snapshot, cache: WeightCache) -> Iterator[Actio
         if replica.terminating or replica in current:
             continue
         if replica.finished:
-            yield Delete(replica.body, "Finished", "its keeper will not be restarted")
+            if replica.age(snapshot.taken) >= _REPLACE_AFTER:
+                yield Delete(replica.body, "Finished", "its keeper will not be restarted")
+        elif snapshot.claim_is_stale:
+            yield Delete(replica.body, "ClaimDeleted", "it holds a socket volume that is being deleted")
         elif replica.index >= cache.spec.replicas:
             yield Delete(replica.body, "ScaledDown", f"the cache has {cache.spec.replicas} replicas")
         else:
             outdated.append(replica)
 
-    # Serving replicas go one at a time, and only while all others serve, so a bad spec costs just one.
+    # Serving replicas go one at a time, and only while all others serve, so a bad spec stops after one.
     broken = [replica for replica in outdated if not replica.ready]
     all_serve = sum(replica.ready for replica in [*current, *outdated]) == cache.spec.replicas
     for replica in outdated[:1] if all_serve else broken:

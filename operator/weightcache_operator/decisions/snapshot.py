@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from weightcache.protocol import messages as pb
@@ -49,6 +50,9 @@ class Pod:
     def live(self) -> bool:
         return not (self.terminating or self.finished)
 
+    def age(self, now: datetime) -> timedelta:
+        return now - datetime.fromisoformat(self.body["metadata"]["creationTimestamp"])
+
     def annotation(self, name: str) -> str | None:
         return self.body["metadata"].get("annotations", {}).get(name) or None
 
@@ -90,12 +94,23 @@ class Replica(Pod):
 @dataclass(frozen=True)
 class Snapshot:
     key: CacheKey
+    taken: datetime
     # None once it is deleted or being deleted.
     cache: WeightCache | None
     replicas: tuple[Replica, ...] = ()
     engines: tuple[EnginePod, ...] = ()
     claim: Object | None = None
     volumes: tuple[Object, ...] = ()
+
+    @property
+    def claim_is_stale(self) -> bool:
+        """No new pod can use it, and no new claim can be made until every pod that uses it has gone."""
+        if self.claim is None or self.cache is None:
+            return False
+        return (
+            controller_uid(self.claim) != self.cache.metadata.uid
+            or "deletionTimestamp" in self.claim["metadata"]
+        )
 
     @property
     def own_replicas(self) -> list[Replica]:
@@ -105,8 +120,8 @@ class Snapshot:
 
     @property
     def current_replicas(self) -> list[Replica]:
-        """Those that run the spec as it is now."""
-        if self.cache is None:
+        """Those that run the spec as it is now, and that a new engine could reach."""
+        if self.cache is None or self.claim_is_stale:
             return []
         wanted, count = spec_hash(self.cache.spec), self.cache.spec.replicas
         return [

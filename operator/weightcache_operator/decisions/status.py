@@ -2,10 +2,9 @@
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import ConditionType, format_bytes
-from weightcache_operator.api.types import Condition, ReplicaStatus, Status, WeightCache
+from weightcache_operator.api.types import Condition, ReplicaStatus, Status, WeightCache, timestamp
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.health import failure_of, replica_verdict
-from weightcache_operator.decisions.replicas import claim_is_usable
 from weightcache_operator.decisions.snapshot import Replica, Snapshot
 from weightcache_operator.specs.sockets import claim_name
 
@@ -18,13 +17,14 @@ _REPLICA_CONDITIONS = (
 )
 
 
-def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None, now: str) -> Status:
+def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -> Status:
     """`refusal` is why the API server would not create something that the cache needs."""
     # Failing replicas first, as the first unmet verdict is the one shown.
     replicas = sorted(snapshot.current_replicas, key=lambda replica: failure_of(replica) is None)
-    shortfall = _shortfall(snapshot, cache, refusal)
+    obstacle = _obstacle(snapshot, refusal)
+    shortfall = _shortfall(snapshot, cache, obstacle)
     verdicts = {kind: _of_all(replicas, kind, shortfall) for kind in _REPLICA_CONDITIONS}
-    failing = bool(refusal) or any(map(failure_of, replicas))
+    failing = bool(obstacle) or any(map(failure_of, replicas))
     partly_serving = any(replica.ready for replica in snapshot.own_replicas)
     verdicts[ConditionType.DEGRADED] = _degraded(verdicts[ConditionType.READY], failing or partly_serving)
 
@@ -36,22 +36,36 @@ def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None, n
         ready=f"{len(ready)}/{cache.spec.replicas}",
         size=format_bytes(sum(shard.resident_bytes for shard in ready[0].shards)) if ready else None,
         replica_statuses=[_replica_status(snapshot, replica) for replica in snapshot.own_replicas],
-        conditions=[_condition(cache, kind, verdict, now) for kind, verdict in verdicts.items()],
+        conditions=[
+            _condition(cache, kind, verdict, timestamp(snapshot.taken)) for kind, verdict in verdicts.items()
+        ],
     )
 
 
-def _shortfall(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -> Verdict | None:
+def _obstacle(snapshot: Snapshot, refusal: str | None) -> Verdict | None:
+    """What keeps daemon pods from being made."""
+    if refusal:
+        return Verdict(False, "CreateRefused", refusal)
+    if snapshot.claim_is_stale:
+        holders = ", ".join(pod.name for pod in (*snapshot.replicas, *snapshot.engines) if pod.node)
+        message = f"the old claim {claim_name(snapshot.key.name)} must go first"
+        return Verdict(
+            False, "ClaimInUse", f"{message}; delete {holders} if that lasts" if holders else message
+        )
+    for replica in snapshot.own_replicas:
+        if replica.finished and not replica.terminating:
+            message = f"{replica.name}: {replica.status.get('message', 'it has stopped')}"
+            return Verdict(False, replica.status.get("reason", "Finished"), message)
+    return None
+
+
+def _shortfall(snapshot: Snapshot, cache: WeightCache, obstacle: Verdict | None) -> Verdict | None:
     have, wanted = len(snapshot.current_replicas), cache.spec.replicas
     if wanted == 0:
         return Verdict(False, "ScaledToZero", "spec.replicas is 0")
     if have == wanted:
         return None
-    if refusal:
-        return Verdict(False, "CreateRefused", refusal)
-    if snapshot.claim and not claim_is_usable(snapshot):
-        claim = claim_name(cache.metadata.name)
-        return Verdict(False, "ClaimInUse", f"waiting for the earlier claim {claim} and its pods to go")
-    return Verdict(False, "Progressing", f"{have} of {wanted} daemon pods run the current spec")
+    return obstacle or Verdict(False, "Progressing", f"{have} of {wanted} daemon pods run the current spec")
 
 
 def _of_all(replicas: list[Replica], kind: str, shortfall: Verdict | None) -> Verdict:

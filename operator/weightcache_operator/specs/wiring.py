@@ -63,13 +63,18 @@ def wire_pod(spec: Object, cache_name: str, wiring: Wiring, operator_image: str)
         {"name": _SOCKETS_VOLUME, "persistentVolumeClaim": {"claimName": claim_name(cache_name)}},
         {"name": _PACKAGES_VOLUME, "emptyDir": {}},
     )
+    first = spec["containers"][0].get("resources", {})
     copier = {
         "name": INIT_CONTAINER,
         "image": operator_image,
         "command": ["cp", "-R", f"{_PACKAGES_IN_IMAGE}/.", _PACKAGES_PATH],
         "volumeMounts": [{"name": _PACKAGES_VOLUME, "mountPath": _PACKAGES_PATH}],
-        # Requests equal to limits, so that a Guaranteed pod stays one.
-        "resources": {kind: {"cpu": "500m", "memory": "128Mi"} for kind in ("requests", "limits")},
+        # The first container's own, which leaves the pod's total, its QoS class and its quota as they were.
+        "resources": {
+            kind: {name: amount for name, amount in first[kind].items() if name in ("cpu", "memory")}
+            for kind in ("requests", "limits")
+            if kind in first
+        },
         "securityContext": {**restricted(), "readOnlyRootFilesystem": True},
     }
     add_named(spec, "initContainers", copier)
@@ -92,12 +97,15 @@ def wire_container(container: Object, *, owns_sockets: bool) -> None:
         # Replicas on one node share the volume, so each has a folder in it.
         {"name": SOCKET_DIR_VARIABLE, "value": f"{_SOCKETS_PATH}/$({_REPLICA_VARIABLE})"},
     )
-    _prepend_python_path(container["env"], f"{_PACKAGES_PATH}/hook")
+    _prepend_python_path(container, f"{_PACKAGES_PATH}/hook")
 
 
-def _prepend_python_path(env: list[Object], folder: str) -> None:
-    own = [variable for variable in env if variable["name"] == "PYTHONPATH"]
-    for variable in own:
-        # Renamed and then referred to, which works for a valueFrom as well as for a value.
-        variable["name"] = "WEIGHTCACHE_OWN_PYTHONPATH"
-    env.append({"name": "PYTHONPATH", "value": f"{folder}:$(WEIGHTCACHE_OWN_PYTHONPATH)" if own else folder})
+def _prepend_python_path(container: Object, folder: str) -> None:
+    # A reference to a variable that envFrom turns out not to set stays as text, which names no folder.
+    rest = ":$(PYTHONPATH)" if container.get("envFrom") else ""
+    for variable in container["env"]:
+        if variable["name"] == "PYTHONPATH":
+            # Renamed and then referred to, which works for a valueFrom as well as for a value.
+            variable["name"] = "WEIGHTCACHE_OWN_PYTHONPATH"
+            rest = f":$({variable['name']})"
+    container["env"].append({"name": "PYTHONPATH", "value": folder + rest})
