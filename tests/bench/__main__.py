@@ -56,7 +56,9 @@ class Bench:
         self.samples[name].append(seconds * scale)
 
     def keeper(self, engine, transport):
-        return Keeper(self.model, self.scratch / "sockets", "--engine", engine, "--transport", transport)
+        # A new folder, or it would first wait for engines of the last keeper to hand their weights back.
+        folder = tempfile.mkdtemp(dir=self.scratch)
+        return Keeper(self.model, folder, "--engine", engine, "--transport", transport)
 
     def note_overhead(self, name):
         self.samples[f"overhead_{name}_mib"].append(
