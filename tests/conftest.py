@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support import models
+from tests.support.engines import Engine
 from tests.support.processes import Keeper
 
 
@@ -35,6 +36,7 @@ def unavailable():
 def no_ambient_settings(monkeypatch):
     for name in ("WEIGHTCACHE_SOCKET_DIR", "WEIGHTCACHE_TIMEOUT"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("WEIGHTCACHE_ON_LOSS", "continue")  # pytest attaches too, and outlives its keepers
 
 
 @pytest.fixture
@@ -53,6 +55,24 @@ def serve(socket_dir):
             return stack.enter_context(Keeper(model, folder, "--transport", transport, *flags, **options))
 
         yield start
+
+
+@pytest.fixture
+def engine(socket_dir):
+    """Starts engines, each of which finds the keeper through its environment."""
+    with ExitStack() as stack:
+
+        def start(imports="", env=None, prefix=()):
+            env = {"WEIGHTCACHE_SOCKET_DIR": str(socket_dir), **(env or {})}
+            return stack.enter_context(Engine(imports, env, prefix))
+
+        yield start
+
+
+@pytest.fixture
+def as_root(unavailable):
+    if os.geteuid():
+        unavailable("needs root, to act as other users and to make namespaces")
 
 
 @pytest.fixture(scope="session")

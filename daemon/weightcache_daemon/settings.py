@@ -1,77 +1,64 @@
-"""What the user asked for, and the one place where that becomes what runs."""
+"""What the user asked for, and what that has become. Both cross to builders as JSON."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
+from typing import TypeVar
 
 from weightcache import devices
 from weightcache.errors import SettingsError
-from weightcache.protocol import messages as pb
+from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.transports import DEVICE_KINDS
-from weightcache_daemon import engines
-from weightcache_daemon.sources.checkpoint import Checkpoint, read_checkpoint
-from weightcache_daemon.sources.locate import locate
 
 AUTO = "auto"
 
 
 @dataclass(frozen=True)
 class Settings:
+    """For one component."""
+
     model: str
+    component: str = DEFAULT_COMPONENT
     # The name that status shows and engines may use, where that is not `model`.
     name: str | None = None
     engine: str = AUTO
+    dtype: str = AUTO
+    ranks: int = 1
+    writable: tuple[str, ...] = ()
+    trust_remote_code: bool = False
     device: str = AUTO
     transport: str = AUTO
 
 
 @dataclass(frozen=True)
 class Config:
-    """Settings with every choice made. Builders, the fingerprint and status read only this."""
+    """Settings with every choice made, by `builder.plan`. Loads and status read only this."""
 
-    # The first is the one to show.
-    names: tuple[str, ...]
-    # For a hub model: the revision asked for, then its commit.
-    revisions: tuple[str, ...]
-    checkpoint: Checkpoint
+    component: str
+    path: str
+    # Of the files as they were checked. Every rank must load those very files.
+    stamp: str
     engine: str
-    device: str
+    # None keeps the model's own.
+    dtype: str | None
+    writable: tuple[str, ...]
+    trust_remote_code: bool
     transport: str
-
-    def running(self) -> pb.RunningConfig:
-        return pb.RunningConfig(
-            model=self.names[0],
-            revision=self.revisions[-1] if self.revisions else "",
-            engine=self.engine,
-            transport=self.transport,
-            gpus=devices.gpu_ids(self.device),
-        )
-
-    def fingerprint(self, dtype: str) -> pb.Fingerprint:
-        """`dtype` follows from the rest, but only a load tells it."""
-        return pb.Fingerprint(
-            names=self.names,
-            revisions=self.revisions,
-            files=self.checkpoint.stamps,
-            engine=self.engine,
-            engine_version=engines.version(self.engine),
-            dtype=dtype,
-        )
+    # One for each rank.
+    devices: tuple[str, ...]
 
 
-def resolve(settings: Settings, on_download: Callable[[], None]) -> Config:
-    """Runs in the builder, so that the keeper never imports the hub client, an engine or CUDA."""
-    kind, transport = choose_transport(settings.device, settings.transport)
-    device = devices.choose(kind)
-    source = locate(settings.model, on_download)
-    checkpoint = read_checkpoint(source.path)
-    return Config(
-        names=tuple(dict.fromkeys(filter(None, [settings.name, *source.names]))),
-        revisions=source.revisions,
-        checkpoint=checkpoint,
-        engine=engines.default_for(checkpoint) if settings.engine == AUTO else settings.engine,
-        device=device,
-        transport=transport,
-    )
+RecordT = TypeVar("RecordT", Settings, Config)
+
+
+def to_json(record: Settings | Config) -> str:
+    return json.dumps(asdict(record))
+
+
+def from_json(kind: type[RecordT], text: str) -> RecordT:
+    fields = {
+        name: tuple(each) if isinstance(each, list) else each for name, each in json.loads(text).items()
+    }
+    return kind(**fields)  # type: ignore[arg-type]
 
 
 def choose_transport(device: str, transport: str) -> tuple[str, str]:

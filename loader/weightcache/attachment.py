@@ -1,34 +1,45 @@
-"""Attaching: take a lease, fetch the manifest, map the segments and make the tensors."""
+"""Attaching: take a lease, fetch and check the manifest, map the segments and make the tensors."""
 
 from __future__ import annotations
 
-import math
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from weightcache import devices, rpc, transports
-from weightcache.errors import CacheMissError, ProtocolError, SettingsError
+from weightcache import devices, identity, rpc, transports
+from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
 from weightcache.lease import Lease
-from weightcache.protocol import fingerprint
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
+from weightcache.protocol.fingerprint import Traits, Wanted
+from weightcache.protocol.framing import RANK_NEEDED
 from weightcache.protocol.services import GET_MANIFEST
-from weightcache.protocol.sockets import TIMEOUT_VARIABLE, SocketDir
+from weightcache.protocol.sockets import SocketDir
+from weightcache.terms import Mode, OnLoss, Terms
+from weightcache.views import make_tensors
 
 if TYPE_CHECKING:
     import torch
 
+log = logging.getLogger("weightcache")
+
+ModuleT = TypeVar("ModuleT", bound="torch.nn.Module")
+# Gives a phrase for each way in which the cached shard is not the one that is wanted.
+Check = Callable[[pb.ManifestReply, identity.OnCopy], list[str]]
+
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    """One rank of one component, mapped. Its tensors stay valid after this object is gone."""
+    """One rank of one component. Its tensors stay valid after this object is gone."""
 
     tensors: Mapping[str, torch.Tensor] = field(repr=False)
     manifest: pb.Manifest = field(repr=False)
+    # None of them in copy mode.
     segments: tuple[torch.Tensor, ...] = field(repr=False)
     device: torch.device
 
@@ -36,56 +47,102 @@ class Attachment:
     def nbytes(self) -> int:
         return manifests.resident_bytes(self.manifest)
 
+    @property
+    def traits(self) -> Traits:
+        return Traits.of(self.manifest.fingerprint)
+
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor's data lies in the shared memory, and so is no copy."""
+        from weightcache.adapters.slots import local_part
+
+        address = local_part(tensor).data_ptr()
         return tensor.device == self.device and any(
-            0 <= tensor.data_ptr() - segment.data_ptr() < len(segment) for segment in self.segments
+            0 <= address - segment.data_ptr() < len(segment) for segment in self.segments
         )
+
+    def assign(self, module: ModuleT) -> ModuleT:
+        """Give these tensors to a module like the published one, which may be on the meta device."""
+        from weightcache.adapters import slots
+
+        slots.assign(module, self.tensors, trainable=not self.segments)
+        slots.add_missing(module, self.tensors)
+        return module
 
 
 def attach(
     socket_dir: str | os.PathLike[str] | None = None,
     *,
     component: str = manifests.DEFAULT_COMPONENT,
-    rank: int = 0,
+    rank: int | None = None,
     timeout: float | None = None,
-    wanted: fingerprint.Wanted | None = None,
+    wanted: Wanted | None = None,
+    mode: Mode = "share",
+    release: bool = False,
+    on_loss: OnLoss | None = None,
 ) -> Attachment:
     """Map a keeper's weights, which must not be written to.
 
+    `rank` defaults to the only one, or else to the one on torch's current GPU.
     `timeout` is how many seconds to wait for the keeper to appear and become ready. It defaults to
     WEIGHTCACHE_TIMEOUT. With neither, a keeper must appear within 3 s and may load for any time.
     With `wanted`, weights of another fingerprint raise CacheMissError.
+    `mode="copy"` gives private, writable tensors; `release` then asks the keeper to free its own.
+    `on_loss` is what to do if the keeper of ipc memory dies: "exit", "continue", or call a function.
     """
-    if rank < 0:
-        raise SettingsError(f"the rank must be 0 or more, not {rank}")
+    terms = Terms.resolve(mode, release, on_loss, timeout)
+    check = partial(identity.differences_from, wanted) if wanted else None
+    with attaching(socket_dir, component, rank, terms, check) as attachment:
+        return attachment
+
+
+@contextmanager
+def attaching(
+    socket_dir: str | os.PathLike[str] | None,
+    component: str,
+    rank: int | None,
+    terms: Terms,
+    check: Check | None,
+) -> Iterator[Attachment]:
+    """The cache is released only if the block ends well."""
     folder = SocketDir.locate(socket_dir)
-    lease = Lease(folder, pb.ShardKey(component=component, rank=rank), _seconds(timeout))
+    lease = _acquire(folder, component, rank, terms.timeout)
     try:
-        reply = rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(key=lease.key))
-        manifest = reply.manifest
-        manifests.check(manifest)
-        if wanted and (found := fingerprint.differences(wanted, manifest.fingerprint)):
-            raise CacheMissError(f"the keeper at {folder.path} holds other weights: {'; '.join(found)}")
-        segments = _map_segments(reply, lease)
-        tensors = _make_views(manifest, segments)
+        reply = rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(ticket=lease.ticket))
+        manifests.check(reply.manifest)
+        if check and (found := check(reply, lease.note_copy)):
+            raise CacheMissError(
+                f"component {component!r} at {folder.path} holds other weights: {'; '.join(found)}"
+            )
+        attachment = _attachment(reply, lease, terms.copy)
+        yield attachment
     except BaseException:
         lease.close()  # now, not whenever the traceback is let go
         raise
-    return Attachment(MappingProxyType(tensors), manifest, segments, segments[0].device)
+    dies_with_keeper = not lease.descriptors
+    if not terms.copy:
+        lease.hold(terms.on_loss if dies_with_keeper else None)
+    elif (released := lease.hand_off(terms.release)) is None and dies_with_keeper:
+        raise UnavailableError(f"the keeper at {folder.path} died while its weights were copied; try again")
+    elif terms.release and not released:
+        log.warning("the keeper at %s keeps its weights: they are leased, or it never releases", folder.path)
 
 
-def _seconds(timeout: float | None) -> float | None:
-    given = os.environ.get(TIMEOUT_VARIABLE) or None if timeout is None else timeout
-    if given is None:
-        return None
+def _acquire(folder: SocketDir, component: str, rank: int | None, timeout: float | None) -> Lease:
+    if rank is not None and not (isinstance(rank, int) and 0 <= rank < 1 << 32):
+        raise SettingsError(f"the rank must be a whole number, 0 or more, not {rank!r}")
     try:
-        seconds = float(given)
-    except ValueError:
-        seconds = math.nan
-    if not seconds >= 0:
-        raise SettingsError(f"timeout and {TIMEOUT_VARIABLE} take a number of seconds, not {given!r}")
-    return seconds
+        return Lease(folder, pb.Acquire(component=component, rank=rank), timeout)
+    except CacheMissError as error:
+        if error.reason != RANK_NEEDED:
+            raise
+    # Only now, as asking torch for its GPU starts CUDA.
+    return Lease(folder, pb.Acquire(component=component, device=devices.current_id()), timeout)
+
+
+def _attachment(reply: pb.ManifestReply, lease: Lease, copy: bool) -> Attachment:
+    segments = _map_segments(reply, lease)
+    tensors = MappingProxyType(make_tensors(reply.manifest, segments, copy))
+    return Attachment(tensors, reply.manifest, () if copy else segments, segments[0].device)
 
 
 def _map_segments(reply: pb.ManifestReply, lease: Lease) -> tuple[torch.Tensor, ...]:
@@ -108,19 +165,3 @@ def _map_segments(reply: pb.ManifestReply, lease: Lease) -> tuple[torch.Tensor, 
 def _unmap(mapping: transports.Mapping, lease: Lease) -> None:
     """Takes the lease only to keep it open until now."""
     mapping.close()
-
-
-def _make_views(manifest: pb.Manifest, segments: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-    import torch
-
-    typed: dict[tuple[int, str], torch.Tensor] = {}
-    tensors = {}
-    for view in manifest.tensors:
-        key = view.segment, view.dtype
-        if key not in typed:
-            if not hasattr(torch, view.dtype):
-                raise CacheMissError(f"{view.name} is {view.dtype}, which torch {torch.__version__} lacks")
-            typed[key] = segments[view.segment].view(getattr(torch, view.dtype))
-        start = view.offset // manifests.ITEM_BYTES[view.dtype]
-        tensors[view.name] = typed[key].as_strided(view.shape[:], view.strides[:], start)
-    return tensors

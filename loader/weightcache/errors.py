@@ -30,6 +30,18 @@ class CacheMissError(WeightCacheError):
     reason = "CacheMiss"
 
 
+class ModelNotFoundError(WeightCacheError):
+    """There is no checkpoint under that name or path."""
+
+    reason = "ModelNotFound"
+
+
+class InvalidModelError(WeightCacheError):
+    """A checkpoint is damaged or incomplete, or its engine cannot load it."""
+
+    reason = "InvalidModel"
+
+
 class DeviceError(WeightCacheError):
     """Memory could not be allocated or mapped."""
 

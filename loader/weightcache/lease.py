@@ -10,34 +10,58 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
-from weightcache.errors import CacheMissError, ProtocolError, UnavailableError
+from weightcache.errors import CacheMissError, ProtocolError, UnavailableError, WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
+from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, RANK_NEEDED, FrameSocket, close_all
 from weightcache.protocol.sockets import SocketDir
 from weightcache.rpc import no_keeper
 
 log = logging.getLogger("weightcache")
 
 _APPEAR_SECONDS = 3.0  # how long a missing keeper is waited for when the caller gives no timeout
-_ANSWER_SECONDS = 5.0  # a live keeper answers at once, if only to say "wait"
+_ANSWER_SECONDS = 10.0  # a live keeper answers at once, if only to say "wait"
 _RETRY_SECONDS = 0.1
-_REFUSALS = {kind.reason: kind for kind in (CacheMissError, ProtocolError)}
+_REFUSED_SECONDS = 5.0
+_REFUSALS = {"CacheMiss": CacheMissError, RANK_NEEDED: CacheMissError, "ProtocolError": ProtocolError}
+
+
+def refused(folder: SocketDir, refusal: pb.Failure) -> WeightCacheError:
+    kind = _REFUSALS.get(refusal.reason, UnavailableError)
+    return kind(f"the keeper at {folder.lease} refused: {refusal.message}", reason=refusal.reason)
 
 
 class Lease:
     """Closes once nothing refers to it. Every mapping does, so it lasts as long as any tensor."""
 
-    def __init__(self, folder: SocketDir, wanted: pb.ShardKey, timeout: float | None) -> None:
-        link = _Link(folder)
-        try:
-            self.key = link.acquire(wanted, timeout)
-        except BaseException:
-            link.discard()
-            raise
-        self.descriptors = link.descriptors
+    def __init__(self, folder: SocketDir, wanted: pb.Acquire, timeout: float | None) -> None:
+        link = self._link = _Link(folder)
         self.close = weakref.finalize(self, link.hang_up)
         self.close.atexit = False
+        try:
+            self.ticket = link.acquire(wanted, timeout)
+        except BaseException:
+            self.close()
+            raise
+        self.descriptors = link.descriptors
+
+    def note_copy(self, stamp: str) -> None:
+        with contextlib.suppress(OSError):
+            self._link.send(pb.LeaseFrame(copy_found=stamp))
+
+    def hold(self, on_loss: Callable[[], object] | None) -> None:
+        """From now on follow the keeper, through its restarts and this process's forks."""
+        self._link.hold(on_loss)
+
+    def hand_off(self, release: bool) -> bool | None:
+        """Instead of `hold`. Whether the keeper has let go of the shard, or None if it has gone."""
+        try:
+            return self._link.hand_off(release)
+        except OSError:
+            return None
+        finally:
+            self.close()
 
 
 class _Link:
@@ -49,45 +73,73 @@ class _Link:
         self._folder = folder
         self._key: pb.ShardKey | None = None
         self._frames: FrameSocket[pb.LeaseFrame] | None = None
-        self._closing = False
+        self._on_loss: Callable[[], object] | None = None
+        self._held = self._closing = False
         _links.add(self)
 
-    def acquire(self, wanted: pb.ShardKey, timeout: float | None) -> pb.ShardKey:
+    def acquire(self, wanted: pb.Acquire, timeout: float | None) -> str:
         start = time.monotonic()
         appear_by = start + (_APPEAR_SECONDS if timeout is None else timeout)
         ready_by = math.inf if timeout is None else start + timeout
-        while self._key is None:
+        while True:
             try:
-                self._key = self._await_grant(self._connect(pb.LeaseFrame(acquire=wanted)), ready_by)
+                grant = self._await_grant(self._connect(pb.LeaseFrame(acquire=wanted)), ready_by)
             except OSError as error:
                 if time.monotonic() >= appear_by:
                     raise no_keeper(self._folder.lease, error.strerror or str(error)) from None
                 time.sleep(_RETRY_SECONDS)
-        self._start_thread()
-        return self._key
+            else:
+                self._key = grant.key
+                return grant.ticket
+
+    def send(self, frame: pb.LeaseFrame, descriptors: tuple[int, ...] = ()) -> FrameSocket[pb.LeaseFrame]:
+        if not self._frames:
+            raise ConnectionResetError("the lease is closed")
+        frame.version = LEASE_VERSION
+        self._frames.send(frame, descriptors)
+        return self._frames
+
+    def hold(self, on_loss: Callable[[], object] | None) -> None:
+        self._on_loss, self._held = on_loss, True
+        threading.Thread(target=self._follow, name="weightcache-lease", daemon=True).start()
+
+    def hand_off(self, release: bool) -> bool:
+        self._close_descriptors()
+        frames = self.send(pb.LeaseFrame(hand_off=pb.HandOff(release=release)))
+        frames.socket.settimeout(_ANSWER_SECONDS)
+        while True:
+            frame, descriptors = frames.receive()
+            close_all(descriptors)
+            if frame.HasField("released"):
+                return frame.released
 
     def hang_up(self) -> None:
         """Wake the thread, which cleans up. Takes no lock, as the garbage collector calls it."""
         self._closing = True
-        if frames := self._frames:
+        if not self._held:
+            self.discard()
+        elif frames := self._frames:
             with contextlib.suppress(OSError):
                 frames.socket.shutdown(socket.SHUT_RDWR)
 
     def discard(self) -> None:
         _links.discard(self)
         self._disconnect()
-        descriptors, self.descriptors = self.descriptors, ()
-        close_all(descriptors)
+        self._close_descriptors()
 
     def after_fork(self) -> None:
         """Swap the parent's connection for our own: sharing it would hide the parent's death."""
-        if self._key is None or self._closing:
-            self.discard()
-        else:
+        if self._held and not self._closing:
             self._resume()
-            self._start_thread()
+            self.hold(self._on_loss)
+        else:
+            self.discard()
 
-    def _await_grant(self, frames: FrameSocket[pb.LeaseFrame], ready_by: float) -> pb.ShardKey:
+    def _close_descriptors(self) -> None:
+        descriptors, self.descriptors = self.descriptors, ()
+        close_all(descriptors)
+
+    def _await_grant(self, frames: FrameSocket[pb.LeaseFrame], ready_by: float) -> pb.Grant:
         stage = None
         while True:
             try:
@@ -104,11 +156,7 @@ class _Link:
                 return frame.grant
             close_all(descriptors)
             if frame.HasField("refusal"):
-                kind = _REFUSALS.get(frame.refusal.reason, UnavailableError)
-                raise kind(
-                    f"the keeper at {self._folder.lease} refused: {frame.refusal.message}",
-                    reason=frame.refusal.reason,
-                )
+                raise refused(self._folder, frame.refusal)
             if frame.HasField("waiting"):
                 stage = frame.waiting
                 log.info("waiting for the keeper, which is in stage %s", stage)
@@ -120,9 +168,7 @@ class _Link:
         frames = self._frames = FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_LEASE_FRAME)
         frames.socket.settimeout(_ANSWER_SECONDS)
         frames.socket.connect(os.fspath(self._folder.lease))
-        greeting.version = LEASE_VERSION
-        frames.send(greeting)
-        return frames
+        return self.send(greeting)
 
     def _disconnect(self) -> None:
         frames, self._frames = self._frames, None
@@ -135,32 +181,40 @@ class _Link:
         except OSError:
             self._disconnect()
 
-    def _start_thread(self) -> None:
-        threading.Thread(target=self._hold, name="weightcache-lease", daemon=True).start()
-
-    def _hold(self) -> None:
+    def _follow(self) -> None:
         while not self._closing:
             if self._frames:
-                self._listen(self._frames)
+                with contextlib.suppress(OSError):
+                    self._listen(self._frames)
                 self._disconnect()
+                if not self._closing:
+                    self._report_loss()
             else:
                 time.sleep(_RETRY_SECONDS)
                 self._resume()
         self.discard()
 
     def _listen(self, frames: FrameSocket[pb.LeaseFrame]) -> None:
+        frames.socket.settimeout(None)
+        while True:
+            frame, descriptors = frames.receive()
+            close_all(descriptors)
+            if frame.recall:
+                self.send(pb.LeaseFrame(offer=self._key), self.descriptors)
+            elif frame.draining:
+                log.warning("the keeper at %s is shutting down", self._folder.lease)
+            elif frame.HasField("refusal"):
+                log.warning("%s", refused(self._folder, frame.refusal))
+                time.sleep(_REFUSED_SECONDS)
+
+    def _report_loss(self) -> None:
+        on_loss, self._on_loss = self._on_loss, None
+        log.warning("lost the keeper at %s", self._folder.lease)
         try:
-            frames.socket.settimeout(None)
-            while True:
-                frame, descriptors = frames.receive()
-                close_all(descriptors)
-                if frame.recall:
-                    frames.send(pb.LeaseFrame(version=LEASE_VERSION, offer=self._key), self.descriptors)
-                elif frame.draining:
-                    log.warning("the keeper at %s is shutting down", self._folder.lease)
-        except OSError:
-            if not self._closing:
-                log.warning("lost the keeper at %s; keeping the mapped weights", self._folder.lease)
+            if on_loss:
+                on_loss()
+        except Exception:
+            log.exception("on_loss failed")
 
 
 _links: set[_Link] = set()

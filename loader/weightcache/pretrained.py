@@ -8,9 +8,10 @@ from collections import Counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from weightcache.attachment import Attachment, attach
+from weightcache.attachment import Attachment, attaching
 from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
+from weightcache.terms import Mode, OnLoss, Terms
 
 log = logging.getLogger("weightcache")
 
@@ -26,33 +27,42 @@ def from_pretrained(
     component: str = DEFAULT_COMPONENT,
     timeout: float | None = None,
     fallback: bool = False,
+    mode: Mode = "share",
+    release: bool = False,
+    on_loss: OnLoss | None = None,
     **options: Any,
 ) -> Any:
     """Stand in for `model_class.from_pretrained(model, **options)`, on the keeper's weights.
 
     With no `model`, take whichever one the keeper holds. With `fallback`, load a named model from
-    disk where the cache cannot give it.
+    disk where the cache cannot give it. The other arguments are those of `attach`.
     """
+    from weightcache.adapters import ranks
     from weightcache.adapters import transformers as adapter
+    from weightcache.adapters.request import Request
 
     if not isinstance(model_class, type):
         raise SettingsError(
             f"the first argument is a class such as AutoModelForCausalLM, not {model_class!r}"
         )
     name = None if model is None else os.fspath(model)
+    terms = Terms.resolve(mode, release, on_loss, timeout)
+    request = Request.parse(name, options)
     try:
-        request = adapter.Request.parse(name, options)
-        attachment = attach(socket_dir, component=component, timeout=timeout, wanted=request.wanted)
-        built = adapter.build(model_class, request, attachment)
+        with attaching(socket_dir, component, request.rank, terms, request.differences) as attachment:
+            built = adapter.build(model_class, request, attachment)
+        _attachments[built] = attachment
     except WeightCacheError as error:
         if not fallback or name is None:
             raise
         _fallbacks[error.reason] += 1
         log.warning("loading %s from disk: %s", name, str(error))
-    else:
-        _attachments[built] = attachment
-        return built
-    return adapter.load_from_disk(model_class, name, options)
+        built = None
+    if built is None:  # outside the handler, whose traceback would keep the mapping
+        built = adapter.load_from_disk(model_class, str(name), options)
+    if request.parallel:
+        ranks.check_agreement(attachment_of(built), built.device)
+    return built
 
 
 def attachment_of(model: Any) -> Attachment | None:

@@ -17,7 +17,8 @@ from tests.bench import probes
 from tests.support.gpu import MIB, used_bytes
 from tests.support.models import save_llama_8b
 from tests.support.processes import Keeper, eventually
-from weightcache_daemon.sources.checkpoint import read_checkpoint
+from weightcache.checkpoints.checkpoint import open_checkpoint
+from weightcache.checkpoints.files import select
 
 SPAWN = multiprocessing.get_context("spawn")
 ROWS = {
@@ -45,7 +46,7 @@ class Bench:
         self.scratch, self.runs = scratch, runs
         self.model = in_new_process(save_llama_8b, scratch / "model")
         os.sync()  # or writing it back would compete with the first runs
-        self.weight_bytes = sum(tensor.size for tensor in read_checkpoint(self.model).tensors)
+        self.weight_bytes = sum(tensor.size for tensor in open_checkpoint(select(self.model)).tensors)
         self.checksums = in_new_process(probes.load_files, self.model)[1]  # also warms the page cache
         self.idle_bytes = used_bytes()
         self.samples = defaultdict(list)

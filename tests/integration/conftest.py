@@ -1,4 +1,3 @@
-import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -6,24 +5,17 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support.processes import eventually
+from tests.support.pauses import Pause
 
 
 @pytest.fixture
 def stalled_keeper(serve, tmp_path):
-    """Its builder waits to read config.json, a FIFO, until `resume()` is called."""
+    """Its builder waits, before it reads anything, until `resume()` is called."""
     save_file({"weight": torch.arange(4)}, tmp_path / "model.safetensors")
-    os.mkfifo(tmp_path / "config.json")
-    keeper = serve(tmp_path)
-
-    def resume():
-        before = (tmp_path / "config.json").stat()
-        with (tmp_path / "config.json").open("wb", buffering=0) as config:
-            config.write(b"{}")
-            os.utime(config.fileno(), ns=(before.st_atime_ns, before.st_mtime_ns))
-
-    keeper.resume = resume
-    eventually(lambda: keeper.status().stage and keeper.children())
+    pause = Pause(tmp_path / "pause", "builder/plan.py", "plan")
+    keeper = serve(tmp_path, env=pause.env)
+    keeper.resume = pause.resume
+    pause.reached()
     return keeper
 
 

@@ -16,15 +16,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import weightcache
-from tests.support.models import same_tensors
-from tests.support.processes import cli, eventually
-
-
-def assert_one_line_failure(done, reason, text):
-    assert done.returncode == 1
-    (line,) = done.stderr.splitlines()
-    assert line.startswith(f"weightcache: {reason}: ")
-    assert text in line
+from tests.support.models import edit_json, same_tensors
+from tests.support.processes import assert_one_line_failure, cli, eventually
 
 
 def test_status_reports_what_is_running(serve, assorted_file, assorted, socket_dir, monkeypatch):
@@ -121,11 +114,9 @@ def test_an_odd_folder_name_works(serve, assorted_file, socket_dir):
     assert "large" in weightcache.attach(keeper.folder).tensors
 
 
-def test_the_builder_imports_nothing_from_the_working_folder(socket_dir, tmp_path):
-    (tmp_path / "xxhash.py").write_text("raise SystemExit('imported')")  # only the builder imports this
-    assert_one_line_failure(
-        cli("serve", ".", "--socket-dir", socket_dir, cwd=tmp_path), "ModelNotFound", "no .safe"
-    )
+def test_the_builder_imports_nothing_from_the_working_folder(serve, small_llama, tmp_path):
+    (tmp_path / "transformers.py").write_text("raise SystemExit('imported')")  # only a builder imports this
+    assert serve(small_llama, cwd=tmp_path).ready().status().config.engine == "transformers"
 
 
 class TestBadInput:
@@ -158,8 +149,7 @@ class TestBadInput:
     @pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"intermediate_size": 96}])
     def test_weights_that_do_not_fit_their_config(self, serve, small_llama, tmp_path, change):
         folder = shutil.copytree(small_llama, tmp_path / "model")
-        config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | change))
+        edit_json(folder / "config.json", **change)
         assert_one_line_failure(serve(folder).finished(), "InvalidModel", "no tensor of the right shape")
 
     @pytest.mark.parametrize(
@@ -168,6 +158,15 @@ class TestBadInput:
             (["--device", "cpu", "--transport", "vmm"], "InvalidSettings", "needs --device cuda"),
             (["--device", "cuda"], "NoGPU", "no GPU can be used"),
             (["--engine", "transformers"], "InvalidModel", "needs a folder with a config.json"),
+            (["--engine", "vllm"], "InvalidSettings", "--engine takes auto, safetensors"),
+            (["--engine", "no.such:load"], "InvalidSettings", "no module on PYTHONPATH"),
+            (["--dtype", "int3"], "InvalidSettings", "--dtype takes one of"),
+            (["--dtype", "float16"], "InvalidSettings", "is served as stored"),
+            (["--dtype", "draft=float16"], "InvalidSettings", "that no --component names"),
+            (["--tensor-parallel", "0"], "InvalidSettings", "a number from 1"),
+            (["--component", "../up=x"], "InvalidSettings", "takes NAME=MODEL"),
+            (["--component", "model=x"], "InvalidSettings", "with a new name"),
+            (["--writable", "typo*"], "InvalidSettings", "matches no tensor"),
             (["--status-address", "127.0.0.1:99999"], "InvalidSettings", "cannot listen on"),
             (["--socket-dir", "/tmp/" + "x" * 100], "InvalidSettings", "choose a shorter folder"),
             (["--socket-dir", "/dev/null/x"], "InvalidSettings", "choose a writable folder"),

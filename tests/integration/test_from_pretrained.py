@@ -1,5 +1,5 @@
-import json
 import logging
+import os
 import shutil
 
 import pytest
@@ -8,23 +8,8 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import weightcache
-from tests.support.models import SMALL, SMALL_DECODER, SMOLLM, save_small_llama
-from tests.support.processes import Keeper, run_engine
-
-PROMPT = torch.arange(10, 18)[None]
-ARCHITECTURES = {
-    "gpt2": (AutoModelForCausalLM, dict(vocab_size=256, n_embd=64, n_layer=2, n_head=4)),
-    "qwen3_moe": (
-        AutoModelForCausalLM,
-        dict(SMALL_DECODER, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, dtype="bfloat16"),
-    ),
-    "bert": (AutoModel, dict(SMALL, num_attention_heads=4)),
-    "t5": (AutoModelForSeq2SeqLM, dict(vocab_size=256, d_model=64, d_ff=128, num_layers=2, num_heads=4)),
-}
-
-
-def greedy(model):
-    return model.generate(PROMPT, do_sample=False, min_new_tokens=32, max_new_tokens=32)[0, 8:].tolist()
+from tests.support.models import PROMPT, SMOLLM, edit_json, greedy, save_small_llama
+from tests.support.processes import Keeper, cli, run_engine
 
 
 def mapped_ranges():
@@ -64,7 +49,7 @@ def test_a_hub_model_generates_as_from_disk(serve):
     disk = AutoModelForCausalLM.from_pretrained(SMOLLM)
     assert_nothing_copied(model)
     assert greedy(model) == greedy(disk)
-    assert model.generation_config.eos_token_id == disk.generation_config.eos_token_id
+    assert model.generation_config.to_diff_dict() == disk.generation_config.to_diff_dict()
 
 
 def test_successive_engines_work_with_the_checkpoint_deleted(serve, tmp_path):
@@ -80,18 +65,6 @@ def test_successive_engines_work_with_the_checkpoint_deleted(serve, tmp_path):
         print(model.generate(prompt, do_sample=False, min_new_tokens=32, max_new_tokens=32)[0, 8:].tolist())
     """
     assert [run_engine(engine, folder, keeper.folder) for _ in range(2)] == [expected, expected]
-
-
-@pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_other_architectures_give_the_same_outputs(serve, tmp_path, kind):
-    auto_class, settings = ARCHITECTURES[kind]
-    auto_class.from_config(transformers.AutoConfig.for_model(kind, **settings)).save_pretrained(tmp_path)
-    keeper = serve(tmp_path)
-    model = weightcache.from_pretrained(auto_class, tmp_path, socket_dir=keeper.folder, timeout=300)
-    inputs = {"input_ids": PROMPT, **({"decoder_input_ids": PROMPT} if kind == "t5" else {})}
-    assert_nothing_copied(model)
-    with torch.no_grad():
-        assert torch.equal(model(**inputs)[0], auto_class.from_pretrained(tmp_path)(**inputs)[0])
 
 
 @pytest.mark.usefixtures("cached")
@@ -137,8 +110,14 @@ class TestWithACachedLlama:
             (AutoModelForCausalLM, None, {"dtype": torch.float16}, "dtype: wanted float16, cached float32"),
             (AutoModelForCausalLM, None, {"revision": "v2"}, "revision: wanted v2, cached main"),
             (AutoModelForCausalLM, None, {"device_map": "cuda"}, "asks for cuda and the weights are on cpu"),
-            (AutoModelForCausalLM, None, {"rope_theta": 5.0}, "without rope_theta"),
+            (AutoModelForCausalLM, None, {"rope_theta": 5.0}, "rope_theta: wanted 5.0, cached unset"),
             (transformers.AutoModelForSequenceClassification, None, {}, "score.weight.*LlamaForCausalLM"),
+            (
+                AutoModelForCausalLM,
+                None,
+                {"quantization_config": {"quant_method": "fp8"}},
+                'quantization: wanted fp8, cached none; quantization_config: wanted {"quant_method": "fp8"}',
+            ),
             (transformers.BertModel, None, {}, "BertModel cannot hold a llama model"),
             (AutoModelForSeq2SeqLM, None, {}, "AutoModelForSeq2SeqLM cannot hold a llama model"),
         ],
@@ -147,9 +126,67 @@ class TestWithACachedLlama:
         with pytest.raises(weightcache.CacheMissError, match=message):
             weightcache.from_pretrained(model_class, model, **options)
 
+    def test_a_resharded_copy_is_a_hit_and_is_read_only_once(self, small_llama, tmp_path, monkeypatch):
+        AutoModelForCausalLM.from_pretrained(small_llama).save_pretrained(tmp_path, max_shard_size="100KB")
+        edit_json(tmp_path / "generation_config.json", eos_token_id=99)
+        model = weightcache.from_pretrained(AutoModelForCausalLM, tmp_path)
+        assert_nothing_copied(model)
+        assert model.generation_config.eos_token_id == 99
+        monkeypatch.delattr(os, "preadv")
+        assert_nothing_copied(weightcache.from_pretrained(AutoModelForCausalLM, tmp_path))
+
+    def test_a_copy_that_was_a_hit_is_a_miss_once_one_bit_changes(self, small_llama, tmp_path):
+        folder = shutil.copytree(small_llama, tmp_path / "copy")
+        assert_nothing_copied(weightcache.from_pretrained(AutoModelForCausalLM, folder))
+        content = bytearray((folder / "model.safetensors").read_bytes())
+        content[-1000] ^= 1
+        (folder / "model.safetensors").write_bytes(content)
+        shutil.copystat(small_llama / "model.safetensors", folder / "model.safetensors")
+        with pytest.raises(weightcache.CacheMissError, match="digest: wanted"):
+            weightcache.from_pretrained(AutoModelForCausalLM, folder)
+
+    def test_the_same_weights_with_another_rope_are_a_miss(self, small_llama, tmp_path):
+        folder = shutil.copytree(small_llama, tmp_path / "copy")
+        rope = {"rope_type": "default", "rope_theta": 5e5}
+        edit_json(folder / "config.json", rope_parameters=rope)
+        for model, options in (
+            (folder, {}),
+            (small_llama, {"config": transformers.AutoConfig.from_pretrained(folder)}),
+            (small_llama, {"rope_parameters": rope}),
+        ):
+            with pytest.raises(
+                weightcache.CacheMissError, match=r"rope_theta: wanted 500000.0, cached 10000.0$"
+            ):
+                weightcache.from_pretrained(AutoModelForCausalLM, model, **options)
+
+    def test_the_models_own_config_is_a_hit(self, small_llama):
+        config = transformers.AutoConfig.from_pretrained(small_llama)
+        assert_nothing_copied(
+            weightcache.from_pretrained(AutoModelForCausalLM, config=config, hidden_size=64)
+        )
+
+    def test_a_copy_can_be_trained_and_keeps_its_ties(self, small_llama):
+        model = weightcache.from_pretrained(AutoModelForCausalLM, mode="copy")
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        model(PROMPT, labels=PROMPT).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        disk = AutoModelForCausalLM.from_pretrained(small_llama).lm_head.weight
+        assert not torch.equal(model.lm_head.weight, disk)
+        assert torch.equal(weightcache.from_pretrained(AutoModelForCausalLM).lm_head.weight, disk)
+
+    def test_a_miss_releases_nothing(self):
+        with pytest.raises(weightcache.CacheMissError):
+            weightcache.from_pretrained(transformers.BertModel, mode="copy", release=True)
+        assert_nothing_copied(weightcache.from_pretrained(AutoModelForCausalLM))
+
+    def test_verify_finds_it_whole(self):
+        assert cli("verify").stdout == "model rank 0: all 23 tensors match a fresh load\n"
+
     def test_a_fine_tune_is_a_miss_and_its_fallback_is_logged_and_counted(self, tmp_path, caplog):
         tuned = save_small_llama(tmp_path, seed=1)
-        with pytest.raises(weightcache.CacheMissError, match="is not the file that was cached"):
+        with pytest.raises(
+            weightcache.CacheMissError, match=r"digest: wanted [0-9a-f]{32}, cached [0-9a-f]{32}"
+        ):
             weightcache.from_pretrained(AutoModelForCausalLM, tuned)
         before = weightcache.fallback_counts().get("CacheMiss", 0)
         with caplog.at_level(logging.WARNING, "weightcache"):
@@ -162,8 +199,7 @@ class TestWithACachedLlama:
 
 def test_a_config_that_names_no_class_keeps_its_head(serve, small_llama, tmp_path):
     folder = shutil.copytree(small_llama, tmp_path / "model")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"architectures": None}))
+    edit_json(folder / "config.json", architectures=None)
     model = weightcache.from_pretrained(AutoModelForCausalLM, socket_dir=serve(folder).ready().folder)
     assert greedy(model) == greedy(AutoModelForCausalLM.from_pretrained(folder))
 

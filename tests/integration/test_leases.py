@@ -70,15 +70,21 @@ def test_a_waiting_engine_hears_why_the_build_failed(stalled_keeper):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(str(stalled_keeper.folder / "lease.sock"))
         frames = FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
-        frames.send(pb.LeaseFrame(version=1, acquire=pb.ShardKey(component="model")))
+        frames.send(pb.LeaseFrame(version=1, acquire=pb.Acquire(component="model")))
         assert frames.receive()[0].waiting == "Starting"
         os.kill(stalled_keeper.children()[0], signal.SIGKILL)
         assert frames.receive()[0].refusal.reason == "BuilderFailed"
 
 
-@pytest.mark.parametrize("wanted", [{"component": "draft"}, {"rank": 1}])
-def test_another_component_or_rank_is_a_miss(keeper, wanted):
-    with pytest.raises(weightcache.CacheMissError, match="only 'model' rank 0"):
+@pytest.mark.parametrize(
+    ("wanted", "message"),
+    [
+        ({"component": "draft"}, "no component 'draft', only 'model'"),
+        ({"rank": 1}, "rank: wanted 1, cached 0"),
+    ],
+)
+def test_another_component_or_rank_is_a_miss(keeper, wanted, message):
+    with pytest.raises(weightcache.CacheMissError, match=message):
         weightcache.attach(keeper.folder, **wanted)
 
 
@@ -100,7 +106,7 @@ def test_a_checkpoint_replaced_while_the_keeper_was_down_is_loaded_again(serve, 
     second = serve(tmp_path).ready()
     assert weightcache.attach(second.folder).tensors["weight"].tolist() == [1, 1]
     assert old.tolist() == [0, 0]
-    assert "its files or the engine have changed" in second.stop().stdout
+    assert "model.safetensors of model has changed" in second.stop().stdout
 
 
 def test_a_damaged_saved_manifest_costs_only_a_load(serve, assorted_file, socket_dir):
@@ -158,13 +164,13 @@ def test_a_fork_waits_for_grpc_to_settle(keeper):
 
 
 def test_another_protocol_version_is_refused(raw):
-    raw.send(pb.LeaseFrame(version=2, acquire=pb.ShardKey(component="model")))
+    raw.send(pb.LeaseFrame(version=2, acquire=pb.Acquire(component="model")))
     frame, descriptors = raw.receive()
     assert (frame.refusal.reason, descriptors) == ("ProtocolError", ())
 
 
 def test_an_unknown_frame_does_not_end_a_lease(raw, keeper):
-    raw.send(pb.LeaseFrame(version=1, acquire=pb.ShardKey(component="model")))
+    raw.send(pb.LeaseFrame(version=1, acquire=pb.Acquire(component="model")))
     close_all(raw.receive()[1])
     raw.send(pb.LeaseFrame.FromString(b"\x08\x01\xf8\x06\x01"))  # field 111, from some later release
     keeper.process.terminate()

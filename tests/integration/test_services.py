@@ -39,6 +39,6 @@ def test_tcp_serves_health_and_status_but_no_manifest(serve, assorted_file):
             health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
             == Health.SERVING
         )
-        (shard,) = GET_STATUS.on(channel)(pb.StatusRequest()).shards
+        assert len(GET_STATUS.on(channel)(pb.StatusRequest()).shards) == 1
         with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
-            GET_MANIFEST.on(channel)(pb.ManifestRequest(key=shard.key))
+            GET_MANIFEST.on(channel)(pb.ManifestRequest())

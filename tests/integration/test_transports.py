@@ -10,15 +10,10 @@ import torch
 import xxhash
 
 import weightcache
-from tests.support.models import raw_bytes, same_tensors
+from tests.support.models import raw_bytes, run_digest, same_tensors
 from tests.support.processes import eventually, python
+from tests.support.transports import IPC, descriptor_transports, every_transport
 from weightcache.protocol import messages as pb
-
-MEMFD = pytest.param("memfd")
-VMM = pytest.param("vmm", marks=pytest.mark.gpu)
-IPC = pytest.param("ipc", marks=pytest.mark.gpu)
-every_transport = pytest.mark.parametrize("transport", [MEMFD, VMM, IPC])
-descriptor_transports = pytest.mark.parametrize("transport", [MEMFD, VMM])
 
 
 @pytest.fixture
@@ -42,10 +37,9 @@ def test_the_saved_manifest_has_each_segments_digest(keeper):
     saved = pb.Manifest.FromString((keeper.folder / "model.0.manifest").read_bytes())
     assert saved == cache.manifest
     for segment, mapped in zip(saved.segments, cache.segments, strict=True):
-        blocks = mapped.split(saved.digest_block_bytes)
-        assert len(blocks) > 1
-        digests = b"".join(xxhash.xxh3_128(raw_bytes(block)).digest() for block in blocks)
-        assert segment.digest == xxhash.xxh3_128(digests).hexdigest()
+        views = sorted((view for view in saved.tensors if all(view.shape)), key=lambda view: view.offset)
+        contents = [raw_bytes(mapped[view.offset :][: cache.tensors[view.name].nbytes]) for view in views]
+        assert segment.digest == xxhash.xxh3_128(b"".join(map(run_digest, contents))).hexdigest()
 
 
 @every_transport
@@ -90,7 +84,7 @@ def test_a_restarted_keeper_takes_its_segments_back(keeper, serve, assorted_file
     generation = survivor.manifest.key.generation
     keeper.stop(signal.SIGKILL)
     successor = serve(assorted_file, transport=transport).ready()
-    assert [each.stage for each in successor.status().stage_times] == ["Starting", "Verifying", "Releasing"]
+    assert [each.stage for each in successor.status().stage_times] == ["Starting", "Verifying"]
     del survivor
     eventually(lambda: successor.status().leases == 0)
     cache = weightcache.attach(keeper.folder)

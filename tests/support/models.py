@@ -1,12 +1,15 @@
 """Checkpoints with random weights, made on the spot."""
 
 import json
+import math
 
 import torch
 import transformers
+import xxhash
 from safetensors.torch import save_file
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = torch.arange(10, 18)[None]
 SMALL = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 SMALL_DECODER = {**SMALL, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -20,7 +23,7 @@ def assorted_tensors():
         return raw.flatten(-2).view(dtype)
 
     names = "uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64"
-    names += " float8_e4m3fn float8_e5m2 float8_e8m0fnu float4_e2m1fn_x2"
+    names += " float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"
     return {
         **{name: noise(getattr(torch, name), 3, 5) for name in names.split()},
         "bool": torch.tensor([True, False, True]),
@@ -30,8 +33,25 @@ def assorted_tensors():
     }
 
 
+def greedy(model, **options):
+    prompt = PROMPT.to(model.device)
+    return model.generate(prompt, do_sample=False, min_new_tokens=32, max_new_tokens=32, **options)[
+        0, 8:
+    ].tolist()
+
+
+def edit_json(path, encoding="utf-8", **changes):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes), encoding=encoding)
+
+
 def raw_bytes(tensor):
     return tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def run_digest(data, chunk=8 << 20):
+    """As docs/identity.md defines it."""
+    parts = (xxhash.xxh3_128(data[at : at + chunk]).digest() for at in range(0, len(data), chunk))
+    return xxhash.xxh3_128(b"".join(parts)).digest()
 
 
 def same_tensors(found, expected):
@@ -39,6 +59,27 @@ def same_tensors(found, expected):
         return {name: (tensor.dtype, tensor.shape, raw_bytes(tensor)) for name, tensor in tensors.items()}
 
     return facts(found) == facts(expected)
+
+
+def save_constant(path, value, count=4):
+    """A checkpoint whose one tensor says which it is."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({"weight": torch.full([count], float(value))}, path)
+    return path
+
+
+def save_sparse(path, shapes, dtype="BF16"):
+    """Zeros that take no disk. Returns where each tensor's bytes start."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * {"BF16": 2, "F32": 4}[dtype]
+        header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    return {name: 8 + len(text) + entry["data_offsets"][0] for name, entry in header.items()}
 
 
 def save_small_llama(folder, seed=0, **options):

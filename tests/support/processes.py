@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from weightcache import UnavailableError, rpc
@@ -32,6 +33,13 @@ def cli(*arguments, **options):
     )
 
 
+def assert_one_line_failure(done, reason, text):
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert line.startswith(f"weightcache: {reason}: ")
+    assert text in line
+
+
 def python(code, *arguments):
     return [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
 
@@ -43,14 +51,31 @@ def run_engine(code, *arguments, prefix=(), **options):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def children_of(pid):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            if int(path.read_text().rpartition(")")[2].split()[1]) == pid:
+                found.append(int(path.parent.name))
+    return sorted(found)
+
+
+def is_running(pid):
+    """A zombie is not."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
 class Keeper:
-    def __init__(self, model, folder, *flags, env=None, stderr=subprocess.PIPE):
+    def __init__(self, model, folder, *flags, env=None, stderr=subprocess.PIPE, cwd=None, prefix=()):
         self.folder = Path(folder)
         self.process = subprocess.Popen(
-            [*CLI, "serve", str(model), "--socket-dir", str(folder), *map(str, flags)],
+            [*prefix, *CLI, "serve", str(model), "--socket-dir", str(folder), *map(str, flags)],
             stdout=subprocess.PIPE,
             stderr=stderr,
             text=True,
+            cwd=cwd,
             env={**os.environ, **(env or {})},
         )
 
@@ -76,8 +101,21 @@ class Keeper:
         return self
 
     def children(self):
-        tasks = Path(f"/proc/{self.process.pid}/task")
-        return [int(pid) for path in tasks.glob("*/children") for pid in path.read_text().split()]
+        return children_of(self.process.pid)
+
+    def descriptors(self):
+        """What each open one is."""
+        found = []
+        for path in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                found.append(os.readlink(path))
+        return found
+
+    def segments(self):
+        return sum("memfd:weightcache" in each or "nvidia" in each for each in self.descriptors())
+
+    def command(self, *arguments):
+        return cli(*arguments, "--socket-dir", self.folder)
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)

@@ -3,7 +3,9 @@
 from datetime import UTC, datetime
 
 from weightcache.protocol import messages as pb
-from weightcache_daemon.keeper.state import Shard, State
+from weightcache_daemon.keeper.report import status_of
+from weightcache_daemon.keeper.shards import Shard
+from weightcache_daemon.keeper.state import State
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.snapshot import CacheKey, EnginePod, Replica, Snapshot
 from weightcache_operator.specs import sockets
@@ -21,12 +23,18 @@ def cache(**spec):
 
 
 def keeper_status(stage, gpus=()):
-    state = State()
-    state.configure(pb.RunningConfig(gpus=gpus))
-    if stage == "Ready":
-        state.add(Shard(pb.ManifestReply(manifest=pb.Manifest(segments=[pb.Segment(size=1 << 30)])), (0,)))
-    state.enter(stage)
-    return state.status()
+    state = State(["model"])
+    state.configure("model", pb.RunningConfig(transport="vmm", gpus=gpus))
+    failure = pb.Failure(reason="InvalidModel", message="a file is truncated")
+    if stage == "Failed":
+        state.fail(failure)
+    elif stage in ("Ready", "Stale"):
+        manifest = pb.Manifest(key=pb.ShardKey(component="model"), segments=[pb.Segment(size=1 << 30)])
+        state.add(Shard(pb.ManifestReply(manifest=manifest), (0,)))
+        state.end_load(["model"], failure if stage == "Stale" else None)
+    else:
+        state.enter(stage)
+    return status_of(state)
 
 
 def replica(owner, index=0, stage="Ready", gpus=(), status=None, **metadata):

@@ -1,11 +1,20 @@
 import json
+import os
 
 import pytest
 import torch
+import xxhash
 from safetensors.torch import save_file
 
+from tests.support.models import raw_bytes, run_digest
 from weightcache import WeightCacheError
-from weightcache_daemon.sources.checkpoint import read_checkpoint
+from weightcache.checkpoints.checkpoint import open_checkpoint
+from weightcache.checkpoints.files import select
+from weightcache.checkpoints.header import MAX_HEADER_BYTES, MAX_TENSORS
+
+
+def read_checkpoint(path):
+    return open_checkpoint(select(path))
 
 
 def raw(header, data=b""):
@@ -43,6 +52,11 @@ def save(folder, **files):
         (raw([]), "not a JSON object"),
         (raw({}), "holds no tensors"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"/annex/objects/SHA256E-s1--ab.safetensors\n", "git-annex pointer"),
+        (b"../../blobs/" + b"a" * 64, "link that was copied as text"),
+        (raw({"a": entry(0, 0, shape=[0, 1 << 62, 1 << 62])}), "malformed header entry"),
+        (raw({"\ud800": entry(0, 1)}, b"1"), "malformed header entry"),
+        ((MAX_HEADER_BYTES + 1).to_bytes(8, "little"), "its header is over 100000000 bytes"),
         (b"<!DOCTYPE html>", "not a safetensors file"),
     ],
 )
@@ -80,6 +94,8 @@ def test_the_single_file_wins_as_it_does_in_transformers(tmp_path):
     [
         ({"one": "a"}, {"a": "one.safetensors", "b": "two.safetensors"}, "two.safetensors is missing"),
         ({"one": "a"}, {"a": "one.safetensors", "b": "one.safetensors"}, "lacks 'b'"),
+        ({"one": "a"}, {"a": "../one.safetensors"}, "no file within its folder"),
+        ({"one": "a"}, {"a": "/etc/passwd"}, "no file within its folder"),
         ({"one": "a"}, [], "no weight_map"),
         ({"m-01-of-03": "a", "m-02-of-03": "b"}, None, "m-03-of-03.safetensors is missing"),
         ({"m-02-of-02": "a"}, None, "m-01-of-02.safetensors is missing"),
@@ -113,3 +129,54 @@ def test_a_file_replaced_during_the_build_is_noticed(tmp_path):
     (tmp_path / "other.safetensors").replace(tmp_path / "model.safetensors")
     with pytest.raises(WeightCacheError, match="changed while it was read"):
         checkpoint.check_unchanged()
+
+
+def test_too_many_tensors_are_refused_before_they_are_parsed(tmp_path):
+    text = b'"data_offsets"' * (MAX_TENSORS + 1)  # not JSON, so parsing would give another error
+    (tmp_path / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
+    with pytest.raises(WeightCacheError, match=r"model\.safetensors takes .* limit of 1000000 tensors"):
+        read_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "model.safetensors.index.json"])
+def test_a_pipe_is_refused_and_not_waited_on(tmp_path, name):
+    save(tmp_path, one="a")
+    os.mkfifo(tmp_path / name)
+    with pytest.raises(WeightCacheError, match=f"{name} is not a regular file"):
+        read_checkpoint(tmp_path)
+
+
+def test_a_link_to_nothing_is_named(tmp_path):
+    (tmp_path / "model.safetensors").symlink_to("../../blobs/abc")
+    with pytest.raises(WeightCacheError, match=r"links to \.\./\.\./blobs/abc, which is missing"):
+        read_checkpoint(tmp_path)
+
+
+def test_the_digest_is_as_documented(assorted_file, assorted):
+    parts = [
+        json.dumps([name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]).encode()
+        + run_digest(raw_bytes(tensor))
+        for name, tensor in sorted(assorted.items())
+    ]
+    assert read_checkpoint(assorted_file).digest() == xxhash.xxh3_128(b"".join(parts)).hexdigest()
+
+
+@pytest.mark.parametrize(
+    ("files", "same"),
+    [
+        ([{"a": [1, 2]}, {"b": [3, 4]}], True),
+        ([{"a": [1, 2], "b": [3, 5]}], False),
+        ([{"a": [3, 4], "b": [1, 2]}], False),
+        ([{"a": [[1, 2]], "b": [3, 4]}], False),
+        ([{"a": [1, 2], "c": [3, 4]}], False),
+    ],
+)
+def test_the_digest_follows_the_tensors_and_not_the_files(tmp_path, files, same):
+    def digest(name, contents):
+        (tmp_path / name).mkdir()
+        for index, content in enumerate(contents):
+            tensors = {key: torch.tensor(values) for key, values in content.items()}
+            save_file(tensors, tmp_path / name / f"{index}.safetensors", {"saved by": name})
+        return read_checkpoint(tmp_path / name).digest()
+
+    assert (digest("first", [{"a": [1, 2], "b": [3, 4]}]) == digest("second", files)) is same

@@ -173,6 +173,11 @@ class TestStatus:
             assert text in found["Ready"].message
         assert conditions(snapshot(cache(), [replica(cache(), status=status)]))["Degraded"].status == "False"
 
+    @pytest.mark.parametrize("stage", ["Failed", "Stale"])
+    def test_a_keepers_own_failure_degrades_before_the_kubelet_reports_it(self, stage):
+        found = conditions(snapshot(cache(), [replica(cache(), 0, stage)]))
+        assert (found["Ready"].reason, found["Degraded"].status) == ("InvalidModel", "True")
+
     def test_a_transition_time_moves_only_on_a_flip(self):
         first = snapshot(cache(), [replica(cache(), 0, "Loading")])
         loading = decide_status(first, first.cache, None)

@@ -5,13 +5,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from weightcache import ProtocolError
+from tests.support.models import raw_bytes, run_digest
+from weightcache import digests, publish
 from weightcache.devices.host import Host
+from weightcache.digests import Span
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
+from weightcache.views import make_tensors
 from weightcache_daemon.builder import fill, layout
 from weightcache_daemon.engines.base import Extent, View
 from weightcache_daemon.engines.tensors import extents_of
+
+seeded = settings(derandomize=True, deadline=None, database=None)
 
 
 class BytesReader:
@@ -24,51 +29,83 @@ class BytesReader:
 
 def filled(segments, junk=0xFF):
     memory = [torch.full([segment.size], junk, dtype=torch.uint8) for segment in segments]
-    digests = fill.fill(Host(), segments, [each.data_ptr() for each in memory], lambda done: None)
-    return memory, digests
+    found = fill.fill(Host(), segments, [each.data_ptr() for each in memory], lambda done: None)
+    return memory, found
 
 
-@settings(derandomize=True, deadline=None, database=None)
+def manifest_of(segments):
+    sized = [pb.Segment(size=segment.size) for segment in segments]
+    manifest = pb.Manifest(version=1, segments=sized, tensors=layout.tensor_views(segments))
+    manifests.check(manifest)
+    return manifest
+
+
+@seeded
 @given(st.lists(st.integers(0, 5000), min_size=1), st.integers(512, 8192), st.integers(100, 3000))
-def test_any_extents_land_whole_aligned_and_apart(sizes, segment_bytes, block_bytes):
+def test_any_extents_land_whole_aligned_and_apart(sizes, segment_bytes, chunk_bytes):
     contents = {str(index): random.Random(index).randbytes(size) for index, size in enumerate(sizes)}
     extents = [
-        Extent(BytesReader(b"skip" + data), 4, len(data), (View(name, "uint8", (len(data),), (1,)),))
+        Extent(Span(BytesReader(b"skip" + data), 4, len(data)), (View(name, "uint8", (len(data),), (1,)),))
         for name, data in contents.items()
     ]
     segments = layout.plan(extents, segment_bytes)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fill, "BLOCK_BYTES", block_bytes)
-        memory, digests = filled(segments)
-        assert filled(segments, junk=0x55)[1] == digests
+        patch.setattr(digests, "CHUNK_BYTES", chunk_bytes)
+        memory, found = filled(segments)
+        assert all(map(torch.equal, memory, filled(segments, junk=0x55)[0]))
+        assert list(found.values()) == digests.of_spans(list(found))
+    assert list(found.values()) == [run_digest(data, chunk_bytes) for data in contents.values()]
 
-    views = list(layout.tensor_views(segments))
-    sized = [pb.Segment(size=segment.size) for segment in segments]
-    manifests.check(pb.Manifest(version=1, segments=sized, tensors=views))
-    assert {
-        each.name: bytes(memory[each.segment][each.offset :][: each.shape[0]].numpy()) for each in views
-    } == contents
-    assert all(each.offset % layout.ALIGNMENT == 0 for each in views)
+    manifest = manifest_of(segments)
+    assert {name: raw_bytes(each) for name, each in make_tensors(manifest, memory, False).items()} == contents
+    assert all(each.offset % layout.ALIGNMENT == 0 for each in manifest.tensors)
     for segment in segments:
-        assert segment.size <= segment_bytes or sum(extent.size > 0 for _, extent in segment.extents) == 1
+        assert segment.size <= segment_bytes or sum(each.span.size > 0 for _, each in segment.extents) == 1
 
 
-def test_ties_views_and_strides_survive_and_are_stored_once():
-    base = torch.arange(4096.0).reshape(64, 64)
-    tensors = {
-        "base": base,
-        "tied": base,
-        "turned": base.T,
-        "part": base[3:9, 5::2],
-        "wide": torch.ones(1).expand(9),
+@st.composite
+def views_of_one_storage(draw):
+    storage = torch.frombuffer(bytearray(random.Random(0).randbytes(4096)), dtype=torch.uint8).clone()
+    tensors = {}
+    for index in range(draw(st.integers(1, 6))):
+        typed = storage.view(draw(st.sampled_from([torch.uint8, torch.int16, torch.int32, torch.int64])))
+        axes = draw(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 20)), max_size=3))
+        shape, strides = [size for size, _ in axes], [stride for _, stride in axes]
+        tensors[str(index)] = typed.as_strided(shape, strides, draw(st.integers(0, 100)))
+    return storage, tensors
+
+
+@settings(seeded, max_examples=300)
+@given(views_of_one_storage(), st.booleans())
+def test_any_views_keep_their_values_strides_and_sharing(drawn, copy):
+    _, tensors = drawn
+    segments = layout.plan(extents_of(publish(tensors)), segment_bytes=1024)
+    memory, _ = filled(segments)
+    manifest = manifest_of(segments)
+    found = make_tensors(manifest, memory, copy)
+    assert {name: each.stride() for name, each in found.items()} == {
+        name: each.stride() for name, each in tensors.items()
     }
-    (segment,) = segments = layout.plan(extents_of(tensors))
+    assert all(torch.equal(found[name], each) for name, each in tensors.items())
+
+    # A restarted keeper finds the extents again from the manifest alone.
+    runs = manifests.runs_by_segment(manifest.tensors)
+    for index, segment in enumerate(segments):
+        placed = [(start, extent.span.size) for start, extent in segment.extents if extent.span.size]
+        assert [(run.start, run.size) for run in runs[index] if run.size] == placed
+
+    before = [each.clone() for each in memory]
+    for group in (tensors, found):
+        group["0"].fill_(7)
+    assert all(torch.equal(found[name], each) for name, each in tensors.items())
+    assert not copy or all(map(torch.equal, memory, before))
+
+
+def test_ties_are_stored_once():
+    base = torch.arange(4096.0).reshape(64, 64)
+    tensors = {"base": base, "tied": base, "turned": base.T, "wide": torch.ones(1).expand(9000)}
+    (segment,) = layout.plan(extents_of(publish(tensors)))
     assert segment.size == base.nbytes + layout.ALIGNMENT
-    memory = filled(segments)[0][0].view(torch.float32)
-    for view in layout.tensor_views(segments):
-        found = memory.as_strided(view.shape[:], view.strides[:], view.offset // 4)
-        assert found.stride() == tensors[view.name].stride()
-        assert torch.equal(found, tensors[view.name])
 
 
 def test_a_failed_read_fails_the_fill():
@@ -77,29 +114,4 @@ def test_a_failed_read_fails_the_fill():
             raise OSError("the disk has gone")
 
     with pytest.raises(OSError, match="the disk has gone"):
-        filled(layout.plan([Extent(Failing(), 0, 10, ())]))
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"offset": 4}, "past the end"),
-        ({"strides": [2]}, "past the end"),
-        ({"offset": 1, "shape": [1]}, "not aligned"),
-        ({"segment": 1}, "does not exist"),
-        ({"strides": []}, "sizes and strides"),
-        ({"dtype": "load"}, "unknown dtype"),
-    ],
-)
-def test_a_tensor_outside_its_segment_is_refused(change, message):
-    def manifest(**view):
-        return pb.Manifest(version=1, segments=[pb.Segment(size=512)], tensors=[pb.TensorView(**view)])
-
-    exact = dict(name="a", dtype="float32", shape=[128], strides=[1])
-    manifests.check(manifest(**exact))
-    with pytest.raises(ProtocolError, match=message):
-        manifests.check(manifest(**exact | change))
-
-
-def test_item_sizes_are_torchs():
-    assert {name: getattr(torch, name).itemsize for name in manifests.ITEM_BYTES} == manifests.ITEM_BYTES
+        filled(layout.plan([Extent(Span(Failing(), 0, 10), ())]))

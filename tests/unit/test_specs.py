@@ -3,6 +3,7 @@ import copy
 import pytest
 
 from tests.support.snapshots import cache, engine_body
+from weightcache_daemon.cli.components import settings_from
 from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.specs.daemon import daemon_pod, spec_hash
 from weightcache_operator.specs.engine import gpu_warnings, inject
@@ -11,7 +12,8 @@ from weightcache_operator.specs.wiring import Wiring
 
 def keeper_arguments(**spec):
     (keeper,) = daemon_pod(cache(**spec), 0, "operator")["spec"]["containers"]
-    return build_parser().parse_args([keeper["command"][-1], *keeper["args"]])
+    (settings,) = settings_from(build_parser().parse_args([keeper["command"][-1], *keeper["args"]]))
+    return settings
 
 
 def test_the_keepers_own_parser_reads_the_spec_from_its_arguments():

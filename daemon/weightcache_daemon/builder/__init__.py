@@ -1,1 +1,1 @@
-"""The builder: a child of the keeper that loads one rank and packs it into segments."""
+"""The builder: a child of the keeper that does all the work that needs an engine or CUDA."""

@@ -1,7 +1,8 @@
-"""The builder process. Its arguments are the descriptor of a socket to the keeper, and a job."""
+"""The builder process. Its argument is the descriptor of a socket to the keeper, whose orders it follows."""
 
 import contextlib
 import os
+import queue
 import socket
 import sys
 import threading
@@ -9,44 +10,79 @@ import traceback
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.framing import FrameSocket
-from weightcache_daemon.builder.build import build
-from weightcache_daemon.builder.job import MAX_REPORT_BYTES, Job
-from weightcache_daemon.errors import BuilderError
+from weightcache.protocol.framing import FrameSocket, close_all
+from weightcache.protocol.status import as_failure
+from weightcache_daemon.builder import build, verify
+from weightcache_daemon.builder.orders import MAX_FRAME_BYTES, Action
+from weightcache_daemon.builder.plan import plan
+from weightcache_daemon.errors import BuilderError, out_of_memory
+from weightcache_daemon.settings import Config, Settings, from_json
+
+Order = tuple[pb.BuilderOrder, tuple[int, ...]]
 
 
-def _exit_with(keeper: socket.socket) -> None:
-    """The keeper never writes, so this wakes only when it has gone."""
+class _Builder:
+    def __init__(self, keeper: FrameSocket[pb.BuilderOrder]) -> None:
+        self._keeper = keeper
+        self._loaded: list[build.Loaded] = []
+
+    def follow(self, order: pb.BuilderOrder, descriptors: tuple[int, ...]) -> None:
+        send = self._keeper.send
+        resident = order.resident if order.HasField("resident") else None
+        match order.action:
+            case Action.PLAN:
+                settings = from_json(Settings, order.details)
+                made = plan(settings, resident, lambda stage: send(pb.BuilderReport(stage=stage)))
+                send(pb.BuilderReport(plan=made))
+            case Action.LOAD:
+                self._loaded = [build.load(from_json(Config, order.details), order.key, order.rendezvous)]
+                send(pb.BuilderReport(demand=self._loaded[0].demand()))
+            case Action.FILL:
+                published, segments = build.fill(
+                    self._loaded.pop(), lambda done: send(pb.BuilderReport(done_bytes=done))
+                )
+                send(pb.BuilderReport(published=published), segments)
+            case Action.COMPARE:
+                send(
+                    pb.BuilderReport(outcome=verify.compare(self._loaded.pop(), order.resident, descriptors))
+                )
+            case Action.ADOPT:
+                objection = verify.objection_to(
+                    order.resident, descriptors, from_json(Settings, order.details)
+                )
+                send(pb.BuilderReport(outcome=pb.Outcome(differences=[objection] if objection else [])))
+        close_all(descriptors)
+
+
+def _listen(keeper: FrameSocket[pb.BuilderOrder], orders: queue.SimpleQueue[Order]) -> None:
+    """In a thread, so that the builder goes with its keeper whatever it is doing."""
     with contextlib.suppress(OSError):
-        keeper.recv(1)
+        while True:
+            orders.put(keeper.receive())
     os._exit(1)
 
 
-def main() -> int:
-    keeper = FrameSocket(socket.socket(fileno=int(sys.argv[1])), pb.BuilderReport, MAX_REPORT_BYTES)
+def main() -> None:
+    keeper = FrameSocket(socket.socket(fileno=int(sys.argv[1])), pb.BuilderOrder, MAX_FRAME_BYTES)
     keeper.socket.set_inheritable(False)
-    watcher = threading.Thread(target=_exit_with, args=(keeper.socket,), daemon=True)
-    watcher.start()
-    job = Job.from_json(sys.argv[2])
-    try:
-        built = build(job, keeper.send)
-    except WeightCacheError as error:
-        keeper.send(pb.BuilderReport(failure=pb.Failure(reason=error.reason, message=str(error))))
-        return 1
-    except Exception as error:
-        traceback.print_exc()
-        failure = pb.Failure(reason=BuilderError.reason, message=f"{type(error).__name__}: {error}")
-        keeper.send(pb.BuilderReport(failure=failure))
-        return 1
-
-    descriptors = [handle for handle in built.handles if isinstance(handle, int)]
-    ipc_handles = [handle for handle in built.handles if isinstance(handle, bytes)]
-    published = pb.ManifestReply(manifest=built.manifest, ipc_handles=ipc_handles)
-    keeper.send(pb.BuilderReport(published=published), descriptors)
-    if ipc_handles:
-        watcher.join()  # the memory is this process's, so it stays as the exporter
-    return 0
+    orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(keeper, orders), daemon=True).start()
+    builder = _Builder(keeper)
+    while True:
+        try:
+            builder.follow(*orders.get())
+        except WeightCacheError as error:
+            keeper.send(pb.BuilderReport(failure=as_failure(error)))
+        except Exception as error:
+            if not (known := out_of_memory(error)):
+                traceback.print_exc()
+            failure = as_failure(known or BuilderError(f"{type(error).__name__}: {error}"))
+            keeper.send(pb.BuilderReport(failure=failure))
 
 
 if __name__ == "__main__":
-    os._exit(main())  # the kernel frees everything, sooner than torch's teardown would
+    try:
+        main()
+    except BaseException:  # a custom engine may call sys.exit
+        traceback.print_exc()
+    os._exit(1)

@@ -1,80 +1,101 @@
-"""One build, from settings to published segments."""
+"""One rank's build, in two steps: device memory is taken only once every rank is known to load and fit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from weightcache import devices, transports
+from weightcache.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from weightcache.checkpoints.files import CONFIG_FILE, select
+from weightcache.errors import DeviceError, InvalidModelError
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
-from weightcache.protocol.framing import close_all
-from weightcache.protocol.status import Stage
+from weightcache.protocol.fingerprint import UNSHARDED, Traits
 from weightcache_daemon import engines
+from weightcache_daemon.builder import fill as filling
 from weightcache_daemon.builder import layout
-from weightcache_daemon.builder.fill import BLOCK_BYTES, fill
-from weightcache_daemon.builder.job import Job, Offer
-from weightcache_daemon.builder.verify import objection_to
-from weightcache_daemon.settings import Config, resolve
-
-Report = Callable[[pb.BuilderReport], None]
+from weightcache_daemon.engines.base import Job, Weights
+from weightcache_daemon.settings import Config
 
 
 @dataclass(frozen=True)
-class Built:
-    manifest: pb.Manifest
-    handles: tuple[transports.Handle, ...]
+class Loaded:
+    config: Config
+    key: pb.ShardKey
+    checkpoint: Checkpoint
+    weights: Weights
+    segments: list[layout.SegmentLayout]
+
+    @property
+    def device_id(self) -> str:
+        return self.config.devices[self.key.rank]
+
+    def demand(self) -> pb.Demand:
+        return pb.Demand(
+            needed_bytes=sum(segment.size for segment in self.segments),
+            capacity_bytes=devices.facts(self.device_id).capacity_bytes,
+        )
 
 
-def build(job: Job, report: Report) -> Built:
-    config = resolve(job.settings, on_download=lambda: report(pb.BuilderReport(stage=Stage.DOWNLOADING)))
-    report(pb.BuilderReport(config=config.running()))
-    built = _reuse(job.offer, config, report) if job.offer else None
-    built = built or _load(job.key, config, report)
-    report(pb.BuilderReport(stage=Stage.RELEASING))
-    return built
+def load(config: Config, key: pb.ShardKey, rendezvous: str) -> Loaded:
+    files = select(Path(config.path))
+    if files.stamp != config.stamp:
+        raise InvalidModelError(f"{config.path} changed while it was read; try again")
+    checkpoint = open_checkpoint(files)
+    weights = engines.load(Job(config, checkpoint, key.rank, rendezvous))
+    return Loaded(config, key, checkpoint, weights, layout.plan(weights.extents))
 
 
-def _reuse(offer: Offer, config: Config, report: Report) -> Built | None:
-    report(pb.BuilderReport(stage=Stage.VERIFYING))
-    manifest = pb.Manifest.FromString(Path(offer.manifest_path).read_bytes())
-    if objection := objection_to(manifest, offer.descriptors, config):
-        print(f"Not reusing the weights that an engine still holds: {objection}", flush=True)
-        close_all(offer.descriptors)
-        return None
-    return Built(manifest, tuple(offer.descriptors))
-
-
-def _load(key: pb.ShardKey, config: Config, report: Report) -> Built:
-    report(pb.BuilderReport(stage=Stage.LOADING))
-    weights = engines.load(config.engine, config.checkpoint)
-    device = devices.find(config.device)
+def fill(loaded: Loaded, on_progress: Callable[[int], None]) -> tuple[pb.ManifestReply, list[int]]:
+    """The shard and its descriptors. The keeper adds the source to its fingerprint."""
+    config, segments = loaded.config, loaded.segments
+    device = devices.find(loaded.device_id)
     transport = transports.create(config.transport, device)
-
-    report(pb.BuilderReport(stage=Stage.FILLING))
-    segments = layout.plan(weights.extents)
-    total = sum(segment.size for segment in segments)
-
-    def on_progress(done: int) -> None:
-        report(pb.BuilderReport(progress=pb.Progress(done_bytes=done, total_bytes=total)))
-
-    on_progress(0)
-    allocations = [transport.allocate(segment.size) for segment in segments]
-    digests = fill(device, segments, [allocation.address for allocation in allocations], on_progress)
-    config.checkpoint.check_unchanged()
-
+    try:
+        allocations = [transport.allocate(segment.size) for segment in segments]
+    except DeviceError as error:
+        raise DeviceError(f"cannot allocate for {config.path}: {error}", reason=error.reason) from None
+    found = filling.fill(device, segments, [allocation.address for allocation in allocations], on_progress)
     manifest = pb.Manifest(
         version=manifests.MANIFEST_VERSION,
-        key=key,
-        fingerprint=config.fingerprint(weights.dtype),
+        key=loaded.key,
+        fingerprint=pb.Fingerprint(traits=_traits(loaded, loaded.checkpoint.digest(found))),
         transport=config.transport,
-        device=config.device,
+        device=device.id,
         segments=[
-            pb.Segment(size=segment.size, digest=digest)
-            for segment, digest in zip(segments, digests, strict=True)
+            pb.Segment(
+                size=each.size,
+                digest=filling.segment_digest(found[at.span] for _, at in each.extents if at.span.size),
+            )
+            for each in segments
         ],
         tensors=layout.tensor_views(segments),
-        engine_data=weights.engine_data,
-        digest_block_bytes=BLOCK_BYTES,
+        engine_data=loaded.weights.engine_data,
     )
     manifests.check(manifest)
-    return Built(manifest, tuple(allocation.export() for allocation in allocations))
+    handles = [allocation.export() for allocation in allocations]
+    published = pb.ManifestReply(
+        manifest=manifest, ipc_handles=[at for at in handles if isinstance(at, bytes)]
+    )
+    return published, [handle for handle in handles if isinstance(handle, int)]
+
+
+def _traits(loaded: Loaded, digest: str) -> dict[str, str]:
+    """The checkpoint and the settings say most of it. The engine adds to that, or knows better."""
+    config, settings = loaded.config, loaded.checkpoint.files.json(CONFIG_FILE)
+    quantization = (settings or {}).get("quantization_config")
+    quantization = quantization if isinstance(quantization, dict) else None
+    named = (settings or {}).get("architectures")
+    general = replace(
+        UNSHARDED,
+        engine=config.engine,
+        architecture=named[0] if named and isinstance(named, list) else None,
+        config=settings,
+        dtype=config.dtype,
+        quantization=quantization.get("quant_method") if quantization else None,
+        quantization_config=quantization,
+        tensor_parallel_size=len(config.devices),
+        tensor_parallel_rank=loaded.key.rank,
+    )
+    measured = Traits(digest=digest, gpu_architecture=devices.facts(loaded.device_id).architecture)
+    return general.encode() | loaded.weights.traits.encode() | measured.encode()

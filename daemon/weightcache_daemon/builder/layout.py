@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from weightcache import digests
+from weightcache.digests import Span
 from weightcache.protocol import messages as pb
-from weightcache_daemon.engines.base import Extent, Reader
+from weightcache_daemon.engines.base import Extent
 
 ALIGNMENT = 512  # what torch's GPU allocator gives, so kernels pick the same code paths
 SEGMENT_BYTES = 8 << 30  # each segment costs an engine one more mapping
@@ -18,21 +20,14 @@ class SegmentLayout:
 
 
 @dataclass(frozen=True)
-class Piece:
-    reader: Reader
-    source_offset: int
-    block_offset: int
-    size: int
-
-
-@dataclass(frozen=True)
 class Block:
     """A stretch of a segment. What its pieces leave uncovered is padding."""
 
     segment: int
     offset: int
     size: int
-    pieces: tuple[Piece, ...]
+    # Each a whole chunk of an extent, after its offset in the block.
+    pieces: tuple[tuple[int, Span], ...]
 
 
 def plan(extents: Iterable[Extent], segment_bytes: int = SEGMENT_BYTES) -> list[SegmentLayout]:
@@ -41,28 +36,31 @@ def plan(extents: Iterable[Extent], segment_bytes: int = SEGMENT_BYTES) -> list[
     placed: list[tuple[int, Extent]] = []
     end = 0
     for extent in extents:
-        size = extent.size + -extent.size % ALIGNMENT
+        size = extent.lead + extent.span.size
+        size += -size % ALIGNMENT
         if end and size and end + size > segment_bytes:
             segments.append(SegmentLayout(end, tuple(placed)))
             placed, end = [], 0
-        placed.append((end, extent))
+        placed.append((end + extent.lead, extent))
         end += size
     return [*segments, SegmentLayout(max(end, ALIGNMENT), tuple(placed))]
 
 
-def blocks(segments: Iterable[SegmentLayout], block_bytes: int) -> Iterator[Block]:
+def blocks(segments: Iterable[SegmentLayout]) -> Iterator[Block]:
+    """Small chunks share a block, which saves driver calls."""
     for index, segment in enumerate(segments):
-        offsets = range(0, segment.size, block_bytes)
-        pieces: list[list[Piece]] = [[] for _ in offsets]
-        for start, extent in segment.extents:
-            done = 0
-            while done < extent.size:
-                block, within = divmod(start + done, block_bytes)
-                size = min(extent.size - done, block_bytes - within)
-                pieces[block].append(Piece(extent.reader, extent.offset + done, within, size))
-                done += size
-        for offset, inside in zip(offsets, pieces, strict=True):
-            yield Block(index, offset, min(block_bytes, segment.size - offset), tuple(inside))
+        offset = 0
+        pieces: list[tuple[int, Span]] = []
+        for chunk in digests.chunks(extent.span.size for _, extent in segment.extents):
+            start, extent = segment.extents[chunk.run]
+            start += chunk.start
+            if pieces and start + chunk.size - offset > digests.CHUNK_BYTES:
+                yield Block(index, offset, start - offset, tuple(pieces))
+                offset, pieces = start, []
+            pieces.append(
+                (start - offset, Span(extent.span.reader, extent.span.offset + chunk.start, chunk.size))
+            )
+        yield Block(index, offset, segment.size - offset, tuple(pieces))
 
 
 def tensor_views(segments: Iterable[SegmentLayout]) -> Iterator[pb.TensorView]:
@@ -76,4 +74,5 @@ def tensor_views(segments: Iterable[SegmentLayout]) -> Iterator[pb.TensorView]:
                     strides=view.strides,
                     segment=index,
                     offset=start + view.offset,
+                    writable=extent.writable,
                 )

@@ -1,41 +1,118 @@
-"""Decides whether memory that an engine hands back may be served again."""
+"""Checks resident memory: against its manifest's digests, and against a fresh load."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
-from weightcache import devices, transports
-from weightcache.errors import WeightCacheError
+from weightcache import devices, digests, transports
+from weightcache.digests import Span
+from weightcache.errors import ProtocolError, WeightCacheError
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
-from weightcache_daemon.builder.fill import digest_resident
-from weightcache_daemon.settings import Config
+from weightcache.protocol.status import printable
+from weightcache_daemon.builder.build import Loaded
+from weightcache_daemon.builder.fill import segment_digest
+from weightcache_daemon.builder.plan import recipe
+from weightcache_daemon.settings import Settings
+from weightcache_daemon.sources.locate import local_path
+
+_MAX_NAMED = 50  # differences, each of up to _MAX_PHRASE characters, must fit in a lease frame
+_MAX_PHRASE = 300
+# Gives the digests of stretches of a shard, each as its segment, offset and size.
+Digester = Callable[[Sequence[tuple[int, int, int]]], list[bytes]]
 
 
-def objection_to(manifest: pb.Manifest, descriptors: Sequence[int], config: Config) -> str | None:
-    """None only if a load with this config would give these very bytes."""
-    if (manifest.transport, manifest.device) != (config.transport, config.device):
-        return f"they are in {manifest.transport} memory on {manifest.device}"
-    if manifest.fingerprint != config.fingerprint(manifest.fingerprint.dtype):
-        return "the model, its files or the engine have changed"
-    if len(descriptors) != len(manifest.segments):
-        return f"it sent {len(descriptors)} descriptors for {len(manifest.segments)} segments"
+def objection_to(shard: pb.ManifestReply, descriptors: Sequence[int], settings: Settings) -> str | None:
+    """None only if these settings made this memory, and it is intact. Needs none of the model's files."""
+    manifest = shard.manifest
+    source, path = manifest.fingerprint.source, local_path(settings.model)
+    is_local = os.path.exists(path) or not source.revisions
+    if source.recipe != recipe(settings) or (is_local and printable(str(path)) not in source.names):
+        return "the settings or the engine have changed"
     try:
-        manifests.check(manifest)
-        digests = _digests(manifest, descriptors)
+        with _digester(shard, descriptors) as digest:
+            return None if _is_intact(manifest, digest) else "their bytes do not match the manifest's digests"
     except WeightCacheError as error:
-        return str(error)
-    if digests != [segment.digest for segment in manifest.segments]:
-        return "their bytes do not match the manifest's digests"
-    return None
+        return printable(str(error))
 
 
-def _digests(manifest: pb.Manifest, descriptors: Sequence[int]) -> list[str]:
+def compare(fresh: Loaded, shard: pb.ManifestReply, descriptors: Sequence[int]) -> pb.Outcome:
+    manifest = shard.manifest
+    loaded = [(view, extent.span) for extent in fresh.weights.extents for view in extent.views]
+    spans = [
+        Span(
+            span.reader, span.offset + view.offset, manifests.span_bytes(view.dtype, view.shape, view.strides)
+        )
+        for view, span in loaded
+    ]
+    expected = {
+        view.name: (_form(view.dtype, view.shape, view.strides), digest)
+        for (view, _), digest in zip(loaded, digests.of_spans(spans), strict=True)
+    }
+    fresh.checkpoint.check_unchanged()
+    with _digester(shard, descriptors) as digester:
+        held = digester(
+            [(view.segment, view.offset, manifests.view_bytes(view)) for view in manifest.tensors]
+        )
+        resident = {
+            view.name: (_form(view.dtype, view.shape, view.strides), digest)
+            for view, digest in zip(manifest.tensors, held, strict=True)
+        }
+        names = sorted(expected.keys() | resident.keys())
+        differing = [name for name in names if expected.get(name) != resident.get(name)]
+        return pb.Outcome(
+            key=manifest.key,
+            tensors=len(names),
+            differing=len(differing),
+            differences=[
+                f"{name}: {_difference(resident.get(name), expected.get(name))}"[:_MAX_PHRASE]
+                for name in differing[:_MAX_NAMED]
+            ],
+            damaged=bool(differing) and not _is_intact(manifest, digester),
+        )
+
+
+def _form(dtype: str, shape: Sequence[int], strides: Sequence[int]) -> str:
+    return f"{dtype} {list(shape)} with strides {list(strides)}"
+
+
+def _difference(resident: tuple[str, bytes] | None, fresh: tuple[str, bytes] | None) -> str:
+    if resident is None or fresh is None:
+        return "only in the fresh load" if resident is None else "only resident"
+    return "other bytes" if resident[0] == fresh[0] else f"resident as {resident[0]}, loaded as {fresh[0]}"
+
+
+def _is_intact(manifest: pb.Manifest, digester: Digester) -> bool:
+    runs = manifests.runs_by_segment(manifest.tensors)
+    return all(
+        segment.digest
+        == segment_digest(digester([(index, at.start, at.size) for at in runs.get(index, ()) if at.size]))
+        for index, segment in enumerate(manifest.segments)
+    )
+
+
+@contextmanager
+def _digester(shard: pb.ManifestReply, descriptors: Sequence[int]) -> Iterator[Digester]:
+    manifest = shard.manifest
+    manifests.check(manifest)
+    handles: Sequence[transports.Handle] = descriptors or shard.ipc_handles
+    if len(handles) != len(manifest.segments):
+        raise ProtocolError(f"there are {len(handles)} handles for {len(manifest.segments)} segments")
     device = devices.find(manifest.device)
     transport = transports.create(manifest.transport, device)
-    sizes = [segment.size for segment in manifest.segments]
     with ExitStack() as stack:
-        addresses = []
-        for mapping in map(transport.map, descriptors, sizes):
+        bases = []
+        for handle, segment in zip(handles, manifest.segments, strict=True):
+            mapping = transport.map(handle, segment.size)
             stack.callback(mapping.close)
-            addresses.append(mapping.address)
-        return digest_resident(device, sizes, addresses, manifest.digest_block_bytes)
+            bases.append(mapping.address)
+
+        def digest(stretches: Sequence[tuple[int, int, int]]) -> list[bytes]:
+            starts = [bases[segment] + offset for segment, offset, _ in stretches]
+            return digests.of_runs(
+                [size for _, _, size in stretches],
+                lambda: device.lane(digests.CHUNK_BYTES),
+                lambda lane, chunk: lane.read(starts[chunk.run] + chunk.start, chunk.size),
+            )
+
+        yield digest

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from weightcache.errors import WeightCacheError
-from weightcache.protocol import messages as pb
-from weightcache.protocol.status import failure_line
-from weightcache_daemon.cli import serve, status
+from weightcache.protocol.status import as_failure, failure_line
+from weightcache_daemon.cli import reload, serve, status, verify
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -19,7 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.set_defaults(failure_file=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, status):
+    for command in (serve, status, verify, reload):
         subparser = commands.add_parser(
             command.NAME,
             help=command.__doc__,
@@ -38,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except WeightCacheError as error:
-        line = failure_line(pb.Failure(reason=error.reason, message=str(error)))
+        line = failure_line(as_failure(error))
         print(line, file=sys.stderr)
         if arguments.failure_file:
             with contextlib.suppress(OSError):

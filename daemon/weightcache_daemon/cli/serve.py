@@ -3,40 +3,42 @@
 import argparse
 import asyncio
 import contextlib
+import grp
+import logging
+import pwd
+import sys
 
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Stage, format_bytes
-from weightcache.transports import DEVICE_KINDS
-from weightcache_daemon import engines
+from weightcache.protocol.status import Stage, format_bytes, printable
+from weightcache_daemon.cli import components
 from weightcache_daemon.cli.arguments import add_socket_dir, seconds
 from weightcache_daemon.cli.progress import ProgressBar
 from weightcache_daemon.keeper import lifecycle
-from weightcache_daemon.settings import AUTO, Settings
+from weightcache_daemon.keeper.peers import Access
 
 NAME = "serve"
 EXAMPLE = "weightcache serve HuggingFaceTB/SmolLM2-135M-Instruct --socket-dir /tmp/weightcache"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_socket_dir(parser)
+    components.add_arguments(parser)
     add = parser.add_argument
     add(
-        "model",
-        metavar="MODEL",
-        help="a folder, a .safetensors file, or a hub name as [hf://]NAME[@REVISION]",
+        "--allow-uid", type=user, action="append", default=[], metavar="USER", help="let this user attach too"
     )
-    add_socket_dir(parser)
     add(
-        "--engine",
-        choices=[AUTO, *engines.NAMES],
-        default=AUTO,
-        help="auto is transformers where it knows the model's config, else safetensors",
+        "--allow-group",
+        type=group,
+        action="append",
+        default=[],
+        metavar="GROUP",
+        help="let its members attach too",
     )
-    add("--device", choices=[AUTO, "cpu", "cuda"], default=AUTO, help="auto is cuda where there is a GPU")
-    add("--transport", choices=[AUTO, *DEVICE_KINDS], default=AUTO, help="auto is vmm on a GPU, else memfd")
-    add("--name", help="another name for the model, which status shows and engines may ask for")
     add("--any-user", action="store_true", help="let in every user who can reach the socket folder")
+    add("--no-release", action="store_true", help="keep the weights even if an engine asks to release them")
     add("--status-address", metavar="HOST:PORT", help="also serve health and status, never weights, over TCP")
     add(
         "--drain-timeout",
@@ -48,17 +50,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--failure-file", metavar="FILE", help="also write the reason for a failure to this file")
 
 
+def user(text: str) -> int:
+    try:
+        return int(text) if text.isdecimal() else pwd.getpwnam(text).pw_uid
+    except KeyError:
+        raise ValueError(text) from None
+
+
+def group(text: str) -> int:
+    try:
+        return int(text) if text.isdecimal() else grp.getgrnam(text).gr_gid
+    except KeyError:
+        raise ValueError(text) from None
+
+
 def run(arguments: argparse.Namespace) -> int:
-    settings = Settings(
-        model=arguments.model,
-        name=arguments.name,
-        engine=arguments.engine,
-        device=arguments.device,
-        transport=arguments.transport,
-    )
+    settings = components.settings_from(arguments)
+    log = logging.getLogger("weightcache_daemon")
+    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.setLevel(logging.INFO)
     options = lifecycle.KeeperOptions(
         folder=SocketDir.locate(arguments.socket_dir),
-        any_user=arguments.any_user,
+        access=Access(frozenset(arguments.allow_uid), frozenset(arguments.allow_group), arguments.any_user),
+        may_release=not arguments.no_release,
         status_address=arguments.status_address and _checked(arguments.status_address),
         drain_seconds=arguments.drain_timeout,
     )
@@ -86,7 +100,7 @@ class _Narrator:
     def show(self, status: pb.Status) -> None:
         self._bar.update(status)
         if status.stage != self._stage and (line := self._line(status)):
-            print(line, flush=True)
+            print(printable(line), flush=True)
         self._stage = status.stage
 
     def _line(self, status: pb.Status) -> str | None:
@@ -96,10 +110,12 @@ class _Narrator:
                 return "Fetching the model from the hub"
             case Stage.VERIFYING:
                 return "Checking the weights that an engine still holds"
-            case Stage.LOADING:
-                return f"Loading {config.model} with the {config.engine} engine"
+            case Stage.CHECKING:
+                return "Comparing the files with the hub's checksums"
+            case Stage.RELEASED:
+                return "An engine has copied the weights and released them"
             case Stage.READY:
-                size = format_bytes(sum(shard.resident_bytes for shard in status.shards))
+                size = format_bytes(sum(shard.resident_bytes for shard in status.shards if not shard.retired))
                 took = sum(each.seconds for each in status.stage_times)
                 return f"Ready after {took:.1f} s: {size} shared by {config.transport} at {self._folder.path}"
             case Stage.DRAINING:

@@ -13,6 +13,7 @@ from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, format_bytes
 from weightcache_daemon.cli.arguments import add_socket_dir, seconds
+from weightcache_daemon.cli.commands import shard_name
 from weightcache_daemon.cli.progress import ProgressBar
 
 NAME = "status"
@@ -78,6 +79,11 @@ def _as_json(status: pb.Status) -> dict[str, Any]:
                 "component": shard.key.component,
                 "rank": shard.key.rank,
                 "generation": shard.key.generation,
+                "model": shard.model,
+                "digest": shard.digest,
+                "device": shard.device,
+                "leases": shard.leases,
+                "retired": shard.retired,
                 "resident_bytes": shard.resident_bytes,
                 "tensors": shard.tensors,
                 "segments": shard.segments,
@@ -91,6 +97,13 @@ def _as_json(status: pb.Status) -> dict[str, Any]:
     }
 
 
+def _shard_line(shard: pb.ShardStatus) -> str:
+    return (
+        f"{shard_name(shard.key)}: {format_bytes(shard.resident_bytes)} in {shard.tensors} tensors, "
+        f"digest {shard.digest[:12]}{', retired' if shard.retired else ''}"
+    )
+
+
 def _as_text(status: pb.Status) -> str:
     config, progress = status.config, status.progress
     filled = f" ({format_bytes(progress.done_bytes)} of {format_bytes(progress.total_bytes)})"
@@ -101,9 +114,7 @@ def _as_text(status: pb.Status) -> str:
         "Engine": config.engine,
         "Transport": config.transport,
         "GPUs": ", ".join(config.gpus),
-        "Weights": ", ".join(
-            f"{format_bytes(shard.resident_bytes)} in {shard.tensors} tensors" for shard in status.shards
-        ),
+        "Weights": f"\n{'':<11}".join(map(_shard_line, status.shards)),
         "Leases": str(status.leases),
         "Times": ", ".join(f"{each.stage} {each.seconds:.2f} s" for each in status.stage_times),
     }

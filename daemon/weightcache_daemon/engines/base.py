@@ -1,13 +1,23 @@
-"""What an engine hands to the builder: runs of bytes, and the tensors that view them."""
+"""What an engine is given, and what it hands back: runs of bytes, and the tensors that view them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from fnmatch import fnmatchcase
+
+from weightcache.checkpoints.checkpoint import Checkpoint
+from weightcache.digests import Span
+from weightcache.errors import SettingsError
+from weightcache.protocol.fingerprint import Traits
+from weightcache_daemon.settings import Config
 
 
-class Reader(Protocol):
-    def read_into(self, target: memoryview, offset: int) -> None:
-        """Fill `target` from `offset` on. Called from many threads at once."""
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    checkpoint: Checkpoint
+    rank: int
+    # A file through which the ranks find each other.
+    rendezvous: str
 
 
 @dataclass(frozen=True)
@@ -24,14 +34,25 @@ class View:
 class Extent:
     """Bytes that stay together. Tied tensors are several views of one extent."""
 
-    reader: Reader
-    offset: int
-    size: int
+    span: Span
     views: tuple[View, ...]
+    writable: bool = False
+    # How far past an aligned place it must start, for views of wider types to be aligned.
+    lead: int = 0
 
 
 @dataclass(frozen=True)
 class Weights:
     extents: tuple[Extent, ...]
-    dtype: str = ""
+    traits: Traits
     engine_data: Mapping[str, str] = field(default_factory=dict)
+
+
+def matching(patterns: Iterable[str], names: Collection[str]) -> set[str]:
+    """The tensors that are declared writable. A typo here would crash an engine later."""
+    found = set()
+    for pattern in patterns:
+        if not (matches := {name for name in names if name == pattern or fnmatchcase(name, pattern)}):
+            raise SettingsError(f"the writable pattern {pattern!r} matches no tensor, such as {min(names)}")
+        found |= matches
+    return found

@@ -1,80 +1,165 @@
-"""The tensors of a transformers model after loading: renamed, fused, cast and tied.
+"""The tensors of a transformers model after loading: renamed, fused, cast, tied and sharded.
 
 The model is loaded on the host, where most tensors stay mapped from their files, so the GPU only
-ever holds the one copy.
+ever holds the one copy. transformers sees only tensors and JSON that we have read, so it cannot
+pick a pickle, an adapter or another stray file.
 """
 
 import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
 import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.modeling_utils import get_state_dict_dtype
 
-from weightcache.adapters.slots import dtype_name, slots
+from weightcache.adapters.ranks import placed_on
+from weightcache.adapters.slots import dtype_name
 from weightcache.adapters.transformers import describe
-from weightcache_daemon.engines.base import Weights
+from weightcache.checkpoints.checkpoint import digest_of_files
+from weightcache.checkpoints.files import CONFIG_FILE, GENERATION_FILE, Files
+from weightcache.errors import InvalidModelError, WeightCacheError
+from weightcache.protocol.fingerprint import Traits
+from weightcache.publication import publish
+from weightcache_daemon.engines.base import Job, Weights
+from weightcache_daemon.engines.mapped import MappedCheckpoint
 from weightcache_daemon.engines.tensors import extents_of
-from weightcache_daemon.errors import InvalidModelError
-from weightcache_daemon.sources.checkpoint import CONFIG_FILE, Checkpoint, read_json
+from weightcache_daemon.errors import out_of_memory
 
-VERSION = transformers.__version__
 _AS_STORED = "or use the safetensors engine for the tensors as stored"
+_GUESSES = ("AutoModelForSeq2SeqLM", "AutoModelForCausalLM", "AutoModel")
 
 
-def load(checkpoint: Checkpoint) -> Weights:
-    model = _load_model(checkpoint)
-    tensors = {slot.name: slot.tensor for slot in slots(model) if not slot.tensor.is_meta}
-    return Weights(extents_of(tensors), dtype_name(model.config.dtype), describe(model))
+def load(job: Job) -> Weights:
+    files = job.checkpoint.files
+    settings = _settings(files, job.config.trust_remote_code)
+    code = digest_of_files(files.folder, files.code) if _runs_code(settings, job) else None
+    mapped = MappedCheckpoint(job.checkpoint)
+    transformers.logging.disable_progress_bar()
+    with _clean_copy(files, code) as folder, _as_rank(job) as options, _explained(files):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=bool(code))
+        own_dtype = config.dtype or get_state_dict_dtype(mapped.tensors)
+        options |= {"config": config, "dtype": job.config.dtype or own_dtype}
+        model = _load_model(_model_classes(config, folder if code else None), mapped, options, files)
+        if model.can_generate():
+            generation = files.json(GENERATION_FILE)
+            kind = type(model.generation_config)
+            model.generation_config = (
+                kind.from_dict(generation) if generation else kind.from_model_config(settings)
+            )
+    traits = Traits(
+        code_digest=code,
+        engine_version=transformers.__version__,
+        architecture=type(model).__name__,
+        dtype=dtype_name(model.config.dtype),
+    )
+    extents = mapped.from_files(extents_of(publish(model), job.config.writable))
+    return Weights(extents, traits, describe(model, dtype_name(own_dtype)))
 
 
-def _load_model(checkpoint: Checkpoint) -> Any:
-    folder = checkpoint.folder
-    if checkpoint.config is None:
+def _settings(files: Files, trust_remote_code: bool) -> dict[str, Any]:
+    settings = files.json(CONFIG_FILE)
+    if settings is None:
         raise InvalidModelError(
             f"the transformers engine needs a folder with a {CONFIG_FILE}; give one, {_AS_STORED}"
         )
-    settings = read_json(checkpoint.config)
     if settings.get("quantization_config"):
         raise InvalidModelError(
-            f"{folder} is quantized, which the transformers engine does not support; "
+            f"{files.folder} is quantized, which the transformers engine does not support; "
             f"give an unquantized model, {_AS_STORED}"
         )
-    transformers.logging.disable_progress_bar()
-    *guesses, last = _model_classes(settings)
-    for model_class in guesses:
-        with contextlib.suppress(InvalidModelError):
-            return _load_as(model_class, folder)
-    return _load_as(last, folder)
+    is_known = str(settings.get("model_type")) in transformers.CONFIG_MAPPING
+    if settings.get("auto_map") and not (is_known or trust_remote_code):
+        raise InvalidModelError(
+            f"{files.folder} needs its own code; read that and pass --trust-remote-code, {_AS_STORED}"
+        )
+    return settings
 
 
-def _load_as(model_class: Any, folder: Path) -> Any:
+def _runs_code(settings: dict[str, Any], job: Job) -> bool:
+    return job.config.trust_remote_code and bool(settings.get("auto_map"))
+
+
+@contextlib.contextmanager
+def _clean_copy(files: Files, code_digest: str | None) -> Iterator[Path]:
+    """A folder with the config as plain UTF-8, and the model's code if that may run."""
+    with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
+        folder = Path(scratch, f"model_{code_digest}")  # transformers keeps modules by this name
+        folder.mkdir()
+        (folder / CONFIG_FILE).write_text(json.dumps(files.json(CONFIG_FILE)))
+        for name in files.code if code_digest else ():
+            shutil.copyfile(files.folder / name, folder / name)
+        yield folder
+
+
+@contextlib.contextmanager
+def _as_rank(job: Job) -> Iterator[dict[str, Any]]:
+    """The options that make a load give this rank's shard."""
+    ranks = len(job.config.devices)
+    if ranks == 1:
+        yield {}
+        return
+    from transformers.distributed.configuration_utils import DistributedConfig
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{job.rendezvous}", rank=job.rank, world_size=ranks)
+    with placed_on(torch.device("cpu")):
+        yield {"distributed_config": DistributedConfig(tp_size=ranks, tp_plan="auto")}
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _explained(files: Files) -> Iterator[None]:
     try:
+        yield
+    except WeightCacheError:
+        raise
+    except Exception as error:  # transformers raises all kinds
+        cause = " ".join(str(error).split())[:300]
+        raise out_of_memory(error) or InvalidModelError(
+            f"transformers cannot load {files.folder} ({cause}); mend it, {_AS_STORED}"
+        ) from None
+
+
+def _model_classes(config: Any, code_folder: Path | None) -> list[Any]:
+    """The class that the config names, or else those to try in turn."""
+    named = config.architectures or []
+    if code_folder:
+        own = [path for auto, path in config.auto_map.items() if auto.startswith("AutoModel")]
+        if paths := [path for path in own if path.rpartition(".")[2] in named] or own:
+            return [get_class_from_dynamic_module(path, code_folder) for path in paths]
+    for found in (getattr(transformers, name, None) for name in named):
+        if isinstance(found, type) and getattr(found, "config_class", None) is type(config):
+            return [found]
+    mappings = [getattr(transformers, name)._model_mapping for name in _GUESSES]
+    guesses = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    return [each[0] if isinstance(each, tuple) else each for each in guesses]
+
+
+def _load_model(classes: list[Any], mapped: MappedCheckpoint, options: dict[str, Any], files: Files) -> Any:
+    unfilled = ["a known class"]
+    for model_class in classes:
         model, report = model_class.from_pretrained(
-            folder,
-            dtype="auto",
-            use_safetensors=True,
-            trust_remote_code=False,
+            None,
+            state_dict=dict(mapped.tensors),
+            use_kernels=False,  # those are code from the hub
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
+            **options,
         )
-    except Exception as error:  # transformers raises all kinds
-        cause = str(error).strip().partition("\n")[0]
-        raise InvalidModelError(
-            f"transformers cannot load {folder} ({cause}); mend it, {_AS_STORED}"
-        ) from None
-    # transformers fills these with random values and carries on.
-    if unfilled := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
-        raise InvalidModelError(
-            f"{folder} has no tensor of the right shape for {unfilled[0]} ({len(unfilled)} in all); "
-            f"check that {CONFIG_FILE} belongs to these weights, {_AS_STORED}"
-        )
-    return model
-
-
-def _model_classes(settings: dict[str, Any]) -> list[Any]:
-    """The class that the config names, or else those to try in turn."""
-    for name in settings.get("architectures") or ():
-        found = getattr(transformers, name, None)
-        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return [found]
-    return [transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForCausalLM, transformers.AutoModel]
+        # transformers fills these with random values and carries on.
+        unfilled = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+        if not unfilled:
+            return model
+    raise InvalidModelError(
+        f"{files.folder} has no tensor of the right shape for {unfilled[0]} ({len(unfilled)} in all); "
+        f"check that {CONFIG_FILE} belongs to these weights, {_AS_STORED}"
+    )

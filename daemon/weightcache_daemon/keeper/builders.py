@@ -1,4 +1,6 @@
-"""Starts a builder, follows its reports and reaps it."""
+"""One builder process: starts it, gives it orders and reaps it."""
+
+from __future__ import annotations
 
 import asyncio
 import contextlib
@@ -7,15 +9,14 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import Callable, Sequence
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.framing import FrameSocket, close_all
-from weightcache_daemon.builder.job import MAX_REPORT_BYTES, Job
+from weightcache.protocol.framing import FrameSocket
+from weightcache_daemon.builder.orders import MAX_FRAME_BYTES
 from weightcache_daemon.errors import BuilderError
-from weightcache_daemon.keeper.frames import receive
-from weightcache_daemon.keeper.state import Shard, State
+from weightcache_daemon.keeper.frames import receive, send
 
 # Like -m, but the working folder may be a download, so nothing is imported from it. -P needs Python 3.11.
 _LAUNCH = (
@@ -25,31 +26,46 @@ _LAUNCH = (
 
 
 class Builder:
-    def __init__(self, process: asyncio.subprocess.Process, reports: FrameSocket[pb.BuilderReport]) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, frames: FrameSocket[pb.BuilderReport]) -> None:
         self._process = process
-        self._reports = reports
+        self._frames = frames
+        self.dismissed = False
 
-    async def result(self, state: State) -> Shard:
-        """Return the shard once the builder has let go of all that it need not keep."""
-        while True:
-            try:
-                report, descriptors = await receive(self._reports)
-            except ConnectionError:
-                raise await self.death() from None
-            match report.WhichOneof("body"):
-                case "stage":
-                    state.enter(report.stage)
-                case "config":
-                    state.configure(report.config)
-                case "progress":
-                    state.advance(report.progress)
-                case "failure":
+    @classmethod
+    async def start(cls) -> Builder:
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                process = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-c", _LAUNCH, str(theirs.fileno())),
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=_environment(),
+                    start_new_session=True,  # Ctrl-C is for the keeper to act on
+                )
+        except OSError as error:
+            raise BuilderError(f"cannot start a builder: {error.strerror}; check the limits") from None
+        ours.setblocking(False)
+        return cls(process, FrameSocket(ours, pb.BuilderReport, MAX_FRAME_BYTES))
+
+    async def ask(
+        self,
+        order: pb.BuilderOrder,
+        descriptors: Sequence[int] = (),
+        on_news: Callable[[pb.BuilderReport], None] = lambda report: None,
+    ) -> tuple[pb.BuilderReport, tuple[int, ...]]:
+        """The report that ends the order. `on_news` gets the stages and the progress before it."""
+        try:
+            await send(self._frames, order, descriptors)
+            while True:
+                report, received = await receive(self._frames)
+                if report.HasField("failure"):
                     raise WeightCacheError(report.failure.message, reason=report.failure.reason)
-                case "published":
-                    shard = Shard(report.published, descriptors)
-                    if not shard.needs_exporter:
-                        await self._process.wait()
-                    return shard
+                if report.WhichOneof("body") not in ("stage", "done_bytes"):
+                    return report, received
+                on_news(report)
+        except ConnectionError:
+            raise await self.death() from None
 
     async def death(self) -> BuilderError:
         """Wait for the process to end, and describe that as a failure."""
@@ -59,30 +75,13 @@ class Builder:
         how = f"exited with status {code}" if code >= 0 else f"died of signal {-code}"
         return BuilderError(f"the builder {how}; see its output")
 
-
-@contextlib.asynccontextmanager
-async def start_builder(job: Job) -> AsyncIterator[Builder]:
-    """Takes over the job's offered descriptors."""
-    offered = job.offer.descriptors if job.offer else ()
-    ours, theirs = socket.socketpair()
-    with contextlib.closing(FrameSocket(ours, pb.BuilderReport, MAX_REPORT_BYTES)) as reports:
-        with theirs:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-c", _LAUNCH, str(theirs.fileno()), job.to_json()),
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), *offered],
-                env=_environment(),
-                start_new_session=True,  # Ctrl-C is for the keeper to act on
-            )
-        close_all(offered)
-        ours.setblocking(False)
-        try:
-            yield Builder(process, reports)
-        finally:
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
+    def dismiss(self) -> None:
+        """Kill it and its children: the kernel frees everything, sooner than torch's teardown would."""
+        if not self.dismissed:
+            self.dismissed = True
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._frames.close()
 
 
 def _environment() -> dict[str, str]:

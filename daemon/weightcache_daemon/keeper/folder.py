@@ -1,13 +1,20 @@
 """The keeper's hold on its socket folder."""
 
 import fcntl
+import logging
 import os
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+
+from google.protobuf.message import DecodeError
 
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
+from weightcache_daemon.keeper.shards import Key
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -21,7 +28,9 @@ def claim(folder: SocketDir) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(folder.lock.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock = os.open(folder.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             remove_sockets()
         except BlockingIOError:
             raise SettingsError(
@@ -36,9 +45,9 @@ def claim(folder: SocketDir) -> Iterator[None]:
 
 
 @contextmanager
-def creating_for(any_user: bool) -> Iterator[None]:
+def creating_sockets(private: bool) -> Iterator[None]:
     """Sockets bound inside get their permissions from the start, with no moment before a chmod."""
-    before = os.umask(0o111 if any_user else 0o177)
+    before = os.umask(0o177 if private else 0o111)
     try:
         yield
     finally:
@@ -47,10 +56,27 @@ def creating_for(any_user: bool) -> Iterator[None]:
 
 def save_manifest(folder: SocketDir, manifest: pb.Manifest) -> None:
     """Outlives this keeper, so that the next can check what engines hand back."""
-    path = folder.manifest(manifest.key)
-    partial = path.with_suffix(".partial")
+    path = folder.manifest(manifest.key.component, manifest.key.rank)
     try:
-        partial.write_bytes(manifest.SerializeToString())
-        partial.replace(path)
+        descriptor, partial = tempfile.mkstemp(dir=folder.path, suffix=".partial")
+        with open(descriptor, "wb") as file:
+            file.write(manifest.SerializeToString())
+        os.replace(partial, path)
     except OSError as error:
-        raise SettingsError(f"cannot write {path}: {error.strerror}; check the socket folder") from None
+        log.warning("Cannot write %s (%s), so a restart will load from disk", path, error.strerror)
+
+
+def saved_manifest(folder: SocketDir, component: str, rank: int) -> pb.Manifest | None:
+    """Only one that this user wrote: its digests are all that vouches for an engine's memory."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with suppress(OSError, DecodeError), open(os.open(folder.manifest(component, rank), flags), "rb") as file:
+        if os.fstat(file.fileno()).st_uid == os.geteuid():
+            manifest = pb.Manifest.FromString(file.read())
+            if (manifest.key.component, manifest.key.rank) == (component, rank):
+                return manifest
+    return None
+
+
+def forget_manifest(folder: SocketDir, key: Key) -> None:
+    with suppress(OSError):
+        folder.manifest(key.component, key.rank).unlink()

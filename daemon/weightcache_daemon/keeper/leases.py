@@ -5,21 +5,24 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from pathlib import Path
+from typing import Any
 
-from weightcache.errors import CacheMissError, ProtocolError, UnavailableError, WeightCacheError
+from weightcache.errors import ProtocolError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
-from weightcache.protocol.status import Stage
-from weightcache_daemon.keeper.frames import receive
-from weightcache_daemon.keeper.recall import Recall
-from weightcache_daemon.keeper.state import Key, State, key_of
+from weightcache.protocol.status import Stage, as_failure
+from weightcache_daemon.keeper.cache import Cache, Tell
+from weightcache_daemon.keeper.frames import receive, send
+from weightcache_daemon.keeper.peers import Access, Peer
+from weightcache_daemon.keeper.shards import Shard, key_of
 from weightcache_daemon.keeper.tasks import cancel, first_of
 
 log = logging.getLogger(__name__)
 
 _GREETING_SECONDS = 10.0
+_MAX_COPIES = 64  # stamps remembered for one shard
 
 
 def listen(path: Path) -> socket.socket:
@@ -30,7 +33,7 @@ def listen(path: Path) -> socket.socket:
     return listener
 
 
-async def serve_leases(listener: socket.socket, state: State, recall: Recall) -> None:
+async def serve_leases(listener: socket.socket, cache: Cache, access: Access) -> None:
     """Runs until it is cancelled, which closes every lease."""
     sessions: set[asyncio.Task[None]] = set()
     try:
@@ -41,7 +44,7 @@ async def serve_leases(listener: socket.socket, state: State, recall: Recall) ->
                 log.warning("cannot accept a lease: %s", error.strerror)
                 await asyncio.sleep(1)
                 continue
-            session = asyncio.create_task(_Session(connection, state, recall).run())
+            session = asyncio.create_task(_Session(connection, cache, access).run())
             sessions.add(session)
             session.add_done_callback(sessions.discard)
     finally:
@@ -49,72 +52,86 @@ async def serve_leases(listener: socket.socket, state: State, recall: Recall) ->
 
 
 class _Session:
-    def __init__(self, connection: socket.socket, state: State, recall: Recall) -> None:
+    def __init__(self, connection: socket.socket, cache: Cache, access: Access) -> None:
         self._frames = FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
-        self._state = state
-        self._recall = recall
+        self._cache = cache
+        self._state = cache.state
+        self._access = access
+        self._told = ""
+        self._shard: Shard | None = None
+        self._hand_off: asyncio.Future[pb.HandOff] = asyncio.Future()
 
     async def run(self) -> None:
         # A peer that is silent, gone or too slow to take a frame loses its connection, and no more.
         with contextlib.closing(self._frames), contextlib.suppress(OSError, asyncio.TimeoutError):
-            greeting = await asyncio.wait_for(self._next_frame(), _GREETING_SECONDS)
+            greeting = await asyncio.wait_for(self._greeting(), _GREETING_SECONDS)
             try:
-                await first_of(self._answer(greeting), self._until_closed())
+                await first_of(self._admit(greeting), self._until_closed())
             except WeightCacheError as error:
-                self._send(pb.LeaseFrame(refusal=pb.Failure(reason=error.reason, message=str(error))))
+                self._send(pb.LeaseFrame(refusal=as_failure(error)))
 
-    async def _answer(self, greeting: pb.LeaseFrame) -> None:
-        if greeting.version != LEASE_VERSION or greeting.WhichOneof("body") not in ("acquire", "resume"):
+    def _admit(self, greeting: pb.LeaseFrame) -> Coroutine[Any, Any, None]:
+        """Checks the peer before anything more is read from it, and returns the answer to its greeting."""
+        peer, asks = Peer.of(self._frames.socket), greeting.WhichOneof("body")
+        if greeting.version != LEASE_VERSION or asks not in ("acquire", "resume", "reload", "verify"):
             raise ProtocolError(
                 f"the loader speaks lease version {greeting.version} and the keeper {LEASE_VERSION}; "
                 "use one release of weightcache for both"
             )
-        if greeting.HasField("acquire"):
-            key = await self._grant(greeting.acquire)
-        else:
-            # This may be an earlier keeper's memory. That still occupies the GPU, so it counts.
-            key = key_of(greeting.resume)
-            if self._recall.wants(greeting.resume):
+        if asks in ("reload", "verify"):
+            peer.check_is_owner()
+            return self._command(self._cache.reload if asks == "reload" else self._cache.verify)
+        self._access.check(peer)
+        return self._grant(greeting.acquire) if asks == "acquire" else self._resume(greeting.resume)
+
+    async def _grant(self, wanted: pb.Acquire) -> None:
+        shard = self._shard = await self._cache.shard_for(wanted, self._tell)
+        with self._state.lease(shard.key) as ticket:
+            self._send(
+                pb.LeaseFrame(grant=pb.Grant(key=shard.manifest.key, ticket=ticket)), shard.descriptors
+            )
+            await first_of(self._warn_of_drain(), asyncio.wait([self._hand_off]))
+        self._send(pb.LeaseFrame(released=self._hand_off.result().release and self._cache.release(shard.key)))
+
+    async def _resume(self, key: pb.ShardKey) -> None:
+        # This may be an earlier keeper's memory. That still occupies the GPU, so it counts.
+        with self._state.lease(key_of(key)):
+            if self._cache.recall.wants(key):
                 self._send(pb.LeaseFrame(recall=True))
-        with self._state.lease(key):
-            async for _ in self._state.changes():
-                if self._state.stage == Stage.DRAINING:
-                    break
-            self._send(pb.LeaseFrame(draining=True))
-            await asyncio.Future()
+            await self._warn_of_drain()
 
-    async def _grant(self, wanted: pb.ShardKey) -> Key:
-        await self._until_ready()
-        key = Key(self._state.generation, wanted.component, wanted.rank)
-        if key not in self._state.shards:
-            held = ", ".join(f"{each.component!r} rank {each.rank}" for each in self._state.shards)
-            raise CacheMissError(f"it has no component {key.component!r} rank {key.rank}, only {held}")
-        shard = self._state.shards[key]
-        self._send(pb.LeaseFrame(grant=shard.published.manifest.key), shard.descriptors)
-        return key
+    async def _command(self, command: Callable[[Tell], Awaitable[list[pb.Outcome]]]) -> None:
+        for outcome in await command(self._tell):
+            await send(self._frames, pb.LeaseFrame(version=LEASE_VERSION, outcome=outcome), ())
+        self._send(pb.LeaseFrame(done=True))
 
-    async def _until_ready(self) -> None:
-        state, told = self._state, None
-        async for _ in state.changes():
-            if state.ready:
-                return
-            if state.failure:
-                raise UnavailableError(state.failure.message, reason=state.failure.reason)
-            if state.stage == Stage.DRAINING:
-                raise UnavailableError("it is shutting down; attach to its successor", reason=Stage.DRAINING)
-            if state.stage != told:
-                told = state.stage
-                self._send(pb.LeaseFrame(waiting=told))
+    async def _warn_of_drain(self) -> None:
+        async for _ in self._state.changes():
+            if self._state.stage == Stage.DRAINING:
+                break
+        self._send(pb.LeaseFrame(draining=True))
+        await asyncio.Future()
+
+    async def _greeting(self) -> pb.LeaseFrame:
+        frame, descriptors = await receive(self._frames)
+        close_all(descriptors)
+        return frame
 
     async def _until_closed(self) -> None:
         while True:
-            await self._next_frame()
+            frame, descriptors = await receive(self._frames)
+            if not (frame.HasField("offer") and self._cache.recall.take(frame.offer, descriptors)):
+                close_all(descriptors)
+            if frame.HasField("hand_off") and not self._hand_off.done():
+                self._hand_off.set_result(frame.hand_off)
+            elif frame.copy_found and self._shard:
+                copies = self._shard.published.copies
+                copies[:] = [*copies, frame.copy_found][-_MAX_COPIES:]
 
-    async def _next_frame(self) -> pb.LeaseFrame:
-        frame, descriptors = await receive(self._frames)
-        if not (frame.HasField("offer") and self._recall.take(frame.offer, descriptors)):
-            close_all(descriptors)
-        return frame
+    def _tell(self, stage: str) -> None:
+        if stage != self._told:
+            self._told = stage
+            self._send(pb.LeaseFrame(waiting=stage))
 
     def _send(self, frame: pb.LeaseFrame, descriptors: Sequence[int] = ()) -> None:
         frame.version = LEASE_VERSION

@@ -1,36 +1,44 @@
-"""Gets a shard's descriptors back from an engine that outlived the last keeper."""
+"""Gets shards' descriptors back from engines that outlived the last keeper."""
 
 import asyncio
-from pathlib import Path
-
-from google.protobuf.message import DecodeError
+from collections.abc import Iterable
 
 from weightcache.protocol import messages as pb
-from weightcache_daemon.builder.job import Offer
+from weightcache.protocol.sockets import SocketDir
+from weightcache_daemon.keeper.folder import saved_manifest
+from weightcache_daemon.keeper.shards import Key, Shard, key_of
+from weightcache_daemon.settings import Settings
 
 _WINDOW_SECONDS = 2.0  # loaders reconnect ten times a second
 
 
 class Recall:
-    def __init__(self, manifest_path: Path) -> None:
-        self._path = manifest_path
-        self._offer: asyncio.Future[Offer] = asyncio.Future()
-        try:
-            self._key = pb.Manifest.FromString(manifest_path.read_bytes()).key
-        except (OSError, DecodeError):
-            self._offer.cancel()
+    def __init__(self, folder: SocketDir, components: Iterable[Settings]) -> None:
+        saved = (
+            saved_manifest(folder, each.component, rank) for each in components for rank in range(each.ranks)
+        )
+        self._wanted: dict[Key, pb.Manifest] = {key_of(each.key): each for each in saved if each}
+        self._offered: list[Shard] = []
+        self._complete = asyncio.Event()
 
     def wants(self, key: pb.ShardKey) -> bool:
-        return not self._offer.done() and key == self._key
+        return key_of(key) in self._wanted
 
     def take(self, key: pb.ShardKey, descriptors: tuple[int, ...]) -> bool:
         """Whether it keeps the descriptors."""
-        if taken := self.wants(key):
-            self._offer.set_result(Offer(str(self._path), descriptors))
-        return taken
+        if not (descriptors and self.wants(key)):
+            return False
+        self._offered.append(Shard(pb.ManifestReply(manifest=self._wanted.pop(key_of(key))), descriptors))
+        if not self._wanted:
+            self._complete.set()
+        return True
 
-    async def offer(self) -> Offer | None:
-        """The first one that comes in time."""
-        await asyncio.wait([self._offer], timeout=_WINDOW_SECONDS)
-        self._offer.cancel()
-        return None if self._offer.cancelled() else self._offer.result()
+    async def offers(self) -> list[Shard]:
+        """Those that come in time, unchecked."""
+        try:
+            if self._wanted:
+                await asyncio.wait_for(self._complete.wait(), _WINDOW_SECONDS)
+        except asyncio.TimeoutError:
+            self._wanted.clear()
+        offered, self._offered = self._offered, []
+        return sorted(offered, key=lambda shard: shard.key.rank)

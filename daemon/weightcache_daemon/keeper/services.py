@@ -8,7 +8,8 @@ import grpc
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol import services
-from weightcache_daemon.keeper.state import State, key_of
+from weightcache_daemon.keeper.report import status_of
+from weightcache_daemon.keeper.state import State
 
 _Health = pb.HealthCheckResponse
 
@@ -18,19 +19,17 @@ class _Service:
         self._state = state
 
     async def get_manifest(self, request: pb.ManifestRequest, context: Any) -> pb.ManifestReply:
-        key = key_of(request.key)
-        if key not in self._state.shards:
-            await context.abort(
-                grpc.StatusCode.NOT_FOUND, "the keeper that granted the lease has been replaced"
-            )
-        return self._state.shards[key].published
+        state = self._state
+        if request.ticket not in state.tickets or state.tickets[request.ticket] not in state.shards:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "this keeper has no such lease open")
+        return state.shards[state.tickets[request.ticket]].published
 
     async def get_status(self, request: pb.StatusRequest, context: Any) -> pb.Status:
-        return self._state.status()
+        return status_of(self._state)
 
     async def watch_status(self, request: pb.StatusRequest, context: Any) -> AsyncIterator[pb.Status]:
         async for _ in self._state.changes():
-            yield self._state.status()
+            yield status_of(self._state)
 
     async def check_health(self, request: pb.HealthCheckRequest, context: Any) -> pb.HealthCheckResponse:
         health = self._health(request.service)

@@ -1,51 +1,40 @@
-"""Everything that a keeper knows, and the status that follows from it."""
+"""Everything that a keeper knows."""
 
 import asyncio
+import secrets
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from weightcache.protocol import messages as pb
-from weightcache.protocol.manifest import resident_bytes
-from weightcache.protocol.status import ConditionType, Stage
+from weightcache.protocol.status import Stage
+from weightcache_daemon.keeper.shards import Key, Shard
 
-
-class Key(NamedTuple):
-    generation: str
-    component: str
-    rank: int
-
-
-def key_of(key: pb.ShardKey) -> Key:
-    return Key(key.generation, key.component, key.rank)
-
-
-@dataclass(frozen=True)
-class Shard:
-    published: pb.ManifestReply
-    descriptors: tuple[int, ...]
-
-    @property
-    def needs_exporter(self) -> bool:
-        return not self.descriptors
+_IDLE = (Stage.READY, Stage.STALE, Stage.RELEASED)
+_FINAL = (Stage.DRAINING, Stage.FAILED)
 
 
 class State:
     """Belongs to the event loop's thread."""
 
-    def __init__(self) -> None:
-        # The one that new leases get.
-        self.generation = ""
+    def __init__(self, components: Iterable[str]) -> None:
         self.stage: str = Stage.STARTING
+        self.stage_times: list[pb.StageTime] = []
+        self.progress: pb.Progress | None = None
+        # What has ended this keeper.
         self.failure: pb.Failure | None = None
+        self.configs = {component: pb.RunningConfig() for component in components}
+        # Components that are being loaded, or wait to be.
+        self.loading = set(self.configs)
+        # Why a component's last load failed.
+        self.problems: dict[str, pb.Failure] = {}
+        # Components of which an engine has taken a shard for itself.
+        self.released: set[str] = set()
         self.shards: dict[Key, Shard] = {}
-        self._leases: Counter[Key] = Counter()
-        self._config: pb.RunningConfig | None = None
-        self._progress: pb.Progress | None = None
-        self._stage_times: list[pb.StageTime] = []
+        # New leases do not get these, and each is freed with its last lease.
+        self.retired: set[Key] = set()
+        # Each open lease's shard, by its ticket.
+        self.tickets: dict[str, Key] = {}
         self._stage_start = time.monotonic()
         self._changed = asyncio.Event()
 
@@ -53,13 +42,20 @@ class State:
     def ready(self) -> bool:
         return self.stage == Stage.READY
 
-    @property
-    def leases(self) -> int:
-        return self._leases.total()
+    def current(self, component: str) -> list[Shard]:
+        """By rank."""
+        keys = sorted(key for key in self.shards.keys() - self.retired if key.component == component)
+        return [self.shards[key] for key in keys]
+
+    def leases_on(self, key: Key) -> int:
+        return sum(leased == key for leased in self.tickets.values())
 
     def enter(self, stage: str) -> None:
+        if stage == self.stage or (self.stage in _FINAL and stage != Stage.FAILED):
+            return
         now = time.monotonic()
-        self._stage_times.append(pb.StageTime(stage=self.stage, seconds=now - self._stage_start))
+        if self.stage not in _IDLE:
+            self.stage_times.append(pb.StageTime(stage=self.stage, seconds=now - self._stage_start))
         self.stage, self._stage_start = stage, now
         self._notify()
 
@@ -67,28 +63,53 @@ class State:
         self.failure = failure
         self.enter(Stage.FAILED)
 
-    def configure(self, config: pb.RunningConfig) -> None:
-        self._config = config
+    def configure(self, component: str, config: pb.RunningConfig) -> None:
+        self.configs[component] = config
         self._notify()
 
     def advance(self, progress: pb.Progress) -> None:
-        self._progress = progress
+        self.progress = progress
         self._notify()
+
+    def begin_load(self, component: str) -> None:
+        self.loading.add(component)
+        if self.stage in _IDLE:
+            self.stage_times = []
+            self.enter(Stage.RELOADING)
+
+    def end_load(self, components: Iterable[str], problem: pb.Failure | None = None) -> None:
+        for component in components:
+            self.loading.discard(component)
+            if problem:
+                self.problems[component] = problem
+            else:
+                self.problems.pop(component, None)
+                self.released.discard(component)
+        self._settle()
 
     def add(self, shard: Shard) -> None:
-        key = key_of(shard.published.manifest.key)
-        self.shards[key], self.generation = shard, key.generation
+        self.shards[shard.key] = shard
         self._notify()
 
+    def retire(self, key: Key) -> None:
+        self.retired.add(key)
+        self._free_unleased()
+
+    def release(self, key: Key) -> None:
+        self.retire(key)
+        self.released.add(key.component)
+        self._settle()
+
     @contextmanager
-    def lease(self, key: Key) -> Iterator[None]:
-        self._leases[key] += 1
+    def lease(self, key: Key) -> Iterator[str]:
+        ticket = secrets.token_hex(16)
+        self.tickets[ticket] = key
         self._notify()
         try:
-            yield
+            yield ticket
         finally:
-            self._leases -= Counter([key])
-            self._notify()
+            del self.tickets[ticket]
+            self._free_unleased()
 
     async def changes(self) -> AsyncIterator[None]:
         """Yields at once and after each change. A slow reader skips to the latest."""
@@ -97,51 +118,17 @@ class State:
             yield
             await changed.wait()
 
-    def status(self) -> pb.Status:
-        manifests = [shard.published.manifest for shard in self.shards.values()]
-        return pb.Status(
-            ready=self.ready,
-            stage=self.stage,
-            config=self._config,
-            conditions=self._conditions(),
-            stage_times=self._stage_times,
-            progress=self._progress,
-            shards=[
-                pb.ShardStatus(
-                    key=each.key,
-                    resident_bytes=resident_bytes(each),
-                    tensors=len(each.tensors),
-                    segments=len(each.segments),
-                )
-                for each in manifests
-            ],
-            leases=self.leases,
-        )
+    def _settle(self) -> None:
+        if not self.loading:
+            self.enter(Stage.STALE if self.problems else Stage.RELEASED if self.released else Stage.READY)
+        self._notify()
+
+    def _free_unleased(self) -> None:
+        for key in self.retired.difference(self.tickets.values()):
+            self.retired.remove(key)
+            self.shards.pop(key).free()
+        self._notify()
 
     def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
-
-    def _conditions(self) -> list[pb.Condition]:
-        pending = False, self.stage, f"the keeper is in stage {self.stage}"
-        loaded = released = ready = pending
-        if self.failure:
-            loaded = released = ready = False, self.failure.reason, self.failure.message
-        elif self.shards:
-            loaded = True, "Loaded", "the weights are resident"
-            if any(shard.needs_exporter for shard in self.shards.values()):
-                released = True, "ExporterIdle", "the builder ran no kernel, and stays with its CUDA context"
-            else:
-                released = True, "BuilderExited", "the builder has exited, which freed all but the weights"
-            if self.ready:
-                ready = True, "Ready", "engines can attach"
-        states = {
-            ConditionType.WEIGHTS_LOADED: loaded,
-            ConditionType.AUTOTUNED: (False, "NotSupported", "this version does not tune kernels"),
-            ConditionType.WORKSPACE_RELEASED: released,
-            ConditionType.READY: ready,
-        }
-        return [
-            pb.Condition(type=kind, status=status, reason=reason, message=message)
-            for kind, (status, reason, message) in states.items()
-        ]

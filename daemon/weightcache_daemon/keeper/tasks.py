@@ -1,8 +1,10 @@
 """Tasks that never outlive their caller. Python 3.10 has no TaskGroup."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 async def cancel(*tasks: asyncio.Task[Any]) -> None:
@@ -17,5 +19,14 @@ async def first_of(*coroutines: Coroutine[Any, Any, object]) -> None:
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         next(task for task in tasks if task in done).result()
+    finally:
+        await cancel(*tasks)
+
+
+async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run until all have returned or one raises, which cancels the rest."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        return await asyncio.gather(*tasks)
     finally:
         await cancel(*tasks)

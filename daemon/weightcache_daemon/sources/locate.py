@@ -1,40 +1,42 @@
 """Turns a model's name into a path on this machine."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightcache.errors import SettingsError, WeightCacheError
+from weightcache import hub
+from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError
 from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
-from weightcache_daemon.errors import ModelNotFoundError
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 # The usual names come first, since some repositories hold the same weights twice.
 _WEIGHT_PATTERNS = (["model.safetensors", "model-*.safetensors"], ["*.safetensors"])
 _HUB_REFUSALS = (401, 403, 404)
 
 
 @dataclass(frozen=True)
-class Source:
+class Place:
     path: Path
     names: tuple[str, ...]
     revisions: tuple[str, ...] = ()
 
 
-def locate(model: str, on_download: Callable[[], None]) -> Source:
+def local_path(model: str) -> Path:
     # Not resolved: a file in a hub cache is a link to a blob that has no useful name or neighbours.
-    path = Path(os.path.abspath(os.path.expanduser(model)))
+    return Path(os.path.abspath(os.path.expanduser(model)))
+
+
+def locate(model: str, with_code: bool, on_download: Callable[[], None]) -> Place:
+    path = local_path(model)
     if model and os.path.exists(path):
-        return Source(path, (str(path),))
-    if model.startswith(HUB_SCHEME) or (_HUB_NAME.fullmatch(model) and not model.endswith(".safetensors")):
+        return Place(hub.snapshot_in(path), (str(path),))
+    if model.startswith(HUB_SCHEME) or (hub.NAME.fullmatch(model) and not model.endswith(".safetensors")):
         on_download()
-        return _download(model)
+        return _download(model, with_code)
     raise ModelNotFoundError(f"{model!r} is no folder or file that this user can see; check the path")
 
 
-def _download(model: str) -> Source:
+def _download(model: str, with_code: bool) -> Place:
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
@@ -44,7 +46,7 @@ def _download(model: str) -> Source:
     name, revision = split_hub_name(model)
     try:
         for weights in _WEIGHT_PATTERNS:
-            wanted = [*weights, "*config.json", "*.safetensors.index.json"]
+            wanted = [*weights, "*config.json", "*.safetensors.index.json", *(["*.py"] if with_code else [])]
             path = Path(
                 snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
             )
@@ -52,7 +54,7 @@ def _download(model: str) -> Source:
                 break
     except Exception as error:  # the client's errors share no base across its versions
         raise _explain(model, error) from None
-    return Source(path, (name,), tuple(dict.fromkeys([revision or "main", path.name])))
+    return Place(path, (name,), tuple(dict.fromkeys([revision or "main", path.name])))
 
 
 def _explain(model: str, error: Exception) -> WeightCacheError:

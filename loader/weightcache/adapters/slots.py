@@ -1,9 +1,12 @@
-"""Every place where a torch module keeps a tensor. `state_dict()` misses some."""
+"""Reads and fills every place where a torch module keeps a tensor. `state_dict()` misses some."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+
+from weightcache.errors import CacheMissError
 
 
 @dataclass(frozen=True)
@@ -12,18 +15,73 @@ class Slot:
     module: torch.nn.Module
     attribute: str
     tensor: torch.Tensor
-    # Parameters and persistent buffers. The rest is working state, which a module may write to.
-    is_weight: bool
+
+    @property
+    def is_attribute(self) -> bool:
+        return self.attribute in vars(self.module)
+
+    @property
+    def is_weight(self) -> bool:
+        """Parameters and persistent buffers. The rest is working state, which a module may write to."""
+        return not self.is_attribute and self.attribute not in self.module._non_persistent_buffers_set
 
 
 def slots(model: torch.nn.Module) -> Iterator[Slot]:
     for prefix, module in model.named_modules(remove_duplicate=False):
         for attribute, tensor in {**module._parameters, **module._buffers, **vars(module)}.items():
             if isinstance(tensor, torch.Tensor):
-                is_weight = (
-                    attribute not in vars(module) and attribute not in module._non_persistent_buffers_set
-                )
-                yield Slot(f"{prefix}.{attribute}".lstrip("."), module, attribute, tensor, is_weight)
+                yield Slot(f"{prefix}.{attribute}".lstrip("."), module, attribute, tensor)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's share of a DTensor. Any other tensor is whole."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def assign(
+    model: torch.nn.Module, tensors: Mapping[str, torch.Tensor], *, trainable: bool, prefix: str = ""
+) -> None:
+    """Replace each of the model's tensors, or none. A name may be cached under `prefix`."""
+    parameters: dict[tuple[Any, ...], torch.Tensor] = {}
+    chosen = []
+    for slot in slots(model):
+        tensor = tensors.get(slot.name, tensors.get(f"{prefix}.{slot.name}"))
+        if tensor is None and slot.is_attribute:
+            continue  # a plain attribute that a load from disk leaves unset too
+        shape = local_part(slot.tensor).shape
+        if tensor is None or (slot.is_weight and tensor.shape != shape):
+            raise CacheMissError(
+                f"{type(model).__name__} needs {slot.name} of shape {list(shape)}, and the cache has "
+                f"{'none' if tensor is None else list(tensor.shape)}"
+            )
+        tie = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        tensor = _sharded_like(slot.tensor, tensor)
+        if isinstance(slot.tensor, torch.nn.Parameter):
+            learns = trainable and slot.tensor.requires_grad and tensor.is_floating_point()
+            tensor = parameters.setdefault(tie, torch.nn.Parameter(tensor, requires_grad=learns))
+        chosen.append((slot, tensor))
+    for slot, tensor in chosen:
+        setattr(slot.module, slot.attribute, tensor)
+
+
+def add_missing(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Set the attributes and buffers that only a load creates."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, tensor in tensors.items():
+        path, _, attribute = name.rpartition(".")
+        if path in modules and getattr(modules[path], attribute, None) is None:
+            is_parameter = attribute in modules[path]._parameters
+            setattr(modules[path], attribute, torch.nn.Parameter(tensor, False) if is_parameter else tensor)
+
+
+def _sharded_like(blank: Any, local: torch.Tensor) -> torch.Tensor:
+    if not hasattr(blank, "to_local"):
+        return local
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        local, blank.device_mesh, blank.placements, run_check=False, shape=blank.shape, stride=blank.stride()
+    )
 
 
 def dtype_name(dtype: torch.dtype | str) -> str:

@@ -8,61 +8,25 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from weightcache.adapters.slots import dtype_name, slots
+from weightcache.adapters import ranks
+from weightcache.adapters.request import CONFIG_OPTIONS, FETCH_OPTIONS, KERNEL_OPTIONS, Request
+from weightcache.adapters.slots import assign
 from weightcache.attachment import Attachment
+from weightcache.checkpoints.files import GENERATION_FILE, read_json
 from weightcache.errors import CacheMissError
-from weightcache.protocol.fingerprint import HUB_SCHEME, Wanted, split_hub_name
-
-ENGINE = "transformers"
-
-# Options that say how to fetch files, of which there are none to fetch.
-_FETCH_OPTIONS = frozenset(
-    {"cache_dir", "local_files_only", "low_cpu_mem_usage", "proxies", "token", "trust_remote_code"}
-    | {"use_safetensors", "weights_only"}
-)
-# Options that change how the model runs, and none of its tensors.
-_KERNEL_OPTIONS = frozenset({"attn_implementation", "experts_implementation"})
-_CONFIG_OPTIONS = frozenset({"output_attentions", "output_hidden_states", "return_dict", "use_cache"})
-_UNSET = {"force_download": False, "ignore_mismatched_sizes": False, "subfolder": ""}
-_CHECKED_OPTIONS = frozenset({"device_map", "dtype", "revision", "torch_dtype"})
+from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
 
 
-@dataclass(frozen=True)
-class Request:
-    wanted: Wanted
-    options: Mapping[str, Any]
-
-    @classmethod
-    def parse(cls, model: str | None, options: Mapping[str, Any]) -> Request:
-        given = {name: value for name, value in options.items() if value not in (None, _UNSET.get(name))}
-        if others := given.keys() - _FETCH_OPTIONS - _KERNEL_OPTIONS - _CONFIG_OPTIONS - _CHECKED_OPTIONS:
-            raise CacheMissError(
-                f"the cached weights were loaded without {', '.join(sorted(others))}, which may change "
-                "them; drop that, or pass fallback=True"
-            )
-        dtype = given.get("dtype", given.get("torch_dtype", "auto"))
-        wanted = Wanted(
-            engine=ENGINE,
-            engine_version=transformers.__version__,
-            model=model,
-            revision=given.get("revision"),
-            dtype=None if dtype == "auto" else dtype_name(getattr(torch, str(dtype), dtype)),
-        )
-        return cls(wanted, given)
-
-    def pick(self, names: frozenset[str]) -> dict[str, Any]:
-        return {name: value for name, value in self.options.items() if name in names}
-
-
-def describe(model: transformers.PreTrainedModel) -> dict[str, str]:
+def describe(model: transformers.PreTrainedModel, own_dtype: str) -> dict[str, str]:
     """The manifest's engine data: all that `build` needs beside the tensors."""
-    data = {"class": type(model).__name__, "config": json.dumps(model.config.to_dict())}
+    config = {key: value for key, value in model.config.to_dict().items() if key != "distributed_config"}
+    data = {"class": type(model).__name__, "config": json.dumps(config), "own_dtype": own_dtype}
     if model.can_generate():
         data["generation_config"] = json.dumps(model.generation_config.to_dict())
     return data
@@ -70,18 +34,15 @@ def describe(model: transformers.PreTrainedModel) -> dict[str, str]:
 
 def build(model_class: Any, request: Request, attachment: Attachment) -> Any:
     _check_device(request.options.get("device_map"), attachment.device)
-    manifest = attachment.manifest
-    settings = json.loads(manifest.engine_data["config"])
-    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-    config.update(request.pick(_CONFIG_OPTIONS))
-    config.name_or_path = request.wanted.model or manifest.fingerprint.names[0]
-    with torch.device("meta"):
-        model = _constructor(model_class, config)(
-            config, dtype=getattr(torch, manifest.fingerprint.dtype), **request.pick(_KERNEL_OPTIONS)
-        )
-    _assign(model, attachment)
-    if model.can_generate() and "generation_config" in manifest.engine_data:
-        generation = json.loads(manifest.engine_data["generation_config"])
+    model = _blank_model(model_class, request, attachment)
+    if request.parallel:
+        model = ranks.distribute(model, request.parallel, attachment.device)
+    try:
+        # A base model, such as AutoModel's, is found under a prefix in a model with a head.
+        assign(model, attachment.tensors, trainable=not attachment.segments, prefix=model.base_model_prefix)
+    except CacheMissError as error:
+        raise CacheMissError(f"{error}; use the cached {attachment.manifest.engine_data['class']}") from None
+    if model.can_generate() and (generation := _generation_config(request, attachment)) is not None:
         model.generation_config = model.generation_config.from_dict(generation)
     return model.eval()
 
@@ -93,36 +54,51 @@ def load_from_disk(model_class: Any, model: str, options: Mapping[str, Any]) -> 
     return model_class.from_pretrained(model, **options)
 
 
-def _constructor(model_class: Any, config: transformers.PreTrainedConfig) -> Any:
-    if type(config) in getattr(model_class, "_model_mapping", ()):  # an Auto class
-        return model_class.from_config
-    if isinstance(config, getattr(model_class, "config_class", None) or ()):
-        return model_class._from_config
-    raise CacheMissError(f"{model_class.__name__} cannot hold a {config.model_type} model; use another class")
+def _blank_model(model_class: Any, request: Request, attachment: Attachment) -> Any:
+    manifest, traits = attachment.manifest, attachment.traits
+    source, settings = manifest.fingerprint.source, json.loads(manifest.engine_data["config"])
+    name = request.wanted.model or source.names[0]
+    options = {"dtype": getattr(torch, str(traits.dtype)), **request.pick(KERNEL_OPTIONS)}
+    is_auto = hasattr(model_class, "_model_mapping")
+    config_class = getattr(model_class, "config_class", None)
+    if traits.code_digest and is_auto:
+        name = split_hub_name(name)[0] if name.startswith(HUB_SCHEME) else name
+        code = _code_options(request, source.revisions[:])
+        config_class = type(transformers.AutoConfig.from_pretrained(name, **code))
+        options |= {"trust_remote_code": True, "code_revision": code["revision"]}
+    elif is_auto:
+        config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
+        config_class = config_class if config_class in model_class._model_mapping else None
+        options["trust_remote_code"] = False
+    if config_class is None or config_class.model_type != settings["model_type"]:
+        raise CacheMissError(
+            f"{model_class.__name__} cannot hold a {settings['model_type']} model; use another class"
+        )
+    config = config_class.from_dict(settings)
+    config.update(request.pick(CONFIG_OPTIONS))
+    config.name_or_path = name
+    with torch.device("meta"):
+        return (model_class.from_config if is_auto else model_class._from_config)(config, **options)
+
+
+def _code_options(request: Request, revisions: list[str]) -> dict[str, Any]:
+    """The keeper sends no code. It comes from the engine's own copy of the model, or the cached commit."""
+    if not (request.options.get("trust_remote_code") and request.wanted.model):
+        raise CacheMissError("the cached model has code of its own; name it, and pass trust_remote_code=True")
+    revision = revisions[-1] if revisions else None
+    return {"trust_remote_code": True, "revision": revision, **request.pick(FETCH_OPTIONS)}
+
+
+def _generation_config(request: Request, attachment: Attachment) -> Any:
+    """It shapes no tensor, so a copy of the model may have its own."""
+    if given := request.options.get("generation_config"):
+        return given.to_dict()
+    if request.wanted.model and (own := Path(request.wanted.model, GENERATION_FILE)).exists():
+        return read_json(own)
+    return json.loads(attachment.manifest.engine_data.get("generation_config", "null"))
 
 
 def _check_device(device_map: Any, cached: torch.device) -> None:
     for place in device_map.values() if isinstance(device_map, Mapping) else [device_map]:
         if place not in (None, "auto", cached.type, cached.index) and str(place) != str(cached):
             raise CacheMissError(f"device_map asks for {place} and the weights are on {cached}; drop it")
-
-
-def _assign(model: Any, attachment: Attachment) -> None:
-    tensors, cached_class = attachment.tensors, attachment.manifest.engine_data["class"]
-    parameters: dict[tuple[Any, ...], torch.nn.Parameter] = {}
-    for slot in list(slots(model)):
-        # A base model, such as AutoModel's, is found under a prefix in a model with a head.
-        tensor = tensors.get(slot.name, tensors.get(f"{model.base_model_prefix}.{slot.name}"))
-        if tensor is None and slot.attribute in vars(slot.module):
-            continue  # a plain attribute that a load from disk leaves unset too
-        if tensor is None or (slot.is_weight and tensor.shape != slot.tensor.shape):
-            raise CacheMissError(
-                f"{type(model).__name__} needs {slot.name} of shape {list(slot.tensor.shape)}, which the "
-                f"cached {cached_class} lacks; use that class"
-            )
-        if isinstance(slot.tensor, torch.nn.Parameter):
-            tie = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-            tensor = parameters.setdefault(tie, torch.nn.Parameter(tensor, requires_grad=False))
-        elif not slot.is_weight:
-            tensor = tensor.clone()
-        setattr(slot.module, slot.attribute, tensor)

@@ -1,11 +1,23 @@
 """Where weights live. Only this package and the transports ask whether there is a GPU."""
 
 import os
+from collections.abc import Iterable
 
-from weightcache.devices.base import Device, Lane
-from weightcache.devices.host import HOST_ID, Host
+from weightcache.devices.base import Device, Facts, Lane
+from weightcache.devices.host import HOST_ID, Host, host_facts
 
-__all__ = ["Device", "Lane", "choose", "find", "gpu_ids", "present_kind"]
+__all__ = [
+    "Device",
+    "Facts",
+    "Lane",
+    "choose",
+    "current_id",
+    "facts",
+    "find",
+    "gpu_ids",
+    "present_kind",
+    "torch_name",
+]
 
 _DRIVER_NODES = ("/dev/nvidiactl", "/dev/dxg")
 
@@ -16,17 +28,46 @@ def present_kind() -> str:
     return "cuda" if not hidden and any(map(os.path.exists, _DRIVER_NODES)) else "cpu"
 
 
-def choose(kind: str) -> str:
-    """The id of the first device of a kind."""
+def choose(kind: str, ranks: int) -> tuple[str, ...]:
+    """A device's id for each rank. Ranks share GPUs where there are too few."""
     if kind == "cpu":
-        return HOST_ID
+        return (HOST_ID,) * ranks
     from weightcache.devices.gpu import visible_gpus
 
-    return visible_gpus()[0]
+    visible = visible_gpus()
+    return tuple(visible[rank % len(visible)] for rank in range(ranks))
 
 
-def gpu_ids(device_id: str) -> list[str]:
-    return [] if device_id == HOST_ID else [device_id]
+def current_id() -> str:
+    """The device that torch uses in this thread."""
+    if present_kind() == "cpu":
+        return HOST_ID
+    import torch
+
+    from weightcache.devices.gpu import visible_gpus
+
+    return visible_gpus()[torch.cuda.current_device()]
+
+
+def gpu_ids(device_ids: Iterable[str]) -> list[str]:
+    return [each for each in dict.fromkeys(device_ids) if each != HOST_ID]
+
+
+def torch_name(device_id: str) -> str:
+    if device_id == HOST_ID:
+        return HOST_ID
+    from weightcache.devices.gpu import index_of
+
+    return f"cuda:{index_of(device_id)}"
+
+
+def facts(device_id: str) -> Facts:
+    """Takes none of the device's memory."""
+    if device_id == HOST_ID:
+        return host_facts()
+    from weightcache.devices.gpu import gpu_facts
+
+    return gpu_facts(device_id)
 
 
 def find(device_id: str) -> Device:

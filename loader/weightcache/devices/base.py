@@ -5,10 +5,18 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     import torch
+
+
+@dataclass(frozen=True)
+class Facts:
+    capacity_bytes: int
+    # Such as "sm_90". None for host memory.
+    architecture: str | None
 
 
 class Lane(Protocol):

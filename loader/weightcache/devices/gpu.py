@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
-from weightcache.devices.base import Lane, memory_at
+from weightcache.devices.base import Facts, Lane, memory_at
 from weightcache.errors import DeviceError
 
 try:
@@ -21,7 +21,7 @@ except ImportError as error:
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["Gpu", "call", "driver", "visible_gpus"]
+__all__ = ["Gpu", "call", "driver", "gpu_facts", "index_of", "visible_gpus"]
 
 _BUFFERS_PER_LANE = 2  # one is filled while the other is on its way
 
@@ -52,18 +52,30 @@ def visible_gpus() -> list[str]:
     return [f"GPU-{uuid.UUID(bytes=bytes(call(driver.cuDeviceGetUuid, each).bytes))}" for each in handles]
 
 
+def index_of(gpu_id: str) -> int:
+    visible = visible_gpus()
+    if gpu_id not in visible:
+        raise DeviceError(
+            f"the weights are on {gpu_id} and this process sees {', '.join(visible) or 'no GPU'}; "
+            "check CUDA_VISIBLE_DEVICES and NVIDIA_VISIBLE_DEVICES"
+        )
+    return visible.index(gpu_id)
+
+
+def gpu_facts(gpu_id: str) -> Facts:
+    device = call(driver.cuDeviceGet, index_of(gpu_id))
+    asked = driver.CUdevice_attribute
+    major = call(driver.cuDeviceGetAttribute, asked.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = call(driver.cuDeviceGetAttribute, asked.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    return Facts(int(call(driver.cuDeviceTotalMem, device)), f"sm_{major}{minor}")
+
+
 class Gpu:
     """Works in the GPU's primary context, which torch uses too."""
 
     def __init__(self, gpu_id: str) -> None:
-        visible = visible_gpus()
-        if gpu_id not in visible:
-            raise DeviceError(
-                f"the weights are on {gpu_id} and this process sees {', '.join(visible) or 'no GPU'}; "
-                "check CUDA_VISIBLE_DEVICES and NVIDIA_VISIBLE_DEVICES"
-            )
         self.id = gpu_id
-        self.index = visible.index(gpu_id)
+        self.index = index_of(gpu_id)
         self._context = call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, self.index))
 
     @contextmanager

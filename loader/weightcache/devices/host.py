@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from weightcache.devices.base import Lane, memory_at
+from weightcache.devices.base import Facts, Lane, memory_at
 
 if TYPE_CHECKING:
     import torch
 
 HOST_ID = "cpu"
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def host_facts() -> Facts:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(Path(path).read_text()))
+    return Facts(min(limits), None)
 
 
 class Host:

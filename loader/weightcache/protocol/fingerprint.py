@@ -1,23 +1,71 @@
-"""Decides whether the cached weights are the ones that an engine asks for."""
+"""All that decides a shard's tensors, and how two sets of it differ."""
 
-import os
-from dataclasses import dataclass
-from pathlib import Path
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 from weightcache.protocol import messages as pb
 
 HUB_SCHEME = "hf://"
+# Keys of a config that say who saved it, and nothing about the model.
+_PROVENANCE = frozenset({"_name_or_path", "_commit_hash", "transformers_version"})
+_MAX_SHOWN = 200  # characters of one value
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """What an engine asks for. None accepts whatever is cached."""
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """None leaves a field unsaid."""
 
-    engine: str
-    engine_version: str
+    # Of the checkpoint's bytes.
+    digest: str | None = None
+    # Of the code that was run to load it: a model's own, or a custom engine's.
+    code_digest: str | None = None
+    engine: str | None = None
+    engine_version: str | None = None
+    architecture: str | None = None
+    # The checkpoint's config.json.
+    config: Mapping[str, Any] | None = None
+    dtype: str | None = None
+    quantization: str | None = None
+    quantization_config: Mapping[str, Any] | None = None
+    kv_cache_dtype: str | None = None
+    # By what they compute, such as {"moe": "cutlass"}.
+    kernel_backends: Mapping[str, str] | None = None
+    tensor_parallel_size: int | None = None
+    tensor_parallel_rank: int | None = None
+    pipeline_parallel_size: int | None = None
+    pipeline_parallel_rank: int | None = None
+    expert_parallel_size: int | None = None
+    expert_parallel_rank: int | None = None
+    data_parallel_size: int | None = None
+    data_parallel_rank: int | None = None
+    gpu_architecture: str | None = None
+
+    @classmethod
+    def of(cls, fingerprint: pb.Fingerprint) -> Traits:
+        """Skips any that a later release has added."""
+        stored = fingerprint.traits
+        return Traits(**{name: json.loads(stored[name]) for name in _NAMES if name in stored})
+
+    def encode(self) -> dict[str, str]:
+        values = {name: getattr(self, name) for name in _NAMES}
+        return {name: _as_json(value) for name, value in values.items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted(Traits):
+    """What an engine asks for. A field left at None accepts whatever is cached."""
+
+    # A folder, a file or a hub name.
     model: str | None = None
     revision: str | None = None
-    dtype: str | None = None
+
+
+_NAMES = [field.name for field in fields(Traits)]
+UNSHARDED = Traits(**{name: int(name.endswith("size")) for name in _NAMES if "_parallel_" in name})  # type: ignore[arg-type]
 
 
 def split_hub_name(model: str) -> tuple[str, str | None]:
@@ -26,51 +74,40 @@ def split_hub_name(model: str) -> tuple[str, str | None]:
     return name, revision or None
 
 
-def stamp(folder: Path, name: str) -> pb.FileStamp:
-    """Identifies a file without reading it, wherever its volume is mounted."""
-    found = (folder / name).stat()
-    return pb.FileStamp(name=name, size=found.st_size, modified_ns=found.st_mtime_ns, inode=found.st_ino)
-
-
-def differences(wanted: Wanted, cached: pb.Fingerprint) -> list[str]:
+def differences(wanted: Traits, cached: pb.Fingerprint) -> list[str]:
     """One phrase for each field that differs, with both values."""
-    found = _model_differences(wanted.model, cached) if wanted.model is not None else []
-    revisions = cached.revisions[:] or ["main"]  # a folder has only that one
-    fields = [("engine", wanted.engine, [cached.engine]), ("revision", wanted.revision, revisions)]
-    if wanted.engine == cached.engine:
-        fields += [
-            ("engine version", wanted.engine_version, [cached.engine_version]),
-            ("dtype", wanted.dtype, [cached.dtype]),
-        ]
-    for field, value, accepted in fields:
-        if value is not None and value not in accepted:
-            found.append(_phrase(field, value, accepted))
-    return found
+    return [
+        found
+        for name, value in wanted.encode().items()
+        for found in compare(name, json.loads(value), json.loads(cached.traits.get(name, "null")))
+    ]
 
 
-def _model_differences(model: str, cached: pb.Fingerprint) -> list[str]:
-    if os.path.isdir(model):
-        return [
-            f"model: wanted {model}, whose {file.name} is not the file that was cached from {cached.names[0]}"
-            for file in cached.files
-            if not _is_same_file(Path(model), file)
-        ][:1]
-    if model in cached.names:
-        return []
-    name, revision = split_hub_name(model)
-    if name not in cached.names:
-        return [_phrase("model", model, cached.names[:1])]
-    if revision is not None and revision not in cached.revisions:
-        return [_phrase("revision", revision, cached.revisions[:])]
-    return []
+def compare(field: str, wanted: Any, cached: Any) -> Iterator[str]:
+    """JSON values, key by key. A missing key differs from a null: it means the model's default."""
+    if isinstance(wanted, dict) and isinstance(cached, dict):
+        for key in sorted((wanted.keys() | cached.keys()) - _PROVENANCE):
+            yield from compare(f"{field}.{key}", wanted.get(key, ...), cached.get(key, ...))
+    elif wanted != cached and _show(wanted, None) != _show(cached, None):  # the second is for NaN
+        yield phrase(field, _show(wanted, _MAX_SHOWN), _show(cached, _MAX_SHOWN))
 
 
-def _is_same_file(folder: Path, file: pb.FileStamp) -> bool:
-    try:
-        return stamp(folder, file.name) == file
-    except OSError:
-        return False
+def phrase(field: str, wanted: str, cached: str) -> str:
+    return f"{field}: wanted {wanted}, cached {cached}"
 
 
-def _phrase(field: str, wanted: str, cached: list[str]) -> str:
-    return f"{field}: wanted {wanted}, cached {' = '.join(cached) or 'none'}"
+def as_json_value(value: Any) -> Any:
+    return json.loads(_as_json(value))
+
+
+def _as_json(value: Any) -> str:
+    def plain(other: Any) -> Any:
+        return dict(other) if isinstance(other, Mapping) else str(other).removeprefix("torch.")
+
+    return json.dumps(value, default=plain)
+
+
+def _show(value: Any, limit: int | None) -> str:
+    if value is ... or value is None:
+        return "unset" if value is ... else "none"
+    return (value if isinstance(value, str) and limit else json.dumps(value))[:limit]

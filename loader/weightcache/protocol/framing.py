@@ -13,6 +13,7 @@ FrameT = TypeVar("FrameT", bound=Message)
 
 LEASE_VERSION = 1
 MAX_LEASE_FRAME = 1 << 16
+RANK_NEEDED = "RankNeeded"  # the reason for a refusal that a rank or a device would mend
 MAX_DESCRIPTORS = 253  # the kernel's limit for one message
 _LENGTH = struct.Struct("!I")
 
@@ -23,7 +24,7 @@ def close_all(descriptors: Iterable[int]) -> None:
 
 
 class FrameSocket(Generic[FrameT]):
-    """Raises ConnectionError when the peer has gone or makes no sense."""
+    """Receives frames of one kind. Raises ConnectionError when the peer has gone or makes no sense."""
 
     def __init__(self, connection: socket.socket, kind: type[FrameT], max_bytes: int) -> None:
         self.socket = connection
@@ -32,13 +33,16 @@ class FrameSocket(Generic[FrameT]):
         self._partial = bytearray()
         self._descriptors = array("i")
 
-    def send(self, frame: FrameT, descriptors: Sequence[int] = ()) -> None:
+    def send(self, frame: Message, descriptors: Sequence[int] = ()) -> None:
+        if rest := self.begin(frame, descriptors):
+            self.socket.sendall(rest, socket.MSG_NOSIGNAL)
+
+    def begin(self, frame: Message, descriptors: Sequence[int]) -> bytes:
+        """Send what fits, and return the rest."""
         body = frame.SerializeToString()
         data = _LENGTH.pack(len(body)) + body
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))] if descriptors else []
-        sent = self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
-        if sent < len(data):
-            self.socket.sendall(data[sent:], socket.MSG_NOSIGNAL)
+        return data[self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL) :]
 
     def receive(self) -> tuple[FrameT, tuple[int, ...]]:
         """The next frame, and descriptors that the caller must close.

@@ -18,7 +18,7 @@ class ShardKey(_message.Message):
     def __init__(self, generation: _Optional[str] = ..., component: _Optional[str] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("version", "key", "fingerprint", "transport", "device", "segments", "tensors", "engine_data", "digest_block_bytes")
+    __slots__ = ("version", "key", "fingerprint", "transport", "device", "segments", "tensors", "engine_data")
     class EngineDataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -34,7 +34,6 @@ class Manifest(_message.Message):
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_DATA_FIELD_NUMBER: _ClassVar[int]
-    DIGEST_BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: int
     key: ShardKey
     fingerprint: Fingerprint
@@ -43,8 +42,7 @@ class Manifest(_message.Message):
     segments: _containers.RepeatedCompositeFieldContainer[Segment]
     tensors: _containers.RepeatedCompositeFieldContainer[TensorView]
     engine_data: _containers.ScalarMap[str, str]
-    digest_block_bytes: int
-    def __init__(self, version: _Optional[int] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., transport: _Optional[str] = ..., device: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[TensorView, _Mapping]]] = ..., engine_data: _Optional[_Mapping[str, str]] = ..., digest_block_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., transport: _Optional[str] = ..., device: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[TensorView, _Mapping]]] = ..., engine_data: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("size", "digest")
@@ -55,62 +53,87 @@ class Segment(_message.Message):
     def __init__(self, size: _Optional[int] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class TensorView(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "strides", "segment", "offset")
+    __slots__ = ("name", "dtype", "shape", "strides", "segment", "offset", "writable")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     STRIDES_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    WRITABLE_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     strides: _containers.RepeatedScalarFieldContainer[int]
     segment: int
     offset: int
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., segment: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+    writable: bool
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., segment: _Optional[int] = ..., offset: _Optional[int] = ..., writable: _Optional[bool] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
-    __slots__ = ("names", "revisions", "files", "engine", "engine_version", "dtype")
+    __slots__ = ("source", "traits")
+    class TraitsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TRAITS_FIELD_NUMBER: _ClassVar[int]
+    source: Source
+    traits: _containers.ScalarMap[str, str]
+    def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., traits: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Source(_message.Message):
+    __slots__ = ("names", "revisions", "path", "files", "stamp", "checksums", "companions", "recipe")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     REVISIONS_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
-    ENGINE_FIELD_NUMBER: _ClassVar[int]
-    ENGINE_VERSION_FIELD_NUMBER: _ClassVar[int]
-    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    COMPANIONS_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     revisions: _containers.RepeatedScalarFieldContainer[str]
+    path: bytes
     files: _containers.RepeatedCompositeFieldContainer[FileStamp]
-    engine: str
-    engine_version: str
-    dtype: str
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., revisions: _Optional[_Iterable[str]] = ..., files: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_version: _Optional[str] = ..., dtype: _Optional[str] = ...) -> None: ...
+    stamp: str
+    checksums: _containers.RepeatedScalarFieldContainer[str]
+    companions: str
+    recipe: str
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., revisions: _Optional[_Iterable[str]] = ..., path: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., stamp: _Optional[str] = ..., checksums: _Optional[_Iterable[str]] = ..., companions: _Optional[str] = ..., recipe: _Optional[str] = ...) -> None: ...
 
 class FileStamp(_message.Message):
-    __slots__ = ("name", "size", "modified_ns", "inode")
+    __slots__ = ("name", "size", "modified_ns", "inode", "changed_ns")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     MODIFIED_NS_FIELD_NUMBER: _ClassVar[int]
     INODE_FIELD_NUMBER: _ClassVar[int]
-    name: str
+    CHANGED_NS_FIELD_NUMBER: _ClassVar[int]
+    name: bytes
     size: int
     modified_ns: int
     inode: int
-    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ..., modified_ns: _Optional[int] = ..., inode: _Optional[int] = ...) -> None: ...
+    changed_ns: int
+    def __init__(self, name: _Optional[bytes] = ..., size: _Optional[int] = ..., modified_ns: _Optional[int] = ..., inode: _Optional[int] = ..., changed_ns: _Optional[int] = ...) -> None: ...
 
 class ManifestRequest(_message.Message):
-    __slots__ = ("key",)
-    KEY_FIELD_NUMBER: _ClassVar[int]
-    key: ShardKey
-    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ...) -> None: ...
+    __slots__ = ("ticket",)
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    def __init__(self, ticket: _Optional[str] = ...) -> None: ...
 
 class ManifestReply(_message.Message):
-    __slots__ = ("manifest", "ipc_handles")
+    __slots__ = ("manifest", "ipc_handles", "copies")
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     IPC_HANDLES_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
     manifest: Manifest
     ipc_handles: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, manifest: _Optional[_Union[Manifest, _Mapping]] = ..., ipc_handles: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    copies: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, manifest: _Optional[_Union[Manifest, _Mapping]] = ..., ipc_handles: _Optional[_Iterable[bytes]] = ..., copies: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()
@@ -179,16 +202,26 @@ class Progress(_message.Message):
     def __init__(self, done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ("key", "resident_bytes", "tensors", "segments")
+    __slots__ = ("key", "resident_bytes", "tensors", "segments", "model", "digest", "device", "leases", "retired")
     KEY_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    RETIRED_FIELD_NUMBER: _ClassVar[int]
     key: ShardKey
     resident_bytes: int
     tensors: int
     segments: int
-    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident_bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., segments: _Optional[int] = ...) -> None: ...
+    model: str
+    digest: str
+    device: str
+    leases: int
+    retired: bool
+    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident_bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., segments: _Optional[int] = ..., model: _Optional[str] = ..., digest: _Optional[str] = ..., device: _Optional[str] = ..., leases: _Optional[int] = ..., retired: _Optional[bool] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("reason", "message")
@@ -199,7 +232,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class LeaseFrame(_message.Message):
-    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer")
+    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ACQUIRE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -209,30 +242,120 @@ class LeaseFrame(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     RECALL_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
+    COPY_FOUND_FIELD_NUMBER: _ClassVar[int]
+    HAND_OFF_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    RELOAD_FIELD_NUMBER: _ClassVar[int]
+    VERIFY_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
     version: int
-    acquire: ShardKey
+    acquire: Acquire
     resume: ShardKey
     waiting: str
-    grant: ShardKey
+    grant: Grant
     refusal: Failure
     draining: bool
     recall: bool
     offer: ShardKey
-    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[ShardKey, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[ShardKey, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ...) -> None: ...
+    copy_found: str
+    hand_off: HandOff
+    released: bool
+    reload: bool
+    verify: bool
+    outcome: Outcome
+    done: bool
+    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ...) -> None: ...
+
+class Acquire(_message.Message):
+    __slots__ = ("component", "rank", "device")
+    COMPONENT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    component: str
+    rank: int
+    device: str
+    def __init__(self, component: _Optional[str] = ..., rank: _Optional[int] = ..., device: _Optional[str] = ...) -> None: ...
+
+class Grant(_message.Message):
+    __slots__ = ("key", "ticket")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    key: ShardKey
+    ticket: str
+    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., ticket: _Optional[str] = ...) -> None: ...
+
+class HandOff(_message.Message):
+    __slots__ = ("release",)
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    release: bool
+    def __init__(self, release: _Optional[bool] = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ("key", "tensors", "differing", "differences", "damaged", "replaced")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    DIFFERING_FIELD_NUMBER: _ClassVar[int]
+    DIFFERENCES_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_FIELD_NUMBER: _ClassVar[int]
+    key: ShardKey
+    tensors: int
+    differing: int
+    differences: _containers.RepeatedScalarFieldContainer[str]
+    damaged: bool
+    replaced: bool
+    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., tensors: _Optional[int] = ..., differing: _Optional[int] = ..., differences: _Optional[_Iterable[str]] = ..., damaged: _Optional[bool] = ..., replaced: _Optional[bool] = ...) -> None: ...
+
+class BuilderOrder(_message.Message):
+    __slots__ = ("action", "details", "key", "resident", "rendezvous")
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_FIELD_NUMBER: _ClassVar[int]
+    RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
+    action: str
+    details: str
+    key: ShardKey
+    resident: ManifestReply
+    rendezvous: str
+    def __init__(self, action: _Optional[str] = ..., details: _Optional[str] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident: _Optional[_Union[ManifestReply, _Mapping]] = ..., rendezvous: _Optional[str] = ...) -> None: ...
 
 class BuilderReport(_message.Message):
-    __slots__ = ("stage", "config", "progress", "published", "failure")
+    __slots__ = ("stage", "done_bytes", "failure", "plan", "demand", "published", "outcome")
     STAGE_FIELD_NUMBER: _ClassVar[int]
-    CONFIG_FIELD_NUMBER: _ClassVar[int]
-    PROGRESS_FIELD_NUMBER: _ClassVar[int]
-    PUBLISHED_FIELD_NUMBER: _ClassVar[int]
+    DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    DEMAND_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHED_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
     stage: str
-    config: RunningConfig
-    progress: Progress
-    published: ManifestReply
+    done_bytes: int
     failure: Failure
-    def __init__(self, stage: _Optional[str] = ..., config: _Optional[_Union[RunningConfig, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    plan: Plan
+    demand: Demand
+    published: ManifestReply
+    outcome: Outcome
+    def __init__(self, stage: _Optional[str] = ..., done_bytes: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class Plan(_message.Message):
+    __slots__ = ("config", "source", "unchanged")
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    UNCHANGED_FIELD_NUMBER: _ClassVar[int]
+    config: str
+    source: Source
+    unchanged: bool
+    def __init__(self, config: _Optional[str] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., unchanged: _Optional[bool] = ...) -> None: ...
+
+class Demand(_message.Message):
+    __slots__ = ("needed_bytes", "capacity_bytes")
+    NEEDED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    needed_bytes: int
+    capacity_bytes: int
+    def __init__(self, needed_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ...) -> None: ...
 
 
 class HealthCheckRequest(_message.Message):

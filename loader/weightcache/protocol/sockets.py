@@ -8,10 +8,10 @@ from pathlib import Path
 from urllib.parse import quote
 
 from weightcache.errors import SettingsError
-from weightcache.protocol import messages as pb
 
 SOCKET_DIR_VARIABLE = "WEIGHTCACHE_SOCKET_DIR"
 TIMEOUT_VARIABLE = "WEIGHTCACHE_TIMEOUT"
+LOSS_VARIABLE = "WEIGHTCACHE_ON_LOSS"
 _MAX_SOCKET_PATH = 107  # sockaddr_un
 
 
@@ -51,5 +51,5 @@ class SocketDir:
     def lock(self) -> Path:
         return self.path / "keeper.lock"
 
-    def manifest(self, key: pb.ShardKey) -> Path:
-        return self.path / f"{key.component}.{key.rank}.manifest"
+    def manifest(self, component: str, rank: int) -> Path:
+        return self.path / f"{component}.{rank}.manifest"

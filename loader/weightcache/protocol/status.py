@@ -2,6 +2,7 @@
 
 import re
 
+from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 
 
@@ -9,12 +10,16 @@ class Stage:
     """Plain strings, so that an older reader passes a newer keeper's stages through."""
 
     STARTING = "Starting"
+    RELOADING = "Reloading"
     DOWNLOADING = "Downloading"
+    CHECKING = "Checking"
     VERIFYING = "Verifying"
     LOADING = "Loading"
     FILLING = "Filling"
     RELEASING = "Releasing"
     READY = "Ready"
+    STALE = "Stale"
+    RELEASED = "Released"
     DRAINING = "Draining"
     FAILED = "Failed"
 
@@ -28,12 +33,22 @@ class ConditionType:
     DEGRADED = "Degraded"
 
 
+_MAX_MESSAGE = 8000  # characters, so that it fits in a lease frame
 _FAILURE_LINE = re.compile(r"weightcache: (?P<reason>[A-Z]\w+): (?P<message>.+)")
 
 
 def condition(status: pb.Status, kind: str) -> pb.Condition:
     unreported = pb.Condition(type=kind, reason="NotReported", message="the keeper does not report this")
     return next((found for found in status.conditions if found.type == kind), unreported)
+
+
+def printable(text: str) -> str:
+    """A file's name need not be UTF-8, and a protobuf string must."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def as_failure(error: WeightCacheError) -> pb.Failure:
+    return pb.Failure(reason=error.reason, message=printable(str(error))[:_MAX_MESSAGE])
 
 
 def failure_line(failure: pb.Failure) -> str:

@@ -1,6 +1,7 @@
 """Host memory in a sealed memfd."""
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
@@ -45,5 +46,9 @@ class Memfd:
 def _map(descriptor: int, size: int, protection: int, flags: int) -> Mapping:
     address = _libc.mmap(None, size, protection, flags, descriptor, 0)
     if address == -1:
-        raise DeviceError(f"cannot map a segment of {size} bytes: {os.strerror(ctypes.get_errno())}")
+        code = ctypes.get_errno()
+        raise DeviceError(
+            f"cannot map a segment of {size} bytes: {os.strerror(code)}",
+            reason="OutOfMemory" if code == errno.ENOMEM else None,
+        )
     return Mapping(address, lambda: _libc.munmap(address, size))

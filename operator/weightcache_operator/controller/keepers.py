@@ -8,6 +8,7 @@ import grpc
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHANNEL_OPTIONS, WATCH_STATUS
+from weightcache.protocol.status import Stage
 from weightcache_operator.api.names import STATUS_PORT
 from weightcache_operator.decisions.snapshot import CacheKey
 
@@ -35,8 +36,11 @@ class _Follower:
                     async for status in WATCH_STATUS.on(channel)(pb.StatusRequest()):
                         for often_changing in ("progress", "leases"):  # no decision reads these
                             status.ClearField(often_changing)
+                        for shard in status.shards:
+                            shard.ClearField("leases")
                         self._set(status)
-            self._set(None)
+            # The kubelet takes a moment to report why a keeper ended, so its last words stand.
+            self._set(self.status if self.status and self.status.stage == Stage.FAILED else None)
             await asyncio.sleep(_RETRY_SECONDS)
 
     def _set(self, status: pb.Status | None) -> None:

@@ -1,6 +1,6 @@
 """What one replica's pod and keeper say about each condition."""
 
-from weightcache.protocol.status import ConditionType, condition, parse_failure_line
+from weightcache.protocol.status import ConditionType, Stage, condition, parse_failure_line
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.snapshot import Replica
 
@@ -33,6 +33,9 @@ def failure_of(replica: Replica) -> Verdict | None:
             reason = "OutOfMemory" if ended.get("reason") == "OOMKilled" else "Crashed"
             message = f"container {container['name']} exited with status {ended['exitCode']}. {last_line}"
             return Verdict(False, reason, message.strip())
+    if replica.keeper and replica.keeper.stage in (Stage.FAILED, Stage.STALE):
+        reported = condition(replica.keeper, ConditionType.READY)
+        return Verdict(False, reported.reason, reported.message)
     return None
 
 

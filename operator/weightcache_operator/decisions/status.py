@@ -34,7 +34,9 @@ def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -
         replicas=len(snapshot.own_replicas),
         ready_replicas=len(ready),
         ready=f"{len(ready)}/{cache.spec.replicas}",
-        size=format_bytes(sum(shard.resident_bytes for shard in ready[0].shards)) if ready else None,
+        size=format_bytes(sum(each.resident_bytes for each in ready[0].shards if not each.retired))
+        if ready
+        else None,
         replica_statuses=[_replica_status(snapshot, replica) for replica in snapshot.own_replicas],
         conditions=[
             _condition(cache, kind, verdict, timestamp(snapshot.taken)) for kind, verdict in verdicts.items()

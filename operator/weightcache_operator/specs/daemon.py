@@ -77,6 +77,7 @@ def _keeper(spec: Spec) -> Object:
         f"--device={'cuda' if spec.gpus else 'cpu'}",
         f"--transport={spec.transport}",
         "--any-user",  # the volume decides who can reach the socket
+        "--no-release",  # or one engine could close the gate of all the others
         f"--status-address=[::]:{names.STATUS_PORT}",
         f"--drain-timeout={_DRAIN_SECONDS}",
         "--failure-file=/dev/termination-log",

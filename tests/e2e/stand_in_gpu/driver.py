@@ -23,6 +23,7 @@ def _copy(target, source, size, _stream):
 
 _ANSWERS = {
     "cuDeviceGetCount": lambda: (_OK, 1),
+    "cuDeviceTotalMem": lambda _: (_OK, 1 << 30),
     "cuDeviceGetUuid": lambda _: (_OK, SimpleNamespace(bytes=b"\x11" * 16)),
     "cuIpcGetMemHandle": lambda _: (_OK, SimpleNamespace(getPtr=lambda: _allocate(64)[1])),
     "cuMemAlloc": _allocate,

@@ -6,12 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from weightcache.protocol.manifest import ITEM_BYTES
-from weightcache_daemon.errors import InvalidModelError
+from weightcache.errors import InvalidModelError
+from weightcache.protocol.manifest import ITEM_BYTES, problem_with_shape
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_TENSORS = 1_000_000  # in a whole checkpoint
 _LENGTH_BYTES = 8
 _AGAIN = "download or copy it again"
+_POINTERS = {
+    b"version ": "Git LFS pointer, not the weights; run `git lfs pull`",
+    b"/annex/o": "git-annex pointer, not the weights; run `git annex get`",
+    b"# xet ve": "Xet pointer, not the weights; download it with `hf download`",
+    b"../../bl": "link that was copied as text, not the weights; copy it again with `cp -L`",
+}
 _DTYPES = {
     "BOOL": "bool",
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -39,11 +46,14 @@ class StoredTensor:
     size: int
 
 
-def read_header(path: Path) -> list[StoredTensor]:
-    """The file's tensors, in the order of their bytes."""
+def read_header(path: Path, room: int = MAX_TENSORS) -> list[StoredTensor]:
+    """The file's tensors, in the order of their bytes. There may be `room` of them."""
     try:
-        entries, data_start = _read_entries(path)
-        tensors = [_parse(name, entry, path, data_start) for name, entry in entries.items()]
+        text = _read_text(path)
+        if text.count(b'"data_offsets"') > room:  # far quicker than parsing them
+            raise ValueError(f"takes the checkpoint over the limit of {MAX_TENSORS} tensors")
+        data_start = _LENGTH_BYTES + len(text)
+        tensors = [_parse(name, entry, path, data_start) for name, entry in _entries(text).items()]
         tensors.sort(key=lambda tensor: (tensor.offset, tensor.size))
         _check_extents(tensors, data_start, path.stat().st_size)
     except ValueError as error:
@@ -51,17 +61,21 @@ def read_header(path: Path) -> list[StoredTensor]:
     return tensors
 
 
-def _read_entries(path: Path) -> tuple[dict[str, Any], int]:
+def _read_text(path: Path) -> bytes:
     with path.open("rb") as file:
         start = file.read(_LENGTH_BYTES)
-        if start == b"version ":
-            raise ValueError("is a Git LFS pointer, not the weights; run `git lfs pull`")
+        if start in _POINTERS:
+            raise ValueError(f"is a {_POINTERS[start]}")
         length = int.from_bytes(start, "little")
         if length > MAX_HEADER_BYTES:
             raise ValueError(f"is not a safetensors file, or its header is over {MAX_HEADER_BYTES} bytes")
         text = file.read(length)
     if len(start) < _LENGTH_BYTES or len(text) < length:
         raise ValueError(f"is truncated within its header; {_AGAIN}")
+    return text
+
+
+def _entries(text: bytes) -> dict[str, Any]:
     try:
         entries = json.loads(text)
     except (ValueError, RecursionError):
@@ -69,13 +83,15 @@ def _read_entries(path: Path) -> tuple[dict[str, Any], int]:
     if not isinstance(entries, dict):
         raise ValueError(f"has a header that is not a JSON object; {_AGAIN}")
     entries.pop("__metadata__", None)
-    return entries, _LENGTH_BYTES + length
+    return entries
 
 
 def _parse(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
     match entry:
-        case {"dtype": str(stored), "shape": [*shape], "data_offsets": [begin, end]} if all(
-            type(number) is int and 0 <= number < 1 << 63 for number in (*shape, begin, end)
+        case {"dtype": str(stored), "shape": [*shape], "data_offsets": [begin, end]} if (
+            all(type(number) is int and number >= 0 for number in (*shape, begin, end))
+            and not problem_with_shape(shape)
+            and name == name.encode(errors="ignore").decode()  # JSON can hold half a surrogate pair
         ):
             pass
         case _:

@@ -1,0 +1,89 @@
+"""The one place where settings become what runs. It takes no device memory.
+
+It runs in a builder, so that the keeper never imports the hub client, an engine or CUDA.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable
+from importlib import metadata
+
+from weightcache import devices
+from weightcache.checkpoints.checkpoint import digest_of_files, open_checkpoint
+from weightcache.checkpoints.files import select
+from weightcache.checkpoints.stamps import survey
+from weightcache.errors import SettingsError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.fingerprint import Traits
+from weightcache.protocol.status import Stage, printable
+from weightcache_daemon import engines
+from weightcache_daemon.engines import functions
+from weightcache_daemon.settings import AUTO, Config, Settings, choose_transport, to_json
+from weightcache_daemon.sources import checksums
+from weightcache_daemon.sources.locate import locate
+
+
+def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[[str], None]) -> pb.Plan:
+    """With `resident`, also finds out whether a load would change anything."""
+    kind, transport = choose_transport(settings.device, settings.transport)
+    device_ids = devices.choose(kind, settings.ranks)
+    place = locate(settings.model, settings.trust_remote_code, lambda: enter(Stage.DOWNLOADING))
+    # Surveyed before the choice that counts, so that any later change shows.
+    surveyed = survey(place.path, select(place.path).weights)
+    files = select(place.path)
+    checkpoint = open_checkpoint(files)
+    engine = settings.engine
+    engine = engines.default_for(files, settings.trust_remote_code) if engine == AUTO else engine
+    if engine == "safetensors" and (settings.dtype != AUTO or settings.ranks > 1):
+        raise SettingsError(
+            f"{place.path} is served as stored, by the safetensors engine; drop --dtype and --tensor-parallel"
+        )
+    if claims := checksums.claims(files):
+        enter(Stage.CHECKING)
+        checksums.check(list(claims.values()))
+    all_claimed = claims.keys() >= files.weights.keys()
+    source = pb.Source(
+        names=dict.fromkeys(printable(name) for name in (settings.name, *place.names) if name),
+        revisions=place.revisions,
+        path=os.fsencode(place.path),
+        files=surveyed,
+        stamp=files.weights_stamp,
+        checksums=sorted(claims[name].checksum for name in files.weights) if all_claimed else (),
+        companions=digest_of_files(files.folder, files.companions),
+        recipe=recipe(settings),
+    )
+    unchanged = False
+    if resident:
+        before = resident.manifest.fingerprint
+        same_way = (before.source.recipe, before.source.companions) == (source.recipe, source.companions)
+        unchanged = same_way and Traits.of(before).digest == checkpoint.digest()
+    config = Config(
+        component=settings.component,
+        path=str(place.path),
+        stamp=files.stamp,
+        engine=engine,
+        dtype=None if settings.dtype == AUTO else settings.dtype,
+        writable=settings.writable,
+        trust_remote_code=settings.trust_remote_code,
+        transport=transport,
+        devices=device_ids,
+    )
+    checkpoint.check_unchanged()
+    return pb.Plan(config=to_json(config), source=source, unchanged=unchanged)
+
+
+def recipe(settings: Settings) -> str:
+    """A digest of all but the checkpoint that decides the tensors. Imports no engine."""
+    parts = [to_json(settings), *choose_transport(settings.device, settings.transport)]
+    if settings.engine != "safetensors":
+        parts += map(_version, ("torch", "transformers"))
+    if settings.engine not in (AUTO, *engines.NAMES):
+        parts.append(functions.code_digest(settings.engine))
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return ""

@@ -1,0 +1,36 @@
+"""Compare the resident weights with a fresh load, tensor by tensor. Exits 0 only when all match."""
+
+import argparse
+
+from weightcache.protocol import messages as pb
+from weightcache.protocol.sockets import SocketDir
+from weightcache_daemon.cli.arguments import add_socket_dir
+from weightcache_daemon.cli.commands import command, shard_name
+
+NAME = "verify"
+EXAMPLE = "weightcache verify --socket-dir /tmp/weightcache"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_socket_dir(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    outcomes = command(SocketDir.locate(arguments.socket_dir), pb.LeaseFrame(verify=True))
+    for outcome in outcomes:
+        print("\n".join(_lines(outcome)))
+    return int(any(outcome.differing for outcome in outcomes))
+
+
+def _lines(outcome: pb.Outcome) -> list[str]:
+    name, unnamed = shard_name(outcome.key), outcome.differing - len(outcome.differences)
+    if not outcome.differing:
+        return [f"{name}: all {outcome.tensors} tensors match a fresh load"]
+    return [
+        f"{name}: {outcome.differing} of {outcome.tensors} tensors differ from a fresh load",
+        *(f"  {difference}" for difference in outcome.differences),
+        *([f"  and {unnamed} more"] if unnamed else []),
+        "The memory has been written to. The keeper is loading a new copy; restart the engines."
+        if outcome.damaged
+        else "The memory is as it was filled. If the checkpoint has changed, run `weightcache reload`.",
+    ]

@@ -1,0 +1,43 @@
+"""Finds the function that `--engine MODULE:FUNCTION` or `--engine FILE.py:FUNCTION` names."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from weightcache.checkpoints.checkpoint import digest_of_files
+from weightcache.errors import SettingsError
+
+
+def code_digest(engine: str) -> str:
+    """Of the function's own file, which is not run."""
+    file = _file(engine)
+    return digest_of_files(file.parent, [file.name])
+
+
+def find(engine: str) -> Callable[..., Any]:
+    place, _, name = engine.rpartition(":")
+    file = _file(engine)
+    if place.endswith(".py"):
+        sys.path.insert(0, str(file.parent))  # as Python does for a script
+        place = file.stem
+    module = import_module(place)
+    if Path(str(getattr(module, "__file__", ""))) != file:
+        raise SettingsError(f"{file} has the name of a module that is already in use; rename it")
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        raise SettingsError(f"{file} has no function {name!r}; check --engine")
+    return function
+
+
+def _file(engine: str) -> Path:
+    place = engine.rpartition(":")[0]
+    try:
+        file = place if place.endswith(".py") else getattr(find_spec(place), "origin", None)
+    except (ImportError, ValueError):
+        file = None
+    if not (file and Path(file).is_file()):
+        raise SettingsError(f"--engine {engine} names no file, and no module on PYTHONPATH; check it")
+    return Path(file)

@@ -1,0 +1,186 @@
+"""Which shard an engine gets, and when a component must be loaded again first."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from weightcache.checkpoints.stamps import changed_file
+from weightcache.errors import CacheMissError, UnavailableError, WeightCacheError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.framing import RANK_NEEDED
+from weightcache.protocol.sockets import SocketDir
+from weightcache.protocol.status import Stage, as_failure, printable
+from weightcache_daemon.keeper.folder import forget_manifest
+from weightcache_daemon.keeper.loads import Loads
+from weightcache_daemon.keeper.recall import Recall
+from weightcache_daemon.keeper.report import RELEASED
+from weightcache_daemon.keeper.shards import Key, Shard
+from weightcache_daemon.keeper.state import State
+from weightcache_daemon.keeper.tasks import cancel
+from weightcache_daemon.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# Is told the stage, again and again, while a caller waits.
+Tell = Callable[[str], None]
+
+
+class Cache:
+    def __init__(self, components: Sequence[Settings], folder: SocketDir, may_release: bool) -> None:
+        self._settings = {each.component: each for each in components}
+        self._folder = folder
+        self._may_release = may_release
+        self.state = State(self._settings)
+        self.recall = Recall(folder, components)
+        self._loads = Loads(self.state, folder, self._watch)
+        self._changes: dict[str, str | None] = {}  # so that many engines make one line in the log
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._errors: asyncio.Queue[BaseException] = asyncio.Queue()
+
+    async def start(self) -> None:
+        """Raises if a component cannot be served. Later loads that fail leave the keeper running."""
+        offers = await self.recall.offers()
+        for component, settings in self._settings.items():
+            if shards := [shard for shard in offers if shard.key.component == component]:
+                await self._loads.adopt(settings, shards)
+        needed = [
+            settings
+            for component, settings in self._settings.items()
+            if not self.state.current(component) or await self._has_changed(component)
+        ]
+        if needed:
+            await self._loads.load(needed)
+        self.state.end_load(self._settings)
+
+    async def failure(self) -> None:
+        """Raises what ends the keeper, once that happens."""
+        raise await self._errors.get()
+
+    async def close(self) -> None:
+        await cancel(*self._tasks)
+        await self._loads.close()
+
+    async def shard_for(self, wanted: pb.Acquire, tell: Tell) -> Shard:
+        """One that matches its files as they were at some time during this call. Lease it with no await."""
+        component = wanted.component
+        if component not in self._settings:
+            raise CacheMissError(
+                f"it has no component {component!r}, only {', '.join(map(repr, self._settings))}"
+            )
+        ranks = self._settings[component].ranks
+        if wanted.rank >= ranks:
+            raise CacheMissError(f"rank: wanted {wanted.rank}, cached {' and '.join(map(str, range(ranks)))}")
+        await self._await_loads([component], tell)
+        # The first load may be one that had read the files before this call. The second cannot be.
+        for _ in range(2):
+            changed = await self._has_changed(component)
+            if not (changed or component in self.state.problems or component in self.state.loading):
+                break
+            await self._reload([component], tell)
+        self._check_open()
+        return self._pick(wanted, ranks)
+
+    async def reload(self, tell: Tell) -> list[pb.Outcome]:
+        """Reads every byte, so it also finds what the stamps do not show, and resolves hub names again."""
+        components = list(self._settings)
+        await self._await_loads(components, tell)
+        before = set(self.state.shards)
+        await self._reload(components, tell)
+        shards = [shard for component in components for shard in self.state.current(component)]
+        return [pb.Outcome(key=shard.manifest.key, replaced=shard.key not in before) for shard in shards]
+
+    async def verify(self, tell: Tell) -> list[pb.Outcome]:
+        await self._await_loads(list(self._settings), tell)
+        outcomes = []
+        for component, settings in self._settings.items():
+            found = await self._loads.compare(settings)
+            outcomes += found
+            if any(outcome.damaged for outcome in found):
+                log.info("The memory of %s is damaged", component)
+                self._loads.retire(component)
+                self._begin_load(component)
+        return outcomes
+
+    def release(self, key: Key) -> bool:
+        state = self.state
+        is_current = key in state.shards and key not in state.retired and key.component not in state.loading
+        if not (self._may_release and is_current) or state.leases_on(key):
+            return False
+        forget_manifest(self._folder, key)
+        state.release(key)
+        return True
+
+    def _pick(self, wanted: pb.Acquire, ranks: int) -> Shard:
+        shards = self.state.current(wanted.component)
+        if ranks == 1 or wanted.HasField("rank"):
+            fitting = [shard for shard in shards if shard.key.rank == wanted.rank]
+        else:
+            fitting = [shard for shard in shards if shard.manifest.device == wanted.device]
+        if len(fitting) == 1:
+            return fitting[0]
+        if not fitting and len(shards) < ranks and (ranks == 1 or wanted.WhichOneof("choice") or not shards):
+            raise UnavailableError(RELEASED.message, reason=RELEASED.reason)
+        places = ", ".join(f"rank {shard.key.rank} on {shard.manifest.device}" for shard in shards)
+        raise CacheMissError(
+            f"{wanted.component!r} has {places}, and the engine is on {wanted.device}; pass rank=",
+            reason=None if wanted.device else RANK_NEEDED,
+        )
+
+    async def _has_changed(self, component: str) -> bool:
+        if not (shards := self.state.current(component)):
+            return False
+        # In a thread, as a network file system can take any time.
+        name = await asyncio.to_thread(changed_file, shards[0].manifest.fingerprint.source)
+        if name and self._changes.get(component) != name:
+            log.info("%s of %s has changed", printable(name), component)
+        self._changes[component] = name
+        return bool(name)
+
+    async def _reload(self, components: Sequence[str], tell: Tell) -> None:
+        self._check_open()
+        for component in components:
+            self._begin_load(component)
+        await self._await_loads(components, tell)
+        for problem in filter(None, map(self.state.problems.get, components)):
+            raise UnavailableError(f"it cannot reload: {problem.message}", reason=problem.reason)
+
+    def _begin_load(self, component: str) -> None:
+        """It goes on even if the engine that caused it gives up."""
+
+        async def load() -> None:
+            try:
+                await self._loads.load([self._settings[component]])
+            except WeightCacheError as error:
+                log.info("Cannot reload %s: %s", component, printable(str(error)))
+                self.state.end_load([component], as_failure(error))
+            else:
+                self.state.end_load([component])
+
+        if component not in self.state.loading:
+            self.state.begin_load(component)
+            self._watch(load())
+
+    async def _await_loads(self, components: Sequence[str], tell: Tell) -> None:
+        async for _ in self.state.changes():
+            self._check_open()
+            if self.state.loading.isdisjoint(components):
+                return
+            tell(self.state.stage)
+
+    def _check_open(self) -> None:
+        if failure := self.state.failure:
+            raise UnavailableError(failure.message, reason=failure.reason)
+        if self.state.stage == Stage.DRAINING:
+            raise UnavailableError("it is shutting down; attach to its successor", reason=Stage.DRAINING)
+
+    def _watch(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run it in the background. If it raises, the keeper ends."""
+
+        def on_done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._errors.put_nowait(error)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(on_done)

@@ -1,0 +1,140 @@
+"""The builders of one task, one for each shard. If one fails, all stop and all their memory is freed."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from weightcache.errors import DeviceError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.framing import close_all
+from weightcache.protocol.manifest import resident_bytes
+from weightcache.protocol.status import format_bytes
+from weightcache_daemon.builder.orders import Action
+from weightcache_daemon.keeper.builders import Builder
+from weightcache_daemon.keeper.shards import Shard
+from weightcache_daemon.keeper.tasks import all_of
+from weightcache_daemon.settings import Config, Settings, to_json
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A builder that has one rank's tensors on the host."""
+
+    builder: Builder
+    config: Config
+    rank: int
+    demand: pb.Demand
+
+    @property
+    def device(self) -> str:
+        return self.config.devices[self.rank]
+
+
+class Crew:
+    """On leaving, frees all that has not been handed over."""
+
+    def __init__(self) -> None:
+        self._builders: list[Builder] = []
+        self._planner: Builder | None = None
+        self._shards: list[Shard] = []
+
+    async def __aenter__(self) -> Crew:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for shard in self._shards:
+            close_all(shard.descriptors)
+        await self._dismiss(self._builders)
+
+    async def plan(self, settings: Settings, resident: Shard | None, enter: Callable[[str], None]) -> pb.Plan:
+        order = pb.BuilderOrder(
+            action=Action.PLAN, details=to_json(settings), resident=resident.published if resident else None
+        )
+        self._planner = self._planner or await self._hire()
+        report, _ = await self._planner.ask(order, on_news=lambda news: enter(news.stage))
+        return report.plan
+
+    async def objection_to(self, shard: Shard, settings: Settings) -> str | None:
+        order = pb.BuilderOrder(action=Action.ADOPT, details=to_json(settings), resident=shard.published)
+        report, _ = await (await self._hire()).ask(order, shard.descriptors)
+        return next(iter(report.outcome.differences), None)
+
+    async def load(self, configs: Iterable[Config]) -> list[Loaded]:
+        generation = uuid.uuid4().hex
+
+        async def load_rank(config: Config, rank: int, scratch: str) -> Loaded:
+            builder, self._planner = self._planner, None  # it has imported the engine already
+            builder = builder or await self._hire()
+            order = pb.BuilderOrder(
+                action=Action.LOAD,
+                details=to_json(config),
+                key=pb.ShardKey(generation=generation, component=config.component, rank=rank),
+                rendezvous=os.path.join(scratch, config.component),
+            )
+            report, _ = await builder.ask(order)
+            return Loaded(builder, config, rank, report.demand)
+
+        with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
+            return await all_of(
+                load_rank(config, rank, scratch) for config in configs for rank in range(len(config.devices))
+            )
+
+    async def fill(self, loaded: Sequence[Loaded], advance: Callable[[pb.Progress], None]) -> None:
+        total = sum(each.demand.needed_bytes for each in loaded)
+        done = [0] * len(loaded)
+
+        async def fill_rank(index: int, builder: Builder) -> None:
+            def on_news(news: pb.BuilderReport) -> None:
+                done[index] = news.done_bytes
+                advance(pb.Progress(done_bytes=sum(done), total_bytes=total))
+
+            report, descriptors = await builder.ask(pb.BuilderOrder(action=Action.FILL), on_news=on_news)
+            self._shards.append(Shard(report.published, descriptors, None if descriptors else builder))
+
+        advance(pb.Progress(total_bytes=total))
+        await all_of(fill_rank(index, each.builder) for index, each in enumerate(loaded))
+
+    async def compare(self, loaded: Loaded, shard: Shard) -> pb.Outcome:
+        order = pb.BuilderOrder(action=Action.COMPARE, resident=shard.published)
+        report, _ = await loaded.builder.ask(order, shard.descriptors)
+        return report.outcome
+
+    async def hand_over(self) -> list[Shard]:
+        """The filled shards, once every builder that need not stay has gone."""
+        exporters = {shard.exporter for shard in self._shards}
+        await self._dismiss([builder for builder in self._builders if builder not in exporters])
+        shards, self._shards, self._builders = self._shards, [], []
+        return sorted(shards, key=lambda shard: shard.key)
+
+    async def _hire(self) -> Builder:
+        self._builders.append(builder := await Builder.start())
+        return builder
+
+    async def _dismiss(self, builders: Sequence[Builder]) -> None:
+        for builder in builders:
+            builder.dismiss()
+        await asyncio.gather(*(builder.death() for builder in builders))
+
+
+def check_room(loaded: Sequence[Loaded], resident: Iterable[Shard]) -> None:
+    """Refuse what cannot fit, before any of it takes memory."""
+    held: Counter[str] = Counter()
+    for shard in resident:
+        held[shard.manifest.device] += resident_bytes(shard.manifest)
+    for device, capacity in {each.device: each.demand.capacity_bytes for each in loaded}.items():
+        here = [each for each in loaded if each.device == device]
+        needed = sum(each.demand.needed_bytes for each in here)
+        if needed + held[device] > capacity:
+            paths = " and ".join(dict.fromkeys(each.config.path for each in here))
+            message = f"{paths} needs {format_bytes(needed)} on {device}, which has {format_bytes(capacity)}"
+            if held[device]:
+                message += f", of which this keeper holds {format_bytes(held[device])}; stop the old engines"
+            else:
+                message += "; use a larger device, a smaller --dtype or --tensor-parallel"
+            raise DeviceError(message, reason="OutOfMemory")

@@ -1,0 +1,156 @@
+"""Makes components resident, from engines or from disk, and checks them. One task runs at a time."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from weightcache.devices import gpu_ids
+from weightcache.errors import UnavailableError, WeightCacheError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.fingerprint import HUB_SCHEME, Traits, split_hub_name
+from weightcache.protocol.sockets import SocketDir
+from weightcache.protocol.status import Stage
+from weightcache_daemon.keeper.builders import Builder
+from weightcache_daemon.keeper.crew import Crew, check_room
+from weightcache_daemon.keeper.folder import forget_manifest, save_manifest
+from weightcache_daemon.keeper.shards import Shard
+from weightcache_daemon.keeper.state import State
+from weightcache_daemon.keeper.tasks import all_of
+from weightcache_daemon.settings import Config, Settings, from_json
+
+log = logging.getLogger(__name__)
+
+
+class Loads:
+    def __init__(
+        self, state: State, folder: SocketDir, watch: Callable[[Coroutine[Any, Any, None]], None]
+    ) -> None:
+        """`watch` runs a coroutine in the background, and ends the keeper if that raises."""
+        self._state = state
+        self._watch = watch
+        self._folder = folder
+        self._turn = asyncio.Lock()
+        self._exporters: set[Builder] = set()
+
+    async def adopt(self, settings: Settings, shards: Sequence[Shard]) -> None:
+        """Serve what engines have handed back, if it is whole and intact. Otherwise let go of it."""
+        self._state.enter(Stage.VERIFYING)
+        if objection := await self._objection_to(settings, shards):
+            log.info("Not reusing the weights of %s that an engine holds: %s", settings.component, objection)
+            for shard in shards:
+                shard.free()
+            return
+        first = shards[0].manifest
+        engine, devices = (
+            str(Traits.of(first.fingerprint).engine),
+            [shard.manifest.device for shard in shards],
+        )
+        self._describe(settings.component, first.fingerprint.source, engine, first.transport, devices)
+        for shard in shards:
+            self._state.add(shard)
+
+    async def load(self, components: Sequence[Settings]) -> None:
+        """All or none. A component whose bytes are unchanged stays as it is."""
+        state = self._state
+        async with self._turn, Crew() as crew:
+            sources, configs = {}, []
+            for settings in components:
+                shards = state.current(settings.component)
+                plan = await crew.plan(
+                    settings, shards[0] if len(shards) == settings.ranks else None, state.enter
+                )
+                config = from_json(Config, plan.config)
+                self._describe(config.component, plan.source, config.engine, config.transport, config.devices)
+                if plan.unchanged:
+                    for shard in shards:
+                        self._save(shard, plan.source)
+                else:
+                    sources[config.component] = plan.source
+                    configs.append(config)
+            if not configs:
+                return
+            state.enter(Stage.LOADING)
+            for config in configs:
+                log.info("Loading %s with the %s engine", sources[config.component].names[0], config.engine)
+            loaded = await crew.load(configs)
+
+            # Not before, so a bad checkpoint costs nothing. Not after, so the two need not fit together.
+            for config in configs:
+                self.retire(config.component)
+            await self._reap_exporters()
+            check_room(loaded, state.shards.values())
+            state.enter(Stage.FILLING)
+            await crew.fill(loaded, state.advance)
+            state.enter(Stage.RELEASING)
+            for shard in await crew.hand_over():
+                self._save(shard, sources[shard.key.component])
+                state.add(shard)
+                if shard.exporter:
+                    self._exporters.add(shard.exporter)
+                    self._watch(self._outlive(shard.exporter))
+
+    async def compare(self, settings: Settings) -> list[pb.Outcome]:
+        """Each resident rank against a fresh load, which stays on the host."""
+        async with self._turn, Crew() as crew:
+            shards = self._state.current(settings.component)
+            if not shards:
+                raise UnavailableError(f"{settings.component} is not resident; run `weightcache reload`")
+            if revisions := shards[0].manifest.fingerprint.source.revisions:  # the hub may have moved on
+                settings = replace(
+                    settings, model=f"{HUB_SCHEME}{split_hub_name(settings.model)[0]}@{revisions[-1]}"
+                )
+            with ExitStack() as leases:
+                for shard in shards:
+                    leases.enter_context(self._state.lease(shard.key))
+                plan = await crew.plan(settings, None, lambda stage: None)
+                loaded = await crew.load([from_json(Config, plan.config)])
+                return await all_of(crew.compare(loaded[shard.key.rank], shard) for shard in shards)
+
+    def retire(self, component: str) -> None:
+        for shard in self._state.current(component):
+            forget_manifest(self._folder, shard.key)
+            self._state.retire(shard.key)
+
+    async def close(self) -> None:
+        for exporter in self._exporters:
+            exporter.dismiss()
+        await self._reap_exporters()
+
+    async def _objection_to(self, settings: Settings, shards: Sequence[Shard]) -> str | None:
+        if len(shards) != settings.ranks or len({shard.key.generation for shard in shards}) > 1:
+            return f"only {len(shards)} of its {settings.ranks} ranks came back"
+        try:
+            async with Crew() as crew:
+                objections = await all_of(crew.objection_to(shard, settings) for shard in shards)
+        except WeightCacheError as error:
+            return str(error)
+        return next(filter(None, objections), None)
+
+    async def _outlive(self, exporter: Builder) -> None:
+        """Memory is undefined once its exporter has died. Engines learn of that from the keeper's end."""
+        death = await exporter.death()
+        if not exporter.dismissed:
+            raise death
+        self._exporters.discard(exporter)
+
+    async def _reap_exporters(self) -> None:
+        await asyncio.gather(*(each.death() for each in self._exporters if each.dismissed))
+
+    def _save(self, shard: Shard, source: pb.Source) -> None:
+        shard.manifest.fingerprint.source.CopyFrom(source)
+        save_manifest(self._folder, shard.manifest)
+
+    def _describe(
+        self, component: str, source: pb.Source, engine: str, transport: str, devices: Sequence[str]
+    ) -> None:
+        config = pb.RunningConfig(
+            model=source.names[0],
+            revision=source.revisions[-1] if source.revisions else "",
+            engine=engine,
+            transport=transport,
+            gpus=gpu_ids(devices),
+        )
+        self._state.configure(component, config)

@@ -1,0 +1,39 @@
+"""What a keeper holds."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from weightcache.protocol import messages as pb
+from weightcache.protocol.framing import close_all
+from weightcache_daemon.keeper.builders import Builder
+
+
+class Key(NamedTuple):
+    generation: str
+    component: str
+    rank: int
+
+
+def key_of(key: pb.ShardKey) -> Key:
+    return Key(key.generation, key.component, key.rank)
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    published: pb.ManifestReply
+    descriptors: tuple[int, ...]
+    # The owner of memory that has no descriptors.
+    exporter: Builder | None = None
+
+    @property
+    def manifest(self) -> pb.Manifest:
+        return self.published.manifest
+
+    @property
+    def key(self) -> Key:
+        return key_of(self.manifest.key)
+
+    def free(self) -> None:
+        close_all(self.descriptors)
+        if self.exporter:
+            self.exporter.dismiss()

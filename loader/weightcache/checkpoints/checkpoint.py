@@ -1,0 +1,90 @@
+"""A checkpoint whose headers have been read and found whole, and the digest of its bytes."""
+
+import json
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+
+from weightcache import digests
+from weightcache.checkpoints.files import Files, reading
+from weightcache.checkpoints.header import MAX_TENSORS, StoredTensor, read_header
+from weightcache.checkpoints.stamps import Stamp
+from weightcache.digests import Span
+from weightcache.errors import InvalidModelError
+
+
+class FileReader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def read_into(self, target: memoryview, offset: int) -> None:
+        with reading(self.path):
+            while target:
+                count = os.preadv(self.descriptor, [target], offset)
+                if not count:
+                    raise InvalidModelError(f"{self.path} got shorter while it was read; try again")
+                target, offset = target[count:], offset + count
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    files: Files
+    tensors: tuple[StoredTensor, ...]
+    readers: Mapping[Path, FileReader]
+
+    def span(self, tensor: StoredTensor) -> Span:
+        return Span(self.readers[tensor.path], tensor.offset, tensor.size)
+
+    def digest(self, known: Mapping[Span, bytes] = MappingProxyType({})) -> str:
+        """Of each tensor's name, type, shape and bytes, so however they are spread over files.
+
+        Reads only the spans whose digests are not `known`.
+        """
+        unread = [span for span in map(self.span, self.tensors) if span not in known]
+        found = {**known, **dict(zip(unread, digests.of_spans(unread), strict=True))}
+        self.check_unchanged()
+        return digests.combine(
+            json.dumps([tensor.name, tensor.dtype, tensor.shape]).encode() + found[self.span(tensor)]
+            for tensor in sorted(self.tensors, key=lambda tensor: tensor.name)
+        ).hex()
+
+    def check_unchanged(self) -> None:
+        """Call after reading: a file that was replaced meanwhile may have given a mix of two models."""
+        with reading(self.files.folder):
+            for name, before in {**self.files.weights, **self.files.companions}.items():
+                if Stamp.of(self.files.folder / name) != before:
+                    raise InvalidModelError(
+                        f"{self.files.folder / name} changed while it was read; try again"
+                    )
+
+
+def open_checkpoint(files: Files) -> Checkpoint:
+    tensors: dict[str, StoredTensor] = {}
+    with reading(files.folder):
+        readers = {files.folder / name: FileReader(files.folder / name) for name in files.weights}
+        for path in readers:
+            for tensor in read_header(path, MAX_TENSORS - len(tensors)):
+                if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                    raise InvalidModelError(
+                        f"{first.path} and {path.name} both hold {tensor.name!r}; give the one file to serve"
+                    )
+    if absent := min(files.listed.keys() - tensors.keys(), default=None):
+        raise InvalidModelError(
+            f"{files.folder / files.listed[absent]} lacks {absent!r}, which the index lists; copy it again"
+        )
+    if not tensors:
+        raise InvalidModelError(f"the checkpoint in {files.folder} holds no tensors; check the path")
+    return Checkpoint(files, tuple(tensors.values()), readers)
+
+
+def digest_of_files(folder: Path, names: Iterable[str]) -> str:
+    """For small files."""
+    with reading(folder):
+        return digests.combine(
+            os.fsencode(name) + digests.combine([(folder / name).read_bytes()]) for name in sorted(names)
+        ).hex()

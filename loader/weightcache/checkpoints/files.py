@@ -1,0 +1,143 @@
+"""Decides which files make up a checkpoint. Opens none of the weights."""
+
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from weightcache.checkpoints.stamps import PICKLE_SUFFIXES, Stamp, digest_of
+from weightcache.errors import InvalidModelError, ModelNotFoundError
+
+CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+MAX_JSON_BYTES = 200_000_000  # an index of the most tensors that a checkpoint may have
+_INDEX_SUFFIX = ".safetensors.index.json"
+_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
+
+
+@dataclass(frozen=True)
+class Files:
+    folder: Path
+    # By their paths within the folder.
+    weights: Mapping[str, Stamp]
+    # The config, the generation config and any code. A single file has none.
+    companions: Mapping[str, Stamp] = field(default_factory=dict)
+    # The file that an index gives for each tensor.
+    listed: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def stamp(self) -> str:
+        return digest_of([*self.weights.values(), *self.companions.values()])
+
+    @property
+    def weights_stamp(self) -> str:
+        return digest_of(self.weights.values())
+
+    @property
+    def code(self) -> list[str]:
+        return [name for name in self.companions if name.endswith(".py")]
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        return read_json(self.folder / name) if name in self.companions else None
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns the system's errors into ours."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        missing = error.filename or path
+        fault = f"links to {os.readlink(missing)}, which is" if os.path.islink(missing) else "is"
+        raise InvalidModelError(f"{missing} {fault} missing; download or copy the model again") from None
+    except OSError as error:
+        raise InvalidModelError(
+            f"cannot read {error.filename or path}: {error.strerror}; check the file and its permissions"
+        ) from None
+
+
+def select(path: Path) -> Files:
+    with reading(path):
+        if not path.is_dir():
+            return Files(path.parent, _stamp_all(path.parent, [path.name]))
+        names = sorted(name for name in os.listdir(path) if not name.startswith("."))
+        listed = {} if SINGLE_FILE in names else _read_index(path, names)
+        weights = sorted(set(listed.values())) or _without_index(path, names)
+        companions = [name for name in names if name in (CONFIG_FILE, GENERATION_FILE)]
+        companions += [name for name in names if name.endswith(".py") and (path / name).is_file()]
+        return Files(path, _stamp_all(path, weights), _stamp_all(path, companions), listed)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        if _stamp(path).size > MAX_JSON_BYTES:
+            raise InvalidModelError(f"{path} is over the limit of {MAX_JSON_BYTES} bytes; check the file")
+        content = path.read_bytes()
+    try:
+        found = json.loads(content)  # from bytes, json copes with a BOM and with UTF-16
+    except (ValueError, RecursionError) as error:
+        raise InvalidModelError(f"{path} is not valid JSON ({error}); mend it or copy it again") from None
+    if not isinstance(found, dict):
+        raise InvalidModelError(f"{path} is not a JSON object; mend it or copy it again")
+    return found
+
+
+def _stamp(path: Path) -> Stamp:
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+        raise InvalidModelError(f"{path} is not a regular file; remove or replace it")
+    return Stamp.of(path)
+
+
+def _stamp_all(folder: Path, names: list[str]) -> dict[str, Stamp]:
+    return {name: _stamp(folder / name) for name in names}
+
+
+def _read_index(folder: Path, names: list[str]) -> dict[str, str]:
+    indexes = [name for name in names if name.endswith(_INDEX_SUFFIX)]
+    if len(indexes) != 1:
+        indexes = [name for name in indexes if name == INDEX_FILE]
+    if not indexes:
+        return {}
+    index = folder / indexes[0]
+    listed = read_json(index).get("weight_map")
+    if not (listed and isinstance(listed, dict) and all(isinstance(name, str) for name in listed.values())):
+        raise InvalidModelError(f"{index} has no weight_map of file names; download or copy it again")
+    for name in set(listed.values()):
+        if os.path.isabs(name) or ".." in Path(name).parts or not name.isprintable():
+            raise InvalidModelError(f"{index} lists {name!r}, which is no file within its folder; mend it")
+    return listed
+
+
+def _without_index(folder: Path, names: list[str]) -> list[str]:
+    """The usual names come first, as in transformers: other files beside them are strays."""
+    if SINGLE_FILE in names:
+        return [SINGLE_FILE]
+    files = [name for name in names if name.endswith(".safetensors")]
+    usual = [shard[0] for shard in map(_SHARD.fullmatch, files) if shard and shard["stem"] == "model"]
+    if files:
+        return _with_all_shards(usual or files)
+    if pickles := [name for name in names if name.endswith(PICKLE_SUFFIXES)]:
+        raise InvalidModelError(
+            f"{folder} has only pickled weights ({pickles[0]}), which can run code; convert to safetensors"
+        )
+    raise ModelNotFoundError(f"{folder} has no .safetensors file; give the folder that holds the weights")
+
+
+def _with_all_shards(files: list[str]) -> list[str]:
+    """Add the shard before and after each one, so that a hole in the numbering shows as missing."""
+    names = set(files)
+    for shard in filter(None, map(_SHARD.fullmatch, files)):
+        number, width = int(shard["number"]), len(shard["number"])
+        counts_from_zero = f"{shard['stem']}-{0:0{width}}-of-{shard['total']}.safetensors" in files
+        last = int(shard["total"]) - counts_from_zero
+        for neighbour in (number - 1, number + 1):
+            if 1 <= neighbour <= last:
+                names.add(f"{shard['stem']}-{neighbour:0{width}}-of-{shard['total']}.safetensors")
+    return sorted(names)

@@ -1,0 +1,69 @@
+"""Digests of runs of bytes. A run is cut into chunks from its own start, so threads can share the work."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from typing import NamedTuple, Protocol, TypeVar
+
+import xxhash
+
+from weightcache.parallel import spread
+
+CHUNK_BYTES = 8 << 20  # smaller ones lose to contention for the GIL
+ToolT = TypeVar("ToolT")
+
+
+class Reader(Protocol):
+    def read_into(self, target: memoryview, offset: int) -> None:
+        """Fill `target` from `offset` on. Called from many threads at once."""
+
+
+class Span(NamedTuple):
+    reader: Reader
+    offset: int
+    size: int
+
+
+class Chunk(NamedTuple):
+    run: int
+    start: int
+    size: int
+
+
+def combine(parts: Iterable[bytes | memoryview]) -> bytes:
+    hasher = xxhash.xxh3_128()
+    for part in parts:
+        hasher.update(part)  # unlike the one-shot calls, this lets go of the GIL
+    return hasher.digest()
+
+
+def chunks(sizes: Iterable[int]) -> list[Chunk]:
+    return [
+        Chunk(run, start, min(CHUNK_BYTES, size - start))
+        for run, size in enumerate(sizes)
+        for start in range(0, size, CHUNK_BYTES)
+    ]
+
+
+def from_chunks(sizes: Iterable[int], chunk_digests: Iterable[bytes]) -> list[bytes]:
+    """Each run's digest, from those of all the chunks in order."""
+    rest = iter(chunk_digests)
+    return [combine(islice(rest, -(-size // CHUNK_BYTES))) for size in sizes]
+
+
+def of_runs(
+    sizes: Sequence[int],
+    open_tool: Callable[[], AbstractContextManager[ToolT]],
+    read: Callable[[ToolT, Chunk], memoryview],
+) -> list[bytes]:
+    return from_chunks(sizes, spread(chunks(sizes), open_tool, lambda tool, at: combine([read(tool, at)])))
+
+
+def of_spans(spans: Sequence[Span]) -> list[bytes]:
+    def read(buffer: memoryview, chunk: Chunk) -> memoryview:
+        span, window = spans[chunk.run], buffer[: chunk.size]
+        span.reader.read_into(window, span.offset + chunk.start)
+        return window
+
+    sizes = [span.size for span in spans]
+    return of_runs(sizes, lambda: nullcontext(memoryview(bytearray(CHUNK_BYTES))), read)

@@ -1,0 +1,73 @@
+"""What the Hugging Face hub, and its cache on this machine, say about a model. Fetches no weights."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from weightcache.checkpoints.files import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, read_json, reading, select
+from weightcache.errors import WeightCacheError
+
+log = logging.getLogger("weightcache")
+
+NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
+_ANSWER_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Offered:
+    config: dict[str, Any]
+    # Of the weight files, sorted.
+    checksums: list[str]
+
+
+def snapshot_in(path: Path) -> Path:
+    """For a `models--org--name` folder of a hub cache, its main snapshot. Any other path stands."""
+    main = path / "refs" / "main"
+    with reading(path):
+        if not (path / "snapshots").is_dir():
+            return path
+        if main.is_file():
+            return path / "snapshots" / main.read_text(errors="replace").strip()
+        snapshots = list((path / "snapshots").iterdir())
+    return snapshots[0] if len(snapshots) == 1 else path
+
+
+def downloaded(name: str, revision: str | None) -> Path | None:
+    """The model's snapshot in this machine's hub cache, if that has its weights."""
+    try:
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(name, CONFIG_FILE, revision=revision)
+        return select(Path(config).parent).folder if isinstance(config, str) else None
+    except (ImportError, OSError, ValueError, WeightCacheError):
+        return None
+
+
+def ask(name: str, revision: str | None) -> Offered | None:
+    """None if the hub is out of reach, or has no such model."""
+    try:
+        return _ask(name, revision) if NAME.fullmatch(name) else None
+    except Exception as error:  # the client's errors share no base across its versions
+        log.info("the hub does not say what %s holds: %s", name, error)
+        return None
+
+
+def _ask(name: str, revision: str | None) -> Offered:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.errors import EntryNotFoundError
+
+    def metadata(file: str, revision: str | None) -> Any:
+        return get_hf_file_metadata(hf_hub_url(name, file, revision=revision), timeout=_ANSWER_SECONDS)
+
+    commit = metadata(CONFIG_FILE, revision).commit_hash
+
+    def fetch(file: str) -> dict[str, Any]:
+        return read_json(Path(hf_hub_download(name, file, revision=commit)))
+
+    try:
+        checksums = [metadata(SINGLE_FILE, commit).etag]
+    except EntryNotFoundError:
+        checksums = [metadata(file, commit).etag for file in set(fetch(INDEX_FILE)["weight_map"].values())]
+    return Offered(fetch(CONFIG_FILE), sorted(checksums))

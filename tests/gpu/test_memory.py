@@ -1,0 +1,94 @@
+"""How much of the GPU a build takes, and that a failed one gives it all back."""
+
+import os
+import signal
+import threading
+
+import pytest
+import torch
+import transformers
+
+import weightcache
+from tests.support.gpu import MIB, used_bytes
+from tests.support.models import save_sparse
+from tests.support.pauses import Pause
+from tests.support.processes import assert_one_line_failure, eventually
+
+pytestmark = [pytest.mark.gpu, pytest.mark.alone]
+GIB = 1 << 30
+
+
+def needs(gib):
+    if torch.cuda.get_device_properties(0).total_memory < gib * GIB:
+        pytest.skip(f"needs a GPU with {gib} GiB")
+
+
+def test_a_60_gb_model_fills_with_little_more_than_its_size(serve, tmp_path):
+    needs(70)
+    sizes = dict(hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_key_value_heads=8)
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=35, architectures=["LlamaForCausalLM"], dtype="bfloat16"
+    )
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        shapes = {name: each.shape for name, each in transformers.LlamaForCausalLM(config).named_parameters()}
+    starts = save_sparse(tmp_path / "model.safetensors", shapes)
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        for index, (name, start) in enumerate(starts.items()):
+            os.pwrite(file.fileno(), (index + 1).to_bytes(2, "little"), start + shapes[name].numel() * 2 - 2)
+
+    samples, done = [used_bytes()], threading.Event()
+
+    def sample():
+        while not done.wait(0.02):
+            samples.append(used_bytes())
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        keeper = serve(tmp_path, transport="vmm").ready()
+    finally:
+        done.set()
+    size = keeper.status().shards[0].resident_bytes
+    print(f"{size / 1e9:.1f} GB of weights; at most {(max(samples) - samples[0] - size) / MIB:.0f} MiB more")
+    assert size > 60e9
+    assert size <= max(samples) - samples[0] <= size + GIB
+    tensors = weightcache.attach(keeper.folder).tensors
+    marks = [tensors[name].view(torch.int16).flatten()[-1].item() for name in starts]
+    assert marks == list(range(1, len(starts) + 1))
+
+
+@pytest.mark.parametrize("transport", ["vmm", "ipc"])
+def test_a_killed_builder_frees_every_builders_memory(serve, tmp_path, transport):
+    save_sparse(tmp_path / "model.safetensors", {"weight": [GIB]})
+    before, pause = used_bytes(), Pause(tmp_path / "pause", "builder/fill.py", "fill")
+    keeper = serve(tmp_path, "--component", f"draft={tmp_path}", transport=transport, env=pause.env)
+    builders = pause.reached(2)
+    assert used_bytes() - before > 4 * GIB
+    os.kill(builders[0], signal.SIGKILL)
+    assert_one_line_failure(keeper.finished(), "BuilderFailed", "killed")
+    eventually(lambda: used_bytes() <= before)
+
+
+@pytest.mark.parametrize("transport", ["vmm", "ipc"])
+def test_a_gpu_that_others_have_filled_gives_out_of_memory(serve, tmp_path, transport):
+    """The model is smaller than the GPU, and larger than what this process leaves of it."""
+    ballast = torch.empty(4 * GIB, dtype=torch.uint8, device="cuda")
+    save_sparse(
+        tmp_path / "model.safetensors",
+        {str(at): [GIB // 2] for at in range(torch.cuda.mem_get_info()[0] // GIB + 1)},
+    )
+    before = used_bytes()
+    done = serve(tmp_path, transport=transport).finished()
+    assert_one_line_failure(done, "OutOfMemory", f"cannot allocate for {tmp_path}")
+    eventually(lambda: used_bytes() <= before)
+    del ballast
+    torch.cuda.empty_cache()
+
+
+def test_a_restart_makes_no_second_copy(serve, tmp_path):
+    save_sparse(tmp_path / "model.safetensors", {"weight": [GIB]})
+    keeper = serve(tmp_path, transport="vmm").ready()
+    survivor, before = weightcache.attach(keeper.folder), used_bytes()
+    keeper.stop(signal.SIGKILL)
+    assert serve(tmp_path, transport="vmm").ready().status().shards[0].key == survivor.manifest.key
+    eventually(lambda: used_bytes() <= before)

@@ -1,0 +1,122 @@
+"""A draft beside its target, and a model over two ranks."""
+
+import signal
+from functools import partial
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import weightcache
+from tests.support.engines import EngineError
+from tests.support.models import PROMPT, greedy, save_small_llama
+from tests.support.processes import Keeper
+from tests.support.transports import IPC, VMM
+
+RANK = """
+    import json, torch.distributed as dist
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+    from tests.support.models import PROMPT, greedy
+
+    def load(model):
+        config = DistributedConfig(tp_size=2)
+        return weightcache.from_pretrained(AutoModelForCausalLM, model, distributed_config=config)
+"""
+
+
+@pytest.fixture(scope="module")
+def draft(tmp_path_factory):
+    """Of the target's very shapes."""
+    return save_small_llama(tmp_path_factory.mktemp("draft"), seed=1)
+
+
+@pytest.fixture(scope="module")
+def load(small_llama, draft, tmp_path_factory):
+    flags = "--device", "cpu", "--component", f"draft={draft}", "--dtype", "draft=bfloat16"
+    with Keeper(small_llama, tmp_path_factory.mktemp("s"), *flags) as keeper:
+        yield partial(weightcache.from_pretrained, AutoModelForCausalLM, socket_dir=keeper.ready().folder)
+
+
+class TestADraft:
+    def test_has_its_own_weights_and_fingerprint(self, load, small_llama, draft):
+        target, helper = load(small_llama), load(draft, component="draft", dtype="bfloat16")
+        assert greedy(helper) == greedy(AutoModelForCausalLM.from_pretrained(draft, dtype="bfloat16"))
+        assert greedy(target, assistant_model=helper) == greedy(
+            AutoModelForCausalLM.from_pretrained(small_llama)
+        )
+        first, second = (weightcache.attachment_of(each).traits for each in (target, helper))
+        assert (first.dtype, second.dtype, first.digest == second.digest) == ("float32", "bfloat16", False)
+
+    def test_is_never_answered_with_the_target(self, load, small_llama, draft):
+        for model, component in ((draft, "model"), (small_llama, "draft")):
+            with pytest.raises(weightcache.CacheMissError, match="digest: wanted"):
+                load(model, component=component)
+
+    def test_is_not_given_in_another_dtype_than_a_disk_load_would_have(self, load, draft):
+        with pytest.raises(weightcache.CacheMissError, match=r"dtype: wanted float32, cached bfloat16$"):
+            load(draft, component="draft")
+
+    def test_loads_from_disk_if_it_is_not_cached(self, load, small_llama, draft):
+        target, helper = load(small_llama, fallback=True), load(draft, component="second", fallback=True)
+        assert weightcache.attachment_of(target).holds(target.lm_head.weight)
+        assert weightcache.attachment_of(helper) is None
+        assert torch.equal(helper.lm_head.weight, AutoModelForCausalLM.from_pretrained(draft).lm_head.weight)
+
+
+def test_two_ranks_give_the_output_of_one(serve, engine, tmp_path):
+    folder = save_small_llama(tmp_path / "model")
+    keeper = serve(folder, "--tensor-parallel", 2)
+    ranks = [engine(RANK, env={"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}) for _ in range(2)]
+
+    def on_both(code):
+        return [each.result() for each in [each.begin(code) for each in ranks]]
+
+    for rank, each in enumerate(ranks):
+        each.begin(f"dist.init_process_group('gloo', 'file://{tmp_path}/store', rank={rank}, world_size=2)")
+    assert [each.result() for each in ranks] == [None, None]
+    keeper.ready()
+    whole = AutoModelForCausalLM.from_pretrained(folder)
+    assert on_both(f"model = load('{folder}'); greedy(model)") == [greedy(whole)] * 2
+    for logits in on_both("model(PROMPT).logits.tolist()"):
+        torch.testing.assert_close(torch.tensor(logits), whole(PROMPT).logits)
+    assert on_both("all(map(weightcache.attachment_of(model).holds, model.parameters()))") == [True, True]
+    assert_sharded(keeper, whole)
+
+    with pytest.raises(weightcache.CacheMissError, match="tensor_parallel_size: wanted 1, cached 2"):
+        weightcache.from_pretrained(AutoModelForCausalLM, folder, socket_dir=keeper.folder)
+
+    before = [shard.key for shard in keeper.status().shards]
+    keeper.stop(signal.SIGKILL)
+    keeper = serve(folder, "--tensor-parallel", 2).ready()
+    assert [shard.key for shard in keeper.status().shards] == before
+
+    # As if the checkpoint had been replaced between the two ranks' attaches.
+    ranks[1].run("weightcache.attachment_of(model).manifest.fingerprint.traits['digest'] = '\"other\"'")
+    check = "weightcache.adapters.ranks.check_agreement(weightcache.attachment_of(model), model.device)"
+    for each in [each.begin(check) for each in ranks]:
+        with pytest.raises(EngineError, match="the ranks attached to different checkpoints"):
+            each.result()
+
+
+@pytest.mark.parametrize("transport", [VMM, IPC])
+def test_two_ranks_on_the_gpus_that_there_are(serve, small_llama, transport):
+    keeper = serve(small_llama, "--tensor-parallel", 2, transport=transport).ready()
+    uuids = [f"GPU-{torch.cuda.get_device_properties(at).uuid}" for at in range(torch.cuda.device_count())]
+    assert [shard.device for shard in keeper.status().shards] == (uuids * 2)[:2]
+    assert_sharded(keeper, AutoModelForCausalLM.from_pretrained(small_llama))
+    assert weightcache.attach(keeper.folder, rank=1).traits.gpu_architecture.startswith("sm_")
+
+
+def assert_sharded(keeper, whole):
+    shards = [weightcache.attach(keeper.folder, rank=rank) for rank in range(2)]
+    assert [each.traits.tensor_parallel_rank for each in shards] == [0, 1]
+    assert all(each.nbytes < 0.7 * sum(weight.nbytes for weight in whole.parameters()) for each in shards)
+    for name, axis in (("self_attn.q_proj", 0), ("self_attn.o_proj", 1), ("mlp.down_proj", 1)):
+        name = f"model.layers.1.{name}.weight"
+        assert torch.equal(
+            torch.cat([each.tensors[name].cpu() for each in shards], axis), whole.get_parameter(name)
+        )
+    if shards[0].device == shards[1].device:
+        with pytest.raises(weightcache.CacheMissError, match=r"has rank 0 on .*, rank 1 on .*; pass rank="):
+            weightcache.attach(keeper.folder)

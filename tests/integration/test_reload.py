@@ -1,0 +1,137 @@
+"""A checkpoint that changes under a running keeper is never answered with the old weights."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import weightcache
+from tests.support.models import save_constant
+from tests.support.pauses import Pause
+from tests.support.processes import assert_one_line_failure, eventually
+from tests.support.transports import every_transport
+
+
+@pytest.fixture
+def file(tmp_path):
+    return save_constant(tmp_path / "model/model.safetensors", 1)
+
+
+def value(keeper, **options):
+    return weightcache.attach(keeper.folder, **options).tensors["weight"][0].item()
+
+
+def generations(keeper):
+    return [shard.key.generation for shard in keeper.status().shards]
+
+
+def by_rename(file):
+    save_constant(file.with_name("new.tmp"), 2).replace(file)
+
+
+def by_overwriting_with_the_times_put_back(file):
+    before, content = file.stat(), save_constant(file.with_name("new.tmp"), 2).read_bytes()
+    with file.open("r+b") as same_inode:
+        same_inode.write(content)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def by_a_link_to_another_folder(file):
+    other = save_constant(file.parent.with_name("v2") / file.name, 2).parent
+    shutil.rmtree(file.parent)
+    file.parent.symlink_to(other)
+
+
+def by_files_of_other_names(file):
+    file.unlink()
+    save_constant(file.with_name("model-00001-of-00001.safetensors"), 2)
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [by_rename, by_overwriting_with_the_times_put_back, by_a_link_to_another_folder, by_files_of_other_names],
+)
+def test_the_next_engine_gets_the_new_weights(serve, file, replace):
+    keeper = serve(file.parent).ready()
+    assert value(keeper) == 1
+    replace(file)
+    assert value(keeper) == 2
+
+
+@every_transport
+def test_old_engines_finish_on_the_old_copy_which_then_goes(serve, file, transport):
+    keeper = serve(file.parent, transport=transport).ready()
+    old = weightcache.attach(keeper.folder).tensors["weight"]
+    by_rename(file)
+    assert keeper.command("reload").stdout == "model rank 0: reloaded\n"
+    assert (value(keeper), old[0].item()) == (2, 1)
+    assert sorted(shard.retired for shard in keeper.status().shards) == [False, True]
+    del old
+    eventually(lambda: len(generations(keeper)) == 1 and keeper.segments() + len(keeper.children()) == 1)
+    assert keeper.status().ready
+
+
+def test_many_engines_cause_one_load(serve, file):
+    keeper = serve(file.parent).ready()
+    by_rename(file)
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(value, [keeper] * 8)) == [2] * 8
+    assert keeper.stop().stdout.count("Loading ") == 2
+
+
+def test_new_files_with_the_same_bytes_keep_the_copy(serve, file):
+    keeper = serve(file.parent).ready()
+    before = generations(keeper)
+    save_constant(file.with_name("new.tmp"), 1).replace(file)
+    assert (value(keeper), generations(keeper)) == (1, before)
+    assert keeper.command("reload").stdout == "model rank 0: unchanged\n"
+    assert keeper.stop().stdout.count("Loading ") == 1
+
+
+def test_a_changed_config_is_a_change(serve, file):
+    file.with_name("config.json").write_text('{"rope_theta": 1}')
+    keeper = serve(file.parent).ready()
+    file.with_name("config.json").write_text('{"rope_theta": 2}')
+    assert weightcache.attach(keeper.folder).traits.config == {"rope_theta": 2}
+
+
+def test_a_broken_replacement_is_refused_and_costs_neither_keeper_nor_copy(serve, file):
+    keeper = serve(file.parent).ready()
+    before, whole = generations(keeper), file.read_bytes()
+    file.write_bytes(whole[:-1])
+    with pytest.raises(
+        weightcache.UnavailableError, match=r"cannot reload: .*model\.safetensors is truncated"
+    ):
+        value(keeper)
+    assert (keeper.status().stage, keeper.status().conditions[-1].reason) == ("Stale", "InvalidModel")
+    assert_one_line_failure(keeper.command("reload"), "InvalidModel", "is truncated")
+    file.write_bytes(whole)
+    assert (value(keeper), generations(keeper), keeper.status().ready) == (1, before, True)
+
+
+def test_a_replacement_by_a_pickle_is_refused(serve, file):
+    keeper = serve(file.parent).ready()
+    file.rename(file.with_name("pytorch_model.bin"))
+    with pytest.raises(weightcache.UnavailableError, match="only pickled weights"):
+        value(keeper)
+
+
+def test_a_change_during_the_fill_fails_the_load(serve, file, tmp_path):
+    pause = Pause(tmp_path / "pause", "builder/fill.py", "fill")
+    keeper = serve(file.parent, env=pause.env)
+    pause.reached()
+    by_overwriting_with_the_times_put_back(file)
+    pause.resume()
+    assert_one_line_failure(keeper.finished(), "InvalidModel", f"{file} changed while it was read")
+
+
+def test_an_engine_that_joins_a_load_which_is_already_out_of_date_waits_for_the_next(serve, file, tmp_path):
+    pause = Pause(tmp_path / "pause", "builder/build.py", "fill", event="return")
+    keeper = serve(file.parent, env=pause.env)
+    pause.reached()
+    by_rename(file)
+    with ThreadPoolExecutor() as pool:
+        attaching = pool.submit(value, keeper)
+        pause.resume()
+        assert attaching.result() == 2

@@ -1,0 +1,32 @@
+"""Several GPUs, with their UUIDs as stand-ins for them."""
+
+import asyncio
+
+import pytest
+
+from weightcache import CacheMissError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.sockets import SocketDir
+from weightcache_daemon.keeper.cache import Cache
+from weightcache_daemon.keeper.shards import Shard
+from weightcache_daemon.settings import Settings
+
+
+def rank_for(folder, **wanted):
+    cache = Cache([Settings("model", ranks=3)], SocketDir(folder), may_release=False)
+    for rank, device in enumerate(["GPU-c", "GPU-a", "GPU-b"]):
+        manifest = pb.Manifest(key=pb.ShardKey(component="model", rank=rank), device=device)
+        manifest.fingerprint.source.path = bytes(folder)
+        cache.state.add(Shard(pb.ManifestReply(manifest=manifest), ()))
+    cache.state.end_load(["model"])
+    return asyncio.run(cache.shard_for(pb.Acquire(component="model", **wanted), print)).key.rank
+
+
+def test_a_rank_is_found_by_its_gpus_uuid(tmp_path):
+    assert [rank_for(tmp_path, device=f"GPU-{name}") for name in "abc"] == [1, 2, 0]
+    assert rank_for(tmp_path, rank=2) == 2
+
+
+def test_another_gpu_is_a_miss_that_names_both(tmp_path):
+    with pytest.raises(CacheMissError, match=r"rank 0 on GPU-c, .* the engine is on GPU-d"):
+        rank_for(tmp_path, device="GPU-d")
