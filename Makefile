@@ -41,8 +41,9 @@ e2e: setup ## Run the cluster tests; ARGS=--kubeconfig=FILE uses your own cluste
 kind-e2e: setup ## Run the cluster tests on kind
 	$(RUN) -m pytest tests/e2e --cluster=kind $(ARGS)
 
+# test_services.py has no GPU test, and needs a package that a GPU machine may lack.
 test-gpu: setup ## Run the tests that need a GPU
-	$(RUN) -m pytest -m gpu --require-gpu tests/integration/test_transports.py tests/gpu $(ARGS)
+	$(RUN) -m pytest -m gpu --require-gpu tests/integration tests/gpu --ignore tests/integration/test_services.py $(ARGS)
 
 bench: setup ## Measure attach, fill and overhead on a GPU
 	$(RUN) -m tests.bench $(ARGS)

@@ -36,23 +36,36 @@ ROWS = {
 }
 
 
-def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, SPAWN) as pool:
-        return pool.submit(function, *arguments).result()
+class NewProcesses:
+    """Each runs one function. All start ahead and then sleep, as their imports take most of the time."""
+
+    def __init__(self, count):
+        self._pools = [ProcessPoolExecutor(1, SPAWN, probes.import_ahead) for _ in range(count)]
+        self._imports = [pool.submit(os.getpid) for pool in self._pools]
+
+    def wait(self):
+        for each in self._imports:
+            each.result()
+
+    def run(self, function, *arguments):
+        with self._pools.pop(0) as pool:
+            return pool.submit(function, *arguments).result()
 
 
 class Bench:
     def __init__(self, scratch, runs):
         self.scratch, self.runs = scratch, runs
-        self.model = in_new_process(save_llama_8b, scratch / "model")
+        self.processes = NewProcesses(2 + 4 * runs)
+        self.model = self.processes.run(save_llama_8b, scratch / "model")
+        self.processes.wait()
         os.sync()  # or writing it back would compete with the first runs
         self.weight_bytes = sum(tensor.size for tensor in open_checkpoint(select(self.model)).tensors)
-        self.checksums = in_new_process(probes.load_files, self.model)[1]  # also warms the page cache
+        self.checksums = self.processes.run(probes.load_files, self.model)[1]  # also warms the page cache
         self.idle_bytes = used_bytes()
         self.samples = defaultdict(list)
 
     def probe(self, name, scale, function, argument):
-        seconds, checksums = in_new_process(function, argument)
+        seconds, checksums = self.processes.run(function, argument)
         assert checksums == self.checksums, f"{name} saw other weights"
         self.samples[name].append(seconds * scale)
 

@@ -12,14 +12,16 @@ from safetensors.torch import load_file
 
 import weightcache
 
-# What a first attach would import, as imports are not what is timed.
-for module in (
-    "grpc._channel",
-    "grpc._simple_stubs",
-    "weightcache.transports.ipc",
-    "weightcache.transports.vmm",
-):
-    importlib.import_module(module)
+
+def import_ahead():
+    """What a first attach would import, as imports are not what is timed."""
+    for module in (
+        "grpc._channel",
+        "grpc._simple_stubs",
+        "weightcache.transports.ipc",
+        "weightcache.transports.vmm",
+    ):
+        importlib.import_module(module)
 
 
 def _timed(step):
