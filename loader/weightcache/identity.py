@@ -66,7 +66,10 @@ def _file_differences(path: Path, reply: pb.ManifestReply, on_copy: OnCopy, know
         found = differences(Traits(config=files.json(CONFIG_FILE), code_digest=code), fingerprint)
         if files.weights_stamp in (fingerprint.source.stamp, *reply.copies):
             return found
-        if other_bytes := differences(Traits(digest=open_checkpoint(files).digest()), fingerprint):
+        checkpoint, cached_bytes = open_checkpoint(files), fingerprint.source.stored_bytes
+        if checkpoint.stored_bytes != cached_bytes:
+            return [*found, phrase("checkpoint bytes", str(checkpoint.stored_bytes), str(cached_bytes))]
+        if other_bytes := differences(Traits(digest=checkpoint.digest()), fingerprint):
             return found + other_bytes
     except (InvalidModelError, ModelNotFoundError) as error:
         return [f"the two cannot be compared, as {error}"]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import weightcache
-from tests.support.models import save_constant
+from tests.support.models import save_constant, save_sparse
 from tests.support.pauses import Pause
 from tests.support.processes import assert_one_line_failure, eventually
 from tests.support.transports import every_transport
@@ -87,6 +87,35 @@ def test_new_files_with_the_same_bytes_keep_the_copy(serve, file):
     assert (value(keeper), generations(keeper)) == (1, before)
     assert keeper.command("reload").stdout == "model rank 0: unchanged\n"
     assert keeper.stop().stdout.count("Loading ") == 1
+
+
+def test_stray_files_cost_no_load(serve, file):
+    keeper = serve(file.parent).ready()
+    for name in ("train.py", "optimizer.pt", "tokenizer_config.json"):
+        file.with_name(name).write_text("stray")
+    assert value(keeper) == 1
+    assert keeper.stop().stdout.count("Loading ") == 1
+
+
+def test_a_hub_cache_folder_follows_its_main(serve, tmp_path):
+    (tmp_path / "refs").mkdir()
+    for number in (2, 1):
+        save_constant(tmp_path / f"snapshots/{number}/model.safetensors", number)
+    (tmp_path / "refs/main").write_text("1")
+    keeper = serve(tmp_path).ready()
+    assert value(keeper) == 1
+    (tmp_path / "refs/main").write_text("2")
+    assert value(keeper) == 2
+
+
+def test_a_replacement_that_cannot_fit_does_not_cost_the_copy(serve, file):
+    keeper = serve(file.parent).ready()
+    before = generations(keeper)
+    save_sparse(file, {"weight": [1 << 40]})
+    with pytest.raises(weightcache.UnavailableError, match=r"needs 2\.0TiB on cpu"):
+        value(keeper)
+    save_constant(file, 1)
+    assert (value(keeper), generations(keeper)) == (1, before)
 
 
 def test_a_changed_config_is_a_change(serve, file):

@@ -29,7 +29,7 @@ def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[
     device_ids = devices.choose(kind, settings.ranks)
     place = locate(settings.model, settings.trust_remote_code, lambda: enter(Stage.DOWNLOADING))
     # Surveyed before the choice that counts, so that any later change shows.
-    surveyed = survey(place.path, select(place.path).weights)
+    surveyed = survey(place.path, [*select(place.path).weights, *place.pointers])
     files = select(place.path)
     checkpoint = open_checkpoint(files)
     engine = settings.engine
@@ -41,6 +41,7 @@ def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[
     if claims := checksums.claims(files):
         enter(Stage.CHECKING)
         checksums.check(list(claims.values()))
+    strays = () if settings.trust_remote_code else files.code
     all_claimed = claims.keys() >= files.weights.keys()
     source = pb.Source(
         names=dict.fromkeys(printable(name) for name in (settings.name, *place.names) if name),
@@ -49,14 +50,13 @@ def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[
         files=surveyed,
         stamp=files.weights_stamp,
         checksums=sorted(claims[name].checksum for name in files.weights) if all_claimed else (),
-        companions=digest_of_files(files.folder, files.companions),
+        companions=digest_of_files(files.folder, files.companions.keys() - strays),
         recipe=recipe(settings),
+        stored_bytes=checkpoint.stored_bytes,
     )
     unchanged = False
-    if resident:
-        before = resident.manifest.fingerprint
-        same_way = (before.source.recipe, before.source.companions) == (source.recipe, source.companions)
-        unchanged = same_way and Traits.of(before).digest == checkpoint.digest()
+    if resident and _outline(resident.manifest.fingerprint.source) == _outline(source):
+        unchanged = Traits.of(resident.manifest.fingerprint).digest == checkpoint.digest()
     config = Config(
         component=settings.component,
         path=str(place.path),
@@ -80,6 +80,10 @@ def recipe(settings: Settings) -> str:
     if settings.engine not in (AUTO, *engines.NAMES):
         parts.append(functions.code_digest(settings.engine))
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
+
+
+def _outline(source: pb.Source) -> tuple[str, str, int]:
+    return source.recipe, source.companions, source.stored_bytes
 
 
 def _version(package: str) -> str:

@@ -52,7 +52,7 @@ def load(job: Job) -> Weights:
             generation = files.json(GENERATION_FILE)
             kind = type(model.generation_config)
             model.generation_config = (
-                kind.from_dict(generation) if generation else kind.from_model_config(settings)
+                kind.from_model_config(settings) if generation is None else kind.from_dict(generation)
             )
     traits = Traits(
         code_digest=code,

@@ -133,7 +133,7 @@ def check_room(loaded: Sequence[Loaded], resident: Iterable[Shard]) -> None:
         if needed + held[device] > capacity:
             paths = " and ".join(dict.fromkeys(each.config.path for each in here))
             message = f"{paths} needs {format_bytes(needed)} on {device}, which has {format_bytes(capacity)}"
-            if held[device]:
+            if needed <= capacity:
                 message += f", of which this keeper holds {format_bytes(held[device])}; stop the old engines"
             else:
                 message += "; use a larger device, a smaller --dtype or --tensor-parallel"

@@ -77,11 +77,14 @@ class Loads:
                 log.info("Loading %s with the %s engine", sources[config.component].names[0], config.engine)
             loaded = await crew.load(configs)
 
-            # Not before, so a bad checkpoint costs nothing. Not after, so the two need not fit together.
+            # The old copy goes only once the new one is known to load and to fit, and before it is filled.
+            old = {shard.key for config in configs for shard in state.current(config.component)}
+            check_room(
+                loaded, [each for key, each in state.shards.items() if key not in old or state.leases_on(key)]
+            )
             for config in configs:
                 self.retire(config.component)
             await self._reap_exporters()
-            check_room(loaded, state.shards.values())
             state.enter(Stage.FILLING)
             await crew.fill(loaded, state.advance)
             state.enter(Stage.RELEASING)

@@ -19,6 +19,8 @@ class Place:
     path: Path
     names: tuple[str, ...]
     revisions: tuple[str, ...] = ()
+    # Files outside `path`, and relative to it, that decide which model is meant.
+    pointers: tuple[str, ...] = ()
 
 
 def local_path(model: str) -> Path:
@@ -29,7 +31,8 @@ def local_path(model: str) -> Path:
 def locate(model: str, with_code: bool, on_download: Callable[[], None]) -> Place:
     path = local_path(model)
     if model and os.path.exists(path):
-        return Place(hub.snapshot_in(path), (str(path),))
+        snapshot = hub.snapshot_in(path)
+        return Place(snapshot, (str(path),), pointers=() if snapshot == path else ("../../refs/main",))
     if model.startswith(HUB_SCHEME) or (hub.NAME.fullmatch(model) and not model.endswith(".safetensors")):
         on_download()
         return _download(model, with_code)

@@ -37,6 +37,10 @@ class Checkpoint:
     tensors: tuple[StoredTensor, ...]
     readers: Mapping[Path, FileReader]
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(tensor.size for tensor in self.tensors)
+
     def span(self, tensor: StoredTensor) -> Span:
         return Span(self.readers[tensor.path], tensor.offset, tensor.size)
 

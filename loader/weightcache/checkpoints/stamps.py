@@ -10,7 +10,8 @@ from typing import NamedTuple
 from weightcache.protocol import messages as pb
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-_WATCHED_SUFFIXES = (".safetensors", ".safetensors.index.json", "config.json", ".py", *PICKLE_SUFFIXES)
+_WATCHED_SUFFIXES = (".safetensors", ".safetensors.index.json", ".py", *PICKLE_SUFFIXES)
+_WATCHED_NAMES = ("config.json", "generation_config.json")
 
 
 class Stamp(NamedTuple):
@@ -33,7 +34,7 @@ def digest_of(stamps: Iterable[Stamp]) -> str:
 
 def survey(path: Path, known: Iterable[str]) -> list[pb.FileStamp]:
     """Stamp each file that a load of `path` could use, and those of the `known` ones that exist."""
-    names, folder = set(known), path
+    names, folder = {*_WATCHED_NAMES, *known}, path
     try:
         names |= {name for name in os.listdir(path) if name.endswith(_WATCHED_SUFFIXES) and name[0] != "."}
     except NotADirectoryError:

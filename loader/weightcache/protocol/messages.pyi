@@ -86,7 +86,7 @@ class Fingerprint(_message.Message):
     def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., traits: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("names", "revisions", "path", "files", "stamp", "checksums", "companions", "recipe")
+    __slots__ = ("names", "revisions", "path", "files", "stamp", "checksums", "companions", "recipe", "stored_bytes")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     REVISIONS_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +95,7 @@ class Source(_message.Message):
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     COMPANIONS_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
+    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     revisions: _containers.RepeatedScalarFieldContainer[str]
     path: bytes
@@ -103,7 +104,8 @@ class Source(_message.Message):
     checksums: _containers.RepeatedScalarFieldContainer[str]
     companions: str
     recipe: str
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., revisions: _Optional[_Iterable[str]] = ..., path: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., stamp: _Optional[str] = ..., checksums: _Optional[_Iterable[str]] = ..., companions: _Optional[str] = ..., recipe: _Optional[str] = ...) -> None: ...
+    stored_bytes: int
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., revisions: _Optional[_Iterable[str]] = ..., path: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., stamp: _Optional[str] = ..., checksums: _Optional[_Iterable[str]] = ..., companions: _Optional[str] = ..., recipe: _Optional[str] = ..., stored_bytes: _Optional[int] = ...) -> None: ...
 
 class FileStamp(_message.Message):
     __slots__ = ("name", "size", "modified_ns", "inode", "changed_ns")
