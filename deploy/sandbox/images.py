@@ -1,5 +1,6 @@
 """The images that a sandbox cluster runs: built by Docker for kind, and from layers for a local one."""
 
+import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,9 +28,12 @@ def _operator_layers() -> list[Path]:
     def add_own_code(folder: Path) -> None:
         packages.add_own_code(folder / "opt/weightcache/packages")
 
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     own = [ROOT / "loader/weightcache", ROOT / "operator/weightcache_operator"]
     return [
-        layers.distributions("operator", ["grpcio", "protobuf", "kopf", "kubernetes", "pydantic"]),
+        layers.distributions(
+            "operator", [*project["dependencies"], *project["optional-dependencies"]["operator"]]
+        ),
         layers.staged("requirements", add_requirements, key=[layers.PYTHON, *packages.REQUIREMENTS]),
         layers.staged("packages", add_own_code),
         layers.files("operator-code", {f"{layers.SITE}/{package.name}": package for package in own}),

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from image import packages
+from tests.support.pauses import python_path
 from tests.support.processes import run_engine
 
 # Runs in every Python process, and records each way of reaching a GPU's driver.
@@ -29,13 +30,18 @@ def profile(frame, event, _):
 sys.addaudithook(audit)
 sys.setprofile(profile)
 """
+WITHOUT_MEMFD = """
+import fcntl, os
+for module in (fcntl, os):
+    for name in [name for name in vars(module) if "SEAL" in name or name.startswith(("MFD_", "memfd_"))]:
+        delattr(module, name)
+"""
 
 
 def test_with_no_gpu_nothing_calls_an_accelerator(serve, small_llama, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(TRIPWIRE)
     tripped = tmp_path / "tripped"
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    env = {"PYTHONPATH": path, "TRIPPED": str(tripped), "CUDA_VISIBLE_DEVICES": ""}
+    env = {"PYTHONPATH": python_path(tmp_path), "TRIPPED": str(tripped), "CUDA_VISIBLE_DEVICES": ""}
     done = serve(small_llama, transport="auto", env=env).ready().stop()
     assert (done.returncode, done.stderr) == (0, "")
     assert not tripped.exists(), tripped.read_text()
@@ -70,3 +76,11 @@ def test_injected_packages_shadow_nothing_of_an_images(tmp_path):
         print(json.dumps([sitecustomize.MARK, hasattr(pytest, "fixture")]))
     """
     assert run_engine(probe, env={**os.environ, "PYTHONPATH": f"{ours}/hook:{theirs}"}) == ["theirs", True]
+
+
+def test_a_python_without_the_memfd_names_works_as_condas_must(serve, engine, assorted_file, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_MEMFD)
+    env = {"PYTHONPATH": python_path(tmp_path)}
+    serve(assorted_file, env=env)
+    code = "hasattr(os, 'memfd_create'), weightcache.attach(timeout=120).tensors['scalar'].item()"
+    assert engine(env=env).run(code) == [False, 2.5]

@@ -9,7 +9,10 @@ import os
 from weightcache.errors import DeviceError
 from weightcache.transports.base import Allocation, Handle, Mapping
 
-_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
+# By number, and through libc: conda's Pythons are built without these names and os.memfd_create.
+_ADD_SEALS, _GET_SEALS = 1033, 1034
+_SEALS = 0b1111  # against more seals, shrinking, growing and writing
+_CREATE_FLAGS = 0b11  # MFD_CLOEXEC and MFD_ALLOW_SEALING
 
 # Python's mmap does not tell where a read-only mapping is.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -20,13 +23,15 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 class Memfd:
     def allocate(self, size: int) -> Allocation:
-        descriptor = os.memfd_create("weightcache", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor: int = _libc.memfd_create(b"weightcache", _CREATE_FLAGS)
+        if descriptor < 0:
+            raise DeviceError(f"cannot make a memfd: {os.strerror(ctypes.get_errno())}")
         os.ftruncate(descriptor, size)
         writable = _map(descriptor, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
 
         def export() -> Handle:
             writable.close()  # the write seal is refused while a writable mapping exists
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+            fcntl.fcntl(descriptor, _ADD_SEALS, _SEALS)
             return descriptor
 
         return Allocation(writable.address, export)
@@ -34,7 +39,7 @@ class Memfd:
     def map(self, handle: Handle, size: int) -> Mapping:
         descriptor = int(handle)
         try:
-            sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
+            sealed = fcntl.fcntl(descriptor, _GET_SEALS) & _SEALS == _SEALS
         except OSError:
             sealed = False
         if not sealed or os.fstat(descriptor).st_size != size:
