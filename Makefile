@@ -26,7 +26,7 @@ demo: setup ## Cache a model in a throwaway cluster and replace its engine
 	$(RUN) -m sandbox.demo $(ARGS)
 
 test: setup ## Run every test that this machine can
-	$(RUN) -m pytest $(ARGS)
+	$(RUN) -m pytest -n auto --dist loadgroup $(ARGS)
 
 lint: setup ## Run ruff, mypy and helm lint, and check the generated files
 	$(RUN) -m ruff check .

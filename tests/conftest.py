@@ -20,6 +20,19 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests where they would skip")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Two, so that the rest run while the cluster tests wait. Some GPU tests must run alone."""
+    return 0 if torch.cuda.is_available() else 2
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "e2e":
+            item.add_marker(pytest.mark.xdist_group("one cluster"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         give_up = pytest.fail if item.config.getoption("require_gpu") else pytest.skip

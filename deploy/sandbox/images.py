@@ -1,9 +1,10 @@
 """The images that a sandbox cluster runs: built by Docker for kind, and from layers for a local one."""
 
-import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import tomllib
 
 from image import packages
 from sandbox import ROOT, layers

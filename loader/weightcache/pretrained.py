@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from weightcache.attachment import Attachment, attaching
-from weightcache.errors import SettingsError, WeightCacheError
+from weightcache.errors import CacheMissError, SettingsError, WeightCacheError
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.terms import Mode, OnLoss, Terms
 
@@ -48,20 +48,30 @@ def from_pretrained(
     name = None if model is None else os.fspath(model)
     terms = Terms.resolve(mode, release, on_loss, timeout)
     request = Request.parse(name, options)
-    try:
+
+    def attached() -> Any:
         with attaching(socket_dir, component, request.rank, terms, request.differences) as attachment:
             built = adapter.build(model_class, request, attachment)
         _attachments[built] = attachment
-    except WeightCacheError as error:
+        return built
+
+    def allow_fallback(error: WeightCacheError) -> None:
         if not fallback or name is None:
-            raise
+            raise error
         _fallbacks[error.reason] += 1
         log.warning("loading %s from disk: %s", name, str(error))
-        built = None
+
+    built = None
+    try:
+        built = attached()
+    except WeightCacheError as error:
+        allow_fallback(error)
     if built is None:  # outside the handler, whose traceback would keep the mapping
         built = adapter.load_from_disk(model_class, str(name), options)
-    if request.parallel:
-        ranks.check_agreement(attachment_of(built), built.device)
+    if request.parallel and not ranks.all_agree(attachment_of(built), built.device):
+        del built
+        allow_fallback(CacheMissError("the ranks did not all attach to one checkpoint; start them again"))
+        built = adapter.load_from_disk(model_class, str(name), options)
     return built
 
 

@@ -22,6 +22,8 @@ ISOLATED = ["unshare", "--pid", "--ipc", "--net", "--mount", "--fork", "--kill-c
 USER = """
     import grpc._channel, grpc._simple_stubs, weightcache.devices
     from weightcache_daemon.cli.commands import command, pb, SocketDir
+    from weightcache.lease import Lease
+    folder = SocketDir.locate(None)
     if weightcache.devices.present_kind() == "cuda":
         import weightcache.transports.ipc, weightcache.transports.vmm
 
@@ -59,10 +61,13 @@ def test_only_the_configured_users_and_groups_attach(serve, engine, file, transp
     with pytest.raises(EngineError, match="uid 1002 may not attach; start it with --allow-uid 1002"):
         user.run("become(1002, 2002, 2003); weight()")
     for allowed in ("1001, 2002", "1002, 2001", "1002, 2002, 2003, 2001"):
-        assert user.run(f"become({allowed}); weight()") == [1, 1]
+        assert (
+            user.run(f"become({allowed}); len(Lease(folder, pb.Acquire(component='model'), 0).ticket)") == 32
+        )
+    assert user.run("weight()") == [1, 1]
     for order in ("reload", "verify"):
         with pytest.raises(EngineError, match="uid 1002 may not command it"):
-            user.run(f"command(SocketDir.locate(None), pb.LeaseFrame({order}=True))")
+            user.run(f"command(folder, pb.LeaseFrame({order}=True))")
     eventually(lambda: keeper.status().leases == 0)
 
 

@@ -8,7 +8,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import weightcache
-from tests.support.engines import EngineError
 from tests.support.models import PROMPT, greedy, save_small_llama
 from tests.support.processes import Keeper
 from tests.support.transports import IPC, VMM
@@ -19,9 +18,9 @@ RANK = """
     from transformers.distributed import DistributedConfig
     from tests.support.models import PROMPT, greedy
 
-    def load(model):
+    def load(model, **options):
         config = DistributedConfig(tp_size=2)
-        return weightcache.from_pretrained(AutoModelForCausalLM, model, distributed_config=config)
+        return weightcache.from_pretrained(AutoModelForCausalLM, model, distributed_config=config, **options)
 """
 
 
@@ -64,23 +63,29 @@ class TestADraft:
         assert torch.equal(helper.lm_head.weight, AutoModelForCausalLM.from_pretrained(draft).lm_head.weight)
 
 
+class Ranks(list):
+    def __init__(self, engine, store, env):
+        super().__init__(engine(RANK, env={"GLOO_SOCKET_IFNAME": "lo", **env}) for _ in range(2))
+        for rank, each in enumerate(self):  # NCCL refuses two ranks on one GPU
+            each.begin(
+                f"dist.init_process_group('cpu:gloo,cuda:gloo', 'file://{store}', rank={rank}, world_size=2)"
+            )
+        assert [each.result() for each in self] == [None, None]
+
+    def run(self, code):
+        return [each.result() for each in [each.begin(code) for each in self]]
+
+
 def test_two_ranks_give_the_output_of_one(serve, engine, tmp_path):
     folder = save_small_llama(tmp_path / "model")
     keeper = serve(folder, "--tensor-parallel", 2)
-    ranks = [engine(RANK, env={"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}) for _ in range(2)]
-
-    def on_both(code):
-        return [each.result() for each in [each.begin(code) for each in ranks]]
-
-    for rank, each in enumerate(ranks):
-        each.begin(f"dist.init_process_group('gloo', 'file://{tmp_path}/store', rank={rank}, world_size=2)")
-    assert [each.result() for each in ranks] == [None, None]
+    ranks = Ranks(engine, tmp_path / "store", {"CUDA_VISIBLE_DEVICES": ""})
     keeper.ready()
     whole = AutoModelForCausalLM.from_pretrained(folder)
-    assert on_both(f"model = load('{folder}'); greedy(model)") == [greedy(whole)] * 2
-    for logits in on_both("model(PROMPT).logits.tolist()"):
+    assert ranks.run(f"model = load('{folder}'); greedy(model)") == [greedy(whole)] * 2
+    for logits in ranks.run("model(PROMPT).logits.tolist()"):
         torch.testing.assert_close(torch.tensor(logits), whole(PROMPT).logits)
-    assert on_both("all(map(weightcache.attachment_of(model).holds, model.parameters()))") == [True, True]
+    assert ranks.run("all(map(weightcache.attachment_of(model).holds, model.parameters()))") == [True, True]
     assert_sharded(keeper, whole)
 
     with pytest.raises(weightcache.CacheMissError, match="tensor_parallel_size: wanted 1, cached 2"):
@@ -91,12 +96,19 @@ def test_two_ranks_give_the_output_of_one(serve, engine, tmp_path):
     keeper = serve(folder, "--tensor-parallel", 2).ready()
     assert [shard.key for shard in keeper.status().shards] == before
 
+    # A rank that falls back takes the others with it, or they could hold parts of two checkpoints.
+    for each, where in zip(ranks, (keeper.folder, tmp_path), strict=True):
+        each.begin(
+            f"weightcache.attachment_of(load('{folder}', socket_dir='{where}', timeout=0, fallback=True))"
+        )
+    assert [each.result() for each in ranks] == [None, None]
+
     # As if the checkpoint had been replaced between the two ranks' attaches.
     ranks[1].run("weightcache.attachment_of(model).manifest.fingerprint.traits['digest'] = '\"other\"'")
-    check = "weightcache.adapters.ranks.check_agreement(weightcache.attachment_of(model), model.device)"
-    for each in [each.begin(check) for each in ranks]:
-        with pytest.raises(EngineError, match="the ranks attached to different checkpoints"):
-            each.result()
+    assert (
+        ranks.run("weightcache.adapters.ranks.all_agree(weightcache.attachment_of(model), model.device)")
+        == [False] * 2
+    )
 
 
 @pytest.mark.parametrize("transport", [VMM, IPC])
@@ -106,6 +118,18 @@ def test_two_ranks_on_the_gpus_that_there_are(serve, small_llama, transport):
     assert [shard.device for shard in keeper.status().shards] == (uuids * 2)[:2]
     assert_sharded(keeper, AutoModelForCausalLM.from_pretrained(small_llama))
     assert weightcache.attach(keeper.folder, rank=1).traits.gpu_architecture.startswith("sm_")
+
+
+@pytest.mark.gpu
+def test_each_rank_gets_a_model_around_its_shard_on_the_gpu(serve, engine, small_llama, tmp_path):
+    keeper = serve(small_llama, "--tensor-parallel", 2, transport="vmm")
+    ranks = Ranks(engine, tmp_path / "store", {})
+    keeper.ready()
+    ranks.run(f"model = load('{small_llama}'); cache = weightcache.attachment_of(model)")
+    assert ranks.run("cache.traits.tensor_parallel_rank") == [0, 1]
+    assert (
+        ranks.run("model.device.type == 'cuda' and all(map(cache.holds, model.parameters()))") == [True] * 2
+    )
 
 
 def assert_sharded(keeper, whole):

@@ -6,7 +6,7 @@ import weightcache
 from sandbox import ROOT
 from tests.support import custom_engine
 from tests.support.pauses import python_path
-from tests.support.processes import assert_one_line_failure, is_running
+from tests.support.processes import assert_one_line_failure, eventually, is_running
 from tests.support.transports import descriptor_transports, every_transport
 
 
@@ -55,6 +55,12 @@ def test_a_rank_that_fails_stops_the_others(serve, folder, transport):
     keeper = serve(folder, *flags, transport=transport, env={"PYTHONPATH": python_path(ROOT)})
     assert_one_line_failure(keeper.finished(), "InvalidModel", "rank 1 gives up")
     assert not is_running(int((folder / "rank 0").read_text()))
+
+
+def test_a_builders_child_neither_hides_its_death_nor_outlives_it(serve, folder):
+    keeper = serve(folder, "--engine", f"{custom_engine.__file__}:die_and_leave_a_child")
+    assert_one_line_failure(keeper.finished(), "BuilderFailed", "exited with status 3")
+    eventually(lambda: not is_running(int((folder / "child").read_text())))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import weightcache
@@ -92,7 +93,9 @@ class TestWithACachedLlama:
         assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
 
     def test_defaults_and_aliases_are_no_miss(self):
-        options = dict(dtype="float", revision="main", subfolder="", force_download=False, config=None)
+        options = dict(
+            dtype="float", revision="main", subfolder="", force_download=False, config=None, variant=None
+        )
         assert_nothing_copied(weightcache.from_pretrained(AutoModelForCausalLM, **options))
 
     def test_the_class_cannot_be_left_out(self):
@@ -118,6 +121,7 @@ class TestWithACachedLlama:
                 {"quantization_config": {"quant_method": "fp8"}},
                 'quantization: wanted fp8, cached none; quantization_config: wanted {"quant_method": "fp8"}',
             ),
+            (AutoModelForCausalLM, None, {"bos_token_id": None}, "bos_token_id: wanted none, cached 1"),
             (transformers.BertModel, None, {}, "BertModel cannot hold a llama model"),
             (AutoModelForSeq2SeqLM, None, {}, "AutoModelForSeq2SeqLM cannot hold a llama model"),
         ],
@@ -159,11 +163,22 @@ class TestWithACachedLlama:
             ):
                 weightcache.from_pretrained(AutoModelForCausalLM, model, **options)
 
-    def test_the_models_own_config_is_a_hit(self, small_llama):
-        config = transformers.AutoConfig.from_pretrained(small_llama)
-        assert_nothing_copied(
-            weightcache.from_pretrained(AutoModelForCausalLM, config=config, hidden_size=64)
+    def test_the_models_own_config_is_a_hit_and_its_options_apply(self, small_llama):
+        config = transformers.AutoConfig.from_pretrained(
+            small_llama, attn_implementation="eager", use_cache=False
         )
+        model = weightcache.from_pretrained(AutoModelForCausalLM, config=config, hidden_size=64)
+        assert_nothing_copied(model)
+        assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
+
+    def test_an_adapter_that_a_disk_load_would_apply_is_a_miss(self, small_llama, tmp_path, monkeypatch):
+        folder = shutil.copytree(small_llama, tmp_path / "tuned")
+        (folder / "adapter_config.json").write_text("{}")
+        monkeypatch.setattr(
+            transformers.utils.import_utils, "is_peft_available", lambda: True
+        )  # stands in for peft
+        with pytest.raises(weightcache.CacheMissError, match="adapter: wanted the one in"):
+            weightcache.from_pretrained(AutoModelForCausalLM, folder)
 
     def test_a_copy_can_be_trained_and_keeps_its_ties(self, small_llama):
         model = weightcache.from_pretrained(AutoModelForCausalLM, mode="copy")
@@ -197,11 +212,25 @@ class TestWithACachedLlama:
         assert f"loading {tuned} from disk" in caplog.text
 
 
-def test_a_config_that_names_no_class_keeps_its_head(serve, small_llama, tmp_path):
+def test_a_sparse_config_gives_the_class_dtype_and_attention_of_a_disk_load(serve, small_llama, tmp_path):
     folder = shutil.copytree(small_llama, tmp_path / "model")
-    edit_json(folder / "config.json", architectures=None)
+    edit_json(folder / "config.json", architectures=None, dtype=None, attn_implementation="eager")
+    stored = load_file(folder / "model.safetensors")
+    mixed = {name: each if name == "model.norm.weight" else each.bfloat16() for name, each in stored.items()}
+    save_file(mixed, folder / "model.safetensors")
     model = weightcache.from_pretrained(AutoModelForCausalLM, socket_dir=serve(folder).ready().folder)
-    assert greedy(model) == greedy(AutoModelForCausalLM.from_pretrained(folder))
+    disk = AutoModelForCausalLM.from_pretrained(folder)
+    assert {(each.dtype, each.config._attn_implementation) for each in (model, disk)} == {
+        (torch.bfloat16, "eager")
+    }
+    assert greedy(model) == greedy(disk)
+
+
+def test_a_model_that_rescales_its_own_weights_gets_copies_of_those(serve, tmp_path):
+    config = transformers.RwkvConfig(vocab_size=256, hidden_size=32, num_hidden_layers=2, rescale_every=1)
+    transformers.RwkvForCausalLM(config).save_pretrained(tmp_path)
+    model = weightcache.from_pretrained(AutoModelForCausalLM, socket_dir=serve(tmp_path).ready().folder)
+    torch.testing.assert_close(model(PROMPT)[0], AutoModelForCausalLM.from_pretrained(tmp_path)(PROMPT)[0])
 
 
 def test_tensors_as_stored_are_no_transformers_model(serve, small_llama):

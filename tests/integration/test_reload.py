@@ -89,12 +89,30 @@ def test_new_files_with_the_same_bytes_keep_the_copy(serve, file):
     assert keeper.stop().stdout.count("Loading ") == 1
 
 
-def test_stray_files_cost_no_load(serve, file):
+def test_stray_files_and_deleted_weights_cost_nothing(serve, file):
     keeper = serve(file.parent).ready()
-    for name in ("train.py", "optimizer.pt", "tokenizer_config.json"):
+    file.unlink()
+    for name in ("train.py", "training_args.bin", "tokenizer_config.json"):
         file.with_name(name).write_text("stray")
     assert value(keeper) == 1
-    assert keeper.stop().stdout.count("Loading ") == 1
+    assert keeper.command("reload").returncode == 1
+    assert (keeper.status().ready, value(keeper)) == (True, 1)
+
+
+def test_a_deletion_that_uncovers_other_weights_is_a_change(serve, file):
+    save_constant(file.with_name("model-00001-of-00001.safetensors"), 2)
+    keeper = serve(file.parent).ready()
+    assert value(keeper) == 1
+    file.unlink()
+    assert value(keeper) == 2
+
+
+def test_a_mended_checkpoint_makes_the_keeper_ready_by_itself(serve, file):
+    keeper = serve(file.parent).ready()
+    file.write_bytes(b"")
+    assert (keeper.command("reload").returncode, keeper.status().ready) == (1, False)
+    save_constant(file, 2)
+    assert value(keeper.ready()) == 2
 
 
 def test_a_hub_cache_folder_follows_its_main(serve, tmp_path):

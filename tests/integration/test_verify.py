@@ -75,5 +75,13 @@ def test_a_killed_builder_leaves_the_cache_ready(serve, assorted_file, tmp_path)
     eventually(lambda: keeper.status().ready and not keeper.status().leases)
 
 
+def test_a_released_component_is_left_out(serve, assorted_file):
+    keeper = serve(assorted_file, "--component", f"draft={assorted_file}").ready()
+    weightcache.attach(keeper.folder, mode="copy", release=True)
+    assert keeper.command("verify").stdout.startswith("draft rank 0: all")
+    weightcache.attach(keeper.folder, component="draft", mode="copy", release=True)
+    assert_one_line_failure(keeper.command("verify"), "Unavailable", "nothing is resident")
+
+
 def test_with_no_keeper(socket_dir):
     assert_one_line_failure(cli("verify", "--socket-dir", socket_dir), "Unavailable", "no keeper answers")

@@ -44,3 +44,10 @@ def fail_on_rank_one(request):
     while not marker.exists():
         time.sleep(0.05)
     raise weightcache.InvalidModelError("rank 1 gives up")
+
+
+def die_and_leave_a_child(request):
+    if pid := os.fork():
+        (request.path / "child").write_text(str(pid))
+        os._exit(3)
+    time.sleep(600)

@@ -180,3 +180,12 @@ def test_the_digest_follows_the_tensors_and_not_the_files(tmp_path, files, same)
         return read_checkpoint(tmp_path / name).digest()
 
     assert (digest("first", [{"a": [1, 2], "b": [3, 4]}]) == digest("second", files)) is same
+
+
+def test_a_config_can_name_the_weights(tmp_path):
+    save(tmp_path, model="usual", other="named")
+    (tmp_path / "config.json").write_text('{"transformers_weights": "other.safetensors"}')
+    assert names(tmp_path) == ["named"]
+    (tmp_path / "config.json").write_text('{"transformers_weights": "adapter_model.bin"}')
+    with pytest.raises(WeightCacheError, match="no safetensors file or index"):
+        read_checkpoint(tmp_path)

@@ -11,7 +11,6 @@ from importlib import metadata
 from weightcache import devices
 from weightcache.checkpoints.checkpoint import digest_of_files, open_checkpoint
 from weightcache.checkpoints.files import select
-from weightcache.checkpoints.stamps import survey
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
@@ -20,6 +19,7 @@ from weightcache_daemon import engines
 from weightcache_daemon.engines import functions
 from weightcache_daemon.settings import AUTO, Config, Settings, choose_transport, to_json
 from weightcache_daemon.sources import checksums
+from weightcache_daemon.sources.changes import survey
 from weightcache_daemon.sources.locate import locate
 
 
@@ -28,9 +28,10 @@ def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[
     kind, transport = choose_transport(settings.device, settings.transport)
     device_ids = devices.choose(kind, settings.ranks)
     place = locate(settings.model, settings.trust_remote_code, lambda: enter(Stage.DOWNLOADING))
-    # Surveyed before the choice that counts, so that any later change shows.
-    surveyed = survey(place.path, [*select(place.path).weights, *place.pointers])
     files = select(place.path)
+    code = files.code if settings.trust_remote_code else []
+    surveyed = survey(place.path, [*files.weights, *code, *place.pointers])
+    files = select(place.path)  # again, after the survey, so that any later change shows
     checkpoint = open_checkpoint(files)
     engine = settings.engine
     engine = engines.default_for(files, settings.trust_remote_code) if engine == AUTO else engine

@@ -21,6 +21,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.modeling_utils import get_state_dict_dtype
 
 from weightcache.adapters.ranks import placed_on
+from weightcache.adapters.request import ADAPTER_FILE
 from weightcache.adapters.slots import dtype_name
 from weightcache.adapters.transformers import describe
 from weightcache.checkpoints.checkpoint import digest_of_files
@@ -34,6 +35,8 @@ from weightcache_daemon.engines.tensors import extents_of
 from weightcache_daemon.errors import out_of_memory
 
 _AS_STORED = "or use the safetensors engine for the tensors as stored"
+# Weights that a model changes in place when it first runs, by model type.
+_WRITTEN_TO = {"rwkv": ("*.attention.output.weight", "*.feed_forward.value.weight")}
 _GUESSES = ("AutoModelForSeq2SeqLM", "AutoModelForCausalLM", "AutoModel")
 
 
@@ -45,7 +48,7 @@ def load(job: Job) -> Weights:
     transformers.logging.disable_progress_bar()
     with _clean_copy(files, code) as folder, _as_rank(job) as options, _explained(files):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=bool(code))
-        own_dtype = config.dtype or get_state_dict_dtype(mapped.tensors)
+        own_dtype = config.dtype or _stored_dtype(job, mapped)
         options |= {"config": config, "dtype": job.config.dtype or own_dtype}
         model = _load_model(_model_classes(config, folder if code else None), mapped, options, files)
         if model.can_generate():
@@ -60,8 +63,10 @@ def load(job: Job) -> Weights:
         architecture=type(model).__name__,
         dtype=dtype_name(model.config.dtype),
     )
-    extents = mapped.from_files(extents_of(publish(model), job.config.writable))
-    return Weights(extents, traits, describe(model, dtype_name(own_dtype)))
+    publication = publish(model, writable=_WRITTEN_TO.get(config.model_type, ()))
+    extents = mapped.from_files(extents_of(publication, job.config.writable))
+    has_adapter = (files.folder / ADAPTER_FILE).exists()
+    return Weights(extents, traits, describe(model, dtype_name(own_dtype), has_adapter))
 
 
 def _settings(files: Files, trust_remote_code: bool) -> dict[str, Any]:
@@ -81,6 +86,12 @@ def _settings(files: Files, trust_remote_code: bool) -> dict[str, Any]:
             f"{files.folder} needs its own code; read that and pass --trust-remote-code, {_AS_STORED}"
         )
     return settings
+
+
+def _stored_dtype(job: Job, mapped: MappedCheckpoint) -> Any:
+    """As transformers finds it: the first floating tensor, by name, of the first file."""
+    stored = sorted(job.checkpoint.tensors, key=lambda tensor: (tensor.path, tensor.name))
+    return get_state_dict_dtype({tensor.name: mapped.tensors[tensor.name] for tensor in stored})
 
 
 def _runs_code(settings: dict[str, Any], job: Job) -> bool:

@@ -30,6 +30,8 @@ class Builder:
         self._process = process
         self._frames = frames
         self.dismissed = False
+        self._exit = asyncio.create_task(process.wait())
+        self._exit.add_done_callback(self._hang_up)
 
     @classmethod
     async def start(cls) -> Builder:
@@ -74,6 +76,11 @@ class Builder:
             return BuilderError("the builder was killed (SIGKILL); check whether memory ran out")
         how = f"exited with status {code}" if code >= 0 else f"died of signal {-code}"
         return BuilderError(f"the builder {how}; see its output")
+
+    def _hang_up(self, _: object) -> None:
+        """A child that it has forked may hold its end of the socket open."""
+        with contextlib.suppress(OSError):
+            self._frames.socket.shutdown(socket.SHUT_RDWR)
 
     def dismiss(self) -> None:
         """Kill it and its children: the kernel frees everything, sooner than torch's teardown would."""

@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
-from weightcache.checkpoints.stamps import changed_file
 from weightcache.errors import CacheMissError, UnavailableError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import RANK_NEEDED
@@ -19,11 +18,13 @@ from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel
 from weightcache_daemon.settings import Settings
+from weightcache_daemon.sources.changes import changed_file
 
 log = logging.getLogger(__name__)
 
 # Is told the stage, again and again, while a caller waits.
 Tell = Callable[[str], None]
+_RETRY_SECONDS = 30.0
 
 
 class Cache:
@@ -35,6 +36,8 @@ class Cache:
         self.recall = Recall(folder, components)
         self._loads = Loads(self.state, folder, self._watch)
         self._changes: dict[str, str | None] = {}  # so that many engines make one line in the log
+        # Why each component's last load failed, even if what is resident is still right.
+        self._failed: dict[str, pb.Failure] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._errors: asyncio.Queue[BaseException] = asyncio.Queue()
 
@@ -52,6 +55,7 @@ class Cache:
         if needed:
             await self._loads.load(needed)
         self.state.end_load(self._settings)
+        self._watch(self._retry_stale())
 
     async def failure(self) -> None:
         """Raises what ends the keeper, once that happens."""
@@ -77,7 +81,7 @@ class Cache:
             changed = await self._has_changed(component)
             if not (changed or component in self.state.problems or component in self.state.loading):
                 break
-            await self._reload([component], tell)
+            await self._reload([component], tell, self.state.problems)
         self._check_open()
         return self._pick(wanted, ranks)
 
@@ -86,7 +90,7 @@ class Cache:
         components = list(self._settings)
         await self._await_loads(components, tell)
         before = set(self.state.shards)
-        await self._reload(components, tell)
+        await self._reload(components, tell, self._failed)
         shards = [shard for component in components for shard in self.state.current(component)]
         return [pb.Outcome(key=shard.manifest.key, replaced=shard.key not in before) for shard in shards]
 
@@ -100,6 +104,8 @@ class Cache:
                 log.info("The memory of %s is damaged", component)
                 self._loads.retire(component)
                 self._begin_load(component)
+        if not outcomes:
+            raise UnavailableError("nothing is resident; run `weightcache reload`")
         return outcomes
 
     def release(self, key: Key) -> bool:
@@ -113,19 +119,21 @@ class Cache:
 
     def _pick(self, wanted: pb.Acquire, ranks: int) -> Shard:
         shards = self.state.current(wanted.component)
+        gpus = self.state.configs[wanted.component].gpus[:]  # by rank, where each has its own
         if ranks == 1 or wanted.HasField("rank"):
-            fitting = [shard for shard in shards if shard.key.rank == wanted.rank]
+            rank = wanted.rank
+        elif len(gpus) == ranks and wanted.device in gpus:
+            rank = gpus.index(wanted.device)
         else:
-            fitting = [shard for shard in shards if shard.manifest.device == wanted.device]
-        if len(fitting) == 1:
-            return fitting[0]
-        if not fitting and len(shards) < ranks and (ranks == 1 or wanted.WhichOneof("choice") or not shards):
-            raise UnavailableError(RELEASED.message, reason=RELEASED.reason)
-        places = ", ".join(f"rank {shard.key.rank} on {shard.manifest.device}" for shard in shards)
-        raise CacheMissError(
-            f"{wanted.component!r} has {places}, and the engine is on {wanted.device}; pass rank=",
-            reason=None if wanted.device else RANK_NEEDED,
-        )
+            places = ", ".join(f"rank {shard.key.rank} on {shard.manifest.device}" for shard in shards)
+            raise CacheMissError(
+                f"{wanted.component!r} has {places}, and the engine is on {wanted.device}; pass rank=",
+                reason=None if wanted.device else RANK_NEEDED,
+            )
+        for shard in shards:
+            if shard.key.rank == rank:
+                return shard
+        raise UnavailableError(RELEASED.message, reason=RELEASED.reason)
 
     async def _has_changed(self, component: str) -> bool:
         if not (shards := self.state.current(component)):
@@ -137,25 +145,38 @@ class Cache:
         self._changes[component] = name
         return bool(name)
 
-    async def _reload(self, components: Sequence[str], tell: Tell) -> None:
+    async def _reload(
+        self, components: Sequence[str], tell: Tell, failures: Mapping[str, pb.Failure]
+    ) -> None:
         self._check_open()
         for component in components:
             self._begin_load(component)
         await self._await_loads(components, tell)
-        for problem in filter(None, map(self.state.problems.get, components)):
-            raise UnavailableError(f"it cannot reload: {problem.message}", reason=problem.reason)
+        for failure in filter(None, map(failures.get, components)):
+            raise UnavailableError(f"it cannot reload: {failure.message}", reason=failure.reason)
+
+    async def _retry_stale(self) -> None:
+        """Or a keeper would stay unready, with its files mended, until an engine happened to attach."""
+        while self.state.stage != Stage.DRAINING:
+            for component in self.state.problems:
+                self._begin_load(component)
+            await asyncio.sleep(_RETRY_SECONDS)
 
     def _begin_load(self, component: str) -> None:
         """It goes on even if the engine that caused it gives up."""
+        settings = self._settings[component]
 
         async def load() -> None:
+            self._failed.pop(component, None)
+            problem = None
             try:
-                await self._loads.load([self._settings[component]])
+                await self._loads.load([settings])
             except WeightCacheError as error:
                 log.info("Cannot reload %s: %s", component, printable(str(error)))
-                self.state.end_load([component], as_failure(error))
-            else:
-                self.state.end_load([component])
+                self._failed[component] = as_failure(error)
+                if len(self.state.current(component)) < settings.ranks or await self._has_changed(component):
+                    problem = self._failed[component]
+            self.state.end_load([component], problem)
 
         if component not in self.state.loading:
             self.state.begin_load(component)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from weightcache.devices import gpu_ids
-from weightcache.errors import UnavailableError, WeightCacheError
+from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import HUB_SCHEME, Traits, split_hub_name
 from weightcache.protocol.sockets import SocketDir
@@ -70,6 +70,8 @@ class Loads:
                 else:
                     sources[config.component] = plan.source
                     configs.append(config)
+                    for shard in shards:  # known to be out of date now, whatever the stamps said
+                        del shard.manifest.fingerprint.source.files[:]
             if not configs:
                 return
             state.enter(Stage.LOADING)
@@ -100,7 +102,7 @@ class Loads:
         async with self._turn, Crew() as crew:
             shards = self._state.current(settings.component)
             if not shards:
-                raise UnavailableError(f"{settings.component} is not resident; run `weightcache reload`")
+                return []
             if revisions := shards[0].manifest.fingerprint.source.revisions:  # the hub may have moved on
                 settings = replace(
                     settings, model=f"{HUB_SCHEME}{split_hub_name(settings.model)[0]}@{revisions[-1]}"

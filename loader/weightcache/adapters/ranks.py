@@ -11,7 +11,7 @@ import xxhash
 
 from weightcache.adapters.slots import slots
 from weightcache.attachment import Attachment
-from weightcache.errors import CacheMissError, SettingsError
+from weightcache.errors import SettingsError
 
 
 def distributed_config(options: dict[str, Any]) -> Any:
@@ -62,13 +62,12 @@ def distribute(model: Any, config: Any, device: torch.device) -> Any:
         return model.maybe_distribute_model(model, config, mesh)
 
 
-def check_agreement(attachment: Attachment | None, device: torch.device) -> None:
-    """A collective call. A reload between two ranks' attaches would give them parts of two models."""
-    mine = torch.zeros(1, dtype=torch.int64, device=device)  # from disk
+def all_agree(attachment: Attachment | None, device: torch.device) -> bool:
+    """A collective call: whether the ranks all have one cached checkpoint, or all loaded from disk."""
+    mine = torch.zeros(1, dtype=torch.int64, device=device)
     if attachment:
         origin = f"{attachment.traits.digest} {attachment.manifest.fingerprint.source.companions}"
         mine.fill_(xxhash.xxh3_64_intdigest(origin.encode()) >> 1)
     everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
     dist.all_gather(everyones, mine)
-    if len({int(each) for each in everyones} - {0}) > 1:
-        raise CacheMissError("the ranks attached to different checkpoints, as one was reloaded; start again")
+    return all(torch.equal(each, mine) for each in everyones)

@@ -6,10 +6,12 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.utils import import_utils
 
 from weightcache import identity
 from weightcache.adapters import ranks
@@ -18,6 +20,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, Wanted, as_json_value, compare, phrase
 
 ENGINE = "transformers"
+ADAPTER_FILE = "adapter_config.json"
 
 # Options that say how to fetch files.
 FETCH_OPTIONS = frozenset({"cache_dir", "local_files_only", "proxies", "token"})
@@ -41,15 +44,25 @@ _NOT_COMPARED = CONFIG_OPTIONS | {"architectures", "distributed_config", "dtype"
 class Request:
     wanted: Wanted
     options: Mapping[str, Any]
+    # The `config` option, loaded if it was a path.
+    config: Any
     # A DistributedConfig, where there is more than one rank.
     parallel: Any
 
     @classmethod
     def parse(cls, model: str | None, options: Mapping[str, Any]) -> Request:
-        given = {name: value for name, value in options.items() if value not in (None, _UNSET.get(name))}
+        # None leaves an option of transformers' own unset, but sets a value of the config.
+        given = {
+            name: value
+            for name, value in options.items()
+            if (value != _UNSET.get(name, ...) if value is not None else name not in _UNDERSTOOD)
+        }
+        if isinstance(config := given.get("config"), str | os.PathLike):
+            trusted = bool(given.get("trust_remote_code"))
+            config = transformers.AutoConfig.from_pretrained(config, trust_remote_code=trusted)
         dtype = given.get("dtype", given.get("torch_dtype", "auto"))
         if dtype == "auto":
-            dtype = getattr(given.get("config"), "dtype", None)
+            dtype = getattr(config, "dtype", None)
         quantization = _as_dict(given.get("quantization_config"))
         parallel = ranks.distributed_config(given)
 
@@ -69,7 +82,7 @@ class Request:
             expert_parallel_size=size("ep_size"),
             data_parallel_size=size("dp_size", "fsdp_size"),
         )
-        return cls(wanted, given, parallel if size("tp_size") > 1 else None)
+        return cls(wanted, given, config, parallel if size("tp_size") > 1 else None)
 
     @property
     def rank(self) -> int:
@@ -89,18 +102,24 @@ class Request:
             *identity.differences_from(wanted, reply, on_copy),
             *self._config_differences(json.loads(manifest.engine_data["config"])),
             *self._code_differences(traits),
+            *self._adapter_differences(manifest.engine_data),
             *compare("tp_plan", getattr(self.parallel, "tp_plan", None) or "auto", "auto"),
         ]
 
     def _config_differences(self, cached: dict[str, Any]) -> Iterator[str]:
-        if (config := self.options.get("config")) is not None:
-            if isinstance(config, str | os.PathLike):
-                config = transformers.AutoConfig.from_pretrained(
-                    config, trust_remote_code=bool(self.options.get("trust_remote_code"))
-                )
-            yield from compare("config", _compared(as_json_value(config.to_dict())), _compared(cached))
+        if self.config is not None:
+            yield from compare("config", _compared(as_json_value(self.config.to_dict())), _compared(cached))
         for name in sorted(self.options.keys() - _UNDERSTOOD):
-            yield from compare(name, as_json_value(self.options[name]), cached.get(name, ...))
+            if name in cached or self.options[name] is not None:
+                yield from compare(name, as_json_value(self.options[name]), cached.get(name, ...))
+
+    def _adapter_differences(self, engine_data: Mapping[str, str]) -> Iterator[str]:
+        """With peft installed, a load from disk applies an adapter that lies beside the weights."""
+        if not (model := self.wanted.model):
+            return
+        found = Path(model, ADAPTER_FILE).exists() if os.path.isdir(model) else "has_adapter" in engine_data
+        if found and import_utils.is_peft_available():
+            yield phrase("adapter", f"the one in {model}", "none")
 
     def _code_differences(self, traits: Traits) -> Iterator[str]:
         has_code = bool((traits.config or {}).get("auto_map"))

@@ -6,6 +6,7 @@ first reserve the model's size again on the GPU.
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,10 +24,12 @@ from weightcache.errors import CacheMissError
 from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
 
 
-def describe(model: transformers.PreTrainedModel, own_dtype: str) -> dict[str, str]:
+def describe(model: transformers.PreTrainedModel, own_dtype: str, has_adapter: bool) -> dict[str, str]:
     """The manifest's engine data: all that `build` needs beside the tensors."""
     config = {key: value for key, value in model.config.to_dict().items() if key != "distributed_config"}
     data = {"class": type(model).__name__, "config": json.dumps(config), "own_dtype": own_dtype}
+    if has_adapter:
+        data["has_adapter"] = "true"
     if model.can_generate():
         data["generation_config"] = json.dumps(model.generation_config.to_dict())
     return data
@@ -74,7 +77,13 @@ def _blank_model(model_class: Any, request: Request, attachment: Attachment) -> 
         raise CacheMissError(
             f"{model_class.__name__} cannot hold a {settings['model_type']} model; use another class"
         )
-    config = config_class.from_dict(settings)
+    if request.config is not None:
+        config = copy.deepcopy(request.config)
+    else:  # a loaded config does not show which kernels its file asked for
+        asked = {
+            key: value for key, value in (traits.config or {}).items() if key.lstrip("_") in KERNEL_OPTIONS
+        }
+        config = config_class.from_dict(settings | asked)
     config.update(request.pick(CONFIG_OPTIONS))
     config.name_or_path = name
     with torch.device("meta"):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from weightcache.checkpoints.stamps import PICKLE_SUFFIXES, Stamp, digest_of
+from weightcache.checkpoints.stamps import Stamp, digest_of
 from weightcache.errors import InvalidModelError, ModelNotFoundError
 
 CONFIG_FILE = "config.json"
@@ -18,7 +18,8 @@ GENERATION_FILE = "generation_config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_JSON_BYTES = 200_000_000  # an index of the most tensors that a checkpoint may have
-_INDEX_SUFFIX = ".safetensors.index.json"
+INDEX_SUFFIX = ".safetensors.index.json"
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 
 
@@ -68,8 +69,9 @@ def select(path: Path) -> Files:
         if not path.is_dir():
             return Files(path.parent, _stamp_all(path.parent, [path.name]))
         names = sorted(name for name in os.listdir(path) if not name.startswith("."))
-        listed = {} if SINGLE_FILE in names else _read_index(path, names)
-        weights = sorted(set(listed.values())) or _without_index(path, names)
+        candidates = _named_by_config(path, names) or names
+        listed = {} if SINGLE_FILE in candidates else _read_index(path, candidates)
+        weights = sorted(set(listed.values())) or _without_index(path, candidates)
         companions = [name for name in names if name in (CONFIG_FILE, GENERATION_FILE)]
         companions += [name for name in names if name.endswith(".py") and (path / name).is_file()]
         return Files(path, _stamp_all(path, weights), _stamp_all(path, companions), listed)
@@ -99,8 +101,24 @@ def _stamp_all(folder: Path, names: list[str]) -> dict[str, Stamp]:
     return {name: _stamp(folder / name) for name in names}
 
 
+def _named_by_config(folder: Path, names: list[str]) -> list[str]:
+    named = read_json(folder / CONFIG_FILE).get("transformers_weights") if CONFIG_FILE in names else None
+    if named is None:
+        return []
+    if not (isinstance(named, str) and named.endswith((".safetensors", INDEX_SUFFIX)) and _is_within(named)):
+        raise InvalidModelError(
+            f"{folder / CONFIG_FILE} gives {named!r} as the weights, which is no safetensors file or index "
+            "within its folder; mend it"
+        )
+    return [named]
+
+
+def _is_within(name: str) -> bool:
+    return name.isprintable() and not os.path.isabs(name) and ".." not in Path(name).parts
+
+
 def _read_index(folder: Path, names: list[str]) -> dict[str, str]:
-    indexes = [name for name in names if name.endswith(_INDEX_SUFFIX)]
+    indexes = [name for name in names if name.endswith(INDEX_SUFFIX)]
     if len(indexes) != 1:
         indexes = [name for name in indexes if name == INDEX_FILE]
     if not indexes:
@@ -110,7 +128,7 @@ def _read_index(folder: Path, names: list[str]) -> dict[str, str]:
     if not (listed and isinstance(listed, dict) and all(isinstance(name, str) for name in listed.values())):
         raise InvalidModelError(f"{index} has no weight_map of file names; download or copy it again")
     for name in set(listed.values()):
-        if os.path.isabs(name) or ".." in Path(name).parts or not name.isprintable():
+        if not _is_within(name):
             raise InvalidModelError(f"{index} lists {name!r}, which is no file within its folder; mend it")
     return listed
 
@@ -123,7 +141,7 @@ def _without_index(folder: Path, names: list[str]) -> list[str]:
     usual = [shard[0] for shard in map(_SHARD.fullmatch, files) if shard and shard["stem"] == "model"]
     if files:
         return _with_all_shards(usual or files)
-    if pickles := [name for name in names if name.endswith(PICKLE_SUFFIXES)]:
+    if pickles := [name for name in names if name.endswith(_PICKLE_SUFFIXES)]:
         raise InvalidModelError(
             f"{folder} has only pickled weights ({pickles[0]}), which can run code; convert to safetensors"
         )
