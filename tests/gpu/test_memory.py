@@ -55,6 +55,9 @@ def test_a_60_gb_model_fills_with_little_more_than_its_size(serve, tmp_path):
     tensors = weightcache.attach(keeper.folder).tensors
     marks = [tensors[name].view(torch.int16).flatten()[-1].item() for name in starts]
     assert marks == list(range(1, len(starts) + 1))
+    del tensors
+    keeper.stop()
+    eventually(lambda: used_bytes() <= samples[0] + GIB)
 
 
 @pytest.mark.parametrize("transport", ["vmm", "ipc"])
