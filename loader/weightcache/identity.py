@@ -6,7 +6,7 @@ from pathlib import Path
 
 from weightcache import hub
 from weightcache.checkpoints.checkpoint import digest_of_files, open_checkpoint
-from weightcache.checkpoints.files import CONFIG_FILE, read_json, select
+from weightcache.checkpoints.files import CONFIG_FILE, local_path, read_json, select
 from weightcache.errors import InvalidModelError, ModelNotFoundError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, Wanted, differences, phrase, split_hub_name
@@ -22,25 +22,24 @@ def differences_from(wanted: Wanted, reply: pb.ManifestReply, on_copy: OnCopy) -
 
 
 def _model_differences(wanted: Wanted, reply: pb.ManifestReply, on_copy: OnCopy) -> list[str]:
-    fingerprint, model = reply.manifest.fingerprint, wanted.model
-    source = fingerprint.source
+    source, model = reply.manifest.fingerprint.source, wanted.model
     if model is None:
         return _revision_differences(wanted.revision, source)
-    path = Path(os.path.abspath(os.path.expanduser(model)))
+    path, other_model = local_path(model), phrase("model", model, source.names[0])
     known = not {printable(model), printable(str(path))}.isdisjoint(source.names)
     if model and os.path.exists(path):
         found = _file_differences(hub.snapshot_in(path), reply, on_copy, known)
-    else:
-        name, revision = split_hub_name(model)
-        revision = wanted.revision or revision
-        if known or name in source.names:
-            if not (found := _revision_differences(revision, source)) or not source.revisions:
-                return found
-        else:
-            found = [phrase("model", model, source.names[0])]
-        other = _hub_differences(name, revision, reply, on_copy)
-        return found if other is None else other and found + other
-    return found and [phrase("model", model, source.names[0]), *found]
+        return [other_model, *found] if found else []
+
+    name, revision = split_hub_name(model)
+    revision = wanted.revision or revision
+    by_name = [other_model]
+    if known or name in source.names:
+        by_name = _revision_differences(revision, source)
+        if not (by_name and source.revisions):
+            return by_name
+    by_content = _hub_differences(name, revision, reply, on_copy)
+    return [] if by_content == [] else [*by_name, *(by_content or ())]
 
 
 def _revision_differences(revision: str | None, source: pb.Source) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from weightcache import devices, digests, transports
+from weightcache.checkpoints.files import local_path
 from weightcache.digests import Span
 from weightcache.errors import ProtocolError, WeightCacheError
 from weightcache.protocol import manifest as manifests
@@ -14,7 +15,6 @@ from weightcache_daemon.builder.build import Loaded
 from weightcache_daemon.builder.fill import segment_digest
 from weightcache_daemon.builder.plan import recipe
 from weightcache_daemon.settings import Settings
-from weightcache_daemon.sources.locate import local_path
 
 _MAX_NAMED = 50  # differences, each of up to _MAX_PHRASE characters, must fit in a lease frame
 _MAX_PHRASE = 300

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightcache import hub
+from weightcache.checkpoints.files import local_path
 from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError
 from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
 
@@ -21,11 +22,6 @@ class Place:
     revisions: tuple[str, ...] = ()
     # Files outside `path`, and relative to it, that decide which model is meant.
     pointers: tuple[str, ...] = ()
-
-
-def local_path(model: str) -> Path:
-    # Not resolved: a file in a hub cache is a link to a blob that has no useful name or neighbours.
-    return Path(os.path.abspath(os.path.expanduser(model)))
 
 
 def locate(model: str, with_code: bool, on_download: Callable[[], None]) -> Place:

@@ -64,6 +64,11 @@ def reading(path: Path) -> Iterator[None]:
         ) from None
 
 
+def local_path(model: str) -> Path:
+    # Not resolved: a file in a hub cache is a link to a blob that has no useful name or neighbours.
+    return Path(os.path.abspath(os.path.expanduser(model)))
+
+
 def select(path: Path) -> Files:
     with reading(path):
         if not path.is_dir():
