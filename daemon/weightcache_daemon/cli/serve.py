@@ -11,7 +11,7 @@ import sys
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Stage, format_bytes, printable
+from weightcache.protocol.status import Stage, format_bytes, printable, served_bytes
 from weightcache_daemon.cli import components
 from weightcache_daemon.cli.arguments import add_socket_dir, seconds
 from weightcache_daemon.cli.progress import ProgressBar
@@ -115,7 +115,7 @@ class _Narrator:
             case Stage.RELEASED:
                 return "An engine has copied the weights and released them"
             case Stage.READY:
-                size = format_bytes(sum(shard.resident_bytes for shard in status.shards if not shard.retired))
+                size = format_bytes(served_bytes(status))
                 took = sum(each.seconds for each in status.stage_times)
                 return f"Ready after {took:.1f} s: {size} shared by {config.transport} at {self._folder.path}"
             case Stage.DRAINING:

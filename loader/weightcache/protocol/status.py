@@ -42,6 +42,11 @@ def condition(status: pb.Status, kind: str) -> pb.Condition:
     return next((found for found in status.conditions if found.type == kind), unreported)
 
 
+def served_bytes(status: pb.Status) -> int:
+    """Without retired shards, which only their old engines still use."""
+    return sum(shard.resident_bytes for shard in status.shards if not shard.retired)
+
+
 def printable(text: str) -> str:
     """A file's name need not be UTF-8, and a protobuf string must."""
     return text.encode(errors="backslashreplace").decode()

@@ -1,7 +1,7 @@
 """A WeightCache's status."""
 
 from weightcache.protocol import messages as pb
-from weightcache.protocol.status import ConditionType, format_bytes
+from weightcache.protocol.status import ConditionType, format_bytes, served_bytes
 from weightcache_operator.api.types import Condition, ReplicaStatus, Status, WeightCache, timestamp
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.health import failure_of, replica_verdict
@@ -34,9 +34,7 @@ def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -
         replicas=len(snapshot.own_replicas),
         ready_replicas=len(ready),
         ready=f"{len(ready)}/{cache.spec.replicas}",
-        size=format_bytes(sum(each.resident_bytes for each in ready[0].shards if not each.retired))
-        if ready
-        else None,
+        size=format_bytes(served_bytes(ready[0])) if ready else None,
         replica_statuses=[_replica_status(snapshot, replica) for replica in snapshot.own_replicas],
         conditions=[
             _condition(cache, kind, verdict, timestamp(snapshot.taken)) for kind, verdict in verdicts.items()
