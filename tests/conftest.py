@@ -2,6 +2,7 @@ import os
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -46,10 +47,22 @@ def unavailable():
 
 
 @pytest.fixture(autouse=True)
-def no_ambient_settings(monkeypatch):
-    for name in ("WEIGHTCACHE_SOCKET_DIR", "WEIGHTCACHE_TIMEOUT"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("WEIGHTCACHE_ON_LOSS", "continue")  # pytest attaches too, and outlives its keepers
+def no_ambient_settings(cache_dir):
+    """Put back afterwards, as an attach changes the environment too."""
+    with mock.patch.dict(os.environ):
+        for name in [name for name in os.environ if name.startswith("WEIGHTCACHE_")]:
+            del os.environ[name]
+        os.environ["WEIGHTCACHE_ON_LOSS"] = "continue"  # pytest attaches too, and outlives its keepers
+        os.environ["WEIGHTCACHE_CACHE_DIR"] = str(cache_dir)
+        yield
+
+
+@pytest.fixture
+def cache_dir():
+    # Other users can reach it, unlike pytest's own folders.
+    with tempfile.TemporaryDirectory(prefix="wc-cache") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
 
 
 @pytest.fixture

@@ -9,6 +9,18 @@ class BuilderError(WeightCacheError):
     reason = "BuilderFailed"
 
 
+class WarmUpError(WeightCacheError):
+    reason = "WarmUpFailed"
+    TIMED_OUT = "WarmUpTimedOut"
+
+
+def summary(error: BaseException) -> str:
+    """One short line. A compiler's output can run to pages, and gives its cause at either end."""
+    text = " ".join(str(error).split())
+    text = text if len(text) <= 700 else f"{text[:300]} ... {text[-400:]}"
+    return text if isinstance(error, WeightCacheError) else f"{type(error).__name__}: {text}"
+
+
 def out_of_memory(error: Exception) -> DeviceError | None:
     """Python, the kernel and torch each say it in their own way."""
     said = any(words in str(error) for words in ("allocate memory", "out of memory"))

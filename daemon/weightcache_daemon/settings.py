@@ -2,9 +2,11 @@
 
 import json
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from weightcache import devices
+from weightcache.caches import CacheDir
 from weightcache.errors import SettingsError
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.transports import DEVICE_KINDS
@@ -47,10 +49,32 @@ class Config:
     devices: tuple[str, ...]
 
 
-RecordT = TypeVar("RecordT", Settings, Config)
+class Autotune:
+    AUTO = AUTO
+    REQUIRED = "required"
+    OFF = "off"
 
 
-def to_json(record: Settings | Config) -> str:
+@dataclass(frozen=True)
+class WarmUp:
+    """For the stages after the fill. Apart from Settings, as a change to these needs no load."""
+
+    cache_dir: str
+    autotune: str = Autotune.AUTO
+    max_tokens: int = 2048
+    function: str | None = None
+    timeout: float = 1800.0
+    seed_from: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> CacheDir:
+        return CacheDir(Path(self.cache_dir))
+
+
+RecordT = TypeVar("RecordT", Settings, Config, WarmUp)
+
+
+def to_json(record: Settings | Config | WarmUp) -> str:
     return json.dumps(asdict(record))
 
 

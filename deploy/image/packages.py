@@ -10,7 +10,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
 # Used only where an image lacks its own. The CUDA 12 bindings work with newer drivers too.
-REQUIREMENTS = ["grpcio>=1.60", "protobuf>=4.21", "xxhash>=3.5", "cuda-bindings>=12.8,<13"]
+REQUIREMENTS = [
+    "cuda-bindings>=12.8,<13",
+    "grpcio>=1.60",
+    "nvidia-ml-py>=12.535",
+    "prometheus-client>=0.17",
+    "protobuf>=4.21",
+    "xxhash>=3.5",
+]
 
 
 def add_own_code(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """The loader: maps the weights that a WeightCache keeper holds, with no copy."""
 
+from weightcache.accounting import external_bytes
 from weightcache.attachment import Attachment, attach
 from weightcache.errors import (
     CacheMissError,
@@ -11,9 +12,10 @@ from weightcache.errors import (
     UnavailableError,
     WeightCacheError,
 )
-from weightcache.pretrained import attachment_of, fallback_counts, from_pretrained
+from weightcache.pretrained import attachment_of, fallback_counts, from_pretrained, use_tuned_kernels
 from weightcache.protocol.fingerprint import Traits, Wanted
 from weightcache.publication import BuildRequest, Publication, publish
+from weightcache.warmup import WarmUpRequest
 
 __all__ = [
     "Attachment",
@@ -28,10 +30,13 @@ __all__ = [
     "Traits",
     "UnavailableError",
     "Wanted",
+    "WarmUpRequest",
     "WeightCacheError",
     "attach",
     "attachment_of",
+    "external_bytes",
     "fallback_counts",
     "from_pretrained",
     "publish",
+    "use_tuned_kernels",
 ]

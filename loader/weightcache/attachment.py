@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,15 +12,16 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeVar
 
-from weightcache import devices, identity, rpc, transports
+from weightcache import accounting, caches, devices, identity, rpc, transports, tuning
 from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
-from weightcache.lease import Lease
+from weightcache.lease import Lease, tally
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, Wanted
 from weightcache.protocol.framing import RANK_NEEDED
 from weightcache.protocol.services import GET_MANIFEST
 from weightcache.protocol.sockets import SocketDir
+from weightcache.protocol.status import Result
 from weightcache.terms import Mode, OnLoss, Terms
 from weightcache.views import make_tensors
 
@@ -59,6 +61,13 @@ class Attachment:
         return tensor.device == self.device and any(
             0 <= address - segment.data_ptr() < len(segment) for segment in self.segments
         )
+
+    def load_tuning(self) -> bool:
+        """Give FlashInfer the keeper's tuning tables. False if there are none that this process can use.
+
+        `attach` does this itself where FlashInfer is already imported.
+        """
+        return tuning.load(self.manifest.preparation, self.device)
 
     def assign(self, module: ModuleT) -> ModuleT:
         """Give these tensors to a module like the published one, which may be on the meta device."""
@@ -105,26 +114,43 @@ def attaching(
 ) -> Iterator[Attachment]:
     """The cache is released only if the block ends well."""
     folder = SocketDir.locate(socket_dir)
-    lease = _acquire(folder, component, rank, terms.timeout)
+    with _counting_misses(folder, "NotCached"):
+        lease = _acquire(folder, component, rank, terms.timeout)
     try:
-        reply = rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(ticket=lease.ticket))
-        manifests.check(reply.manifest)
-        if check and (found := check(reply, lease.note_copy)):
-            raise CacheMissError(
-                f"component {component!r} at {folder.path} holds other weights: {'; '.join(found)}"
-            )
-        attachment = _attachment(reply, lease, terms.copy)
-        yield attachment
+        with _counting_misses(folder, "OtherWeights"):
+            reply = rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(ticket=lease.ticket))
+            manifests.check(reply.manifest)
+            if check and (found := check(reply, lease.note_copy)):
+                raise CacheMissError(
+                    f"component {component!r} at {folder.path} holds other weights: {'; '.join(found)}"
+                )
+        with _counting_misses(folder, "Incompatible"):
+            attachment = map_shard(reply, lease.descriptors, lease, terms.copy)
+            yield attachment
     except BaseException:
         lease.close()  # now, not whenever the traceback is let go
         raise
+    lease.note_hit()
     dies_with_keeper = not lease.descriptors
     if not terms.copy:
+        accounting.note(lease, reply.manifest, attachment.device)
         lease.hold(terms.on_loss if dies_with_keeper else None)
     elif (released := lease.hand_off(terms.release)) is None and dies_with_keeper:
         raise UnavailableError(f"the keeper at {folder.path} died while its weights were copied; try again")
     elif terms.release and not released:
         log.warning("the keeper at %s keeps its weights: they are leased, or it never releases", folder.path)
+    caches.follow(reply.manifest.preparation)
+    if "flashinfer" in sys.modules:
+        attachment.load_tuning()
+
+
+@contextmanager
+def _counting_misses(folder: SocketDir, reason: str) -> Iterator[None]:
+    try:
+        yield
+    except CacheMissError:
+        tally(folder, Result.MISS, reason)
+        raise
 
 
 def _acquire(folder: SocketDir, component: str, rank: int | None, timeout: float | None) -> Lease:
@@ -139,15 +165,19 @@ def _acquire(folder: SocketDir, component: str, rank: int | None, timeout: float
     return Lease(folder, pb.Acquire(component=component, device=devices.current_id()), timeout)
 
 
-def _attachment(reply: pb.ManifestReply, lease: Lease, copy: bool) -> Attachment:
-    segments = _map_segments(reply, lease)
+def map_shard(
+    reply: pb.ManifestReply, descriptors: Sequence[int], lease: Lease | None = None, copy: bool = False
+) -> Attachment:
+    segments = _map_segments(reply, descriptors, lease)
     tensors = MappingProxyType(make_tensors(reply.manifest, segments, copy))
     return Attachment(tensors, reply.manifest, () if copy else segments, segments[0].device)
 
 
-def _map_segments(reply: pb.ManifestReply, lease: Lease) -> tuple[torch.Tensor, ...]:
+def _map_segments(
+    reply: pb.ManifestReply, descriptors: Sequence[int], lease: Lease | None
+) -> tuple[torch.Tensor, ...]:
     manifest = reply.manifest
-    handles: Sequence[transports.Handle] = lease.descriptors or reply.ipc_handles
+    handles: Sequence[transports.Handle] = descriptors or reply.ipc_handles
     if not handles or len(handles) != len(manifest.segments):
         raise ProtocolError(
             f"the keeper sent {len(handles)} handles for {len(manifest.segments)} segments; restart it"
@@ -162,6 +192,6 @@ def _map_segments(reply: pb.ManifestReply, lease: Lease) -> tuple[torch.Tensor, 
     return tuple(map(map_one, handles, (segment.size for segment in manifest.segments)))
 
 
-def _unmap(mapping: transports.Mapping, lease: Lease) -> None:
+def _unmap(mapping: transports.Mapping, lease: Lease | None) -> None:
     """Takes the lease only to keep it open until now."""
     mapping.close()

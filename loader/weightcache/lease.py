@@ -16,6 +16,7 @@ from weightcache.errors import CacheMissError, ProtocolError, UnavailableError, 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, RANK_NEEDED, FrameSocket, close_all
 from weightcache.protocol.sockets import SocketDir
+from weightcache.protocol.status import Result
 from weightcache.rpc import no_keeper
 
 log = logging.getLogger("weightcache")
@@ -30,6 +31,15 @@ _REFUSALS = {"CacheMiss": CacheMissError, RANK_NEEDED: CacheMissError, "Protocol
 def refused(folder: SocketDir, refusal: pb.Failure) -> WeightCacheError:
     kind = _REFUSALS.get(refusal.reason, UnavailableError)
     return kind(f"the keeper at {folder.lease} refused: {refusal.message}", reason=refusal.reason)
+
+
+def tally(folder: SocketDir, result: str, reason: str) -> None:
+    """For the keeper's metrics, if one listens. Never waits."""
+    frames = FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_LEASE_FRAME)
+    with contextlib.closing(frames), contextlib.suppress(OSError):
+        frames.socket.setblocking(False)
+        frames.socket.connect(os.fspath(folder.lease))
+        frames.send(pb.LeaseFrame(version=LEASE_VERSION, tally=pb.Tally(result=result, reason=reason)))
 
 
 class Lease:
@@ -49,6 +59,10 @@ class Lease:
     def note_copy(self, stamp: str) -> None:
         with contextlib.suppress(OSError):
             self._link.send(pb.LeaseFrame(copy_found=stamp))
+
+    def note_hit(self) -> None:
+        with contextlib.suppress(OSError):
+            self._link.send(pb.LeaseFrame(tally=pb.Tally(result=Result.HIT)))
 
     def hold(self, on_loss: Callable[[], object] | None) -> None:
         """From now on follow the keeper, through its restarts and this process's forks."""

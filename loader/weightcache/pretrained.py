@@ -5,12 +5,16 @@ from __future__ import annotations
 import logging
 import os
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from weightcache.attachment import Attachment, attaching
 from weightcache.errors import CacheMissError, SettingsError, WeightCacheError
+from weightcache.lease import tally
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
+from weightcache.protocol.sockets import SocketDir
+from weightcache.protocol.status import Result
 from weightcache.terms import Mode, OnLoss, Terms
 
 log = logging.getLogger("weightcache")
@@ -52,13 +56,14 @@ def from_pretrained(
     def attached() -> Any:
         with attaching(socket_dir, component, request.rank, terms, request.differences) as attachment:
             built = adapter.build(model_class, request, attachment)
-        _attachments[built] = attachment
-        return built
+        return remember(built, attachment)
 
     def allow_fallback(error: WeightCacheError) -> None:
         if not fallback or name is None:
             raise error
         _fallbacks[error.reason] += 1
+        with suppress(SettingsError):  # no socket folder is set
+            tally(SocketDir.locate(socket_dir), Result.FALLBACK, error.reason)
         log.warning("loading %s from disk: %s", name, str(error))
 
     built = None
@@ -73,6 +78,31 @@ def from_pretrained(
         allow_fallback(CacheMissError("the ranks did not all attach to one checkpoint; start them again"))
         built = adapter.load_from_disk(model_class, str(name), options)
     return built
+
+
+def remember(model: Any, attachment: Attachment) -> Any:
+    _attachments[model] = attachment
+    return model
+
+
+def use_tuned_kernels(model: Any, cache: Attachment | None = None) -> int:
+    """Run the model's bfloat16 linear layers through the kernels that the keeper tuned.
+
+    Returns how many layers it changed: none, with a warning, where nothing is tuned. `cache` is for a model
+    that did not come from `from_pretrained`.
+    """
+    cache = cache or attachment_of(model)
+    if cache is None:
+        log.warning("no tuned kernels are used: the model is not attached to a cache")
+        return 0
+    tuning = cache.manifest.preparation.tuning
+    if not tuning.verdict.status:
+        log.warning("no tuned kernels are used: %s", tuning.verdict.message or "the keeper has tuned none")
+    if not cache.load_tuning():
+        return 0
+    from weightcache.adapters import linear
+
+    return linear.reroute(model, tuning.token_counts)
 
 
 def attachment_of(model: Any) -> Attachment | None:

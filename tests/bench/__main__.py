@@ -1,4 +1,4 @@
-"""Attach time, fill time and memory overhead on an 8B-shaped model, each beside its baseline."""
+"""Attach, fill, memory overhead and tuning on an 8B-shaped model, each beside its baseline."""
 
 import argparse
 import json
@@ -8,17 +8,19 @@ import sys
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
 import torch
 
-from tests.bench import probes
+from tests.bench import kernels, probes
 from tests.support.gpu import MIB, used_bytes
 from tests.support.models import save_llama_8b
-from tests.support.processes import Keeper, eventually
+from tests.support.processes import Keeper, eventually, free_address
 from weightcache.checkpoints.checkpoint import open_checkpoint
 from weightcache.checkpoints.files import select
+from weightcache.protocol.status import stage_seconds
 
 SPAWN = multiprocessing.get_context("spawn")
 ROWS = {
@@ -33,6 +35,11 @@ ROWS = {
     "overhead_vmm_mib": "GPU memory beyond the weights, vmm (MiB)",
     "overhead_ipc_mib": "GPU memory beyond the weights, ipc (MiB)",
     "overhead_torch_mib": "  torch's per-tensor CUDA IPC (MiB)",
+    "tuning_tuned_s": "Tuning, on an empty cache folder (s)",
+    "tuning_seeded_s": "Tuning, seeded into an empty folder (s)",
+    "tuning_cached_s": "Tuning, on a filled folder (s)",
+    "workspace_mib": "GPU memory that the clean-up frees (MiB)",
+    **kernels.ROWS,
 }
 
 
@@ -55,7 +62,7 @@ class NewProcesses:
 class Bench:
     def __init__(self, scratch, runs):
         self.scratch, self.runs = scratch, runs
-        self.processes = NewProcesses(2 + 4 * runs)
+        self.processes = NewProcesses(3 + 4 * runs)
         self.model = self.processes.run(save_llama_8b, scratch / "model")
         self.processes.wait()
         os.sync()  # or writing it back would compete with the first runs
@@ -69,10 +76,11 @@ class Bench:
         assert checksums == self.checksums, f"{name} saw other weights"
         self.samples[name].append(seconds * scale)
 
-    def keeper(self, engine, transport):
+    def keeper(self, engine, transport, *flags, **options):
         # A new folder, or it would first wait for engines of the last keeper to hand their weights back.
         folder = tempfile.mkdtemp(dir=self.scratch)
-        return Keeper(self.model, folder, "--engine", engine, "--transport", transport)
+        flags = "--engine", engine, "--transport", transport, *(flags or ("--autotune", "off"))
+        return Keeper(self.model, folder, *flags, **options)
 
     def note_overhead(self, name):
         self.samples[f"overhead_{name}_mib"].append(
@@ -116,6 +124,32 @@ class Bench:
             exporter.kill()
             exporter.join()
 
+    def tuning(self):
+        """Once each, as the first two compile."""
+        first, second = (tempfile.mkdtemp(dir=self.scratch) for _ in range(2))
+        address, env = free_address(), {"WEIGHTCACHE_SEED_TOKEN": "bench"}
+
+        def tuned(engine, *flags):
+            return self.keeper(engine, "vmm", "--autotune", "required", "--cache-dir", *flags, env=env)
+
+        def note(keeper, reason):
+            status = keeper.ready().status()
+            assert status.shards[0].tuning.verdict.reason == reason
+            self.samples[f"tuning_{reason.lower()}_s"].append(stage_seconds(status)["Tuning"])
+            return status
+
+        with tuned("safetensors", first, "--status-address", address) as keeper:
+            clean_up = note(keeper, "Tuned").shards[0].clean_up
+            self.samples["workspace_mib"].append(clean_up.before_bytes / MIB)
+            self.note_overhead("vmm")
+            with tuned("safetensors", second, "--seed-from", address) as seeded:
+                note(seeded, "Seeded")
+        with tuned("safetensors", first) as keeper:
+            note(keeper, "Cached")
+        with tuned("transformers", first) as keeper:
+            self.samples.update(self.processes.run(kernels.compare, keeper.ready().folder, self.runs))
+        self.settle()
+
 
 def targets(samples):
     attach = median(samples["attach_torch_ms"]) / median(samples["attach_vmm_ms"])
@@ -140,6 +174,10 @@ def main():
         bench.fills()
         bench.attaches()
         bench.torch_attaches()
+        if find_spec("flashinfer"):
+            bench.tuning()
+        else:
+            print("skipped: tuning, for want of flashinfer-python")
 
     machine = (
         f"{torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"
@@ -150,7 +188,8 @@ def main():
     print(f"{machine}; {bench.weight_bytes / 1e9:.2f} GB of weights")
     print(f"{'':<50}{'median':>9}{'least':>9}{'most':>9}")
     for name, label in ROWS.items():
-        print(f"{label:<50}" + "".join(f"{pick(bench.samples[name]):>9.2f}" for pick in (median, min, max)))
+        if samples := bench.samples.get(name):
+            print(f"{label:<50}" + "".join(f"{pick(samples):>9.2f}" for pick in (median, min, max)))
     results = targets(bench.samples)
     for text, met in results.items():
         print("met:   " if met else "MISSED:", text)

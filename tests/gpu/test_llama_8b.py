@@ -63,7 +63,7 @@ def test_successive_engines_match_a_disk_load_with_the_files_gone(
 @pytest.mark.alone
 def test_vmm_is_the_default_and_takes_little_beyond_the_weights(serve, llama):
     before = used_bytes()
-    keeper = serve(llama, "--engine", "safetensors", transport="auto").ready()
+    keeper = serve(llama, "--engine", "safetensors", "--autotune", "off", transport="auto").ready()
     status = keeper.status()
     assert status.config.transport == "vmm"
     assert status.config.gpus[0].startswith("GPU-")

@@ -1,12 +1,10 @@
 """The keeper's gRPC services, through the standard health client."""
 
-import socket
-
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support.processes import eventually
+from tests.support.processes import eventually, free_address
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHANNEL_OPTIONS, GET_MANIFEST, GET_STATUS
 
@@ -30,8 +28,7 @@ def test_health_follows_the_build(stalled_keeper):
 
 
 def test_tcp_serves_health_and_status_but_no_manifest(serve, assorted_file):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = free_address()
     keeper = serve(assorted_file, "--status-address", address)
     eventually(lambda: keeper.status().ready)
     with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:

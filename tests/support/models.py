@@ -89,7 +89,7 @@ def save_small_llama(folder, seed=0, **options):
     return folder
 
 
-def save_llama_8b(folder):
+def save_llama_8b(folder, layers=32):
     """Llama-3.1-8B's shapes in bf16: 291 tensors, 16 GB, four shards. Drawn on the GPU."""
     config = transformers.LlamaConfig(
         architectures=["LlamaForCausalLM"],
@@ -97,7 +97,7 @@ def save_llama_8b(folder):
         vocab_size=128256,
         hidden_size=4096,
         intermediate_size=14336,
-        num_hidden_layers=32,
+        num_hidden_layers=layers,
         num_attention_heads=32,
         num_key_value_heads=8,
     )
@@ -106,10 +106,11 @@ def save_llama_8b(folder):
         shapes = {name: each.shape for name, each in transformers.LlamaForCausalLM(config).named_parameters()}
     torch.manual_seed(0)
     names, files = list(shapes), {}
-    for shard, start in enumerate(range(0, len(names), 73), 1):
+    step = math.ceil(len(names) / 4)
+    for shard, start in enumerate(range(0, len(names), step), 1):
         file = f"model-{shard:05}-of-00004.safetensors"
         tensors = {}
-        for name in names[start : start + 73]:
+        for name in names[start : start + step]:
             blank = torch.empty(shapes[name], dtype=torch.bfloat16, device="cuda")
             tensors[name] = blank.normal_(mean=float("norm" in name), std=0.02).cpu()
             files[name] = file

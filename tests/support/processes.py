@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 from weightcache import UnavailableError, rpc
@@ -25,6 +27,18 @@ def eventually(check, seconds=120):
         assert time.monotonic() < deadline, f"still false after {seconds} s: {check}"
         time.sleep(0.05)
     return result
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def http_get(address, path):
+    with closing(HTTPConnection(address, timeout=60)) as connection:
+        connection.request("GET", path)
+        reply = connection.getresponse()
+        return reply.status, reply.read().decode()
 
 
 def cli(*arguments, **options):

@@ -9,11 +9,11 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache_daemon.keeper.cache import Cache
 from weightcache_daemon.keeper.shards import Key, Shard
-from weightcache_daemon.settings import Settings
+from weightcache_daemon.settings import Settings, WarmUp
 
 
 def rank_for(folder, gpus=("GPU-c", "GPU-a", "GPU-b"), released=(), **wanted):
-    cache = Cache([Settings("model", ranks=3)], SocketDir(folder), may_release=False)
+    cache = Cache([Settings("model", ranks=3)], WarmUp(str(folder)), SocketDir(folder), may_release=False)
     cache.state.configure("model", pb.RunningConfig(gpus=dict.fromkeys(gpus)))
     for rank, device in enumerate(gpus):
         manifest = pb.Manifest(key=pb.ShardKey(component="model", rank=rank), device=device)

@@ -11,12 +11,15 @@ import traceback
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import FrameSocket, close_all
-from weightcache.protocol.status import as_failure
+from weightcache.protocol.status import as_failure, printable
 from weightcache_daemon.builder import build, verify
 from weightcache_daemon.builder.orders import MAX_FRAME_BYTES, Action
 from weightcache_daemon.builder.plan import plan
-from weightcache_daemon.errors import BuilderError, out_of_memory
+from weightcache_daemon.engines import functions
+from weightcache_daemon.errors import BuilderError, WarmUpError, out_of_memory, summary
 from weightcache_daemon.settings import Config, Settings, from_json
+from weightcache_daemon.warmup import meter, work
+from weightcache_daemon.warmup.sweep import sweep
 
 Order = tuple[pb.BuilderOrder, tuple[int, ...]]
 
@@ -51,6 +54,22 @@ class _Builder:
                     order.resident, descriptors, from_json(Settings, order.details)
                 )
                 send(pb.BuilderReport(outcome=pb.Outcome(differences=[objection] if objection else [])))
+            case Action.DIGEST:
+                send(pb.BuilderReport(digest=functions.code_digest(order.details)))
+            case Action.TUNE | Action.WARM:
+                tuning = work.follow(
+                    order, descriptors, lambda note: send(pb.BuilderReport(note=printable(note)))
+                )
+                send(pb.BuilderReport(tuning=tuning))
+            case Action.SWEEP:
+                swept = sweep()
+                if resident and not verify.is_intact(resident, descriptors):
+                    raise WarmUpError(
+                        "the warm-up has written to the weights; declare those tensors --writable"
+                    )
+                send(pb.BuilderReport(swept=swept))
+            case Action.MEASURE:
+                send(pb.BuilderReport(readings=meter.read(order.devices)))
         close_all(descriptors)
 
 
@@ -76,7 +95,7 @@ def main() -> None:
         except Exception as error:
             if not (known := out_of_memory(error)):
                 traceback.print_exc()
-            failure = as_failure(known or BuilderError(f"{type(error).__name__}: {error}"))
+            failure = as_failure(known or BuilderError(summary(error)))
             keeper.send(pb.BuilderReport(failure=failure))
 
 

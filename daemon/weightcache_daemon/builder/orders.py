@@ -1,6 +1,8 @@
 """What a keeper can tell a builder to do. Each order ends with one report."""
 
 MAX_FRAME_BYTES = 1 << 30
+# Its value tells a builder, and all that it starts, from the GPU's other users.
+MARK_VARIABLE = "WEIGHTCACHE_BUILDER"
 
 
 class Action:
@@ -14,3 +16,13 @@ class Action:
     COMPARE = "compare"
     # Check a shard that an engine has handed back.
     ADOPT = "adopt"
+    # Digest the file of a user's function.
+    DIGEST = "digest"
+    # Give a shard its tuning table.
+    TUNE = "tune"
+    # Call the user's warm-up function on a shard.
+    WARM = "warm"
+    # Free workspaces. With a shard, also check that it is intact.
+    SWEEP = "sweep"
+    # Read GPU memory from NVML.
+    MEASURE = "measure"

@@ -24,16 +24,19 @@ Digester = Callable[[Sequence[tuple[int, int, int]]], list[bytes]]
 
 def objection_to(shard: pb.ManifestReply, descriptors: Sequence[int], settings: Settings) -> str | None:
     """None only if these settings made this memory, and it is intact. Needs none of the model's files."""
-    manifest = shard.manifest
-    source, path = manifest.fingerprint.source, local_path(settings.model)
+    source, path = shard.manifest.fingerprint.source, local_path(settings.model)
     is_local = os.path.exists(path) or not source.revisions
     if source.recipe != recipe(settings) or (is_local and printable(str(path)) not in source.names):
         return "the settings or the engine have changed"
     try:
-        with _digester(shard, descriptors) as digest:
-            return None if _is_intact(manifest, digest) else "their bytes do not match the manifest's digests"
+        return None if is_intact(shard, descriptors) else "their bytes do not match the manifest's digests"
     except WeightCacheError as error:
         return printable(str(error))
+
+
+def is_intact(shard: pb.ManifestReply, descriptors: Sequence[int]) -> bool:
+    with _digester(shard, descriptors) as digest:
+        return _is_intact(shard.manifest, digest)
 
 
 def compare(fresh: Loaded, shard: pb.ManifestReply, descriptors: Sequence[int]) -> pb.Outcome:

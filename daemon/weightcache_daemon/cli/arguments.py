@@ -1,7 +1,9 @@
 """Arguments that several commands take."""
 
 import argparse
+import os
 
+from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE
 
 
@@ -10,6 +12,22 @@ def seconds(text: str) -> float:
     if not value >= 0:
         raise ValueError(text)
     return value
+
+
+def address(text: str, purpose: str) -> str:
+    """gRPC would wrap a port that is too large, and take a missing one for 443."""
+    host, _, port = text.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
+        raise SettingsError(f"cannot {purpose} {text}; give HOST:PORT, with a port from 1 to 65535")
+    return text
+
+
+def function_name(text: str) -> str | None:
+    """`MODULE:FUNCTION`, or `FILE.py:FUNCTION` with the whole path. None for anything else."""
+    place, _, function = text.rpartition(":")
+    if not (place and function.isidentifier()):
+        return None
+    return f"{os.path.abspath(place)}:{function}" if place.endswith(".py") else text
 
 
 def add_socket_dir(parser: argparse.ArgumentParser) -> None:

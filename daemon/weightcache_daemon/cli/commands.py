@@ -11,10 +11,6 @@ from weightcache.protocol.sockets import SocketDir
 from weightcache.rpc import no_keeper
 
 
-def shard_name(key: pb.ShardKey) -> str:
-    return f"{key.component} rank {key.rank}"
-
-
 def command(folder: SocketDir, frame: pb.LeaseFrame) -> list[pb.Outcome]:
     frame.version = LEASE_VERSION
     outcomes = []

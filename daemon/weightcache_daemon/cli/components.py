@@ -1,7 +1,6 @@
 """The flags of `serve` that say what to load."""
 
 import argparse
-import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ from weightcache.errors import SettingsError
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.transports import DEVICE_KINDS
 from weightcache_daemon import engines
+from weightcache_daemon.cli.arguments import function_name
 from weightcache_daemon.settings import AUTO, Settings
 
 _FOR_COMPONENT = re.compile(r"(?P<component>\w[\w-]{0,62})=(?P<value>.*)", re.ASCII | re.DOTALL)
@@ -78,12 +78,11 @@ def settings_from(arguments: argparse.Namespace) -> list[Settings]:
 
 
 def _engine(text: str) -> str:
-    place, _, function = text.rpartition(":")
-    if text not in (AUTO, *engines.NAMES) and not (place and function.isidentifier()):
+    if not (engine := text if text in (AUTO, *engines.NAMES) else function_name(text)):
         raise SettingsError(
             f"--engine takes auto, {', '.join(engines.NAMES)} or MODULE:FUNCTION, not {text!r}"
         )
-    return f"{os.path.abspath(place)}:{function}" if place.endswith(".py") else text
+    return engine
 
 
 def _dtype(text: str) -> str:

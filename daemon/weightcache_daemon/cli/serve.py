@@ -8,12 +8,11 @@ import logging
 import pwd
 import sys
 
-from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, format_bytes, printable, served_bytes
-from weightcache_daemon.cli import components
-from weightcache_daemon.cli.arguments import add_socket_dir, seconds
+from weightcache_daemon.cli import components, warmup
+from weightcache_daemon.cli.arguments import add_socket_dir, address, seconds
 from weightcache_daemon.cli.progress import ProgressBar
 from weightcache_daemon.keeper import lifecycle
 from weightcache_daemon.keeper.peers import Access
@@ -25,6 +24,7 @@ EXAMPLE = "weightcache serve HuggingFaceTB/SmolLM2-135M-Instruct --socket-dir /t
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_socket_dir(parser)
     components.add_arguments(parser)
+    warmup.add_arguments(parser)
     add = parser.add_argument
     add(
         "--allow-uid", type=user, action="append", default=[], metavar="USER", help="let this user attach too"
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--any-user", action="store_true", help="let in every user who can reach the socket folder")
     add("--no-release", action="store_true", help="keep the weights even if an engine asks to release them")
     add("--status-address", metavar="HOST:PORT", help="also serve health and status, never weights, over TCP")
+    add("--http-address", metavar="HOST:PORT", help="serve /health and /metrics")
     add(
         "--drain-timeout",
         type=seconds,
@@ -69,24 +70,19 @@ def run(arguments: argparse.Namespace) -> int:
     log = logging.getLogger("weightcache_daemon")
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
+    folder = SocketDir.locate(arguments.socket_dir)
     options = lifecycle.KeeperOptions(
-        folder=SocketDir.locate(arguments.socket_dir),
+        folder=folder,
         access=Access(frozenset(arguments.allow_uid), frozenset(arguments.allow_group), arguments.any_user),
         may_release=not arguments.no_release,
-        status_address=arguments.status_address and _checked(arguments.status_address),
+        status_address=arguments.status_address and address(arguments.status_address, "listen on"),
+        http_address=arguments.http_address and address(arguments.http_address, "listen on"),
         drain_seconds=arguments.drain_timeout,
+        warm_up=warmup.settings_from(arguments, folder),
     )
     with contextlib.closing(ProgressBar()) as bar:
         asyncio.run(lifecycle.run(settings, options, _Narrator(bar, options.folder).show))
     return 0
-
-
-def _checked(address: str) -> str:
-    """gRPC would wrap a port that is too large, and take a missing one for 443."""
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
-        raise SettingsError(f"cannot listen on {address}; give HOST:PORT, with a port from 1 to 65535")
-    return address
 
 
 class _Narrator:
@@ -112,6 +108,10 @@ class _Narrator:
                 return "Checking the weights that an engine still holds"
             case Stage.CHECKING:
                 return "Comparing the files with the hub's checksums"
+            case Stage.TUNING:
+                return "Tuning FlashInfer's kernels"
+            case Stage.WARMING:
+                return "Running the warm-up function"
             case Stage.RELEASED:
                 return "An engine has copied the weights and released them"
             case Stage.READY:

@@ -4,17 +4,16 @@ import argparse
 import contextlib
 import json
 import time
-from typing import Any
 
 from weightcache import rpc
 from weightcache.errors import UnavailableError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Stage, format_bytes
+from weightcache.protocol.status import Stage, format_bytes, shard_name, stage_seconds
 from weightcache_daemon.cli.arguments import add_socket_dir, seconds
-from weightcache_daemon.cli.commands import shard_name
 from weightcache_daemon.cli.progress import ProgressBar
+from weightcache_daemon.status_json import as_json
 
 NAME = "status"
 EXAMPLE = "weightcache status --socket-dir /tmp/weightcache --wait 600"
@@ -36,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps({"ready": False, "error": str(error)}, indent=2))
         raise
-    print(json.dumps(_as_json(status), indent=2) if arguments.json else _as_text(status))
+    print(json.dumps(as_json(status), indent=2) if arguments.json else _as_text(status))
     return 0 if status.ready else 1
 
 
@@ -59,44 +58,6 @@ def _await_status(folder: SocketDir, wait: float) -> pb.Status:
             time.sleep(_POLL_SECONDS)
 
 
-def _as_json(status: pb.Status) -> dict[str, Any]:
-    """Written out, because protobuf's own JSON drops zeros and quotes large numbers."""
-    config = status.config
-    return {
-        "ready": status.ready,
-        "stage": status.stage,
-        "model": config.model,
-        "revision": config.revision,
-        "engine": config.engine,
-        "transport": config.transport,
-        "gpus": list(config.gpus),
-        "resident_bytes": sum(shard.resident_bytes for shard in status.shards),
-        "leases": status.leases,
-        "progress": {"done_bytes": status.progress.done_bytes, "total_bytes": status.progress.total_bytes},
-        "stage_seconds": {each.stage: each.seconds for each in status.stage_times},
-        "shards": [
-            {
-                "component": shard.key.component,
-                "rank": shard.key.rank,
-                "generation": shard.key.generation,
-                "model": shard.model,
-                "digest": shard.digest,
-                "device": shard.device,
-                "leases": shard.leases,
-                "retired": shard.retired,
-                "resident_bytes": shard.resident_bytes,
-                "tensors": shard.tensors,
-                "segments": shard.segments,
-            }
-            for shard in status.shards
-        ],
-        "conditions": [
-            {"type": each.type, "status": each.status, "reason": each.reason, "message": each.message}
-            for each in status.conditions
-        ],
-    }
-
-
 def _shard_line(shard: pb.ShardStatus) -> str:
     return (
         f"{shard_name(shard.key)}: {format_bytes(shard.resident_bytes)} in {shard.tensors} tensors, "
@@ -116,7 +77,7 @@ def _as_text(status: pb.Status) -> str:
         "GPUs": ", ".join(config.gpus),
         "Weights": f"\n{'':<11}".join(map(_shard_line, status.shards)),
         "Leases": str(status.leases),
-        "Times": ", ".join(f"{each.stage} {each.seconds:.2f} s" for each in status.stage_times),
+        "Times": ", ".join(f"{stage} {took:.2f} s" for stage, took in stage_seconds(status).items()),
     }
     lines = [f"{label + ':':<11}{value}" for label, value in rows.items() if value]
     lines.append("Conditions:")

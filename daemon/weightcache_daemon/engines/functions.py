@@ -1,4 +1,4 @@
-"""Finds the function that `--engine MODULE:FUNCTION` or `--engine FILE.py:FUNCTION` names."""
+"""Finds the function of the user's that `MODULE:FUNCTION` or `FILE.py:FUNCTION` names."""
 
 import sys
 from collections.abc import Callable
@@ -11,15 +11,15 @@ from weightcache.checkpoints.checkpoint import digest_of_files
 from weightcache.errors import SettingsError
 
 
-def code_digest(engine: str) -> str:
+def code_digest(reference: str) -> str:
     """Of the function's own file, which is not run."""
-    file = _file(engine)
+    file = _file(reference)
     return digest_of_files(file.parent, [file.name])
 
 
-def find(engine: str) -> Callable[..., Any]:
-    place, _, name = engine.rpartition(":")
-    file = _file(engine)
+def find(reference: str) -> Callable[..., Any]:
+    place, _, name = reference.rpartition(":")
+    file = _file(reference)
     if place.endswith(".py"):
         sys.path.insert(0, str(file.parent))  # as Python does for a script
         place = file.stem
@@ -28,16 +28,16 @@ def find(engine: str) -> Callable[..., Any]:
         raise SettingsError(f"{file} has the name of a module that is already in use; rename it")
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
-        raise SettingsError(f"{file} has no function {name!r}; check --engine")
+        raise SettingsError(f"{file} has no function {name!r}; check the name")
     return function
 
 
-def _file(engine: str) -> Path:
-    place = engine.rpartition(":")[0]
+def _file(reference: str) -> Path:
+    place = reference.rpartition(":")[0]
     try:
         file = place if place.endswith(".py") else getattr(find_spec(place), "origin", None)
     except (ImportError, ValueError):
         file = None
     if not (file and Path(file).is_file()):
-        raise SettingsError(f"--engine {engine} names no file, and no module on PYTHONPATH; check it")
+        raise SettingsError(f"{reference} names no file, and no module on PYTHONPATH; check it")
     return Path(file)

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
 import subprocess
 import sys
+import uuid
 from collections.abc import Callable, Sequence
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import FrameSocket
-from weightcache_daemon.builder.orders import MAX_FRAME_BYTES
+from weightcache_daemon.builder.orders import MARK_VARIABLE, MAX_FRAME_BYTES
 from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.keeper.frames import receive, send
+
+log = logging.getLogger(__name__)
 
 # Like -m, but the working folder may be a download, so nothing is imported from it. -P needs Python 3.11.
 _LAUNCH = (
@@ -26,7 +30,11 @@ _LAUNCH = (
 
 
 class Builder:
-    def __init__(self, process: asyncio.subprocess.Process, frames: FrameSocket[pb.BuilderReport]) -> None:
+    def __init__(
+        self, process: asyncio.subprocess.Process, frames: FrameSocket[pb.BuilderReport], mark: str
+    ) -> None:
+        self.pid = process.pid
+        self.mark = mark
         self._process = process
         self._frames = frames
         self.dismissed = False
@@ -35,6 +43,7 @@ class Builder:
 
     @classmethod
     async def start(cls) -> Builder:
+        mark = uuid.uuid4().hex
         try:
             ours, theirs = socket.socketpair()
             with theirs:
@@ -42,13 +51,13 @@ class Builder:
                     *(sys.executable, "-c", _LAUNCH, str(theirs.fileno())),
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
-                    env=_environment(),
+                    env=_environment() | {MARK_VARIABLE: mark},
                     start_new_session=True,  # Ctrl-C is for the keeper to act on
                 )
         except OSError as error:
             raise BuilderError(f"cannot start a builder: {error.strerror}; check the limits") from None
         ours.setblocking(False)
-        return cls(process, FrameSocket(ours, pb.BuilderReport, MAX_FRAME_BYTES))
+        return cls(process, FrameSocket(ours, pb.BuilderReport, MAX_FRAME_BYTES), mark)
 
     async def ask(
         self,
@@ -63,9 +72,12 @@ class Builder:
                 report, received = await receive(self._frames)
                 if report.HasField("failure"):
                     raise WeightCacheError(report.failure.message, reason=report.failure.reason)
-                if report.WhichOneof("body") not in ("stage", "done_bytes"):
+                if report.HasField("note"):
+                    log.info("%s", report.note)
+                elif report.WhichOneof("body") in ("stage", "done_bytes"):
+                    on_news(report)
+                else:
                     return report, received
-                on_news(report)
         except ConnectionError:
             raise await self.death() from None
 
@@ -93,6 +105,7 @@ class Builder:
 
 def _environment() -> dict[str, str]:
     defaults = {
+        "FLASHINFER_LOGGING_LEVEL": "warning",
         "HF_HUB_VERBOSITY": "error",
         "TRANSFORMERS_VERBOSITY": "error",
     }

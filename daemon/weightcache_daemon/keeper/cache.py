@@ -17,7 +17,7 @@ from weightcache_daemon.keeper.report import RELEASED
 from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel
-from weightcache_daemon.settings import Settings
+from weightcache_daemon.settings import Settings, WarmUp
 from weightcache_daemon.sources.changes import changed_file
 
 log = logging.getLogger(__name__)
@@ -28,13 +28,15 @@ _RETRY_SECONDS = 30.0
 
 
 class Cache:
-    def __init__(self, components: Sequence[Settings], folder: SocketDir, may_release: bool) -> None:
+    def __init__(
+        self, components: Sequence[Settings], warm_up: WarmUp, folder: SocketDir, may_release: bool
+    ) -> None:
         self._settings = {each.component: each for each in components}
         self._folder = folder
         self._may_release = may_release
         self.state = State(self._settings)
         self.recall = Recall(folder, components)
-        self._loads = Loads(self.state, folder, self._watch)
+        self._loads = Loads(self.state, folder, warm_up, self._watch)
         self._changes: dict[str, str | None] = {}  # so that many engines make one line in the log
         # Why each component's last load failed, even if what is resident is still right.
         self._failed: dict[str, pb.Failure] = {}

@@ -6,10 +6,11 @@ import asyncio
 import os
 import tempfile
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from weightcache.devices import gpu_ids
 from weightcache.errors import DeviceError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import close_all
@@ -17,7 +18,7 @@ from weightcache.protocol.manifest import resident_bytes
 from weightcache.protocol.status import format_bytes
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.keeper.builders import Builder
-from weightcache_daemon.keeper.shards import Shard
+from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.tasks import all_of
 from weightcache_daemon.settings import Config, Settings, to_json
 
@@ -42,7 +43,14 @@ class Crew:
     def __init__(self) -> None:
         self._builders: list[Builder] = []
         self._planner: Builder | None = None
+        self._meter: Builder | None = None
         self._shards: list[Shard] = []
+        # Each builder that has had a hand in a shard.
+        self._hands: defaultdict[Key, list[Builder]] = defaultdict(list)
+
+    @property
+    def shards(self) -> list[Shard]:
+        return sorted(self._shards, key=lambda shard: shard.key)
 
     async def __aenter__(self) -> Crew:
         return self
@@ -50,15 +58,19 @@ class Crew:
     async def __aexit__(self, *_: object) -> None:
         for shard in self._shards:
             close_all(shard.descriptors)
-        await self._dismiss(self._builders)
+        await self.dismiss(self._builders)
 
     async def plan(self, settings: Settings, resident: Shard | None, enter: Callable[[str], None]) -> pb.Plan:
         order = pb.BuilderOrder(
             action=Action.PLAN, details=to_json(settings), resident=resident.published if resident else None
         )
-        self._planner = self._planner or await self._hire()
-        report, _ = await self._planner.ask(order, on_news=lambda news: enter(news.stage))
+        report, _ = await (await self._first()).ask(order, on_news=lambda news: enter(news.stage))
         return report.plan
+
+    async def digest_of(self, function: str) -> str:
+        """In a builder, as finding a module imports its packages."""
+        report, _ = await (await self._first()).ask(pb.BuilderOrder(action=Action.DIGEST, details=function))
+        return report.digest
 
     async def objection_to(self, shard: Shard, settings: Settings) -> str | None:
         order = pb.BuilderOrder(action=Action.ADOPT, details=to_json(settings), resident=shard.published)
@@ -95,8 +107,13 @@ class Crew:
                 advance(pb.Progress(done_bytes=sum(done), total_bytes=total))
 
             report, descriptors = await builder.ask(pb.BuilderOrder(action=Action.FILL), on_news=on_news)
-            self._shards.append(Shard(report.published, descriptors, None if descriptors else builder))
+            self._shards.append(
+                shard := Shard(report.published, descriptors, None if descriptors else builder)
+            )
+            self._hands[shard.key].append(builder)
 
+        if gpu_ids(each.device for each in loaded):
+            self._meter = await self._hire()  # so that it has started by the time that it is needed
         advance(pb.Progress(total_bytes=total))
         await all_of(fill_rank(index, each.builder) for index, each in enumerate(loaded))
 
@@ -105,21 +122,50 @@ class Crew:
         report, _ = await loaded.builder.ask(order, shard.descriptors)
         return report.outcome
 
+    def take(self, shards: Iterable[Shard]) -> None:
+        """As if it had filled them."""
+        self._shards += shards
+
+    async def work(self, shard: Shard, order: pb.BuilderOrder) -> pb.BuilderReport:
+        """Never by an exporter: a kernel that hangs or crashes there would take the weights with it."""
+        if not self.workers_of(shard):
+            self._hands[shard.key].append(await self._hire())
+        order.resident.CopyFrom(shard.published)
+        report, _ = await self.workers_of(shard)[0].ask(order, shard.descriptors)
+        return report
+
+    def workers_of(self, shard: Shard) -> list[Builder]:
+        return [each for each in self._hands[shard.key] if not (each.dismissed or each is shard.exporter)]
+
+    def marks_of(self, shard: Shard) -> frozenset[str]:
+        return frozenset(builder.mark for builder in self._hands[shard.key])
+
+    async def measure(self) -> pb.Readings:
+        if not (gpus := gpu_ids(shard.manifest.device for shard in self._shards)):
+            return pb.Readings()
+        self._meter = self._meter or await self._hire()
+        report, _ = await self._meter.ask(pb.BuilderOrder(action=Action.MEASURE, devices=gpus))
+        return report.readings
+
+    async def dismiss(self, builders: Sequence[Builder]) -> None:
+        for builder in builders:
+            builder.dismiss()
+        await asyncio.gather(*(builder.death() for builder in builders))
+
     async def hand_over(self) -> list[Shard]:
-        """The filled shards, once every builder that need not stay has gone."""
+        """Its shards, once every builder that need not stay has gone."""
         exporters = {shard.exporter for shard in self._shards}
-        await self._dismiss([builder for builder in self._builders if builder not in exporters])
-        shards, self._shards, self._builders = self._shards, [], []
-        return sorted(shards, key=lambda shard: shard.key)
+        await self.dismiss([builder for builder in self._builders if builder not in exporters])
+        shards, self._shards, self._builders = self.shards, [], []
+        return shards
+
+    async def _first(self) -> Builder:
+        self._planner = self._planner or await self._hire()
+        return self._planner
 
     async def _hire(self) -> Builder:
         self._builders.append(builder := await Builder.start())
         return builder
-
-    async def _dismiss(self, builders: Sequence[Builder]) -> None:
-        for builder in builders:
-            builder.dismiss()
-        await asyncio.gather(*(builder.death() for builder in builders))
 
 
 def check_room(loaded: Sequence[Loaded], resident: Iterable[Shard]) -> None:

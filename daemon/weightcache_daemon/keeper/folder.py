@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -12,6 +11,7 @@ from google.protobuf.message import DecodeError
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
+from weightcache_daemon.files import write_whole
 from weightcache_daemon.keeper.shards import Key
 
 log = logging.getLogger(__name__)
@@ -58,10 +58,7 @@ def save_manifest(folder: SocketDir, manifest: pb.Manifest) -> None:
     """Outlives this keeper, so that the next can check what engines hand back."""
     path = folder.manifest(manifest.key.component, manifest.key.rank)
     try:
-        descriptor, partial = tempfile.mkstemp(dir=folder.path, suffix=".partial")
-        with open(descriptor, "wb") as file:
-            file.write(manifest.SerializeToString())
-        os.replace(partial, path)
+        write_whole(path, manifest.SerializeToString(), 0o600)
     except OSError as error:
         log.warning("Cannot write %s (%s), so a restart will load from disk", path, error.strerror)
 

@@ -66,7 +66,11 @@ class _Session:
         with contextlib.closing(self._frames), contextlib.suppress(OSError, asyncio.TimeoutError):
             greeting = await asyncio.wait_for(self._greeting(), _GREETING_SECONDS)
             try:
-                await first_of(self._admit(greeting), self._until_closed())
+                if greeting.HasField("tally"):
+                    self._access.check(Peer.of(self._frames.socket))
+                    self._state.count(greeting.tally)
+                else:
+                    await first_of(self._admit(greeting), self._until_closed())
             except WeightCacheError as error:
                 self._send(pb.LeaseFrame(refusal=as_failure(error)))
 
@@ -124,6 +128,8 @@ class _Session:
                 close_all(descriptors)
             if frame.HasField("hand_off") and not self._hand_off.done():
                 self._hand_off.set_result(frame.hand_off)
+            elif frame.HasField("tally"):
+                self._state.count(frame.tally)
             elif frame.copy_found and self._shard:
                 copies = self._shard.published.copies
                 copies[:] = [*copies, frame.copy_found][-_MAX_COPIES:]

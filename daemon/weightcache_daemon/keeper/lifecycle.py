@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
+from weightcache import caches
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
@@ -16,10 +17,12 @@ from weightcache_daemon.keeper.folder import claim, creating_sockets, forget_man
 from weightcache_daemon.keeper.leases import listen, serve_leases
 from weightcache_daemon.keeper.peers import Access
 from weightcache_daemon.keeper.report import status_of
+from weightcache_daemon.keeper.seeder import Seeder
 from weightcache_daemon.keeper.services import create_server
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel, first_of
-from weightcache_daemon.settings import Settings
+from weightcache_daemon.settings import Settings, WarmUp
+from weightcache_daemon.warmup.seeding import own_token
 
 _LAST_WORDS_SECONDS = 0.1  # for those who wait or watch to hear why the keeper stops
 
@@ -30,7 +33,9 @@ class KeeperOptions:
     access: Access
     may_release: bool
     status_address: str | None
+    http_address: str | None
     drain_seconds: float
+    warm_up: WarmUp
 
 
 async def run(
@@ -39,13 +44,14 @@ async def run(
     """Serve until SIGTERM or SIGINT. Raises WeightCacheError if the weights cannot be served."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each lease takes one
+    caches.point_at(options.warm_up.folder)  # builders inherit that
     signals = asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
 
     async with AsyncExitStack() as stack:
         stack.enter_context(claim(options.folder))
-        cache = Cache(components, options.folder, options.may_release)
+        cache = Cache(components, options.warm_up, options.folder, options.may_release)
         state = cache.state
         stack.push_async_callback(cache.close)  # after the leases, so that ipc engines hear first
         await _listen(stack, cache, options)
@@ -66,10 +72,15 @@ async def run(
 
 async def _listen(stack: AsyncExitStack, cache: Cache, options: KeeperOptions) -> None:
     with creating_sockets(options.access.is_private):
-        servers = [create_server(cache.state, options.folder.grpc_target, with_manifests=True)]
+        servers = [create_server(cache.state, options.folder.grpc_target)]
         listener = stack.enter_context(listen(options.folder.lease))
     if options.status_address:
-        servers.append(create_server(cache.state, options.status_address, with_manifests=False))
+        seeder = Seeder(cache.state, options.warm_up.folder, own_token())
+        servers.append(create_server(cache.state, options.status_address, seeder))
+    if options.http_address:
+        from weightcache_daemon.keeper import web
+
+        await stack.enter_async_context(web.serving(cache.state, options.http_address))
     for server in servers:
         await server.start()
         stack.push_async_callback(server.stop, None)

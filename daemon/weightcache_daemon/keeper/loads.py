@@ -16,27 +16,34 @@ from weightcache.protocol.status import Stage
 from weightcache_daemon.keeper.builders import Builder
 from weightcache_daemon.keeper.crew import Crew, check_room
 from weightcache_daemon.keeper.folder import forget_manifest, save_manifest
+from weightcache_daemon.keeper.preparation import Preparer
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import all_of
-from weightcache_daemon.settings import Config, Settings, from_json
+from weightcache_daemon.settings import Config, Settings, WarmUp, from_json
 
 log = logging.getLogger(__name__)
 
 
 class Loads:
     def __init__(
-        self, state: State, folder: SocketDir, watch: Callable[[Coroutine[Any, Any, None]], None]
+        self,
+        state: State,
+        folder: SocketDir,
+        warm_up: WarmUp,
+        watch: Callable[[Coroutine[Any, Any, None]], None],
     ) -> None:
         """`watch` runs a coroutine in the background, and ends the keeper if that raises."""
         self._state = state
         self._watch = watch
         self._folder = folder
+        self._preparer = Preparer(warm_up, state)
         self._turn = asyncio.Lock()
         self._exporters: set[Builder] = set()
 
     async def adopt(self, settings: Settings, shards: Sequence[Shard]) -> None:
         """Serve what engines have handed back, if it is whole and intact. Otherwise let go of it."""
+        self._state.start_over()
         self._state.enter(Stage.VERIFYING)
         if objection := await self._objection_to(settings, shards):
             log.info("Not reusing the weights of %s that an engine holds: %s", settings.component, objection)
@@ -49,13 +56,21 @@ class Loads:
             [shard.manifest.device for shard in shards],
         )
         self._describe(settings.component, first.fingerprint.source, engine, first.transport, devices)
-        for shard in shards:
-            self._state.add(shard)
+        async with Crew() as crew:
+            crew.take(shards)
+            recipe = await self._preparer.recipe(crew)
+            if not all(self._preparer.is_done(shard, recipe) for shard in shards):
+                await self._preparer.run(crew, recipe)
+            for shard in await crew.hand_over():
+                save_manifest(self._folder, shard.manifest)
+                self._state.add(shard)
 
     async def load(self, components: Sequence[Settings]) -> None:
         """All or none. A component whose bytes are unchanged stays as it is."""
         state = self._state
         async with self._turn, Crew() as crew:
+            state.start_over()
+            recipe = await self._preparer.recipe(crew)
             sources, configs = {}, []
             for settings in components:
                 shards = state.current(settings.component)
@@ -64,9 +79,11 @@ class Loads:
                 )
                 config = from_json(Config, plan.config)
                 self._describe(config.component, plan.source, config.engine, config.transport, config.devices)
+                self._preparer.check(config.devices)
                 if plan.unchanged:
                     for shard in shards:
-                        self._save(shard, plan.source)
+                        shard.manifest.fingerprint.source.CopyFrom(plan.source)
+                        save_manifest(self._folder, shard.manifest)
                 else:
                     sources[config.component] = plan.source
                     configs.append(config)
@@ -89,9 +106,11 @@ class Loads:
             await self._reap_exporters()
             state.enter(Stage.FILLING)
             await crew.fill(loaded, state.advance)
-            state.enter(Stage.RELEASING)
+            for shard in crew.shards:
+                shard.manifest.fingerprint.source.CopyFrom(sources[shard.key.component])
+            await self._preparer.run(crew, recipe)
             for shard in await crew.hand_over():
-                self._save(shard, sources[shard.key.component])
+                save_manifest(self._folder, shard.manifest)
                 state.add(shard)
                 if shard.exporter:
                     self._exporters.add(shard.exporter)
@@ -143,10 +162,6 @@ class Loads:
 
     async def _reap_exporters(self) -> None:
         await asyncio.gather(*(each.death() for each in self._exporters if each.dismissed))
-
-    def _save(self, shard: Shard, source: pb.Source) -> None:
-        shard.manifest.fingerprint.source.CopyFrom(source)
-        save_manifest(self._folder, shard.manifest)
 
     def _describe(
         self, component: str, source: pb.Source, engine: str, transport: str, devices: Sequence[str]

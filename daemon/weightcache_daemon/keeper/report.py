@@ -1,16 +1,27 @@
 """The status that follows from a keeper's state."""
 
 import json
+from collections.abc import Callable, Iterable, Sequence
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import resident_bytes
-from weightcache.protocol.status import ConditionType, Stage
+from weightcache.protocol.status import ConditionType, Stage, Untuned, shard_name
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 
 RELEASED = pb.Failure(
     reason=Stage.RELEASED,
     message="an engine has copied the weights and released them; `weightcache reload` loads them again",
+)
+LOADED = pb.Condition(
+    type=ConditionType.WEIGHTS_LOADED, status=True, reason="Loaded", message="the weights are resident"
+)
+_READY = pb.Condition(type=ConditionType.READY, status=True, reason="Ready", message="engines can attach")
+CONDITION_TYPES = (
+    ConditionType.WEIGHTS_LOADED,
+    ConditionType.AUTOTUNED,
+    ConditionType.WORKSPACE_RELEASED,
+    ConditionType.READY,
 )
 
 
@@ -26,6 +37,10 @@ def status_of(state: State) -> pb.Status:
         progress=state.progress,
         shards=[_shard_status(state, shard) for shard in shards],
         leases=len(state.tickets),
+        tallies=[
+            pb.Tally(result=result, reason=reason, count=count)
+            for (result, reason), count in state.tallies.items()
+        ],
     )
 
 
@@ -51,29 +66,38 @@ def _shard_status(state: State, shard: Shard) -> pb.ShardStatus:
         device=manifest.device,
         leases=state.leases_on(shard.key),
         retired=shard.key in state.retired,
+        tuning=manifest.preparation.tuning,
+        clean_up=manifest.preparation.clean_up,
     )
 
 
 def _conditions(state: State) -> list[pb.Condition]:
-    pending = False, state.stage, f"the keeper is in stage {state.stage}"
-    loaded = released = ready = pending
+    unsettled = pb.Failure(reason=state.stage, message=f"the keeper is in stage {state.stage}")
+    settled: Iterable[pb.Condition] = state.reached.values()
     if failure := state.failure or next(iter(state.problems.values()), RELEASED if state.released else None):
-        loaded = released = ready = False, failure.reason, failure.message
+        unsettled, settled = failure, ()
     elif not state.loading:
-        loaded = True, "Loaded", "the weights are resident"
-        if any(shard.exporter for shard in state.shards.values()):
-            released = True, "ExporterIdle", "the builder ran no kernel, and stays with its CUDA context"
-        else:
-            released = True, "BuilderExited", "the builder has exited, which freed all but the weights"
-        if state.ready:
-            ready = True, "Ready", "engines can attach"
-    states = {
-        ConditionType.WEIGHTS_LOADED: loaded,
-        ConditionType.AUTOTUNED: (False, "NotSupported", "this version does not tune kernels"),
-        ConditionType.WORKSPACE_RELEASED: released,
-        ConditionType.READY: ready,
-    }
+        shards = [shard for component in state.configs for shard in state.current(component)]
+        released = _of_all(shards, lambda done: done.clean_up.verdict)
+        settled = [LOADED, autotuned(shards), released, *[_READY] * state.ready]
+    by_type = {each.type: each for each in settled}
     return [
-        pb.Condition(type=kind, status=status, reason=reason, message=message)
-        for kind, (status, reason, message) in states.items()
+        by_type.get(kind, pb.Condition(type=kind, reason=unsettled.reason, message=unsettled.message))
+        for kind in CONDITION_TYPES
     ]
+
+
+def autotuned(shards: Sequence[Shard]) -> pb.Condition:
+    return _of_all(shards, lambda done: done.tuning.verdict)
+
+
+def _of_all(shards: Sequence[Shard], pick: Callable[[pb.Preparation], pb.Condition]) -> pb.Condition:
+    """The worst shard's verdict, with what each of the shards that are as bad has to say."""
+    verdicts = {shard_name(shard.manifest.key): pick(shard.manifest.preparation) for shard in shards}
+    worst = min(verdicts.values(), key=lambda each: (each.status, each.reason not in Untuned.FAILURES))
+    if all(each == worst for each in verdicts.values()):
+        return worst
+    said = [f"{name}: {each.message}" for name, each in verdicts.items() if each.status == worst.status]
+    return pb.Condition(
+        type=worst.type, status=worst.status, reason=worst.reason, message="; ".join(said[:4])
+    )

@@ -8,7 +8,9 @@ import grpc
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol import services
-from weightcache_daemon.keeper.report import status_of
+from weightcache.protocol.status import condition
+from weightcache_daemon.keeper.report import CONDITION_TYPES, status_of
+from weightcache_daemon.keeper.seeder import Seeder
 from weightcache_daemon.keeper.state import State
 
 _Health = pb.HealthCheckResponse
@@ -51,11 +53,14 @@ class _Service:
             return _Health(status=_Health.SERVING)
         if service in ("", services.READINESS):
             return _Health(status=_Health.SERVING if self._state.ready else _Health.NOT_SERVING)
+        if service in CONDITION_TYPES:
+            holds = condition(status_of(self._state), service).status
+            return _Health(status=_Health.SERVING if holds else _Health.NOT_SERVING)
         return _Health(status=_Health.SERVICE_UNKNOWN)
 
 
-def create_server(state: State, address: str, *, with_manifests: bool) -> grpc.aio.Server:
-    """A server that is bound and not yet started. Manifests are for the Unix socket alone."""
+def create_server(state: State, address: str, seeder: Seeder | None = None) -> grpc.aio.Server:
+    """A server that is bound and not yet started. One for TCP has a seeder, and serves no manifest."""
     service = _Service(state)
     methods: dict[services.Method[Any, Any], Callable[..., Any]] = {
         services.GET_STATUS: service.get_status,
@@ -63,7 +68,9 @@ def create_server(state: State, address: str, *, with_manifests: bool) -> grpc.a
         services.CHECK_HEALTH: service.check_health,
         services.WATCH_HEALTH: service.watch_health,
     }
-    if with_manifests:
+    if seeder:
+        methods[services.GET_TABLE] = seeder.get_table
+    else:
         methods[services.GET_MANIFEST] = service.get_manifest
     server = grpc.aio.server(
         handlers=[_handler(method, behaviour) for method, behaviour in methods.items()],

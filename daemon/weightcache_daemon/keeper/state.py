@@ -1,17 +1,21 @@
 """Everything that a keeper knows."""
 
 import asyncio
+import re
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 
 from weightcache.protocol import messages as pb
-from weightcache.protocol.status import Stage
+from weightcache.protocol.status import Result, Stage
 from weightcache_daemon.keeper.shards import Key, Shard
 
 _IDLE = (Stage.READY, Stage.STALE, Stage.RELEASED)
 _FINAL = (Stage.DRAINING, Stage.FAILED)
+_REASON = re.compile(r"\w{0,64}", re.ASCII)
+_MAX_TALLIES = 64
 
 
 class State:
@@ -35,6 +39,10 @@ class State:
         self.retired: set[Key] = set()
         # Each open lease's shard, by its ticket.
         self.tickets: dict[str, Key] = {}
+        # The conditions that the load in progress has settled so far, by type.
+        self.reached: dict[str, pb.Condition] = {}
+        # What engines have got, by result and reason.
+        self.tallies: Counter[tuple[str, str]] = Counter()
         self._stage_start = time.monotonic()
         self._changed = asyncio.Event()
 
@@ -71,10 +79,27 @@ class State:
         self.progress = progress
         self._notify()
 
+    def start_over(self) -> None:
+        self.reached.clear()
+        self._notify()
+
+    def reach(self, condition: pb.Condition) -> None:
+        self.reached[condition.type] = condition
+        self._notify()
+
+    def count(self, tally: pb.Tally) -> None:
+        """Engines choose the words, which become labels, so there are only so many."""
+        key = tally.result, tally.reason
+        if tally.result in (Result.HIT, Result.MISS, Result.FALLBACK):
+            fits = _REASON.fullmatch(tally.reason) and (
+                key in self.tallies or len(self.tallies) < _MAX_TALLIES
+            )
+            self.tallies[key if fits else (tally.result, "Other")] += 1
+
     def begin_load(self, component: str) -> None:
         self.loading.add(component)
         if self.stage in _IDLE:
-            self.stage_times = []
+            self.stage_times, self.reached = [], {}
             self.enter(Stage.RELOADING)
 
     def end_load(self, components: Iterable[str], problem: pb.Failure | None = None) -> None:

@@ -18,7 +18,7 @@ class ShardKey(_message.Message):
     def __init__(self, generation: _Optional[str] = ..., component: _Optional[str] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("version", "key", "fingerprint", "transport", "device", "segments", "tensors", "engine_data")
+    __slots__ = ("version", "key", "fingerprint", "transport", "device", "segments", "tensors", "engine_data", "preparation")
     class EngineDataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class Manifest(_message.Message):
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_DATA_FIELD_NUMBER: _ClassVar[int]
+    PREPARATION_FIELD_NUMBER: _ClassVar[int]
     version: int
     key: ShardKey
     fingerprint: Fingerprint
@@ -42,7 +43,95 @@ class Manifest(_message.Message):
     segments: _containers.RepeatedCompositeFieldContainer[Segment]
     tensors: _containers.RepeatedCompositeFieldContainer[TensorView]
     engine_data: _containers.ScalarMap[str, str]
-    def __init__(self, version: _Optional[int] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., transport: _Optional[str] = ..., device: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[TensorView, _Mapping]]] = ..., engine_data: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    preparation: Preparation
+    def __init__(self, version: _Optional[int] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., transport: _Optional[str] = ..., device: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[TensorView, _Mapping]]] = ..., engine_data: _Optional[_Mapping[str, str]] = ..., preparation: _Optional[_Union[Preparation, _Mapping]] = ...) -> None: ...
+
+class Preparation(_message.Message):
+    __slots__ = ("recipe", "cache_dir", "tuning", "clean_up")
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
+    TUNING_FIELD_NUMBER: _ClassVar[int]
+    CLEAN_UP_FIELD_NUMBER: _ClassVar[int]
+    recipe: str
+    cache_dir: bytes
+    tuning: Tuning
+    clean_up: CleanUp
+    def __init__(self, recipe: _Optional[str] = ..., cache_dir: _Optional[bytes] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., clean_up: _Optional[_Union[CleanUp, _Mapping]] = ...) -> None: ...
+
+class Tuning(_message.Message):
+    __slots__ = ("verdict", "environment", "tables", "token_counts", "entries", "profiled")
+    class EnvironmentEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    PROFILED_FIELD_NUMBER: _ClassVar[int]
+    verdict: Condition
+    environment: _containers.ScalarMap[str, str]
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    token_counts: _containers.RepeatedScalarFieldContainer[int]
+    entries: int
+    profiled: int
+    def __init__(self, verdict: _Optional[_Union[Condition, _Mapping]] = ..., environment: _Optional[_Mapping[str, str]] = ..., tables: _Optional[_Iterable[str]] = ..., token_counts: _Optional[_Iterable[int]] = ..., entries: _Optional[int] = ..., profiled: _Optional[int] = ...) -> None: ...
+
+class CleanUp(_message.Message):
+    __slots__ = ("verdict", "before_bytes", "after_bytes", "device_before_bytes", "device_after_bytes")
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    AFTER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_BEFORE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_AFTER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    verdict: Condition
+    before_bytes: int
+    after_bytes: int
+    device_before_bytes: int
+    device_after_bytes: int
+    def __init__(self, verdict: _Optional[_Union[Condition, _Mapping]] = ..., before_bytes: _Optional[int] = ..., after_bytes: _Optional[int] = ..., device_before_bytes: _Optional[int] = ..., device_after_bytes: _Optional[int] = ...) -> None: ...
+
+class TableRequest(_message.Message):
+    __slots__ = ("environment", "table", "nonce", "proof")
+    class EnvironmentEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    environment: _containers.ScalarMap[str, str]
+    table: str
+    nonce: bytes
+    proof: bytes
+    def __init__(self, environment: _Optional[_Mapping[str, str]] = ..., table: _Optional[str] = ..., nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class TableReply(_message.Message):
+    __slots__ = ("environment", "content", "checksum", "proof")
+    class EnvironmentEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    environment: _containers.ScalarMap[str, str]
+    content: bytes
+    checksum: bytes
+    proof: bytes
+    def __init__(self, environment: _Optional[_Mapping[str, str]] = ..., content: _Optional[bytes] = ..., checksum: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("size", "digest")
@@ -142,7 +231,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("ready", "stage", "config", "conditions", "stage_times", "progress", "shards", "leases")
+    __slots__ = ("ready", "stage", "config", "conditions", "stage_times", "progress", "shards", "leases", "tallies")
     READY_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +240,7 @@ class Status(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
+    TALLIES_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     stage: str
     config: RunningConfig
@@ -159,7 +249,18 @@ class Status(_message.Message):
     progress: Progress
     shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
     leases: int
-    def __init__(self, ready: _Optional[bool] = ..., stage: _Optional[str] = ..., config: _Optional[_Union[RunningConfig, _Mapping]] = ..., conditions: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., leases: _Optional[int] = ...) -> None: ...
+    tallies: _containers.RepeatedCompositeFieldContainer[Tally]
+    def __init__(self, ready: _Optional[bool] = ..., stage: _Optional[str] = ..., config: _Optional[_Union[RunningConfig, _Mapping]] = ..., conditions: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., leases: _Optional[int] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ...) -> None: ...
+
+class Tally(_message.Message):
+    __slots__ = ("result", "reason", "count")
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    result: str
+    reason: str
+    count: int
+    def __init__(self, result: _Optional[str] = ..., reason: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
 
 class RunningConfig(_message.Message):
     __slots__ = ("model", "revision", "engine", "transport", "gpus")
@@ -204,7 +305,7 @@ class Progress(_message.Message):
     def __init__(self, done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ("key", "resident_bytes", "tensors", "segments", "model", "digest", "device", "leases", "retired")
+    __slots__ = ("key", "resident_bytes", "tensors", "segments", "model", "digest", "device", "leases", "retired", "tuning", "clean_up")
     KEY_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +315,8 @@ class ShardStatus(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     RETIRED_FIELD_NUMBER: _ClassVar[int]
+    TUNING_FIELD_NUMBER: _ClassVar[int]
+    CLEAN_UP_FIELD_NUMBER: _ClassVar[int]
     key: ShardKey
     resident_bytes: int
     tensors: int
@@ -223,7 +326,9 @@ class ShardStatus(_message.Message):
     device: str
     leases: int
     retired: bool
-    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident_bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., segments: _Optional[int] = ..., model: _Optional[str] = ..., digest: _Optional[str] = ..., device: _Optional[str] = ..., leases: _Optional[int] = ..., retired: _Optional[bool] = ...) -> None: ...
+    tuning: Tuning
+    clean_up: CleanUp
+    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident_bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., segments: _Optional[int] = ..., model: _Optional[str] = ..., digest: _Optional[str] = ..., device: _Optional[str] = ..., leases: _Optional[int] = ..., retired: _Optional[bool] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., clean_up: _Optional[_Union[CleanUp, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("reason", "message")
@@ -234,7 +339,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class LeaseFrame(_message.Message):
-    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done")
+    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done", "tally")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ACQUIRE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -251,6 +356,7 @@ class LeaseFrame(_message.Message):
     VERIFY_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
+    TALLY_FIELD_NUMBER: _ClassVar[int]
     version: int
     acquire: Acquire
     resume: ShardKey
@@ -267,7 +373,8 @@ class LeaseFrame(_message.Message):
     verify: bool
     outcome: Outcome
     done: bool
-    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ...) -> None: ...
+    tally: Tally
+    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ...) -> None: ...
 
 class Acquire(_message.Message):
     __slots__ = ("component", "rank", "device")
@@ -310,36 +417,81 @@ class Outcome(_message.Message):
     def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., tensors: _Optional[int] = ..., differing: _Optional[int] = ..., differences: _Optional[_Iterable[str]] = ..., damaged: _Optional[bool] = ..., replaced: _Optional[bool] = ...) -> None: ...
 
 class BuilderOrder(_message.Message):
-    __slots__ = ("action", "details", "key", "resident", "rendezvous")
+    __slots__ = ("action", "details", "key", "resident", "rendezvous", "devices")
     ACTION_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
     action: str
     details: str
     key: ShardKey
     resident: ManifestReply
     rendezvous: str
-    def __init__(self, action: _Optional[str] = ..., details: _Optional[str] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident: _Optional[_Union[ManifestReply, _Mapping]] = ..., rendezvous: _Optional[str] = ...) -> None: ...
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, action: _Optional[str] = ..., details: _Optional[str] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident: _Optional[_Union[ManifestReply, _Mapping]] = ..., rendezvous: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class BuilderReport(_message.Message):
-    __slots__ = ("stage", "done_bytes", "failure", "plan", "demand", "published", "outcome")
+    __slots__ = ("stage", "done_bytes", "failure", "note", "plan", "demand", "published", "outcome", "digest", "tuning", "swept", "readings")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     DEMAND_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TUNING_FIELD_NUMBER: _ClassVar[int]
+    SWEPT_FIELD_NUMBER: _ClassVar[int]
+    READINGS_FIELD_NUMBER: _ClassVar[int]
     stage: str
     done_bytes: int
     failure: Failure
+    note: str
     plan: Plan
     demand: Demand
     published: ManifestReply
     outcome: Outcome
-    def __init__(self, stage: _Optional[str] = ..., done_bytes: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+    digest: str
+    tuning: Tuning
+    swept: Swept
+    readings: Readings
+    def __init__(self, stage: _Optional[str] = ..., done_bytes: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., note: _Optional[str] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., digest: _Optional[str] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., swept: _Optional[_Union[Swept, _Mapping]] = ..., readings: _Optional[_Union[Readings, _Mapping]] = ...) -> None: ...
+
+class Swept(_message.Message):
+    __slots__ = ("before_bytes", "after_bytes")
+    BEFORE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    AFTER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    before_bytes: int
+    after_bytes: int
+    def __init__(self, before_bytes: _Optional[int] = ..., after_bytes: _Optional[int] = ...) -> None: ...
+
+class Readings(_message.Message):
+    __slots__ = ("used_bytes", "holders")
+    class UsedBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    used_bytes: _containers.ScalarMap[str, int]
+    holders: _containers.RepeatedCompositeFieldContainer[Holder]
+    def __init__(self, used_bytes: _Optional[_Mapping[str, int]] = ..., holders: _Optional[_Iterable[_Union[Holder, _Mapping]]] = ...) -> None: ...
+
+class Holder(_message.Message):
+    __slots__ = ("builder", "pid", "used_bytes")
+    BUILDER_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    builder: str
+    pid: int
+    used_bytes: int
+    def __init__(self, builder: _Optional[str] = ..., pid: _Optional[int] = ..., used_bytes: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("config", "source", "unchanged")

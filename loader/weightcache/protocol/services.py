@@ -11,6 +11,7 @@ RequestT = TypeVar("RequestT", bound=Message)
 ReplyT = TypeVar("ReplyT", bound=Message)
 
 # Health service names. The empty name, which most clients ask for, means readiness.
+# The type of each of a keeper's conditions is a name too.
 LIVENESS = "liveness"
 READINESS = "readiness"
 
@@ -37,6 +38,7 @@ class Method(Generic[RequestT, ReplyT]):
 GET_MANIFEST = Method("weightcache.v1.Keeper", "GetManifest", pb.ManifestRequest, pb.ManifestReply)
 GET_STATUS = Method("weightcache.v1.Monitor", "GetStatus", pb.StatusRequest, pb.Status)
 WATCH_STATUS = Method("weightcache.v1.Monitor", "WatchStatus", pb.StatusRequest, pb.Status, streams=True)
+GET_TABLE = Method("weightcache.v1.Seeder", "GetTable", pb.TableRequest, pb.TableReply)
 CHECK_HEALTH = Method("grpc.health.v1.Health", "Check", pb.HealthCheckRequest, pb.HealthCheckResponse)
 WATCH_HEALTH = Method(
     "grpc.health.v1.Health", "Watch", pb.HealthCheckRequest, pb.HealthCheckResponse, streams=True

@@ -16,6 +16,8 @@ class Stage:
     VERIFYING = "Verifying"
     LOADING = "Loading"
     FILLING = "Filling"
+    TUNING = "Tuning"
+    WARMING = "Warming"
     RELEASING = "Releasing"
     READY = "Ready"
     STALE = "Stale"
@@ -33,6 +35,28 @@ class ConditionType:
     DEGRADED = "Degraded"
 
 
+class Untuned:
+    """Why `Autotuned` is false."""
+
+    OFF = "Disabled"
+    NO_GPU = "NoGPU"
+    NO_FLASHINFER = "NoFlashInfer"
+    NOTHING_TO_TUNE = "NothingToTune"
+    FAILED = "TuningFailed"
+    TIMED_OUT = "TuningTimedOut"
+
+    FAILURES = (FAILED, TIMED_OUT)
+    ALL = (OFF, NO_GPU, NO_FLASHINFER, NOTHING_TO_TUNE, *FAILURES)
+
+
+class Result:
+    """What an engine got."""
+
+    HIT = "hit"
+    MISS = "miss"
+    FALLBACK = "fallback"
+
+
 _MAX_MESSAGE = 8000  # characters, so that it fits in a lease frame
 _FAILURE_LINE = re.compile(r"weightcache: (?P<reason>[A-Z]\w+): (?P<message>.+)")
 
@@ -45,6 +69,18 @@ def condition(status: pb.Status, kind: str) -> pb.Condition:
 def served_bytes(status: pb.Status) -> int:
     """Without retired shards, which only their old engines still use."""
     return sum(shard.resident_bytes for shard in status.shards if not shard.retired)
+
+
+def shard_name(key: pb.ShardKey) -> str:
+    return f"{key.component} rank {key.rank}"
+
+
+def stage_seconds(status: pb.Status) -> dict[str, float]:
+    """Of the stages that have ended, in order. One can come round again for another component."""
+    seconds: dict[str, float] = {}
+    for each in status.stage_times:
+        seconds[each.stage] = seconds.get(each.stage, 0.0) + each.seconds
+    return seconds
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,95 @@
+"""The flags of `serve` for the stages after the fill."""
+
+import argparse
+import os
+from pathlib import Path
+
+from weightcache.caches import OFF, CacheDir
+from weightcache.errors import SettingsError
+from weightcache.protocol.sockets import (
+    CACHE_DIR_VARIABLE,
+    SEED_FROM_VARIABLE,
+    SEED_TOKEN_VARIABLE,
+    SocketDir,
+)
+from weightcache_daemon.cli.arguments import address, function_name, seconds
+from weightcache_daemon.settings import Autotune, WarmUp
+from weightcache_daemon.warmup import seeding, sharing
+
+_MOST_TOKENS = 1 << 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("tuning and warm-up").add_argument
+    add(
+        "--autotune",
+        type=str.lower,
+        choices=[Autotune.AUTO, Autotune.REQUIRED, Autotune.OFF],
+        default=Autotune.AUTO,
+        help="tune FlashInfer's kernels; auto goes on untuned where it cannot, and required fails",
+    )
+    add(
+        "--max-tokens",
+        type=int,
+        default=WarmUp.max_tokens,
+        metavar="COUNT",
+        help="the most tokens that engines put through the model at once (default: %(default)s)",
+    )
+    add("--warmup", metavar="FUNCTION", help="call MODULE:FUNCTION or FILE.py:FUNCTION on each shard")
+    add(
+        "--warmup-timeout",
+        type=seconds,
+        default=WarmUp.timeout,
+        metavar="SECONDS",
+        help="for a shard's tuning, and again for the function (default: %(default)g)",
+    )
+    add(
+        "--cache-dir",
+        metavar="DIR",
+        help=f"for tuning tables and compile caches (default: ${CACHE_DIR_VARIABLE} or ~/.cache/weightcache)",
+    )
+    add(
+        "--seed-from",
+        action="append",
+        default=[],
+        metavar="HOST:PORT",
+        help=f"another keeper's --status-address, to take tuning tables from; needs ${SEED_TOKEN_VARIABLE}",
+    )
+
+
+def settings_from(arguments: argparse.Namespace, sockets: SocketDir) -> WarmUp:
+    if not 1 <= arguments.max_tokens <= _MOST_TOKENS:
+        raise SettingsError(
+            f"--max-tokens takes a number from 1 to {_MOST_TOKENS}, not {arguments.max_tokens}"
+        )
+    if not arguments.warmup_timeout:
+        raise SettingsError("--warmup-timeout takes more than 0 seconds; give inf for no limit")
+    function = arguments.warmup and function_name(arguments.warmup)
+    if arguments.warmup is not None and not function:
+        raise SettingsError(f"--warmup takes MODULE:FUNCTION or FILE.py:FUNCTION, not {arguments.warmup!r}")
+    if arguments.seed_from and not seeding.own_token():
+        raise SettingsError(f"--seed-from needs the other keeper's token; set {SEED_TOKEN_VARIABLE}")
+    peers = arguments.seed_from or os.environ.get(SEED_FROM_VARIABLE, "").replace(",", " ").split()
+    return WarmUp(
+        autotune=arguments.autotune,
+        max_tokens=arguments.max_tokens,
+        function=function,
+        timeout=arguments.warmup_timeout,
+        seed_from=tuple(address(peer, "seed from") for peer in peers),
+        cache_dir=str(_cache_dir(arguments.cache_dir, sockets)),
+    )
+
+
+def _cache_dir(given: str | None, sockets: SocketDir) -> Path:
+    """A home that cannot be written to must not stop a keeper that was asked for no folder."""
+    ambient = os.environ.get(CACHE_DIR_VARIABLE)
+    given = given or (ambient if ambient != OFF else None)
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "weightcache")
+    for choice in [given] if given else [usual, str(sockets.path / "caches")]:
+        path = Path(os.path.abspath(os.path.expanduser(choice)))
+        try:
+            sharing.create(CacheDir(path))
+            return path
+        except OSError as error:
+            cause = error.strerror
+    raise SettingsError(f"cannot use {path} as the cache folder: {cause}; choose a writable one")

@@ -1,0 +1,137 @@
+"""The stages between the fill and `Ready`: tune, warm up, clean up."""
+
+import asyncio
+import logging
+import os
+import tempfile
+from collections.abc import Awaitable, Iterable, Sequence
+from importlib.util import find_spec
+from itertools import groupby
+from typing import TypeVar
+
+from weightcache.caches import key_of, software_key
+from weightcache.devices import gpu_ids
+from weightcache.errors import WeightCacheError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.status import ConditionType, Stage, Untuned, shard_name
+from weightcache_daemon.builder.orders import Action
+from weightcache_daemon.errors import WarmUpError
+from weightcache_daemon.keeper import cleanup
+from weightcache_daemon.keeper.crew import Crew
+from weightcache_daemon.keeper.report import LOADED, autotuned
+from weightcache_daemon.keeper.shards import Shard
+from weightcache_daemon.keeper.state import State
+from weightcache_daemon.keeper.tasks import all_of
+from weightcache_daemon.settings import Autotune, WarmUp, to_json
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Preparer:
+    def __init__(self, settings: WarmUp, state: State) -> None:
+        self._settings = settings
+        self._state = state
+
+    async def recipe(self, crew: Crew) -> str:
+        """A digest of all that decides these stages' results. Raises if the function is not there."""
+        settings = self._settings
+        code = settings.function and await crew.digest_of(settings.function)
+        chosen = [settings.autotune, settings.max_tokens, settings.cache_dir, settings.function]
+        return key_of([*chosen, code, software_key()])
+
+    def is_done(self, shard: Shard, recipe: str) -> bool:
+        """By an earlier keeper. The engines that hand a shard back may leave no room to do it again."""
+        done = shard.manifest.preparation
+        tables = (self._settings.folder.table(done.tuning.environment, name) for name in done.tuning.tables)
+        return done.recipe == recipe and all(map(os.path.exists, tables))
+
+    def check(self, devices: Iterable[str]) -> None:
+        """Refuse, before a load, what is sure to fail after it."""
+        if skip := self._skip(devices):
+            self._require(skip)
+
+    async def run(self, crew: Crew, recipe: str) -> None:
+        """Fills in each shard's `manifest.preparation`. Raises if engines must not have the shards."""
+        shards, state = crew.shards, self._state
+        state.reach(LOADED)
+        for shard in shards:
+            cache_dir = os.fsencode(self._settings.cache_dir)
+            shard.manifest.preparation.CopyFrom(pb.Preparation(recipe=recipe, cache_dir=cache_dir))
+        # Shards that share a GPU take turns, or each would spoil the other's timings.
+        devices = {shard.manifest.device for shard in shards}
+        await all_of(
+            self._tune(crew, [each for each in shards if each.manifest.device == at]) for at in devices
+        )
+        if self._settings.function:
+            state.enter(Stage.WARMING)
+            for _, ranks in groupby(shards, lambda shard: shard.key.component):
+                await self._warm(crew, list(ranks))
+        self._require(verdict := autotuned(shards))
+        state.reach(verdict)
+        state.enter(Stage.RELEASING)
+        await self._in_time(cleanup.run(crew), "the clean-up", cleanup.HELD)
+
+    async def _tune(self, crew: Crew, shards: Sequence[Shard]) -> None:
+        for shard in shards:
+            tuning = shard.manifest.preparation.tuning
+            if skip := self._skip([shard.manifest.device]):
+                tuning.verdict.CopyFrom(skip)
+                continue
+            self._state.enter(Stage.TUNING)
+            order = pb.BuilderOrder(action=Action.TUNE, details=to_json(self._settings))
+            try:
+                report = await self._in_time(crew.work(shard, order), "tuning", Untuned.TIMED_OUT)
+                tuning.CopyFrom(report.tuning)
+            except WeightCacheError as error:
+                reason = error.reason if error.reason == Untuned.TIMED_OUT else Untuned.FAILED
+                tuning.verdict.CopyFrom(_untuned(reason, str(error)))
+                self._require(autotuned([shard]))
+                log.info("Going on with %s untuned: %s", shard_name(shard.manifest.key), error)
+                await crew.dismiss(crew.workers_of(shard))  # it may hang, or have a broken context
+
+    async def _warm(self, crew: Crew, ranks: Sequence[Shard]) -> None:
+        async def warm_rank(shard: Shard, rendezvous: str) -> None:
+            order = pb.BuilderOrder(
+                action=Action.WARM,
+                details=to_json(self._settings),
+                rendezvous=rendezvous,
+                devices=[each.manifest.device for each in ranks],
+            )
+            try:
+                report = await self._in_time(crew.work(shard, order), "it", WarmUpError.TIMED_OUT)
+            except WeightCacheError as error:
+                raise WarmUpError(
+                    f"{self._settings.function} failed on {shard_name(shard.manifest.key)}: {error}",
+                    reason=error.reason if error.reason == WarmUpError.TIMED_OUT else None,
+                ) from None
+            shard.manifest.preparation.tuning.CopyFrom(report.tuning)
+
+        with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
+            await all_of(warm_rank(shard, os.path.join(scratch, "ranks")) for shard in ranks)
+
+    async def _in_time(self, work: Awaitable[T], what: str, reason: str) -> T:
+        seconds = self._settings.timeout
+        try:
+            return await asyncio.wait_for(work, seconds)
+        except asyncio.TimeoutError:
+            message = f"{what} did not finish in {seconds:g} s; raise the warm-up's timeout"
+            raise WeightCacheError(message, reason=reason) from None
+
+    def _skip(self, devices: Iterable[str]) -> pb.Condition | None:
+        if self._settings.autotune == Autotune.OFF:
+            return _untuned(Untuned.OFF, "autotuning is off")
+        if not gpu_ids(devices):
+            return _untuned(Untuned.NO_GPU, "the weights are in host memory, and FlashInfer needs a GPU")
+        if not find_spec("flashinfer"):
+            return _untuned(Untuned.NO_FLASHINFER, "the package flashinfer-python is not installed")
+        return None
+
+    def _require(self, verdict: pb.Condition) -> None:
+        if self._settings.autotune == Autotune.REQUIRED and not verdict.status:
+            raise WeightCacheError(f"autotuning is required: {verdict.message}", reason=verdict.reason)
+
+
+def _untuned(reason: str, message: str) -> pb.Condition:
+    return pb.Condition(type=ConditionType.AUTOTUNED, reason=reason, message=message)

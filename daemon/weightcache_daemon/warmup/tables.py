@@ -1,0 +1,76 @@
+"""Finds a tuning table that works, in the cache folder or at a peer, and saves new ones."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from weightcache.adapters import flashinfer
+from weightcache_daemon.errors import summary
+from weightcache_daemon.files import write_whole
+from weightcache_daemon.settings import WarmUp
+from weightcache_daemon.warmup import seeding
+
+# Where a table came from: the reasons of a true `Autotuned`.
+TUNED, CACHED, SEEDED = "Tuned", "Cached", "Seeded"
+
+
+class Tables:
+    def __init__(self, settings: WarmUp, note: Callable[[str], None]) -> None:
+        self.environment = flashinfer.environment()
+        self._settings = settings
+        self._note = note
+
+    def reuse(self, name: str, check: Callable[[], None]) -> str | None:
+        """Leave FlashInfer with a table for which `check` does not raise, or else with none."""
+        path = self._path(name)
+        if path.exists():
+            try:
+                self.load(name)
+                check()
+                return CACHED
+            except Exception as error:  # FlashInfer raises all kinds
+                self._note(f"Not using {path}: {summary(error)}")
+        for peer in self._settings.seed_from:
+            try:
+                content = seeding.fetch(peer, seeding.own_token(), self.environment, name)
+                with tempfile.NamedTemporaryFile() as trial:  # engines see it only once it is known to work
+                    Path(trial.name).write_bytes(content)
+                    _load_alone(Path(trial.name))
+                check()
+            except Exception as error:
+                self._note(f"Not seeding from {peer}: {summary(error)}")
+            else:
+                self._publish(name, content)
+                self._note(f"Seeded a tuning table from {peer}")
+                return SEEDED
+        flashinfer.forget_tables()
+        return None
+
+    def load(self, name: str) -> None:
+        _load_alone(self._path(name))
+
+    def save(self, name: str, check: Callable[[], None]) -> None:
+        """All that FlashInfer now knows, if `check` passes on it as an engine would load it."""
+        with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
+            trial = Path(scratch, "table.json")
+            flashinfer.save_table(trial)
+            _load_alone(trial)
+            check()
+            self._publish(name, trial.read_bytes())
+
+    def entries(self, name: str) -> int:
+        return sum(not key.startswith("_") for key in json.loads(self._path(name).read_bytes()))
+
+    def _path(self, name: str) -> Path:
+        return self._settings.folder.table(self.environment, name)
+
+    def _publish(self, name: str, content: bytes) -> None:
+        path = self._path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, content, 0o644)
+
+
+def _load_alone(path: Path) -> None:
+    flashinfer.forget_tables()
+    flashinfer.load_table(path)

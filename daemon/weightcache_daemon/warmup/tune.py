@@ -1,0 +1,110 @@
+"""Runs FlashInfer's autotuner on a shard's own matrices."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from weightcache.adapters import flashinfer
+from weightcache.attachment import Attachment
+from weightcache.caches import key_of
+from weightcache.errors import WeightCacheError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.status import ConditionType, Untuned
+from weightcache_daemon.errors import summary
+from weightcache_daemon.settings import WarmUp
+from weightcache_daemon.warmup.tables import CACHED, SEEDED, TUNED, Tables
+
+_ORIGINS = {TUNED: "tuned here", CACHED: "from the cache folder", SEEDED: "from another keeper"}
+
+
+class Shape(NamedTuple):
+    outputs: int
+    inputs: int
+    has_bias: bool
+
+
+Layer = tuple[torch.Tensor, torch.Tensor | None]
+
+
+def layers_of(tensors: Mapping[str, torch.Tensor]) -> dict[Shape, Layer]:
+    """One for each shape. An embedding counts, as it is often the output layer too."""
+    layers: dict[Shape, Layer] = {}
+    for name, weight in tensors.items():
+        if name.endswith("weight") and weight.dim() == 2 and _is_plain(weight):
+            bias = tensors.get(name.removesuffix("weight") + "bias")
+            if not (bias is not None and bias.shape == weight.shape[:1] and _is_plain(bias)):
+                bias = None
+            layers.setdefault(Shape(weight.shape[0], weight.shape[1], bias is not None), (weight, bias))
+    return dict(sorted(layers.items()))
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_aligned = tensor.data_ptr() % 256 == 0
+    return tensor.dtype == torch.bfloat16 and tensor.numel() > 0 and tensor.is_contiguous() and is_aligned
+
+
+def tune(cache: Attachment, settings: WarmUp, note: Callable[[str], None]) -> pb.Tuning:
+    layers = layers_of(cache.tensors)
+    if not layers:
+        message = "there is no bfloat16 matrix to tune; try --dtype bfloat16"
+        return pb.Tuning(
+            verdict=pb.Condition(
+                type=ConditionType.AUTOTUNED, reason=Untuned.NOTHING_TO_TUNE, message=message
+            )
+        )
+    tables, counts = Tables(settings, note), flashinfer.token_counts(settings.max_tokens)
+    name = key_of([list(layers), counts])
+
+    def check() -> None:
+        """A table that loads need not hit, so this asks as an engine does."""
+        with flashinfer.watching() as asked:
+            for count, layer in _each(layers, counts):
+                _multiply(count, layer)
+        if asked.hits < len(layers) * len(counts):
+            cause = f" (a tactic failed with {summary(seen.error)})" if seen.error else ""
+            raise WeightCacheError(
+                f"the table has an entry for {asked.hits} of {len(layers) * len(counts)} products{cause}",
+                reason=Untuned.FAILED,
+            )
+
+    with flashinfer.watching() as seen:
+        origin = tables.reuse(name, check)
+        if not origin:
+            for count, layer in _each(layers, counts):
+                with flashinfer.tuning(count), contextlib.redirect_stderr(io.StringIO()):  # a bar for each
+                    _multiply(count, layer)
+            tables.save(name, check)
+    tuning = pb.Tuning(token_counts=counts)
+    add_table(tuning, tables, name, origin or TUNED, seen.profiled)
+    return tuning
+
+
+def add_table(tuning: pb.Tuning, tables: Tables, name: str, origin: str, profiled: int) -> None:
+    """Each table includes those before it."""
+    tuning.environment.update(tables.environment)
+    tuning.tables.append(name)
+    tuning.entries = tables.entries(name)
+    tuning.profiled += profiled
+    if tuning.entries:
+        origin = TUNED if tuning.profiled else origin
+        message = f"{tuning.entries} FlashInfer entries, {_ORIGINS[origin]}"
+        tuning.verdict.CopyFrom(
+            pb.Condition(type=ConditionType.AUTOTUNED, status=True, reason=origin, message=message)
+        )
+
+
+def _each(layers: Mapping[Shape, Layer], counts: Sequence[int]) -> Iterator[tuple[int, Layer]]:
+    return ((count, layer) for layer in layers.values() for count in counts)
+
+
+def _multiply(count: int, layer: Layer) -> None:
+    weight, bias = layer
+    flashinfer.linear(
+        torch.randn(count, weight.shape[1], dtype=weight.dtype, device=weight.device), weight, bias
+    )
+    if weight.is_cuda:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # the tuner takes a new stream each time, which cannot reuse the last one's

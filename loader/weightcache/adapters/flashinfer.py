@@ -1,0 +1,162 @@
+"""All use of FlashInfer, much of which is private. Importing this module does not import FlashInfer."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Tensor = torch.Tensor
+# Takes what `torch.nn.functional.linear` does, with an input of two axes.
+Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+@dataclass
+class Activity:
+    """Of the autotuner."""
+
+    hits: int = 0
+    misses: int = 0
+    profiled: int = 0
+    # The last reason why a tactic could not be timed. The autotuner itself carries on in silence.
+    error: Exception | None = None
+
+
+def working_on(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def environment() -> dict[str, str]:
+    from flashinfer.autotuner import _collect_metadata
+
+    return {name: str(value) for name, value in _collect_metadata().items()}
+
+
+def token_counts(most: int) -> list[int]:
+    """The counts that a table's keys are rounded up to."""
+    from flashinfer.fused_moe.utils import map_to_hybrid_bucket_uncapped as round_up
+
+    counts = [1]
+    while counts[-1] < most:
+        counts.append(round_up(counts[-1] + 1))
+    return counts
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    import flashinfer
+
+    # The one back end that needs no download and no package beyond the CUDA toolkit.
+    result: Tensor = flashinfer.mm_bf16(rows, weight.t(), bias=bias, backend="cublaslt")
+    return result
+
+
+def tuning(token_count: int | None = None) -> AbstractContextManager[None]:
+    """Release 0.7.2 also keys an entry by the exact count, so matrices are tuned count by count."""
+    from flashinfer.autotuner import autotune
+
+    context: AbstractContextManager[None] = autotune(
+        True, tuning_buckets=None if token_count is None else (token_count,)
+    )
+    return context
+
+
+def load_table(path: Path) -> None:
+    if not _tuner().load_configs(str(path)):
+        raise ValueError(f"{path} is for another GPU or other libraries")
+
+
+def save_table(path: Path) -> None:
+    _tuner().save_configs(str(path))
+
+
+def forget_tables() -> None:
+    _tuner().clear_cache()
+
+
+@contextmanager
+def watching() -> Iterator[Activity]:
+    seen = Activity()
+
+    def search(inner: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        found = inner(*arguments, **options)
+        seen.hits += bool(found[0])
+        seen.misses += not found[0]
+        return found
+
+    def profile(inner: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        seen.profiled += 1
+        try:
+            return inner(*arguments, **options)
+        except Exception as error:
+            seen.error = error.with_traceback(None)  # its frames hold GPU memory
+            raise
+
+    with _around("search_cache", search), _around("_profile_single_kernel", profile):
+        yield seen
+
+
+def tuned_kernel(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Kernel | None:
+    """The table's choice for these shapes, or None if it has none.
+
+    `mm_bf16` asks cuBLASLt for its list of algorithms on each call, which takes far longer than a small
+    product. Its runner remembers the list, so this keeps the runner.
+    """
+    chosen: list[Any] = []
+
+    def choose(inner: Callable[..., Any], name: str, runners: Any, config: Any, inputs: Sequence[Any]) -> Any:
+        tuner = _tuner()
+        was_tuning, tuner.is_tuning_mode = tuner.is_tuning_mode, False  # as in a warm-up function
+        try:
+            chosen.append((*inner(name, runners, config, inputs), inputs))
+        finally:
+            tuner.is_tuning_mode = was_tuning
+        return chosen[0][:2]
+
+    with watching() as seen, _around("choose_one", choose):
+        linear(rows, weight, bias)
+    if not seen.hits:
+        return None
+    ((runner, tactic, (_, _, _, pdl, _, workspace)),) = chosen
+
+    def run(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out = rows.new_empty(rows.shape[0], weight.shape[0])
+        runner.forward([rows, weight.t(), bias, pdl, out, workspace], tactic=tactic)
+        return out
+
+    return run
+
+
+def move_workspace(base: Path) -> None:
+    """FlashInfer reads its folder's variable once, on import, and an engine imports before it attaches."""
+    paths = sys.modules.get("flashinfer.jit.env")
+    old = getattr(paths, "FLASHINFER_BASE_DIR", None)
+    for name in ("CACHE", "WORKSPACE", "JIT", "GEN_SRC", "BASE"):
+        if old and (path := getattr(paths, f"FLASHINFER_{name}_DIR", None)):
+            setattr(paths, f"FLASHINFER_{name}_DIR", base / path.relative_to(old))
+
+
+def free_buffers() -> None:
+    for name in ("_cache_buf", "_cache_buf_retired"):
+        getattr(sys.modules.get("flashinfer.utils"), name, []).clear()
+
+
+def _tuner() -> Any:
+    from flashinfer.autotuner import AutoTuner
+
+    return AutoTuner.get()
+
+
+@contextmanager
+def _around(method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    tuner = _tuner()
+    inner = getattr(tuner, method)
+    setattr(tuner, method, lambda *arguments, **options: wrapper(inner, *arguments, **options))
+    try:
+        yield
+    finally:
+        setattr(tuner, method, inner)

@@ -1,0 +1,67 @@
+"""Sends a module's linear layers through tuned kernels."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+import torch
+
+from weightcache.adapters import flashinfer
+from weightcache.adapters.flashinfer import Kernel
+
+
+def reroute(model: torch.nn.Module, token_counts: Iterable[int]) -> int:
+    """Returns how many layers it has changed."""
+    by_shape: dict[tuple[object, ...], dict[int, Kernel]] = {}
+    changed = 0
+    for layer in model.modules():
+        if not (isinstance(layer, torch.nn.Linear) and _is_plain(layer)):
+            continue
+        shape = layer.weight.shape, layer.weight.device, layer.bias is None
+        if shape not in by_shape:
+            by_shape[shape] = _kernels(layer, token_counts)
+        if by_shape[shape]:
+            layer.forward = partial(_forward, layer, by_shape[shape])  # type: ignore[method-assign]
+            changed += 1
+    return changed
+
+
+def _is_plain(layer: torch.nn.Linear) -> bool:
+    """Not a shard, and not a layer whose forward a subclass or a library has replaced."""
+    own = vars(layer).get("forward")
+    return (
+        type(layer).forward is torch.nn.Linear.forward
+        and (own is None or getattr(own, "func", None) is _forward)
+        and type(layer.weight.data) is torch.Tensor
+        and layer.weight.dtype == torch.bfloat16
+        and layer.weight.is_contiguous()
+    )
+
+
+@torch.no_grad()
+def _kernels(layer: torch.nn.Linear, token_counts: Iterable[int]) -> dict[int, Kernel]:
+    weight = layer.weight
+    with flashinfer.working_on(weight.device):
+        found = {
+            count: flashinfer.tuned_kernel(weight.new_zeros(count, weight.shape[1]), weight, layer.bias)
+            for count in token_counts
+        }
+    return {count: kernel for count, kernel in found.items() if kernel}
+
+
+def _forward(layer: torch.nn.Linear, kernels: Mapping[int, Kernel], input: torch.Tensor) -> torch.Tensor:
+    """torch takes all that the kernel was not tuned for, and raises its own errors."""
+    weight, bias = layer.weight, layer.bias
+    kernel = kernels.get(input.numel() // weight.shape[1])
+    if (
+        kernel is None
+        or torch.compiler.is_compiling()
+        or input.shape[-1] != weight.shape[1]
+        or not (input.dtype == weight.dtype == torch.bfloat16 and input.device == weight.device)
+        or (torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad))
+        or not input.is_contiguous()
+        or input.data_ptr() % 256  # cuBLASLt's choices assume that
+    ):
+        return torch.nn.functional.linear(input, weight, bias)
+    rows = input.detach().view(-1, weight.shape[1])
+    out = kernel(rows, weight.detach(), bias if bias is None else bias.detach())
+    return out.view(*input.shape[:-1], -1)

@@ -1,0 +1,36 @@
+"""What a warm-up function is given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from weightcache.attachment import Attachment
+from weightcache.errors import CacheMissError
+from weightcache.pretrained import remember
+
+
+@dataclass(frozen=True)
+class WarmUpRequest:
+    # One rank of one component. Its tensors must not be written to.
+    cache: Attachment
+    component: str
+    rank: int
+    # With more than one, torch's default process group joins them.
+    ranks: int
+    # The most tokens that engines put through the model at once.
+    max_tokens: int
+
+    def model(self, model_class: Any, **options: Any) -> Any:
+        """The transformers model on these weights, as `from_pretrained` will give it to engines."""
+        from weightcache.adapters import transformers as adapter
+        from weightcache.adapters.request import Request
+
+        if self.cache.traits.engine != "transformers":
+            raise CacheMissError(
+                f"{self.component!r} has the {self.cache.traits.engine} engine; use its tensors"
+            )
+        if self.ranks > 1:
+            options.setdefault("distributed_config", {"tp_size": self.ranks})
+        name = self.cache.manifest.fingerprint.source.names[0]
+        return remember(adapter.build(model_class, Request.parse(name, options), self.cache), self.cache)

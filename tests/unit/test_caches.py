@@ -1,0 +1,82 @@
+"""Where an engine's compilers are sent, and who can write there."""
+
+import os
+import subprocess
+
+import pytest
+
+from weightcache import ProtocolError, caches
+from weightcache.protocol import messages as pb
+from weightcache_daemon.warmup import sharing
+
+VARIABLES = ["FLASHINFER_WORKSPACE_BASE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT"]
+
+
+@pytest.fixture
+def folder(cache_dir):
+    for name in [*VARIABLES, "WEIGHTCACHE_CACHE_DIR"]:
+        os.environ.pop(name, None)
+    sharing.create(made := caches.CacheDir(cache_dir))
+    return made
+
+
+def follow(folder):
+    caches.follow(pb.Preparation(cache_dir=os.fsencode(folder.path)))
+    return [name for name in VARIABLES if os.environ.get(name, "").startswith(str(folder.compiled))]
+
+
+def test_the_users_own_choice_stays_and_torchs_default_does_not(folder):
+    os.environ |= {"TRITON_CACHE_DIR": "/mine", "TORCHINDUCTOR_CACHE_DIR": "/tmp/torchinductor_user"}
+    assert follow(folder) == ["FLASHINFER_WORKSPACE_BASE", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"]
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    assert cache_dir() == str(folder.compiled / caches.software_key() / "inductor")
+
+
+def test_it_can_be_turned_off(folder):
+    os.environ["WEIGHTCACHE_CACHE_DIR"] = "off"
+    assert follow(folder) == []
+
+
+@pytest.mark.usefixtures("as_root")
+def test_another_users_folder_is_used_only_when_it_is_named(folder):
+    os.chown(folder.path, 1001, 1001)
+    assert follow(folder) == []
+    os.environ["WEIGHTCACHE_CACHE_DIR"] = str(folder.path)
+    assert follow(folder) == VARIABLES
+
+
+def test_another_release_of_a_compiler_gets_another_folder(tmp_path, monkeypatch):
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    keys = []
+    for name in ("vllm-1.0.dist-info", "requests-1.0.dist-info", "vllm-1.1.dist-info"):
+        (tmp_path / name).mkdir()
+        keys.append(caches.software_key.__wrapped__())
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_tables_name_cannot_leave_the_folder(folder):
+    assert folder.table({"gpu": "../.."}, "a" * 32).parents[1] == folder.tables
+    with pytest.raises(ProtocolError):
+        folder.table({}, "../" + "a" * 32)
+
+
+@pytest.mark.usefixtures("as_root")
+@pytest.mark.parametrize(("mode", "is_shared"), [(0o755, False), (0o1777, True)])
+def test_others_can_write_to_the_compile_caches_only_if_the_folder_lets_them(cache_dir, mode, is_shared):
+    cache_dir.chmod(mode)
+    sharing.create(folder := caches.CacheDir(cache_dir))
+    (folder.compiled / "module").mkdir(0o700)
+    (folder.compiled / "module/lock").touch(0o600)
+    sharing.open_up(folder)
+
+    def can(script):
+        done = subprocess.run(
+            ["sh", "-ec", script], cwd=cache_dir, user=1001, group=1001, capture_output=True
+        )
+        return done.returncode == 0
+
+    assert can("echo >> compiled/module/lock; mkdir compiled/module/new") == is_shared
+    assert not can("touch tables/planted")
