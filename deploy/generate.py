@@ -50,10 +50,11 @@ def crd_files() -> dict[Path, bytes]:
 def reference_page() -> dict[Path, bytes]:
     def rows(schema: Object, prefix: str) -> Iterator[str]:
         for name, field in schema.get("properties", {}).items():
-            kind = ", ".join(f"`{choice}`" for choice in field.get("enum", ())) or field["type"]
+            kind = ", ".join(f"`{choice}`" for choice in field.get("enum", ()) if choice) or field["type"]
             if "maximum" in field:
                 kind += f", {field['minimum']} to {field['maximum']}"
             default = "required" if name in schema.get("required", ()) else field.get("default", "")
+            default = "" if default == {} else default
             yield f"| `{prefix}{name}` | {kind} | {default} | {field['description']} |"
             yield from rows(field.get("items", field), f"{prefix}{name}{'[]' if 'items' in field else ''}.")
 

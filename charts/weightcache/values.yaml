@@ -13,7 +13,8 @@ webhook:
     requests: {cpu: 50m, memory: 160Mi}
 
 nodeAgent:
-  # The folder on each node that holds the socket folders. Existing caches do not follow a change.
-  root: /run/weightcache
+  # The folder on each node that holds each cache's sockets and compiled kernels, so it must allow exec.
+  # Existing caches do not follow a change.
+  root: /var/lib/weightcache
   resources:
     requests: {cpu: 10m, memory: 128Mi}

@@ -7,7 +7,7 @@ from sandbox import CannotRunError
 from sandbox.cluster import Cluster
 from sandbox.images import ENGINE, OPERATOR
 from sandbox.start import throwaway_cluster
-from tests.e2e.objects import STAND_IN_GPU, name_of, write_model
+from tests.e2e.objects import STAND_IN_GPU, STAND_IN_TUNER, name_of, write_model
 
 
 @pytest.fixture(scope="package")
@@ -19,7 +19,7 @@ def system(request, unavailable):
             cluster = Cluster(option("kubeconfig").absolute(), image_prefix=option("image_prefix"))
         else:
             try:
-                images = [OPERATOR, ENGINE, STAND_IN_GPU]
+                images = [OPERATOR, ENGINE, STAND_IN_GPU, STAND_IN_TUNER]
                 cluster = stack.enter_context(throwaway_cluster(images, option("cluster")))
             except CannotRunError as error:
                 (unavailable if option("cluster") == "auto" else pytest.fail)(str(error))
@@ -29,8 +29,17 @@ def system(request, unavailable):
         installed.kubectl("delete", "namespace", installed.namespace)
 
 
+@pytest.fixture(scope="package")
+def deleted(system):
+    """Namespaces go while later tests run, and all must be gone at the end."""
+    names = []
+    yield names
+    for name in names:
+        system.kubectl("delete", "namespace", name, "--ignore-not-found", "--timeout=300s")
+
+
 @pytest.fixture
-def namespace(system):
+def namespace(system, deleted):
     """Makes a namespace that enforces a Pod Security level, and deletes it afterwards."""
     made = []
 
@@ -41,7 +50,8 @@ def namespace(system):
     yield make
     for cluster in made:
         print(cluster.describe_trouble())  # pytest shows this only after a failure
-        cluster.kubectl("delete", "namespace", cluster.namespace, "--timeout=300s")
+        cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false")
+        deleted.append(cluster.namespace)
 
 
 @pytest.fixture(scope="package")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sandbox import layers
 from sandbox.cluster import condition, until
-from sandbox.images import Image
+from sandbox.images import ENGINE, Image
 
 GATE = "weightcache.io/ready"
 IDLE = ["python3", "-c", "import signal; signal.signal(signal.SIGTERM, lambda *_: exit()); signal.pause()"]
@@ -23,6 +23,20 @@ def _stand_in_layers():
 
 
 STAND_IN_GPU = Image("weightcache-stand-in-gpu:dev", _HERE / "Dockerfile", _stand_in_layers)
+_SUPPORT = Path(__file__).parents[1] / "support"
+
+
+def _stand_in_tuner_layers():
+    own = [*(_SUPPORT / "stand_in_flashinfer").glob("[a-z]*"), _SUPPORT / "warm_ups.py"]
+    return [*ENGINE.layers(), layers.files("stand-in-tuner", {f"{layers.SITE}/{at.name}": at for at in own})]
+
+
+STAND_IN_TUNER = Image(
+    "weightcache-stand-in-tuner:dev",
+    _SUPPORT / "stand_in_flashinfer/Dockerfile",
+    _stand_in_tuner_layers,
+    env={"WARM_UP_FOLDER": "/run/weightcache-caches"},
+)
 
 
 def idle_example(cluster, name="smollm.yaml", **spec):
@@ -41,7 +55,8 @@ def as_stored(cluster, image):
 
 def write_model(cluster, node, path):
     """Put a checkpoint of one tensor on the claim `models`, on one node."""
-    header = json.dumps({"weight": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}}).encode()
+    form = {"dtype": "BF16", "shape": [1, 2]} if path.startswith("matrix") else {"dtype": "U8", "shape": [4]}
+    header = json.dumps({"weight": {**form, "data_offsets": [0, 4]}}).encode()
     content = len(header).to_bytes(8, "little") + header + bytes([1, 2, 3, 4])
     writer = {
         "name": "writer",

@@ -30,6 +30,10 @@ def keeper_status(stage, gpus=()):
         state.fail(failure)
     elif stage in ("Ready", "Stale"):
         manifest = pb.Manifest(key=pb.ShardKey(component="model"), segments=[pb.Segment(size=1 << 30)])
+        done = manifest.preparation
+        done.tuning.verdict.CopyFrom(pb.Condition(type="Autotuned", status=True, reason="Tuned"))
+        done.tuning.tables.extend(["0" * 32] * bool(gpus))
+        done.clean_up.verdict.CopyFrom(pb.Condition(type="WorkspaceReleased", status=True, reason="Exited"))
         state.add(Shard(pb.ManifestReply(manifest=manifest), (0,)))
         state.end_load(["model"], failure if stage == "Stale" else None)
     else:

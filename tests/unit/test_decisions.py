@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.snapshots import NOW, cache, engine, replica, snapshot
-from weightcache_operator.decisions.actions import Bind, Create, Delete, Evict, SetGate
+from weightcache_operator.decisions.actions import Bind, Create, Delete, EnsureToken, Evict, SetGate, SetPeers
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import Installation, decide_replicas
 from weightcache_operator.decisions.status import decide_status
@@ -14,7 +14,9 @@ GOING = {"deletionTimestamp": "2026-01-01T00:00:00Z"}
 
 def changes(seen):
     actions = decide_replicas(seen, Installation("operator", "/root"))
-    return [(type(action), action.body["metadata"]["name"]) for action in actions]
+    return [
+        (type(each), each.body["metadata"]["name"]) if hasattr(each, "body") else each for each in actions
+    ]
 
 
 def conditions(seen):
@@ -30,9 +32,25 @@ class TestReplicas:
         assert changes(replace(snapshot(cache(replicas=2)), claim=None, volumes=())) == [
             (Create, "weightcache-cache-uid"),
             (Create, "llama-weightcache-sockets"),
+            EnsureToken(cache(replicas=2)),
             (Create, "llama-daemon-0"),
             (Create, "llama-daemon-1"),
         ]
+
+    def test_a_replica_that_has_not_started_is_told_of_the_ready_ones_with_tables(self):
+        owner = cache(replicas=6)
+        pods = [
+            replica(owner, 0, gpus=["GPU-1"], status={"podIP": "10.0.0.1"}),
+            replica(owner, 1, gpus=["GPU-2"], status={"podIP": "fd00::2"}),
+            replica(owner, 2, status={"podIP": "10.0.0.3"}),
+            replica(owner, 3, "Tuning", gpus=["GPU-4"], status={"podIP": "10.0.0.4"}),
+            replica(owner, 4, None),
+        ]
+        _, created, told = decide_replicas(snapshot(owner, pods), Installation("operator", "/root"))
+        assert told == SetPeers(pods[4], "10.0.0.1:7480,[fd00::2]:7480")
+        assert created.body["metadata"]["annotations"]["weightcache.io/seed-from"] == told.peers
+        pods[4].body["metadata"]["annotations"]["weightcache.io/seed-from"] = told.peers
+        assert changes(snapshot(cache(replicas=5), pods)) == []
 
     def test_at_rest_nothing_changes(self):
         owner = cache()
@@ -117,7 +135,8 @@ class TestEngines:
         assert list(map(type, decide_engines(seen))) == [action]
 
     @pytest.mark.parametrize(
-        "stage", [None, "Starting", "Loading", "Filling", "Releasing", "Draining", "Ready"]
+        "stage",
+        [None, "Starting", "Loading", "Filling", "Tuning", "Warming", "Releasing", "Draining", "Ready"],
     )
     def test_the_gate_opens_only_when_ready_and_then_stays_open(self, stage):
         owner = cache()
@@ -147,7 +166,7 @@ class TestStatus:
         assert {kind: (each.status, each.reason) for kind, each in conditions(seen).items()} == {
             "Scheduled": ("True", "Scheduled"),
             "WeightsLoaded": ("False", "Filling"),
-            "Autotuned": ("False", "NotSupported"),
+            "Autotuned": ("False", "Filling"),
             "WorkspaceReleased": ("False", "Filling"),
             "Ready": ("False", "Filling"),
             "Degraded": ("True", "Filling"),

@@ -10,9 +10,13 @@ from weightcache_operator.specs.engine import gpu_warnings, inject
 from weightcache_operator.specs.wiring import Wiring
 
 
-def keeper_arguments(**spec):
+def parsed(**spec):
     (keeper,) = daemon_pod(cache(**spec), 0, "operator")["spec"]["containers"]
-    (settings,) = settings_from(build_parser().parse_args([keeper["command"][-1], *keeper["args"]]))
+    return build_parser().parse_args([keeper["command"][-1], *keeper["args"]])
+
+
+def keeper_arguments(**spec):
+    (settings,) = settings_from(parsed(**spec))
     return settings
 
 
@@ -22,12 +26,23 @@ def test_the_keepers_own_parser_reads_the_spec_from_its_arguments():
     assert (arguments.device, arguments.transport, arguments.engine) == ("cuda", "ipc", "auto")
 
 
+@pytest.mark.parametrize(("given", "mode"), [("Required", "required"), ("Off", "off"), (False, "off")])
+def test_it_reads_the_warm_up_too(given, mode):
+    warmup = {"function": "app:warm", "maxTokens": 64, "timeoutSeconds": 5}
+    arguments = parsed(autotune=given, warmup=warmup)
+    assert (arguments.autotune, arguments.warmup) == (mode, "app:warm")
+    assert (arguments.max_tokens, arguments.warmup_timeout) == (64, 5)
+
+
 def test_the_kubelet_cannot_expand_spec_text():
     assert keeper_arguments(model="/models/$(HOME)").model == "/models/$$(HOME)"
 
 
 def test_only_a_change_to_a_replica_changes_its_hash():
     assert spec_hash(cache().spec) == spec_hash(cache(replicas=5, transport="auto").spec)
+    assert (
+        spec_hash(cache(warmup={"maxTokens": 2048}, autotune="Auto").spec) == "a98f2549b4c5c616"
+    )  # a new field restarts no daemon
     assert spec_hash(cache().spec) != spec_hash(cache(model="/other").spec)
 
 

@@ -10,7 +10,7 @@ rules:
   - {apiGroups: [weightcache.io], resources: [weightcaches/status], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/eviction, events, secrets], verbs: [create]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch, create, delete]}
   - {apiGroups: [""], resources: [nodes], verbs: [get]}

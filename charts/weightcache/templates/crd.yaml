@@ -101,6 +101,42 @@ spec:
                 default: Pod
                 description: 'Where the daemon runs: in a pod of its own, which outlives engine pods.'
                 type: string
+              autotune:
+                default: Auto
+                description: Whether to tune FlashInfer's kernels. `Auto` serves untuned where it cannot, and `Required`
+                  does not become ready.
+                enum:
+                - Auto
+                - Required
+                - 'Off'
+                - false
+                x-kubernetes-preserve-unknown-fields: true
+              warmup:
+                properties:
+                  function:
+                    maxLength: 1024
+                    type: string
+                    description: '`MODULE:FUNCTION` or `/PATH/FILE.py:FUNCTION` in the image, to call on the weights.
+                      If it fails, the replica does not become ready.'
+                    x-kubernetes-validations:
+                    - message: must be MODULE:FUNCTION or /PATH/FILE.py:FUNCTION
+                      rule: self.matches('^([A-Za-z_][A-Za-z0-9_.]*|/.+[.]py):[A-Za-z_][A-Za-z0-9_]*$')
+                  maxTokens:
+                    default: 2048
+                    description: The most tokens that engines put through the model at once. Kernels are tuned up
+                      to this count.
+                    maximum: 1048576
+                    minimum: 1
+                    type: integer
+                  timeoutSeconds:
+                    default: 1800
+                    description: The limit for tuning, and again for the function.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                type: object
+                default: {}
+                description: What runs between the load and `Ready`.
             required:
             - model
             - engine
@@ -142,6 +178,21 @@ spec:
                     stage:
                       type: string
                       description: Its keeper's stage, while that answers.
+                    stageTimes:
+                      items:
+                        properties:
+                          stage:
+                            description: Its name.
+                            type: string
+                          milliseconds:
+                            description: How long it took.
+                            type: integer
+                        required:
+                        - stage
+                        - milliseconds
+                        type: object
+                      type: array
+                      description: The stages of its last load that have ended, in order.
                     engine:
                       type: string
                       description: The engine that loaded the model.

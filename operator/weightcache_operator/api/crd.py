@@ -69,6 +69,8 @@ def _structural(schema: Object, definitions: Object) -> Object:
                 result[key] = {name: _structural(field, definitions) for name, field in value.items()}
             case "items":
                 result[key] = _structural(value, definitions)
+            case "default" if isinstance(value, dict):
+                result[key] = {}  # the API server then fills in each field's own
             case "const":
                 result["enum"] = [value]
             case "description":

@@ -19,6 +19,7 @@ ROLE_LABEL = f"{GROUP}/role"
 DAEMON_ROLE = "daemon"
 ENGINE_ROLE = "engine"
 SOCKETS_ROLE = "sockets"
+SEED_ROLE = "seed"
 # On what the operator makes for a cache. Not CACHE_LABEL, or a selector for engines would match daemons.
 OWNER_LABEL = f"{GROUP}/owner"
 OWNER_NAMESPACE_LABEL = f"{GROUP}/owner-namespace"
@@ -26,6 +27,7 @@ OWNER_NAMESPACE_LABEL = f"{GROUP}/owner-namespace"
 REPLICA_ANNOTATION = f"{GROUP}/replica"
 DAEMON_UID_ANNOTATION = f"{GROUP}/daemon-uid"
 GPUS_ANNOTATION = f"{GROUP}/gpus"
+PEERS_ANNOTATION = f"{GROUP}/seed-from"
 WIRING_ANNOTATION = f"{GROUP}/wiring"
 SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
 
@@ -33,3 +35,4 @@ GPU_RESOURCE = "nvidia.com/gpu"
 GPU_TOLERATION = {"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 STATUS_PORT = 7480
+HTTP_PORT = 7481

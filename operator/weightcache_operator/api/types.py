@@ -3,11 +3,12 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic.alias_generators import to_camel
 
 PVC_SCHEME = "pvc://"
 _MODEL_FORMS = r"^(hf://[^@ ]+(@[^ ]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.+)$"
+_FUNCTION_FORMS = r"^([A-Za-z_][A-Za-z0-9_.]*|/.+[.]py):[A-Za-z_][A-Za-z0-9_]*$"
 
 
 def timestamp(utc: datetime) -> str:
@@ -33,6 +34,29 @@ class Engine(Record):
     where it knows the model's config."""
     image: str = Field(min_length=1)
     """The image that the engine pods run. The daemon runs in it too, with `python3`."""
+
+
+class Warmup(Record):
+    function: str | None = Field(
+        default=None,
+        max_length=1024,
+        json_schema_extra=_rules(
+            (f"self.matches('{_FUNCTION_FORMS}')", "must be MODULE:FUNCTION or /PATH/FILE.py:FUNCTION")
+        ),
+    )
+    """`MODULE:FUNCTION` or `/PATH/FILE.py:FUNCTION` in the image, to call on the weights. If it fails, the
+    replica does not become ready."""
+    max_tokens: int = Field(default=2048, ge=1, le=1 << 20)
+    """The most tokens that engines put through the model at once. Kernels are tuned up to this count."""
+    timeout_seconds: int = Field(default=1800, ge=1, le=86400)
+    """The limit for tuning, and again for the function."""
+
+
+def _also_false(schema: dict[str, Any]) -> None:
+    """kubectl reads an unquoted Off as the boolean, so the field has no one type."""
+    del schema["type"]
+    schema["enum"].append(False)
+    schema["x-kubernetes-preserve-unknown-fields"] = True
 
 
 class Spec(Record):
@@ -67,6 +91,16 @@ class Spec(Record):
     engine pods in the node's IPC and PID namespaces."""
     placement: Literal["Pod"] = "Pod"
     """Where the daemon runs: in a pod of its own, which outlives engine pods."""
+    autotune: Literal["Auto", "Required", "Off"] = Field(default="Auto", json_schema_extra=_also_false)
+    """Whether to tune FlashInfer's kernels. `Auto` serves untuned where it cannot, and `Required` does not
+    become ready."""
+    warmup: Warmup = Warmup()
+    """What runs between the load and `Ready`."""
+
+    @field_validator("autotune", mode="before")
+    @classmethod
+    def _false_is_off(cls, given: object) -> object:
+        return "Off" if given is False else given
 
 
 class Condition(Record):
@@ -84,6 +118,13 @@ class Condition(Record):
     """When `status` last changed."""
 
 
+class StageTime(Record):
+    stage: str
+    """Its name."""
+    milliseconds: int
+    """How long it took."""
+
+
 class ReplicaStatus(Record):
     pod: str
     """The daemon pod."""
@@ -91,6 +132,8 @@ class ReplicaStatus(Record):
     """Its node, once it is scheduled."""
     stage: str | None = None
     """Its keeper's stage, while that answers."""
+    stage_times: list[StageTime] | None = None
+    """The stages of its last load that have ended, in order."""
     engine: str | None = None
     """The engine that loaded the model."""
     transport: str | None = None

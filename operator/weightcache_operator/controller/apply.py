@@ -1,13 +1,25 @@
 """Carries out decisions. Each write names the UID or version that it was decided on."""
 
 import logging
+import secrets
+from http import HTTPStatus
 
-from weightcache.protocol.status import ConditionType
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.types import Status, WeightCache
-from weightcache_operator.decisions.actions import Action, Bind, Create, Delete, Evict, SetGate
+from weightcache_operator.decisions.actions import (
+    Action,
+    Bind,
+    Create,
+    Delete,
+    EnsureToken,
+    Evict,
+    SetGate,
+    SetPeers,
+)
+from weightcache_operator.decisions.events import decide_events
 from weightcache_operator.kube import ApiError, Kube, path, path_of
+from weightcache_operator.specs import seeding
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +34,11 @@ class Applier:
             case Create(body):
                 await self._kube.create(body)
                 log.info("created %s", path_of(body))
+            case EnsureToken(cache):
+                await self._ensure_token(cache)
+            case SetPeers(replica, peers):
+                patch = {"metadata": {"uid": replica.uid, "annotations": {names.PEERS_ANNOTATION: peers}}}
+                await self._patch(path_of(replica.body), patch)
             case Delete(body, reason, message):
                 await self._kube.request("DELETE", path_of(body), _only_if_same(body))
                 await self._announce(body, reason, f"deleted: {message}")
@@ -49,12 +66,15 @@ class Applier:
         }
         where = path(names.KIND, cache.metadata.namespace, cache.metadata.name)
         await self._kube.request("PUT", f"{where}/status", body)
-        before = {each.type: each.reason for each in cache.status.conditions}
-        after = {each.type: each for each in status.conditions}
-        ready = after[ConditionType.READY]
-        if ready.reason != before.get(ConditionType.READY):
-            degraded = after[ConditionType.DEGRADED].status == "True"
-            await self._announce(body, ready.reason, ready.message, warning=degraded)
+        for event in decide_events(cache.status, status):
+            await self._announce(body, event.reason, event.message, warning=event.warning)
+
+    async def _ensure_token(self, cache: WeightCache) -> None:
+        try:
+            await self._kube.create(seeding.secret(cache, secrets.token_hex(32)))
+        except ApiError as error:
+            if error.code != HTTPStatus.CONFLICT:
+                raise
 
     async def _bind(self, action: Bind) -> None:
         pod, replica = action.engine.body, action.replica

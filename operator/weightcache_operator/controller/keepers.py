@@ -9,8 +9,8 @@ import grpc
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHANNEL_OPTIONS, WATCH_STATUS
 from weightcache.protocol.status import Stage
-from weightcache_operator.api.names import STATUS_PORT
 from weightcache_operator.decisions.snapshot import CacheKey
+from weightcache_operator.specs.daemon import status_address
 
 _RETRY_SECONDS = 0.5
 _FIRST_ANSWER_SECONDS = 3.0
@@ -27,14 +27,14 @@ class _Follower:
         self.status: pb.Status | None = None
         self.heard = asyncio.Event()
         self._on_change = on_change
-        self.task = asyncio.create_task(self._follow(f"[{ip}]" if ":" in ip else ip))
+        self.task = asyncio.create_task(self._follow(status_address(ip)))
 
-    async def _follow(self, host: str) -> None:
+    async def _follow(self, address: str) -> None:
         while True:
             with contextlib.suppress(grpc.RpcError):
-                async with grpc.aio.insecure_channel(f"{host}:{STATUS_PORT}", _OPTIONS) as channel:
+                async with grpc.aio.insecure_channel(address, _OPTIONS) as channel:
                     async for status in WATCH_STATUS.on(channel)(pb.StatusRequest()):
-                        for often_changing in ("progress", "leases"):  # no decision reads these
+                        for often_changing in ("progress", "leases", "tallies"):  # no decision reads these
                             status.ClearField(often_changing)
                         for shard in status.shards:
                             shard.ClearField("leases")

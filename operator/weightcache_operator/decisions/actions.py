@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from weightcache_operator.api.names import Object
+from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.snapshot import EnginePod, Replica
 
 
@@ -16,6 +17,19 @@ class Verdict:
 @dataclass(frozen=True)
 class Create:
     body: Object
+
+
+@dataclass(frozen=True)
+class EnsureToken:
+    """The operator cannot read Secrets, so it makes this one whenever it makes a daemon pod."""
+
+    cache: WeightCache
+
+
+@dataclass(frozen=True)
+class SetPeers:
+    replica: Replica
+    peers: str
 
 
 @dataclass(frozen=True)
@@ -44,4 +58,4 @@ class SetGate:
     verdict: Verdict
 
 
-Action = Create | Delete | Evict | Bind | SetGate
+Action = Create | EnsureToken | SetPeers | Delete | Evict | Bind | SetGate

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
+from weightcache_operator.api.names import PEERS_ANNOTATION
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Create, Delete
+from weightcache_operator.decisions.actions import Action, Create, Delete, EnsureToken, SetPeers
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.specs import sockets
-from weightcache_operator.specs.daemon import daemon_pod
+from weightcache_operator.specs.daemon import daemon_pod, status_address
 
 # A pod that its kubelet refuses would otherwise be made again in a tight loop. The resync comes back to it.
 _REPLACE_AFTER = timedelta(seconds=30)
+_MAX_PEERS = 3  # each that is dead costs a new replica seconds
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,26 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
     elif snapshot.claim_is_stale:
         return
 
-    taken = {replica.index for replica in snapshot.replicas}
-    for index in range(cache.spec.replicas):
-        if index not in taken:
-            yield Create(daemon_pod(cache, index, installation.operator_image))
+    peers = _peers(snapshot)
+    missing = sorted(set(range(cache.spec.replicas)) - {replica.index for replica in snapshot.replicas})
+    if missing:
+        yield EnsureToken(cache)
+    for index in missing:
+        yield Create(daemon_pod(cache, index, installation.operator_image, peers))
+    for replica in snapshot.current_replicas:
+        if replica.keeper is None and (replica.annotation(PEERS_ANNOTATION) or "") != peers:
+            yield SetPeers(replica, peers)
+
+
+def _peers(snapshot: Snapshot) -> str:
+    """Ready replicas with tuning tables. One of an older spec often has the same shapes."""
+    current = {replica.uid for replica in snapshot.current_replicas}
+    addresses = [
+        status_address(replica.status["podIP"])
+        for replica in sorted(snapshot.own_replicas, key=lambda each: each.uid not in current)
+        if replica.ready and replica.keeper and any(shard.tuning.tables for shard in replica.keeper.shards)
+    ]
+    return ",".join(addresses[:_MAX_PEERS])
 
 
 def _unused_volumes(snapshot: Snapshot) -> Iterator[Action]:

@@ -2,7 +2,7 @@
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import ConditionType, format_bytes, served_bytes
-from weightcache_operator.api.types import Condition, ReplicaStatus, Status, WeightCache, timestamp
+from weightcache_operator.api.types import Condition, ReplicaStatus, StageTime, Status, WeightCache, timestamp
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.health import failure_of, replica_verdict
 from weightcache_operator.decisions.snapshot import Replica, Snapshot
@@ -101,6 +101,11 @@ def _replica_status(snapshot: Snapshot, replica: Replica) -> ReplicaStatus:
         pod=replica.name,
         node=replica.node,
         stage=keeper.stage or None,
+        stage_times=[
+            StageTime(stage=each.stage, milliseconds=round(each.seconds * 1000))
+            for each in keeper.stage_times
+        ]
+        or None,
         engine=keeper.config.engine or None,
         transport=keeper.config.transport or None,
         revision=keeper.config.revision or None,

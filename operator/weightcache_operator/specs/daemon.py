@@ -7,6 +7,7 @@ from weightcache.protocol.services import LIVENESS, READINESS
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.types import PVC_SCHEME, Spec, WeightCache
+from weightcache_operator.specs import seeding
 from weightcache_operator.specs.ownership import owned_metadata
 from weightcache_operator.specs.wiring import Wiring, add_named, restricted, wire_container, wire_pod
 
@@ -19,20 +20,26 @@ def pod_name(cache_name: str, index: int) -> str:
     return f"{cache_name}-daemon-{index}"
 
 
+def status_address(ip: str) -> str:
+    return f"[{ip}]:{names.STATUS_PORT}" if ":" in ip else f"{ip}:{names.STATUS_PORT}"
+
+
 def spec_hash(spec: Spec) -> str:
     """Of the user's choices alone, so that neither a new operator nor a new default restarts a daemon."""
     chosen = spec.model_dump(mode="json", exclude={"replicas"}, exclude_defaults=True)
     return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def daemon_pod(cache: WeightCache, index: int, operator_image: str) -> Object:
+def daemon_pod(cache: WeightCache, index: int, operator_image: str, peers: str = "") -> Object:
     name, spec = cache.metadata.name, cache.spec
     metadata = owned_metadata(cache, pod_name(name, index), names.DAEMON_ROLE)
     metadata["annotations"] = {
         names.REPLICA_ANNOTATION: str(index),
         names.SPEC_HASH_ANNOTATION: spec_hash(spec),
+        names.PEERS_ANNOTATION: peers,
     }
     keeper = _keeper(spec)
+    keeper["env"] += seeding.variables(cache)
     pod = {
         "containers": [keeper],
         "volumes": [{"name": "home", "emptyDir": {}}],
@@ -76,9 +83,14 @@ def _keeper(spec: Spec) -> Object:
         f"--engine={spec.engine.name}",
         f"--device={'cuda' if spec.gpus else 'cpu'}",
         f"--transport={spec.transport}",
+        f"--autotune={spec.autotune.lower()}",
+        f"--max-tokens={spec.warmup.max_tokens}",
+        f"--warmup-timeout={spec.warmup.timeout_seconds}",
+        *([f"--warmup={spec.warmup.function}"] if spec.warmup.function else []),
         "--any-user",  # the volume decides who can reach the socket
         "--no-release",  # or one engine could close the gate of all the others
         f"--status-address=[::]:{names.STATUS_PORT}",
+        f"--http-address=[::]:{names.HTTP_PORT}",
         f"--drain-timeout={_DRAIN_SECONDS}",
         "--failure-file=/dev/termination-log",
         "--",
@@ -91,7 +103,10 @@ def _keeper(spec: Spec) -> Object:
         "args": [argument.replace("$", "$$") for argument in arguments],  # the kubelet expands $(NAME)
         # The uid has no entry in the image's passwd file, and torch asks for a user name.
         "env": [{"name": "HOME", "value": _HOME}, {"name": "USER", "value": "weightcache"}],
-        "ports": [{"name": "status", "containerPort": names.STATUS_PORT}],
+        "ports": [
+            {"name": "status", "containerPort": names.STATUS_PORT},
+            {"name": "metrics", "containerPort": names.HTTP_PORT},
+        ],
         "volumeMounts": [{"name": "home", "mountPath": _HOME}],
         "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
         "securityContext": restricted(),

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE
+from weightcache.protocol.sockets import CACHE_DIR_VARIABLE, SOCKET_DIR_VARIABLE
 from weightcache_operator.api.names import REPLICA_ANNOTATION, Object
 from weightcache_operator.api.types import Spec
 from weightcache_operator.specs.sockets import claim_name
@@ -11,6 +11,7 @@ UNPRIVILEGED_UID = 65532
 INIT_CONTAINER = "weightcache-packages"
 _SOCKETS_VOLUME = "weightcache-sockets"
 _SOCKETS_PATH = "/run/weightcache"
+_CACHES_PATH = "/run/weightcache-caches"
 _PACKAGES_VOLUME = "weightcache-packages"
 _PACKAGES_PATH = "/weightcache"
 _PACKAGES_IN_IMAGE = "/opt/weightcache/packages"
@@ -88,6 +89,8 @@ def wire_container(container: Object, *, owns_sockets: bool) -> None:
         return
     mounts += [
         {"name": _SOCKETS_VOLUME, "mountPath": _SOCKETS_PATH, "readOnly": not owns_sockets},
+        # Engines write here too. The kubelet gives the folder its parent's mode, which lets any uid in.
+        {"name": _SOCKETS_VOLUME, "mountPath": _CACHES_PATH, "subPath": "caches"},
         {"name": _PACKAGES_VOLUME, "mountPath": _PACKAGES_PATH, "readOnly": True},
     ]
     add_named(
@@ -96,6 +99,7 @@ def wire_container(container: Object, *, owns_sockets: bool) -> None:
         from_annotation(_REPLICA_VARIABLE, REPLICA_ANNOTATION),
         # Replicas on one node share the volume, so each has a folder in it.
         {"name": SOCKET_DIR_VARIABLE, "value": f"{_SOCKETS_PATH}/$({_REPLICA_VARIABLE})"},
+        {"name": CACHE_DIR_VARIABLE, "value": _CACHES_PATH},
     )
     _prepend_python_path(container, f"{_PACKAGES_PATH}/hook")
 

@@ -1,0 +1,42 @@
+"""The Events that a change of a WeightCache's status calls for."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from weightcache.protocol.status import ConditionType, Untuned
+from weightcache_operator.api.types import Status
+
+_STEPS = (ConditionType.WEIGHTS_LOADED, ConditionType.AUTOTUNED, ConditionType.WORKSPACE_RELEASED)
+
+
+class Event(NamedTuple):
+    reason: str
+    message: str
+    warning: bool = False
+
+
+def decide_events(before: Status, after: Status) -> Iterator[Event]:
+    """From the two statuses alone, so that a stage which came and went between them is still told."""
+    earlier = {each.type: each.reason for each in before.conditions}
+    now = {each.type: each for each in after.conditions}
+    ready = now[ConditionType.READY]
+    is_degraded = now[ConditionType.DEGRADED].status == "True"
+
+    told = {replica.pod: replica.stage_times or [] for replica in before.replica_statuses}
+    for replica in after.replica_statuses:
+        ended = [each for each in replica.stage_times or () if each not in told.get(replica.pod, ())]
+        if ended:
+            times = ", ".join(f"{each.stage} took {each.milliseconds / 1000:.2f} s" for each in ended)
+            yield Event("StageEnded", f"{replica.pod}: {times}")
+    for step in map(now.__getitem__, _STEPS):
+        if step.reason != earlier.get(step.type):
+            if step.status == "True":
+                yield Event(step.type, step.message)
+            elif (
+                step.type == ConditionType.AUTOTUNED
+                and step.reason in Untuned.ALL
+                and step.reason != ready.reason
+            ):
+                yield Event("NotAutotuned", f"{step.reason}: {step.message}", step.reason in Untuned.FAILURES)
+    if ready.reason != earlier.get(ready.type):
+        yield Event(ready.reason, ready.message, is_degraded)

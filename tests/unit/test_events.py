@@ -1,0 +1,40 @@
+import pytest
+
+from tests.support.snapshots import cache, replica, snapshot
+from weightcache.protocol.status import condition
+from weightcache_operator.api.types import Status
+from weightcache_operator.decisions.events import decide_events
+from weightcache_operator.decisions.status import decide_status
+
+
+def status(stage, *ended, untuned=None):
+    only = replica(cache(), 0, stage)
+    del only.keeper.stage_times[:]
+    for name in ended:
+        only.keeper.stage_times.add(stage=name, seconds=1.5)
+    if untuned:
+        verdict = condition(only.keeper, "Autotuned")
+        verdict.status, verdict.reason = False, untuned
+    return decide_status(snapshot(cache(), [only]), cache(), None)
+
+
+def test_each_stage_is_told_once_even_if_it_was_never_seen_running():
+    loading, ready = status("Loading", "Starting"), status("Ready", "Starting", "Loading", "Tuning")
+    assert [each.reason for each in decide_events(Status(), loading)] == ["StageEnded", "Loading"]
+    events = list(decide_events(loading, ready))
+    assert events[0].message == "llama-daemon-0: Loading took 1.50 s, Tuning took 1.50 s"
+    assert [each.reason for each in events[1:]] == [
+        "WeightsLoaded",
+        "Autotuned",
+        "WorkspaceReleased",
+        "Ready",
+    ]
+    assert list(decide_events(ready, ready)) == []
+
+
+@pytest.mark.parametrize(("reason", "warns"), [("NoFlashInfer", False), ("TuningFailed", True)])
+def test_a_failure_to_tune_warns_and_a_skip_does_not(reason, warns):
+    events = {each.reason: each for each in decide_events(Status(), status("Ready", untuned=reason))}
+    assert "Autotuned" not in events
+    assert events["NotAutotuned"].message.startswith(reason)
+    assert events["NotAutotuned"].warning == warns
