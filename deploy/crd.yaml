@@ -121,8 +121,8 @@ spec:
                       rule: self.matches('^([A-Za-z_][A-Za-z0-9_.]*|/.+[.]py):[A-Za-z_][A-Za-z0-9_]*$')
                   maxTokens:
                     default: 2048
-                    description: The most tokens that engines put through the model at once. Kernels are tuned up
-                      to this count.
+                    description: The most tokens that engines put through the model at once. Kernels are tuned at
+                      steps up to it.
                     maximum: 1048576
                     minimum: 1
                     type: integer

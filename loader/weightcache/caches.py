@@ -53,6 +53,14 @@ class CacheDir:
         return self.tables / key_of(dict(environment)) / f"{name}.json"
 
 
+def entries_in(table: Path) -> int:
+    """None of them, if the file is gone or damaged."""
+    try:
+        return sum(not key.startswith("_") for key in dict(json.loads(table.read_text("utf-8"))))
+    except (OSError, TypeError, ValueError):
+        return 0
+
+
 def key_of(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 

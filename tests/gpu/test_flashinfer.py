@@ -1,5 +1,6 @@
 """The real FlashInfer, with a keeper that starts on an empty cache folder."""
 
+import re
 import shutil
 import tempfile
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from tests.support.models import save_llama_8b
 from tests.support.pauses import python_path
 from tests.support.processes import Keeper, eventually, free_address
 from tests.support.tuning import FUNCTIONS, last_line, save_layers, verdicts, warm_up
+from weightcache_daemon.keeper import metrics
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 COUNTS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1280, 1536, 1792, 2048]
@@ -111,6 +113,7 @@ def test_once_ready_vmm_holds_little_beyond_the_weights(tuned):
     for shard in status.shards:
         assert shard.clean_up.before_bytes > 500 * MIB
         assert shard.clean_up.after_bytes == 0
+    assert re.search(rb"weightcache_overhead_bytes{.*} 0.0", metrics.render(status))
     overhead = tuned.taken - sum(shard.resident_bytes for shard in status.shards)
     print(f"{overhead / MIB:.1f} MiB beyond the weights")
     assert 0 <= overhead <= 16 * MIB

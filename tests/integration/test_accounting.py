@@ -63,7 +63,6 @@ def test_metrics_count_what_engines_got(serve, small_llama, assorted_file):
         ("condition", "NoGPU"): 0,
         ("leases", None): 1,
         ("resident_bytes", None): cache.nbytes,
-        ("overhead_bytes", None): 0,
         ("hits_total", None): 1,
         ("misses_total", "NotCached"): 1,
         ("misses_total", "OtherWeights"): 1,
@@ -71,6 +70,7 @@ def test_metrics_count_what_engines_got(serve, small_llama, assorted_file):
         **{("stage_seconds", each.stage): each.seconds for each in keeper.status().stage_times},
     }
     eventually(lambda: scrape(web).items() >= expected.items())
+    assert ("overhead_bytes", None) not in scrape(web)  # nothing has measured it
     assert http_get(web, "/")[0] == 404
 
     for number in range(100):

@@ -1,9 +1,12 @@
 """Tuning's outcomes, with a stand-in for FlashInfer."""
 
 import json
+import shutil
 import signal
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import weightcache
 from tests.support.models import save_constant
@@ -65,6 +68,9 @@ def test_every_component_is_tuned_once_and_engines_hit(serve, engine, file, tmp_
     assert user.run(
         "through_tuned(model, rows[:3]), through_tuned(model, rows[:4].clone().requires_grad_())"
     ) == [0, 0]
+    with_autocast = "with torch.autocast('cpu', torch.float16): kind = model(rows[:4]).dtype\nstr(kind)"
+    assert user.run(with_autocast) == "torch.float16"
+    assert user.run("model[0].bias.requires_grad_(); model[0](rows[:4]).requires_grad")
     user.kill()
     assert keeper.stop().stderr == ""
 
@@ -83,6 +89,38 @@ def test_a_functions_own_products_are_tuned_once_too(serve, file):
         keeper = serve(file, "--max-tokens", 1, *warm_up("own_product"), env=stand_in()).ready()
         assert tunings(keeper) == [expected]
         keeper.stop()
+
+
+def test_a_function_whose_products_yield_no_entry_leaves_no_table(serve, tmp_path, cache_dir):
+    save_file(
+        {"0.weight": torch.ones(2), "experts": torch.ones(2, 2, 2)}, file := tmp_path / "other.safetensors"
+    )
+    keeper = serve(file, *warm_up("own_product"), env=stand_in(STAND_IN_FAULT="silent")).ready()
+    assert verdicts(keeper.status())["Autotuned"] == (False, "TuningFailed")
+    assert list(cache_dir.glob("tables/*/*")) == []
+
+
+def test_a_flashinfer_that_cannot_be_imported_is_not_the_functions_fault(serve, tmp_path):
+    env = stand_in(STAND_IN_FAULT="import", WARM_UP_FOLDER=str(tmp_path))
+    keeper = serve(save_constant(tmp_path / "float32.safetensors", 1), *warm_up("record"), env=env).ready()
+    assert verdicts(keeper.status())["Autotuned"] == (False, "TuningFailed")
+    assert len((tmp_path / "calls").read_text().splitlines()) == 1
+
+
+def test_a_failure_or_a_lost_table_is_made_good_with_no_load(serve, tmp_path, cache_dir):
+    tensors = {"0.weight": torch.ones(4, 4).bfloat16(), "experts": torch.ones(2, 2, 2).bfloat16()}
+    save_file(tensors, file := tmp_path / "experts.safetensors")
+    keeper = serve(file, "--max-tokens", 1, env=stand_in(STAND_IN_FAULT="crash")).ready()
+    survivor = weightcache.attach(keeper.folder)
+    keeper.stop(signal.SIGKILL)
+    keeper = serve(file, "--max-tokens", 1, env=stand_in()).ready()
+    assert tunings(keeper) == [("Tuned", 1, 1)]
+    shutil.rmtree(cache_dir)
+    assert keeper.command("reload").stdout == "model rank 0: unchanged\n"
+    (shard,) = keeper.status().shards
+    assert shard.key == survivor.manifest.key
+    assert shard.tuning.verdict.message.endswith("for 1 of 2 weight matrices")
+    assert len(list(cache_dir.glob("tables/*/*"))) == keeper.segments() == 1
 
 
 def test_tuning_that_yields_no_entry_is_a_failure(serve, file, cache_dir):

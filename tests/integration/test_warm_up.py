@@ -11,7 +11,7 @@ import transformers
 import weightcache
 from tests.support.models import greedy, same_tensors
 from tests.support.pauses import python_path
-from tests.support.processes import assert_one_line_failure, eventually, free_address, http_get
+from tests.support.processes import assert_one_line_failure, eventually, free_address, http_get, is_running
 from tests.support.transports import every_transport
 from tests.support.tuning import FUNCTIONS, last_line, save_layers, verdicts, warm_up
 from weightcache.protocol import messages as pb
@@ -77,13 +77,15 @@ def test_no_engine_gets_the_weights_until_the_last_stage_ends(
             warm_up("fail"),
             "WarmUpFailed: {}:fail failed on model rank 0: it raised ValueError: the output is not",
         ),
+        (warm_up("fail_later"), "it raised ValueError"),
+        (warm_up("never_start"), "it is a generator"),
         (warm_up("absent"), "has no function 'absent'"),
         (
             (*warm_up("wait"), "--warmup-timeout", 0.5),
             "WarmUpTimedOut: {}:wait failed on model rank 0: it did not",
         ),
     ],
-    ids=["raises", "absent", "hangs"],
+    ids=["raises", "async", "generator", "absent", "hangs"],
 )
 def test_a_function_that_fails_stops_the_keeper(serve, file, flags, words):
     assert words.format(FUNCTIONS) in last_line(serve(file, *flags).finished())
@@ -105,6 +107,7 @@ def test_a_function_that_writes_to_the_weights_stops_it_too(serve, file, transpo
         (["--warmup-timeout", "0"], "more than 0"),
         (["--seed-from", "127.0.0.1:1"], "set WEIGHTCACHE_SEED_TOKEN"),
         (["--cache-dir", "/dev/null/caches"], "as the cache folder"),
+        (["--cache-dir", "off"], "pass --autotune off"),
         (["--http-address", "7481"], "give HOST:PORT"),
     ],
 )
@@ -137,3 +140,25 @@ def test_a_restart_warms_up_again_only_for_a_changed_function(serve, file, tmp_p
         assert (len(calls(tmp_path)), verdicts(keeper.status())) == (expected_calls, conditions)
         function.write_text(function.read_text() + "\n")
     assert same_tensors(weightcache.attach(keeper.folder).tensors, survivor.tensors)
+
+
+def test_a_functions_children_go_with_a_killed_keeper(serve, file, tmp_path):
+    keeper = serve(file, *warm_up("wait_for_a_child"))
+    (call,) = eventually(lambda: calls(tmp_path))
+    keeper.process.kill()
+    eventually(lambda: not is_running(call["pid"]), 60)
+
+
+@every_transport
+def test_a_reload_runs_a_changed_function_and_stops_serving_if_it_fails(serve, file, tmp_path, transport):
+    function = tmp_path / "mine.py"
+    function.write_text("def warm(request): pass")
+    keeper = serve(file, "--warmup", f"{function}:warm", *UNTUNED, transport=transport).ready()
+    key = keeper.status().shards[0].key
+    function.write_text(f"def warm(request): open('{tmp_path}/ran', 'w')")
+    assert keeper.command("reload").returncode == 0
+    assert (tmp_path / "ran").exists()
+    assert (keeper.status().shards[0].key, keeper.status().ready) == (key, True)
+    function.write_text("def warm(request): raise KeyError")
+    assert "WarmUpFailed" in keeper.command("reload").stderr
+    assert not keeper.status().ready

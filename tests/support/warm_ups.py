@@ -33,6 +33,19 @@ def fail(request):
     raise ValueError("the output is not a number")
 
 
+async def fail_later(request):
+    fail(request)
+
+
+def never_start(request):
+    yield
+
+
+def wait_for_a_child(request):
+    with subprocess.Popen(["sleep", "120"]) as child:
+        _record(request, pid=child.pid)
+
+
 def write(request):
     next(iter(request.cache.tensors.values())).zero_()
 

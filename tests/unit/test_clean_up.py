@@ -67,7 +67,9 @@ def test_only_the_shards_own_processes_decide(stays, before, after, reason, word
     assert words in verdict.message
 
 
-def test_without_nvml_no_figure_is_made_up():
-    result = judge(Footprint("GPU-1", {"a"}, exporter(0, 0)), pb.Readings(), pb.Readings())
-    assert [field.name for field, _ in result.ListFields()] == ["verdict"]
-    assert "NVML" not in result.verdict.message
+@pytest.mark.parametrize("stays", [None, exporter(0, 0)])
+@pytest.mark.parametrize("before", [pb.Readings(), readings(1600, a=1600)])
+def test_without_nvml_no_figure_is_made_up(stays, before):
+    result = judge(Footprint("GPU-1", {"a"}, stays), before, pb.Readings())
+    assert not result.HasField("after_bytes")
+    assert "not measured" in result.verdict.message

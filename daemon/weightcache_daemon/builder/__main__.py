@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import signal
 import socket
 import sys
 import threading
@@ -78,7 +79,7 @@ def _listen(keeper: FrameSocket[pb.BuilderOrder], orders: queue.SimpleQueue[Orde
     with contextlib.suppress(OSError):
         while True:
             orders.put(keeper.receive())
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)  # it leads a group of its own, which has any compiler that it has started
 
 
 def main() -> None:

@@ -82,6 +82,8 @@ def settings_from(arguments: argparse.Namespace, sockets: SocketDir) -> WarmUp:
 
 def _cache_dir(given: str | None, sockets: SocketDir) -> Path:
     """A home that cannot be written to must not stop a keeper that was asked for no folder."""
+    if given == OFF:
+        raise SettingsError("a keeper needs a cache folder; to tune nothing, pass --autotune off")
     ambient = os.environ.get(CACHE_DIR_VARIABLE)
     given = given or (ambient if ambient != OFF else None)
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "weightcache")

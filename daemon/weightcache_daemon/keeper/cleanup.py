@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
+from weightcache.devices import gpu_ids
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import resident_bytes
@@ -74,15 +75,16 @@ def judge(footprint: Footprint, before: pb.Readings, after: pb.Readings) -> pb.C
     exporter = footprint.exporter
     # From a PID namespace of our own, NVML's processes may be none that we can see.
     is_seen = exporter.pid in had.keys() & has.keys() if exporter else bool(had)
+    is_seen = is_seen and footprint.device in after.used_bytes
     weights = exporter.weight_bytes if exporter else 0
     result = pb.CleanUp(
         before_bytes=max(sum(had.values()) - weights, 0) if is_seen else None,
-        after_bytes=max(sum(has.values()) - weights, 0) if is_seen or not exporter else None,
+        after_bytes=max(sum(has.values()) - weights, 0) if is_seen else None,
         device_before_bytes=before.used_bytes.get(footprint.device),
         device_after_bytes=after.used_bytes.get(footprint.device),
     )
     reason, message = _verdict(exporter, had, has)
-    message += _figures(result)
+    message += _figures(result) if gpu_ids([footprint.device]) else ""
     result.verdict.CopyFrom(
         pb.Condition(
             type=ConditionType.WORKSPACE_RELEASED, status=reason != HELD, reason=reason, message=message
@@ -112,5 +114,5 @@ def _figures(result: pb.CleanUp) -> str:
     elif result.HasField("device_before_bytes") and result.HasField("device_after_bytes"):
         what, before, after = "on the whole GPU", result.device_before_bytes, result.device_after_bytes
     else:
-        return ""
+        return " (not measured, as NVML does not answer)"
     return f" (NVML: {format_bytes(before)} {what} before, {format_bytes(after)} after)"

@@ -8,6 +8,7 @@ import tempfile
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 from weightcache.devices import gpu_ids
@@ -122,9 +123,13 @@ class Crew:
         report, _ = await loaded.builder.ask(order, shard.descriptors)
         return report.outcome
 
-    def take(self, shards: Iterable[Shard]) -> None:
-        """As if it had filled them."""
-        self._shards += shards
+    def borrow(self, shards: Iterable[Shard]) -> None:
+        """Work on copies of resident shards, which share their memory."""
+        for shard in shards:
+            self._shards.append(
+                Shard(deepcopy(shard.published), tuple(map(os.dup, shard.descriptors)), shard.exporter)
+            )
+            self._hands[shard.key] += filter(None, [shard.exporter])
 
     async def work(self, shard: Shard, order: pb.BuilderOrder) -> pb.BuilderReport:
         """Never by an exporter: a kernel that hangs or crashes there would take the weights with it."""

@@ -56,14 +56,11 @@ class Loads:
             [shard.manifest.device for shard in shards],
         )
         self._describe(settings.component, first.fingerprint.source, engine, first.transport, devices)
+        for shard in shards:
+            self._state.add(shard)
         async with Crew() as crew:
-            crew.take(shards)
             recipe = await self._preparer.recipe(crew)
-            if not all(self._preparer.is_done(shard, recipe) for shard in shards):
-                await self._preparer.run(crew, recipe)
-            for shard in await crew.hand_over():
-                save_manifest(self._folder, shard.manifest)
-                self._state.add(shard)
+        await self._prepare_again(shards, recipe)
 
     async def load(self, components: Sequence[Settings]) -> None:
         """All or none. A component whose bytes are unchanged stays as it is."""
@@ -84,6 +81,11 @@ class Loads:
                     for shard in shards:
                         shard.manifest.fingerprint.source.CopyFrom(plan.source)
                         save_manifest(self._folder, shard.manifest)
+                    try:
+                        await self._prepare_again(shards, recipe)
+                    except WeightCacheError:
+                        self.retire(config.component)  # as if it had failed after a fill
+                        raise
                 else:
                     sources[config.component] = plan.source
                     configs.append(config)
@@ -91,6 +93,7 @@ class Loads:
                         del shard.manifest.fingerprint.source.files[:]
             if not configs:
                 return
+            state.start_over()
             state.enter(Stage.LOADING)
             for config in configs:
                 log.info("Loading %s with the %s engine", sources[config.component].names[0], config.engine)
@@ -142,6 +145,17 @@ class Loads:
         for exporter in self._exporters:
             exporter.dismiss()
         await self._reap_exporters()
+
+    async def _prepare_again(self, shards: Sequence[Shard], recipe: str) -> None:
+        """Where that is needed. It works on copies, so status shows no result until all are in."""
+        if all(self._preparer.is_done(shard, recipe) for shard in shards):
+            return
+        async with Crew() as crew:
+            crew.borrow(shards)
+            await self._preparer.run(crew, recipe)
+            for shard, prepared in zip(shards, crew.shards, strict=True):
+                shard.manifest.preparation.CopyFrom(prepared.manifest.preparation)
+                save_manifest(self._folder, shard.manifest)
 
     async def _objection_to(self, settings: Settings, shards: Sequence[Shard]) -> str | None:
         if len(shards) != settings.ranks or len({shard.key.generation for shard in shards}) > 1:

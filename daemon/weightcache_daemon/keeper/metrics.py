@@ -1,6 +1,7 @@
 """A keeper's status as Prometheus metrics."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,6 +11,12 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.status import Result, stage_seconds
 
 Samples = Iterable[tuple[Sequence[str], float]]
+_MEASURED = (
+    ("overhead_bytes", "after_bytes", "GPU memory beyond the weights, after the clean-up"),
+    ("overhead_before_bytes", "before_bytes", "GPU memory beyond the weights, before the clean-up"),
+    ("gpu_after_bytes", "device_after_bytes", "All memory in use on the GPU, after the clean-up"),
+    ("gpu_before_bytes", "device_before_bytes", "All memory in use on the GPU, before the clean-up"),
+)
 
 
 def render(status: pb.Status) -> bytes:
@@ -31,7 +38,8 @@ class _Metrics(Collector):
         yield _gauge("leases", "Open leases", (), [((), status.leases)])
 
         yield self._by_shard("resident_bytes", "The size of a shard's weights", lambda at: at.resident_bytes)
-        yield self._by_shard("overhead_bytes", "GPU memory beyond the weights, after the clean-up", _overhead)
+        for name, field, text in _MEASURED:
+            yield self._by_shard(name, text, partial(_measured, field))
         yield self._by_shard(
             "tuning_entries", "Entries in a shard's tuning table", lambda at: at.tuning.entries
         )
@@ -60,8 +68,8 @@ class _Metrics(Collector):
         return family
 
 
-def _overhead(shard: pb.ShardStatus) -> int | None:
-    return shard.clean_up.after_bytes if shard.clean_up.HasField("after_bytes") else None
+def _measured(field: str, shard: pb.ShardStatus) -> int | None:
+    return next((value for known, value in shard.clean_up.ListFields() if known.name == field), None)
 
 
 def _gauge(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:

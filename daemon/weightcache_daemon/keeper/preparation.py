@@ -6,14 +6,14 @@ import os
 import tempfile
 from collections.abc import Awaitable, Iterable, Sequence
 from importlib.util import find_spec
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TypeVar
 
-from weightcache.caches import key_of, software_key
+from weightcache.caches import entries_in, key_of, software_key
 from weightcache.devices import gpu_ids
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.status import ConditionType, Stage, Untuned, shard_name
+from weightcache.protocol.status import Stage, Untuned, shard_name, untuned
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.errors import WarmUpError
 from weightcache_daemon.keeper import cleanup
@@ -42,10 +42,12 @@ class Preparer:
         return key_of([*chosen, code, software_key()])
 
     def is_done(self, shard: Shard, recipe: str) -> bool:
-        """By an earlier keeper. The engines that hand a shard back may leave no room to do it again."""
+        """Whether an earlier run still stands. Engines that hold a shard may leave no room for another."""
         done = shard.manifest.preparation
-        tables = (self._settings.folder.table(done.tuning.environment, name) for name in done.tuning.tables)
-        return done.recipe == recipe and all(map(os.path.exists, tables))
+        tuning = done.tuning
+        found = [entries_in(self._settings.folder.table(tuning.environment, name)) for name in tuning.tables]
+        is_whole = all(found) and max(found, default=0) >= tuning.entries
+        return done.recipe == recipe and tuning.verdict.reason not in Untuned.FAILURES and is_whole
 
     def check(self, devices: Iterable[str]) -> None:
         """Refuse, before a load, what is sure to fail after it."""
@@ -68,8 +70,12 @@ class Preparer:
             state.enter(Stage.WARMING)
             for _, ranks in groupby(shards, lambda shard: shard.key.component):
                 await self._warm(crew, list(ranks))
-        self._require(verdict := autotuned(shards))
-        state.reach(verdict)
+        self._require(autotuned(shards))
+        others = [
+            state.current(name) for name in state.configs if all(at.key.component != name for at in shards)
+        ]
+        if all(others):
+            state.reach(autotuned([*shards, *chain(*others)]))
         state.enter(Stage.RELEASING)
         await self._in_time(cleanup.run(crew), "the clean-up", cleanup.HELD)
 
@@ -86,7 +92,7 @@ class Preparer:
                 tuning.CopyFrom(report.tuning)
             except WeightCacheError as error:
                 reason = error.reason if error.reason == Untuned.TIMED_OUT else Untuned.FAILED
-                tuning.verdict.CopyFrom(_untuned(reason, str(error)))
+                tuning.verdict.CopyFrom(untuned(reason, str(error)))
                 self._require(autotuned([shard]))
                 log.info("Going on with %s untuned: %s", shard_name(shard.manifest.key), error)
                 await crew.dismiss(crew.workers_of(shard))  # it may hang, or have a broken context
@@ -121,17 +127,13 @@ class Preparer:
 
     def _skip(self, devices: Iterable[str]) -> pb.Condition | None:
         if self._settings.autotune == Autotune.OFF:
-            return _untuned(Untuned.OFF, "autotuning is off")
+            return untuned(Untuned.OFF, "autotuning is off")
         if not gpu_ids(devices):
-            return _untuned(Untuned.NO_GPU, "the weights are in host memory, and FlashInfer needs a GPU")
+            return untuned(Untuned.NO_GPU, "the weights are in host memory, and FlashInfer needs a GPU")
         if not find_spec("flashinfer"):
-            return _untuned(Untuned.NO_FLASHINFER, "the package flashinfer-python is not installed")
+            return untuned(Untuned.NO_FLASHINFER, "the package flashinfer-python is not installed")
         return None
 
     def _require(self, verdict: pb.Condition) -> None:
         if self._settings.autotune == Autotune.REQUIRED and not verdict.status:
             raise WeightCacheError(f"autotuning is required: {verdict.message}", reason=verdict.reason)
-
-
-def _untuned(reason: str, message: str) -> pb.Condition:
-    return pb.Condition(type=ConditionType.AUTOTUNED, reason=reason, message=message)

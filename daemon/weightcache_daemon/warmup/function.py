@@ -1,9 +1,12 @@
 """Runs the user's warm-up function on a shard."""
 
+import asyncio
+import functools
+import inspect
 import os
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,16 +14,16 @@ import torch.distributed as dist
 from weightcache import WarmUpRequest
 from weightcache.adapters import flashinfer
 from weightcache.attachment import Attachment
-from weightcache.caches import key_of
-from weightcache.errors import WeightCacheError
+from weightcache.caches import entries_in, key_of
+from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE
-from weightcache.protocol.status import Untuned
+from weightcache.protocol.status import Untuned, untuned
 from weightcache_daemon.engines import functions
 from weightcache_daemon.errors import WarmUpError, summary
 from weightcache_daemon.settings import WarmUp
 from weightcache_daemon.warmup.tables import TUNED, Tables
-from weightcache_daemon.warmup.tune import add_table
+from weightcache_daemon.warmup.tune import add_table, cause_in
 
 
 def warm(
@@ -32,45 +35,64 @@ def warm(
     os.environ.pop(SOCKET_DIR_VARIABLE, None)  # an attach would wait for this very function
     if request.ranks > 1:
         _join_ranks(request, order)
-    if not (tuning.verdict.status or tuning.verdict.reason == Untuned.NOTHING_TO_TUNE):
-        _call(function, request)
-        return tuning
-    # Neither the function's path nor the weights' values bear on which kernels it runs.
-    traits = {name: value for name, value in cache.manifest.fingerprint.traits.items() if name != "digest"}
-    code = [function.rpartition(":")[2], functions.code_digest(function)]
-    with _tuning(
-        key_of([tuning.tables[:], code, key.component, traits, settings.max_tokens]), tuning, settings, note
-    ):
-        _call(function, request)
+    may_tune = tuning.verdict.status or tuning.verdict.reason == Untuned.NOTHING_TO_TUNE
+    call = functools.cache(lambda: _call(function, request))  # once, however far tuning gets
+    try:
+        if may_tune:
+            _tune_through(call, request, tuning, settings, note)
+    except WarmUpError:
+        raise
+    except Exception as error:  # FlashInfer's, which `autotune` decides on
+        tuning.verdict.CopyFrom(untuned(Untuned.FAILED, summary(error)))
+    call()
     return tuning
 
 
-@contextmanager
-def _tuning(name: str, tuning: pb.Tuning, settings: WarmUp, note: Callable[[str], None]) -> Iterator[None]:
-    """Tunes the FlashInfer operations that run inside, unless a table has them already."""
+def _tune_through(
+    call: Callable[[], None],
+    request: WarmUpRequest,
+    tuning: pb.Tuning,
+    settings: WarmUp,
+    note: Callable[[str], None],
+) -> None:
+    """Tunes the FlashInfer operations that the function runs, unless a table has them already."""
+    function, traits = str(settings.function), dict(request.cache.manifest.fingerprint.traits)
+    del traits["digest"]  # neither the weights' values nor the function's path bear on its kernels
+    code = [function.rpartition(":")[2], functions.code_digest(function)]
+    name = key_of([tuning.tables[:], code, request.component, traits, request.max_tokens])
     tables = Tables(settings, note)
+
+    def check(table: Path) -> None:
+        # Where tactics have failed, only a new entry shows that any has worked.
+        if entries_in(table) < max(tuning.entries + bool(seen.error), 1):
+            raise WeightCacheError(f"the table lacks the warm-up function's entries{cause_in(seen)}")
+
     with flashinfer.watching() as seen:
-        if origin := tables.reuse(name, lambda: None):
-            yield
-        else:
+        origin = tables.reuse(name, check)
+        if not origin:
             for earlier in tuning.tables:
                 tables.load(earlier)
             with flashinfer.tuning():
-                yield
+                call()
             if not seen.profiled:
                 return
-            tables.save(name, lambda: None)
-    add_table(tuning, tables, name, origin or TUNED, seen.profiled)
+            tables.save(name, check)
+    add_table(tuning, request.cache, tables, name, origin or TUNED, seen.profiled)
 
 
 def _call(function: str, request: WarmUpRequest) -> None:
     try:
-        functions.find(function)(request)
+        result = functions.find(function)(request)
+        if inspect.iscoroutine(result):
+            asyncio.run(result)
+        elif inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise SettingsError("it is a generator, so a call runs none of it; remove the yield")
         if request.cache.device.type == "cuda":
             torch.cuda.synchronize(request.cache.device)  # a kernel's error shows only now
+    except WeightCacheError as error:
+        raise WarmUpError(summary(error)) from None
     except (Exception, SystemExit) as error:
-        if not isinstance(error, WeightCacheError):
-            traceback.print_exc()
+        traceback.print_exc()
         raise WarmUpError(f"it raised {summary(error)}") from None
 
 

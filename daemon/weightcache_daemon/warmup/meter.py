@@ -14,7 +14,7 @@ def read(gpus: Iterable[str]) -> pb.Readings:
         import pynvml
     except ImportError:
         return readings
-    with suppress(pynvml.NVMLError):
+    try:
         pynvml.nvmlInit()
         for gpu in gpus:
             handle = pynvml.nvmlDeviceGetHandleByUUID(gpu)
@@ -22,6 +22,8 @@ def read(gpus: Iterable[str]) -> pb.Readings:
             for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
                 if process.usedGpuMemory and (mark := _mark_of(process.pid)):
                     readings.holders.add(builder=mark, pid=process.pid, used_bytes=process.usedGpuMemory)
+    except pynvml.NVMLError:
+        readings.Clear()  # part of a reading would show no process, which passes for success
     return readings
 
 

@@ -43,5 +43,5 @@ def open_up(folder: CacheDir) -> None:
 
 
 def _shared_bits(folder: CacheDir) -> int:
-    mode = folder.path.stat().st_mode
+    mode = folder.path.stat().st_mode if folder.path.exists() else 0
     return 0o077 if mode & stat.S_IWOTH else 0o070 if mode & stat.S_IWGRP else 0

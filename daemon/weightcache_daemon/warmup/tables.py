@@ -1,11 +1,11 @@
 """Finds a tuning table that works, in the cache folder or at a peer, and saves new ones."""
 
-import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from weightcache.adapters import flashinfer
+from weightcache.caches import entries_in
 from weightcache_daemon.errors import summary
 from weightcache_daemon.files import write_whole
 from weightcache_daemon.settings import WarmUp
@@ -13,6 +13,8 @@ from weightcache_daemon.warmup import seeding
 
 # Where a table came from: the reasons of a true `Autotuned`.
 TUNED, CACHED, SEEDED = "Tuned", "Cached", "Seeded"
+# Raises unless the table in this file, which FlashInfer has just loaded, will do.
+Check = Callable[[Path], None]
 
 
 class Tables:
@@ -21,13 +23,12 @@ class Tables:
         self._settings = settings
         self._note = note
 
-    def reuse(self, name: str, check: Callable[[], None]) -> str | None:
+    def reuse(self, name: str, check: Check) -> str | None:
         """Leave FlashInfer with a table for which `check` does not raise, or else with none."""
         path = self._path(name)
         if path.exists():
             try:
-                self.load(name)
-                check()
+                _try(path, check)
                 return CACHED
             except Exception as error:  # FlashInfer raises all kinds
                 self._note(f"Not using {path}: {summary(error)}")
@@ -36,8 +37,7 @@ class Tables:
                 content = seeding.fetch(peer, seeding.own_token(), self.environment, name)
                 with tempfile.NamedTemporaryFile() as trial:  # engines see it only once it is known to work
                     Path(trial.name).write_bytes(content)
-                    _load_alone(Path(trial.name))
-                check()
+                    _try(Path(trial.name), check)
             except Exception as error:
                 self._note(f"Not seeding from {peer}: {summary(error)}")
             else:
@@ -48,19 +48,18 @@ class Tables:
         return None
 
     def load(self, name: str) -> None:
-        _load_alone(self._path(name))
+        flashinfer.load_table(self._path(name))
 
-    def save(self, name: str, check: Callable[[], None]) -> None:
+    def save(self, name: str, check: Check) -> None:
         """All that FlashInfer now knows, if `check` passes on it as an engine would load it."""
         with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
             trial = Path(scratch, "table.json")
             flashinfer.save_table(trial)
-            _load_alone(trial)
-            check()
+            _try(trial, check)
             self._publish(name, trial.read_bytes())
 
     def entries(self, name: str) -> int:
-        return sum(not key.startswith("_") for key in json.loads(self._path(name).read_bytes()))
+        return entries_in(self._path(name))
 
     def _path(self, name: str) -> Path:
         return self._settings.folder.table(self.environment, name)
@@ -71,6 +70,7 @@ class Tables:
         write_whole(path, content, 0o644)
 
 
-def _load_alone(path: Path) -> None:
+def _try(path: Path, check: Check) -> None:
     flashinfer.forget_tables()
     flashinfer.load_table(path)
+    check(path)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from weightcache.attachment import Attachment
 from weightcache.caches import key_of
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.status import ConditionType, Untuned
+from weightcache.protocol.status import ConditionType, Untuned, untuned
 from weightcache_daemon.errors import summary
 from weightcache_daemon.settings import WarmUp
 from weightcache_daemon.warmup.tables import CACHED, SEEDED, TUNED, Tables
@@ -33,12 +34,16 @@ def layers_of(tensors: Mapping[str, torch.Tensor]) -> dict[Shape, Layer]:
     """One for each shape. An embedding counts, as it is often the output layer too."""
     layers: dict[Shape, Layer] = {}
     for name, weight in tensors.items():
-        if name.endswith("weight") and weight.dim() == 2 and _is_plain(weight):
+        if _is_tunable(name, weight):
             bias = tensors.get(name.removesuffix("weight") + "bias")
             if not (bias is not None and bias.shape == weight.shape[:1] and _is_plain(bias)):
                 bias = None
             layers.setdefault(Shape(weight.shape[0], weight.shape[1], bias is not None), (weight, bias))
     return dict(sorted(layers.items()))
+
+
+def _is_tunable(name: str, weight: torch.Tensor) -> bool:
+    return name.endswith("weight") and weight.dim() == 2 and _is_plain(weight)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -50,24 +55,18 @@ def tune(cache: Attachment, settings: WarmUp, note: Callable[[str], None]) -> pb
     layers = layers_of(cache.tensors)
     if not layers:
         message = "there is no bfloat16 matrix to tune; try --dtype bfloat16"
-        return pb.Tuning(
-            verdict=pb.Condition(
-                type=ConditionType.AUTOTUNED, reason=Untuned.NOTHING_TO_TUNE, message=message
-            )
-        )
+        return pb.Tuning(verdict=untuned(Untuned.NOTHING_TO_TUNE, message))
     tables, counts = Tables(settings, note), flashinfer.token_counts(settings.max_tokens)
     name = key_of([list(layers), counts])
 
-    def check() -> None:
+    def check(_: Path) -> None:
         """A table that loads need not hit, so this asks as an engine does."""
         with flashinfer.watching() as asked:
             for count, layer in _each(layers, counts):
                 _multiply(count, layer)
-        if asked.hits < len(layers) * len(counts):
-            cause = f" (a tactic failed with {summary(seen.error)})" if seen.error else ""
+        if asked.hits < (wanted := len(layers) * len(counts)):
             raise WeightCacheError(
-                f"the table has an entry for {asked.hits} of {len(layers) * len(counts)} products{cause}",
-                reason=Untuned.FAILED,
+                f"the table has an entry for {asked.hits} of {wanted} products{cause_in(seen)}"
             )
 
     with flashinfer.watching() as seen:
@@ -78,22 +77,31 @@ def tune(cache: Attachment, settings: WarmUp, note: Callable[[str], None]) -> pb
                     _multiply(count, layer)
             tables.save(name, check)
     tuning = pb.Tuning(token_counts=counts)
-    add_table(tuning, tables, name, origin or TUNED, seen.profiled)
+    add_table(tuning, cache, tables, name, origin or TUNED, seen.profiled)
     return tuning
 
 
-def add_table(tuning: pb.Tuning, tables: Tables, name: str, origin: str, profiled: int) -> None:
+def add_table(
+    tuning: pb.Tuning, cache: Attachment, tables: Tables, name: str, origin: str, profiled: int
+) -> None:
     """Each table includes those before it."""
     tuning.environment.update(tables.environment)
     tuning.tables.append(name)
     tuning.entries = tables.entries(name)
     tuning.profiled += profiled
-    if tuning.entries:
-        origin = TUNED if tuning.profiled else origin
-        message = f"{tuning.entries} FlashInfer entries, {_ORIGINS[origin]}"
-        tuning.verdict.CopyFrom(
-            pb.Condition(type=ConditionType.AUTOTUNED, status=True, reason=origin, message=message)
-        )
+    origin = TUNED if tuning.profiled else origin
+    matrices = [_is_tunable(*each) for each in cache.tensors.items() if each[1].dim() >= 2]
+    message = (
+        f"{tuning.entries} FlashInfer entries, {_ORIGINS[origin]}, "
+        f"for {sum(matrices)} of {len(matrices)} weight matrices"
+    )
+    tuning.verdict.CopyFrom(
+        pb.Condition(type=ConditionType.AUTOTUNED, status=True, reason=origin, message=message)
+    )
+
+
+def cause_in(seen: flashinfer.Activity) -> str:
+    return f" (a tactic failed with {summary(seen.error)})" if seen.error else ""
 
 
 def _each(layers: Mapping[Shape, Layer], counts: Sequence[int]) -> Iterator[tuple[int, Layer]]:

@@ -16,6 +16,7 @@ def follow(order: pb.BuilderOrder, descriptors: Sequence[int], note: Callable[[s
     from weightcache_daemon.warmup.tune import tune
 
     settings, cache = from_json(WarmUp, order.details), map_shard(order.resident, descriptors)
+    sharing.create(settings.folder)  # again, as people clear caches
     try:
         with working_on(cache.device):
             if order.action == Action.TUNE:

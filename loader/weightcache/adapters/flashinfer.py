@@ -38,7 +38,7 @@ def environment() -> dict[str, str]:
 
 
 def token_counts(most: int) -> list[int]:
-    """The counts that a table's keys are rounded up to."""
+    """FlashInfer's own steps, up to the first that is no less than `most`."""
     from flashinfer.fused_moe.utils import map_to_hybrid_bucket_uncapped as round_up
 
     counts = [1]

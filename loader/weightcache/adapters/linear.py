@@ -57,7 +57,11 @@ def _forward(layer: torch.nn.Linear, kernels: Mapping[int, Kernel], input: torch
         or torch.compiler.is_compiling()
         or input.shape[-1] != weight.shape[1]
         or not (input.dtype == weight.dtype == torch.bfloat16 and input.device == weight.device)
-        or (torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad))
+        or torch.is_autocast_enabled(input.device.type)
+        or (
+            torch.is_grad_enabled()
+            and any(at is not None and at.requires_grad for at in (input, weight, bias))
+        )
         or not input.is_contiguous()
         or input.data_ptr() % 256  # cuBLASLt's choices assume that
     ):

@@ -66,6 +66,10 @@ def condition(status: pb.Status, kind: str) -> pb.Condition:
     return next((found for found in status.conditions if found.type == kind), unreported)
 
 
+def untuned(reason: str, message: str) -> pb.Condition:
+    return pb.Condition(type=ConditionType.AUTOTUNED, reason=reason, message=message)
+
+
 def served_bytes(status: pb.Status) -> int:
     """Without retired shards, which only their old engines still use."""
     return sum(shard.resident_bytes for shard in status.shards if not shard.retired)

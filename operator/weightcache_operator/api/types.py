@@ -47,7 +47,7 @@ class Warmup(Record):
     """`MODULE:FUNCTION` or `/PATH/FILE.py:FUNCTION` in the image, to call on the weights. If it fails, the
     replica does not become ready."""
     max_tokens: int = Field(default=2048, ge=1, le=1 << 20)
-    """The most tokens that engines put through the model at once. Kernels are tuned up to this count."""
+    """The most tokens that engines put through the model at once. Kernels are tuned at steps up to it."""
     timeout_seconds: int = Field(default=1800, ge=1, le=86400)
     """The limit for tuning, and again for the function."""
 

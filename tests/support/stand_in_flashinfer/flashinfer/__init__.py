@@ -1,12 +1,18 @@
 """A stand-in for FlashInfer, which needs a GPU. tests/gpu runs the real one.
 
 Like the real one, it keys entries by exact shapes, ignores another environment's table, and says nothing when
-every tactic fails. STAND_IN_GPU names its GPU, and STAND_IN_FAULT is `silent`, `hang` or `crash`.
+every tactic fails. STAND_IN_GPU names its GPU, and STAND_IN_FAULT is `silent`, `hang`, `crash` or
+`import`.
 """
+
+import os
 
 import torch
 
 from flashinfer.autotuner import AutoTuner
+
+if os.environ.get("STAND_IN_FAULT") == "import":
+    raise ImportError("libcudart is missing")
 
 
 class Runner:
