@@ -162,6 +162,20 @@ def targets(samples):
     }
 
 
+def show(bench, path):
+    machine = (
+        f"{torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"
+    )
+    report = {"machine": machine, "weight_bytes": bench.weight_bytes, "samples": bench.samples}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(report, indent=2))
+    print(f"{machine}; {bench.weight_bytes / 1e9:.2f} GB of weights")
+    print(f"{'':<50}{'median':>9}{'least':>9}{'most':>9}")
+    for name, label in ROWS.items():
+        if samples := bench.samples.get(name):
+            print(f"{label:<50}" + "".join(f"{pick(samples):>9.2f}" for pick in (median, min, max)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
@@ -171,25 +185,16 @@ def main():
         sys.exit("the benchmarks need an NVIDIA GPU with 24 GB or more, and a CUDA build of torch")
     with tempfile.TemporaryDirectory(prefix="wc") as scratch:
         bench = Bench(Path(scratch), arguments.runs)
-        bench.fills()
-        bench.attaches()
-        bench.torch_attaches()
-        if find_spec("flashinfer"):
-            bench.tuning()
-        else:
-            print("skipped: tuning, for want of flashinfer-python")
-
-    machine = (
-        f"{torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"
-    )
-    report = {"machine": machine, "weight_bytes": bench.weight_bytes, "samples": bench.samples}
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    arguments.json.write_text(json.dumps(report, indent=2))
-    print(f"{machine}; {bench.weight_bytes / 1e9:.2f} GB of weights")
-    print(f"{'':<50}{'median':>9}{'least':>9}{'most':>9}")
-    for name, label in ROWS.items():
-        if samples := bench.samples.get(name):
-            print(f"{label:<50}" + "".join(f"{pick(samples):>9.2f}" for pick in (median, min, max)))
+        try:
+            bench.fills()
+            bench.attaches()
+            bench.torch_attaches()
+            if find_spec("flashinfer"):
+                bench.tuning()
+            else:
+                print("skipped: tuning, for want of flashinfer-python")
+        finally:  # a step that fails loses no earlier figure
+            show(bench, arguments.json)
     results = targets(bench.samples)
     for text, met in results.items():
         print("met:   " if met else "MISSED:", text)

@@ -23,7 +23,8 @@ def needs(gib):
         pytest.skip(f"needs a GPU with {gib} GiB")
 
 
-def test_a_60_gb_model_fills_with_little_more_than_its_size(serve, tmp_path):
+@pytest.mark.parametrize(("autotune", "spare"), [("off", GIB), ("required", 2 * GIB)])
+def test_a_60_gb_model_fills_with_little_more_than_its_size(serve, tmp_path, autotune, spare):
     needs(70)
     sizes = dict(hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_key_value_heads=8)
     config = transformers.LlamaConfig(
@@ -45,13 +46,13 @@ def test_a_60_gb_model_fills_with_little_more_than_its_size(serve, tmp_path):
 
     threading.Thread(target=sample, daemon=True).start()
     try:
-        keeper = serve(tmp_path, transport="vmm").ready()
+        keeper = serve(tmp_path, "--autotune", autotune, transport="vmm").ready()
     finally:
         done.set()
     size = keeper.status().shards[0].resident_bytes
     print(f"{size / 1e9:.1f} GB of weights; at most {(max(samples) - samples[0] - size) / MIB:.0f} MiB more")
     assert size > 60e9
-    assert size <= max(samples) - samples[0] <= size + GIB
+    assert size <= max(samples) - samples[0] <= size + spare
     tensors = weightcache.attach(keeper.folder).tensors
     marks = [tensors[name].view(torch.int16).flatten()[-1].item() for name in starts]
     assert marks == list(range(1, len(starts) + 1))

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,8 +62,7 @@ def tune(cache: Attachment, settings: WarmUp, note: Callable[[str], None]) -> pb
     def check(_: Path) -> None:
         """A table that loads need not hit, so this asks as an engine does."""
         with flashinfer.watching() as asked:
-            for count, layer in _each(layers, counts):
-                _multiply(count, layer)
+            _for_each(layers.values(), counts, flashinfer.linear)
         if asked.hits < (wanted := len(layers) * len(counts)):
             raise WeightCacheError(
                 f"the table has an entry for {asked.hits} of {wanted} products{cause_in(seen)}"
@@ -72,9 +71,8 @@ def tune(cache: Attachment, settings: WarmUp, note: Callable[[str], None]) -> pb
     with flashinfer.watching() as seen:
         origin = tables.reuse(name, check)
         if not origin:
-            for count, layer in _each(layers, counts):
-                with flashinfer.tuning(count), contextlib.redirect_stderr(io.StringIO()):  # a bar for each
-                    _multiply(count, layer)
+            with contextlib.redirect_stderr(io.StringIO()):  # the tuner draws a bar for each product
+                _for_each(layers.values(), counts, flashinfer.tune_linear)
             tables.save(name, check)
     tuning = pb.Tuning(token_counts=counts)
     add_table(tuning, cache, tables, name, origin or TUNED, seen.profiled)
@@ -104,15 +102,10 @@ def cause_in(seen: flashinfer.Activity) -> str:
     return f" (a tactic failed with {summary(seen.error)})" if seen.error else ""
 
 
-def _each(layers: Mapping[Shape, Layer], counts: Sequence[int]) -> Iterator[tuple[int, Layer]]:
-    return ((count, layer) for layer in layers.values() for count in counts)
-
-
-def _multiply(count: int, layer: Layer) -> None:
-    weight, bias = layer
-    flashinfer.linear(
-        torch.randn(count, weight.shape[1], dtype=weight.dtype, device=weight.device), weight, bias
-    )
-    if weight.is_cuda:
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # the tuner takes a new stream each time, which cannot reuse the last one's
+def _for_each(layers: Iterable[Layer], counts: Sequence[int], run: Callable[..., object]) -> None:
+    for weight, bias in layers:
+        for count in counts:
+            run(torch.randn(count, weight.shape[1], dtype=weight.dtype, device=weight.device), weight, bias)
+            if weight.is_cuda:
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()  # blocks of the last count's sizes would pile up

@@ -55,14 +55,21 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return result
 
 
-def tuning(token_count: int | None = None) -> AbstractContextManager[None]:
-    """Release 0.7.2 also keys an entry by the exact count, so matrices are tuned count by count."""
+def tuning() -> AbstractContextManager[None]:
     from flashinfer.autotuner import autotune
 
-    context: AbstractContextManager[None] = autotune(
-        True, tuning_buckets=None if token_count is None else (token_count,)
-    )
+    context: AbstractContextManager[None] = autotune(True)
     return context
+
+
+def tune_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """For this count of rows alone: release 0.7.2 keys an entry by the exact count as well as by its step."""
+    from flashinfer.autotuner import autotune
+
+    # The tuner would make ten copies of the weight, to time one of them behind a flushed L2 cache.
+    without_copies = _around("_prepare_input_tensors_with_batches", lambda _, inputs, *__, **___: [inputs])
+    with autotune(True, tuning_buckets=(len(rows),)), without_copies:
+        linear(rows, weight, bias)
 
 
 def load_table(path: Path) -> None:

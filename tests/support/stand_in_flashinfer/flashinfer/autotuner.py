@@ -30,6 +30,9 @@ class AutoTuner:
     def search_cache(self, key):
         return (key in self.entries,)
 
+    def _prepare_input_tensors_with_batches(self, inputs, config):
+        return [inputs]
+
     def _profile_single_kernel(self):
         match os.environ.get("STAND_IN_FAULT"):
             case "silent":
