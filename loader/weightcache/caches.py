@@ -25,6 +25,7 @@ log = logging.getLogger("weightcache")
 OFF = "off"
 _KEY = re.compile(r"[0-9a-f]{32}")
 _COMPILERS = ("flashinfer", "torch", "triton", "vllm")
+_RECORDS = tuple(f"{name}{joint}" for name in _COMPILERS for joint in "-_")
 _FLASHINFER = "FLASHINFER_WORKSPACE_BASE"
 _INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
 _FOLDERS = {
@@ -75,8 +76,8 @@ def software_key() -> str:
     installed = []
     for site in sorted({Path(spec.origin).parents[1] for spec in specs if spec.origin}):
         with suppress(OSError):
-            names = (name for name in os.listdir(site) if re.split("[-_]", name)[0] in _COMPILERS)
-            installed += [str(site / name) for name in sorted(names) if name.endswith(".dist-info")]
+            records = sorted(name for name in os.listdir(site) if name.startswith(_RECORDS))
+            installed += [str(site / name) for name in records if name.endswith(".dist-info")]
     return key_of([sys.implementation.cache_tag, platform.machine(), installed])
 
 

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=seconds,
         default=WarmUp.timeout,
         metavar="SECONDS",
-        help="for a shard's tuning, and again for the function (default: %(default)g)",
+        help="for a shard's tuning, again for the function and for the clean-up (default: %(default)g)",
     )
     add(
         "--cache-dir",
