@@ -71,7 +71,11 @@ def test_a_replaced_engine_serves_the_same_tokens_with_no_weight_file(namespace)
     log = until(lambda: _restarted_and_ready(cluster, name_of(daemon)), "the keeper's restart")
     assert "Checking the weights" in log
     assert "Loading " not in log
-    assert name_of(cluster.ready_pod("app=smollm")) == name_of(second)
+    survivor = cluster.ready_pod("app=smollm")
+    assert name_of(survivor) == name_of(second)
+    assert all(
+        condition(survivor, kind) == condition(second, kind) for kind in (GATE, "Ready")
+    )  # never closed
     assert cluster.generate("smollm")["tokens"] == disk["tokens"]
 
     # The daemon waits for this engine's lease, so it goes only because the engine is evicted.
