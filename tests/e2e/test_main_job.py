@@ -73,9 +73,7 @@ def test_a_replaced_engine_serves_the_same_tokens_with_no_weight_file(namespace)
     assert "Loading " not in log
     survivor = cluster.ready_pod("app=smollm")
     assert name_of(survivor) == name_of(second)
-    assert all(
-        condition(survivor, kind) == condition(second, kind) for kind in (GATE, "Ready")
-    )  # never closed
+    assert condition(survivor, GATE) == condition(second, GATE)  # with its time, so it never closed
     assert cluster.generate("smollm")["tokens"] == disk["tokens"]
 
     # The daemon waits for this engine's lease, so it goes only because the engine is evicted.

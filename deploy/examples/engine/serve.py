@@ -57,7 +57,10 @@ def serve(engine: Engine, address: tuple[str, int]) -> None:
             self.end_headers()
             self.wfile.write(body)
 
-    server = HTTPServer(address, Handler)
+    class Server(HTTPServer):
+        request_queue_size = 1024  # probes queue up behind a long answer, and fail once this is full
+
+    server = Server(address, Handler)
     print(f"listening on port {server.server_port}", flush=True)
     server.serve_forever()
 
