@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 
@@ -80,3 +81,11 @@ def test_others_can_write_to_the_compile_caches_only_if_the_folder_lets_them(cac
 
     assert can("echo >> compiled/module/lock; mkdir compiled/module/new") == is_shared
     assert not can("touch tables/planted")
+
+
+def test_without_acls_engines_can_still_write_where_they_are_sent(folder, monkeypatch):
+    monkeypatch.setattr(os, "setxattr", Mock(side_effect=OSError))  # a stand-in for such a file system
+    folder.path.chmod(0o1777)
+    sharing.create(folder)
+    follow(folder)
+    assert os.stat(os.path.dirname(os.environ["TRITON_CACHE_DIR"])).st_mode & 0o777 == 0o777

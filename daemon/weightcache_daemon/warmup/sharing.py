@@ -6,7 +6,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from weightcache.caches import CacheDir
+from weightcache.caches import CacheDir, software_key
 
 _ACL_VERSION = 2
 _ACL_TAGS = {0x01: 6, 0x04: 3, 0x20: 0}  # owner, group and others, with their places in a mode
@@ -27,7 +27,10 @@ def create(folder: CacheDir) -> None:
         with suppress(OSError):
             acl = struct.pack("<I", _ACL_VERSION) + b"".join(entries)
             os.setxattr(folder.compiled, "system.posix_acl_default", acl)
-        open_up(folder)
+        own = folder.compiled / software_key()
+        own.mkdir(exist_ok=True)
+        for path in (folder.compiled, own):
+            _open(path, shared)
 
 
 def open_up(folder: CacheDir) -> None:
@@ -35,11 +38,15 @@ def open_up(folder: CacheDir) -> None:
     if shared := _shared_bits(folder):
         for parent, _, files in os.walk(folder.compiled):
             for path in (Path(parent), *(Path(parent, name) for name in files)):
-                with suppress(OSError):  # another user's, or gone
-                    mode = path.lstat().st_mode
-                    wanted = mode | (shared if mode & stat.S_IXUSR else shared & 0o666)
-                    if wanted != mode and not stat.S_ISLNK(mode):
-                        path.chmod(stat.S_IMODE(wanted))
+                _open(path, shared)
+
+
+def _open(path: Path, shared: int) -> None:
+    with suppress(OSError):  # another user's, or gone
+        mode = path.lstat().st_mode
+        wanted = mode | (shared if mode & stat.S_IXUSR else shared & 0o666)
+        if wanted != mode and not stat.S_ISLNK(mode):
+            path.chmod(stat.S_IMODE(wanted))
 
 
 def _shared_bits(folder: CacheDir) -> int:
