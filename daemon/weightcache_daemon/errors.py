@@ -1,8 +1,8 @@
-"""Why a builder has failed. Each reason becomes a condition's."""
+"""Why a keeper or a builder has failed. Each reason becomes a condition's."""
 
 import errno
 
-from weightcache.errors import DeviceError, WeightCacheError
+from weightcache.errors import DeviceError, SettingsError, WeightCacheError
 
 
 class BuilderError(WeightCacheError):
@@ -12,6 +12,10 @@ class BuilderError(WeightCacheError):
 class WarmUpError(WeightCacheError):
     reason = "WarmUpFailed"
     TIMED_OUT = "WarmUpTimedOut"
+
+
+def cannot_listen(address: str) -> SettingsError:
+    return SettingsError(f"cannot listen on {address}; check the address, and that it is free")
 
 
 def summary(error: BaseException) -> str:

@@ -5,10 +5,10 @@ from typing import Any
 
 import grpc
 
-from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol import services
 from weightcache.protocol.status import condition
+from weightcache_daemon.errors import cannot_listen
 from weightcache_daemon.keeper.report import CONDITION_TYPES, status_of
 from weightcache_daemon.keeper.seeder import Seeder
 from weightcache_daemon.keeper.state import State
@@ -82,7 +82,7 @@ def create_server(state: State, address: str, seeder: Seeder | None = None) -> g
     try:
         server.add_insecure_port(address)
     except RuntimeError:
-        raise SettingsError(f"cannot listen on {address}; check the address, and that it is free") from None
+        raise cannot_listen(address) from None
     return server
 
 

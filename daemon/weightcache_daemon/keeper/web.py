@@ -13,6 +13,7 @@ from typing import Any
 
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
+from weightcache_daemon.errors import cannot_listen
 from weightcache_daemon.keeper.report import status_of
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.status_json import as_json
@@ -97,4 +98,4 @@ def _listen(address: str) -> socket.socket:
             (host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )
     except OSError:
-        raise SettingsError(f"cannot listen on {address}; check the address, and that it is free") from None
+        raise cannot_listen(address) from None
