@@ -130,7 +130,7 @@ spec:
                     type: integer
                   timeoutSeconds:
                     default: 1800
-                    description: The limit for tuning, and again for the function.
+                    description: The limit for tuning, again for the function, and again for the clean-up.
                     maximum: 86400
                     minimum: 1
                     type: integer

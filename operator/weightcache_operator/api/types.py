@@ -49,7 +49,7 @@ class Warmup(Record):
     max_tokens: int = Field(default=2048, ge=1, le=1 << 20)
     """The most tokens that engines put through the model at once. Kernels are tuned at steps up to it."""
     timeout_seconds: int = Field(default=1800, ge=1, le=86400)
-    """The limit for tuning, and again for the function."""
+    """The limit for tuning, again for the function, and again for the clean-up."""
 
 
 def _also_false(schema: dict[str, Any]) -> None:
