@@ -1,33 +1,18 @@
-{{- $part := list . "node-agent" }}
-{{- include "weightcache.account" $part }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  {{- include "weightcache.metadata" $part | nindent 2 }}
-rules:
-  - {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch]}
----
+{{- $part := list . "node-agent" .Values.nodeAgent -}}
 apiVersion: apps/v1
 kind: DaemonSet
-metadata:
-  {{- include "weightcache.metadata" $part | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
+metadata: {{- include "weightcache.localMetadata" (initial $part) | nindent 2 }}
 spec:
   selector:
     matchLabels: {{- include "weightcache.selector" $part | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "weightcache.selector" $part | nindent 8 }}
-    spec:
-      serviceAccountName: {{ include "weightcache.name" $part }}
-      nodeSelector: {kubernetes.io/os: linux}
-      tolerations:
-        - operator: Exists
+    {{- include "weightcache.pod" $part | nindent 4 }}
       containers:
-        - name: node-agent
-          image: {{ include "weightcache.image" . | quote }}
-          args: [node-agent, --node-root=/sockets]
+        - {{ include "weightcache.container" $part | indent 10 | trim }}
+          args:
+            - node-agent
+            - --node-root=/sockets
+            - --folder-limit={{ .Values.nodeAgent.folderLimit }}
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false
@@ -35,7 +20,6 @@ spec:
             # DAC_OVERRIDE lets it remove what keepers made under their own uids.
             capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
             seccompProfile: {type: RuntimeDefault}
-          resources: {{- toYaml .Values.nodeAgent.resources | nindent 12 }}
           volumeMounts:
             - {name: sockets, mountPath: /sockets}
       volumes:

@@ -1,86 +1,73 @@
 {{- $part := list . "webhook" }}
 {{- $name := include "weightcache.name" $part }}
+{{- $managed := .Values.webhook.certManager.enabled }}
+{{- $tls := dict }}
+{{- if not $managed }}
 {{- /* An upgrade keeps the certificate, so that running webhooks stay trusted. */}}
-{{- $tls := (lookup "v1" "Secret" .Release.Namespace $name).data }}
+{{- $tls = (lookup "v1" "Secret" .Release.Namespace $name).data }}
 {{- if not $tls }}
 {{- $host := printf "%s.%s.svc" $name .Release.Namespace }}
 {{- $ca := genCA "weightcache" 3650 }}
 {{- $cert := genSignedCert $name nil (list $host) 3650 $ca }}
 {{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $cert.Cert) "tls.key" (b64enc $cert.Key) }}
 {{- end }}
-{{- include "weightcache.account" $part }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  {{- include "weightcache.metadata" $part | nindent 2 }}
-rules:
-  - {apiGroups: [weightcache.io], resources: [weightcaches], verbs: [get]}
----
 apiVersion: v1
 kind: Secret
-metadata:
-  {{- include "weightcache.metadata" $part | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
+metadata: {{- include "weightcache.localMetadata" $part | nindent 2 }}
 type: kubernetes.io/tls
 data: {{- toYaml $tls | nindent 2 }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
-metadata:
-  {{- include "weightcache.metadata" $part | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
+metadata: {{- include "weightcache.localMetadata" $part | nindent 2 }}
 spec:
   selector: {{- include "weightcache.selector" $part | nindent 4 }}
   ports:
     - {name: https, port: 443, targetPort: https}
 ---
-apiVersion: apps/v1
-kind: Deployment
-metadata:
-  {{- include "weightcache.metadata" $part | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
-spec:
-  replicas: {{ .Values.webhook.replicas }}
-  selector:
-    matchLabels: {{- include "weightcache.selector" $part | nindent 6 }}
-  template:
-    metadata:
-      labels: {{- include "weightcache.selector" $part | nindent 8 }}
-    spec:
-      serviceAccountName: {{ $name }}
+{{ include "weightcache.deployment" (append $part .Values.webhook) }}
       containers:
-        - name: webhook
-          {{- include "weightcache.kopfContainer" . | nindent 10 }}
+        - {{ include "weightcache.container" (append $part .Values.webhook) | indent 10 | trim }}
           args:
             - webhook
-            - --image={{ include "weightcache.image" . }}
+            - {{ print "--image=" (include "weightcache.image" .) | quote }}
             - --tls-dir=/tls
+            {{- include "weightcache.gpuArgs" . | nindent 12 }}
           ports:
             - {name: https, containerPort: 9443}
-          readinessProbe:
-            tcpSocket: {port: https}
-            periodSeconds: 2
-          resources: {{- toYaml .Values.webhook.resources | nindent 12 }}
+            - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 8081}
+          {{- include "weightcache.server" . | nindent 10 }}
+          # Calls keep coming until every node has seen the pod leave the Service.
+          lifecycle:
+            preStop: {sleep: {seconds: 5}}
           volumeMounts:
             - {name: tls, mountPath: /tls, readOnly: true}
       volumes:
         - name: tls
-          secret: {secretName: {{ $name }}}
+          secret: {secretName: {{ $name }}{{ if $managed }}-tls{{ end }}}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   {{- include "weightcache.metadata" $part | nindent 2 }}
+  {{- if $managed }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
+  {{- end }}
 webhooks:
   - name: engines.weightcache.io
     admissionReviewVersions: [v1]
     sideEffects: None
+    reinvocationPolicy: Never
     # An engine that slipped through unwired would take traffic with no gate. Only labelled pods come here.
     failurePolicy: Fail
     clientConfig:
-      service: {name: {{ $name }}, namespace: {{ .Release.Namespace }}, path: /inject}
+      service: {name: {{ $name }}, namespace: {{ quote .Release.Namespace }}, path: /inject}
+      {{- if not $managed }}
       caBundle: {{ get $tls "ca.crt" }}
+      {{- end }}
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
     objectSelector:
@@ -89,6 +76,10 @@ webhooks:
     namespaceSelector:
       matchExpressions:
         - key: kubernetes.io/metadata.name
+          {{- if .Values.namespaces }}
+          operator: In
+          values: {{ toJson .Values.namespaces }}
+          {{- else }}
           operator: NotIn
           values:
             - kube-system
@@ -96,3 +87,4 @@ webhooks:
             {{- if ne .Release.Namespace "default" }}
             - {{ .Release.Namespace | quote }}
             {{- end }}
+          {{- end }}

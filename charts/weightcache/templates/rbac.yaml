@@ -1,0 +1,59 @@
+{{- define "weightcache.rules.controller.cluster" }}
+- {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch, create, delete]}
+- {apiGroups: [""], resources: [nodes], verbs: [get]}
+{{- include "weightcache.rules.deviceClass" . }}
+# This role owns the socket volumes, so that they go with the release.
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [clusterroles]
+  resourceNames: [{{ include "weightcache.name" (list . "controller") }}]
+  verbs: [get]
+{{- end }}
+
+{{- define "weightcache.rules.controller.namespaced" }}
+- {apiGroups: [weightcache.io], resources: [weightcaches], verbs: [get, list, watch]}
+- {apiGroups: [weightcache.io], resources: [weightcaches/status], verbs: [update]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+- {apiGroups: [""], resources: [pods/eviction, events, secrets], verbs: [create]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, create, delete]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
+- {apiGroups: [apps], resources: [replicasets], verbs: [get]}
+{{- end }}
+
+{{- define "weightcache.rules.controller.lease" }}
+# RBAC cannot limit a create to one name.
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [{{ include "weightcache.name" (list . "controller") }}]
+  verbs: [get, update]
+{{- end }}
+
+{{- define "weightcache.rules.deviceClass" }}
+- apiGroups: [resource.k8s.io]
+  resources: [deviceclasses]
+  resourceNames: [{{ quote .Values.gpu.deviceClass }}]
+  verbs: [get]
+{{- end }}
+
+{{- define "weightcache.rules.webhook.namespaced" }}
+- {apiGroups: [weightcache.io], resources: [weightcaches], verbs: [get]}
+{{- end }}
+
+{{- define "weightcache.rules.nodeAgent" }}
+- {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch]}
+{{- end }}
+
+{{- include "weightcache.account" (list . "controller" (dict
+  "cluster" (include "weightcache.rules.controller.cluster" .)
+  "namespaced" (include "weightcache.rules.controller.namespaced" .))) }}
+{{- include "weightcache.grant" (list . "controller" (dict
+  "rules" (include "weightcache.rules.controller.lease" .)
+  "namespace" .Release.Namespace
+  "suffix" "lease")) }}
+{{- include "weightcache.account" (list . "webhook" (dict
+  "cluster" (include "weightcache.rules.deviceClass" .)
+  "namespaced" (include "weightcache.rules.webhook.namespaced" .))) }}
+{{- include "weightcache.account" (list . "node-agent" (dict
+  "cluster" (include "weightcache.rules.nodeAgent" .))) }}
