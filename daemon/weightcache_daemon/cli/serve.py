@@ -8,6 +8,7 @@ import logging
 import pwd
 import sys
 
+from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, format_bytes, printable, served_bytes
@@ -48,6 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="on SIGTERM or SIGINT, wait this long for attached engines to go (default: 0)",
     )
+    add(
+        "--linger",
+        type=seconds,
+        default=0.0,
+        metavar="SECONDS",
+        help="after a failure, answer status for this long before exiting (default: 0)",
+    )
     add("--failure-file", metavar="FILE", help="also write the reason for a failure to this file")
 
 
@@ -66,23 +74,34 @@ def group(text: str) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = components.settings_from(arguments)
     log = logging.getLogger("weightcache_daemon")
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
-    folder = SocketDir.locate(arguments.socket_dir)
-    options = lifecycle.KeeperOptions(
-        folder=folder,
-        access=Access(frozenset(arguments.allow_uid), frozenset(arguments.allow_group), arguments.any_user),
-        may_release=not arguments.no_release,
-        status_address=arguments.status_address and address(arguments.status_address, "listen on"),
-        http_address=arguments.http_address and address(arguments.http_address, "listen on"),
-        drain_seconds=arguments.drain_timeout,
-        warm_up=warmup.settings_from(arguments, folder),
-    )
+    status_address = arguments.status_address and address(arguments.status_address, "listen on")
+    try:
+        settings = components.settings_from(arguments)
+        options = _options(arguments, status_address)
+    except WeightCacheError as error:
+        if status_address and arguments.linger:
+            asyncio.run(lifecycle.run_failed(error, status_address, arguments.linger))
+        raise
     with contextlib.closing(ProgressBar()) as bar:
         asyncio.run(lifecycle.run(settings, options, _Narrator(bar, options.folder).show))
     return 0
+
+
+def _options(arguments: argparse.Namespace, status_address: str | None) -> lifecycle.KeeperOptions:
+    folder = SocketDir.locate(arguments.socket_dir)
+    return lifecycle.KeeperOptions(
+        folder=folder,
+        access=Access(frozenset(arguments.allow_uid), frozenset(arguments.allow_group), arguments.any_user),
+        may_release=not arguments.no_release,
+        status_address=status_address,
+        http_address=arguments.http_address and address(arguments.http_address, "listen on"),
+        drain_seconds=arguments.drain_timeout,
+        linger_seconds=arguments.linger,
+        warm_up=warmup.settings_from(arguments, folder),
+    )
 
 
 class _Narrator:

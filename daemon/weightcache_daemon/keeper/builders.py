@@ -19,14 +19,9 @@ from weightcache.protocol.framing import FrameSocket
 from weightcache_daemon.builder.orders import MARK_VARIABLE, MAX_FRAME_BYTES
 from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.keeper.frames import receive, send
+from weightcache_daemon.launch import module_command
 
 log = logging.getLogger(__name__)
-
-# Like -m, but the working folder may be a download, so nothing is imported from it. -P needs Python 3.11.
-_LAUNCH = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "import runpy; runpy.run_module('weightcache_daemon.builder', run_name='__main__')"
-)
 
 
 class Builder:
@@ -48,7 +43,7 @@ class Builder:
             ours, theirs = socket.socketpair()
             with theirs:
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-c", _LAUNCH, str(theirs.fileno())),
+                    *module_command("weightcache_daemon.builder", str(theirs.fileno())),
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     env=_environment() | {MARK_VARIABLE: mark},

@@ -29,12 +29,17 @@ _RETRY_SECONDS = 30.0
 
 class Cache:
     def __init__(
-        self, components: Sequence[Settings], warm_up: WarmUp, folder: SocketDir, may_release: bool
+        self,
+        components: Sequence[Settings],
+        warm_up: WarmUp,
+        folder: SocketDir,
+        may_release: bool,
+        state: State | None = None,
     ) -> None:
         self._settings = {each.component: each for each in components}
         self._folder = folder
         self._may_release = may_release
-        self.state = State(self._settings)
+        self.state = state or State(self._settings)
         self.recall = Recall(folder, components)
         self._loads = Loads(self.state, folder, warm_up, self._watch)
         self._changes: dict[str, str | None] = {}  # so that many engines make one line in the log
@@ -45,9 +50,9 @@ class Cache:
 
     async def start(self) -> None:
         """Raises if a component cannot be served. Later loads that fail leave the keeper running."""
-        offers = await self.recall.offers()
+        await self.recall.wait()
         for component, settings in self._settings.items():
-            if shards := [shard for shard in offers if shard.key.component == component]:
+            if shards := self.recall.hand_over(component):
                 await self._loads.adopt(settings, shards)
         needed = [
             settings
@@ -66,6 +71,10 @@ class Cache:
     async def close(self) -> None:
         await cancel(*self._tasks)
         await self._loads.close()
+        self.recall.close()
+        if self.state.failure:  # it may linger; the manifests stay, for its successor
+            for key in list(self.state.shards):
+                self.state.retire(key)
 
     async def shard_for(self, wanted: pb.Acquire, tell: Tell) -> Shard:
         """One that matches its files as they were at some time during this call. Lease it with no await."""

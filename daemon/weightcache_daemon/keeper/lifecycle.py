@@ -1,30 +1,39 @@
-"""A keeper's life: listen, build, serve, drain."""
+"""A keeper's life: listen, build, serve, and then drain or linger."""
 
 import asyncio
+import logging
 import resource
 import signal
+import socket
 from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
+import grpc
+
 from weightcache import caches
-from weightcache.errors import WeightCacheError
+from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
+from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, as_failure
+from weightcache_daemon.errors import summary
 from weightcache_daemon.keeper.cache import Cache
 from weightcache_daemon.keeper.folder import claim, creating_sockets, forget_manifest
 from weightcache_daemon.keeper.leases import listen, serve_leases
 from weightcache_daemon.keeper.peers import Access
 from weightcache_daemon.keeper.report import status_of
 from weightcache_daemon.keeper.seeder import Seeder
-from weightcache_daemon.keeper.services import create_server
+from weightcache_daemon.keeper.services import local_server, tcp_server
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel, first_of
 from weightcache_daemon.settings import Settings, WarmUp
 from weightcache_daemon.warmup.seeding import own_token
 
+log = logging.getLogger(__name__)
+
 _LAST_WORDS_SECONDS = 0.1  # for those who wait or watch to hear why the keeper stops
+_CALLS_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -35,7 +44,20 @@ class KeeperOptions:
     status_address: str | None
     http_address: str | None
     drain_seconds: float
+    linger_seconds: float
     warm_up: WarmUp
+
+
+class _Signals:
+    """SIGTERM and SIGINT."""
+
+    def __init__(self) -> None:
+        self.first, self.second = asyncio.Event(), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._count)
+
+    def _count(self) -> None:
+        (self.second if self.first.is_set() else self.first).set()
 
 
 async def run(
@@ -45,46 +67,85 @@ async def run(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each lease takes one
     caches.point_at(options.warm_up.folder)  # builders inherit that
-    signals = asyncio.Semaphore(0)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signals.release)
+    signals, state = _Signals(), State(each.component for each in components)
 
     async with AsyncExitStack() as stack:
-        stack.enter_context(claim(options.folder))
-        cache = Cache(components, options.warm_up, options.folder, options.may_release)
-        state = cache.state
+        stack.push_async_callback(_let_calls_end)
+        answers = False
+        try:
+            if options.status_address:  # first, so that it can tell of any other failure
+                seeder = Seeder(state, options.warm_up.folder, own_token())
+                await _start(stack, tcp_server(state, options.status_address, seeder))
+                answers = True
+            stack.enter_context(claim(options.folder))
+            with creating_sockets(options.access.is_private):
+                server = local_server(state, options.folder.grpc_target)
+                listener = stack.enter_context(listen(options.folder.lease))
+            await _start(stack, server)
+            answers = True
+            if options.http_address:
+                from weightcache_daemon.keeper import web
+
+                await stack.enter_async_context(web.serving(state, options.http_address))
+            stack.push_async_callback(cancel, asyncio.create_task(_show_changes(state, show)))
+            cache = Cache(components, options.warm_up, options.folder, options.may_release, state)
+            await _keep(cache, listener, options, signals)
+        except Exception as error:
+            if answers:
+                await _linger(state, error, options.linger_seconds, signals)
+            raise
+
+
+async def run_failed(error: WeightCacheError, status_address: str, linger_seconds: float) -> None:
+    """Only linger, for a keeper whose settings are wrong."""
+    signals, state = _Signals(), State([DEFAULT_COMPONENT])
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(_let_calls_end)
+        with suppress(SettingsError):  # a busy port must not hide the first error
+            await _start(stack, tcp_server(state, status_address, None))
+            await _linger(state, error, linger_seconds, signals)
+
+
+async def _start(stack: AsyncExitStack, server: grpc.aio.Server) -> None:
+    await server.start()
+    stack.push_async_callback(server.stop, None)
+
+
+async def _let_calls_end() -> None:
+    """A stopped server's streams end a moment later. gRPC prints a traceback if the loop cancels them."""
+    if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(calls, timeout=_CALLS_SECONDS)
+
+
+async def _keep(cache: Cache, listener: socket.socket, options: KeeperOptions, signals: _Signals) -> None:
+    state = cache.state
+    async with AsyncExitStack() as stack:
         stack.push_async_callback(cache.close)  # after the leases, so that ipc engines hear first
-        await _listen(stack, cache, options)
-        stack.push_async_callback(cancel, asyncio.create_task(_show_changes(state, show)))
+        stack.enter_context(listener)  # from then on engines wait for the next keeper
+        stack.push_async_callback(cancel, asyncio.create_task(serve_leases(listener, cache, options.access)))
         stack.push_async_callback(asyncio.sleep, _LAST_WORDS_SECONDS)
         try:
-            await first_of(_serve(cache), signals.acquire())
+            await first_of(_serve(cache), signals.first.wait())
             # The GPU's reservation ends with this process, so engines get time to let go.
             state.enter(Stage.DRAINING)
             patience = asyncio.sleep(options.drain_seconds)
-            await first_of(_until_unleased(state), patience, signals.acquire(), cache.failure())
-        except WeightCacheError as error:
-            state.fail(as_failure(error))
+            await first_of(_until_unused(state), patience, signals.second.wait(), cache.failure())
+        except Exception as error:
+            state.fail(_failure(error))
             raise
         for key in state.shards.keys() - state.retired - set(state.tickets.values()):
             forget_manifest(options.folder, key)  # no engine has it to hand back
 
 
-async def _listen(stack: AsyncExitStack, cache: Cache, options: KeeperOptions) -> None:
-    with creating_sockets(options.access.is_private):
-        servers = [create_server(cache.state, options.folder.grpc_target)]
-        listener = stack.enter_context(listen(options.folder.lease))
-    if options.status_address:
-        seeder = Seeder(cache.state, options.warm_up.folder, own_token())
-        servers.append(create_server(cache.state, options.status_address, seeder))
-    if options.http_address:
-        from weightcache_daemon.keeper import web
+async def _linger(state: State, error: Exception, seconds: float, signals: _Signals) -> None:
+    state.fail(failure := _failure(error))
+    if seconds and not signals.first.is_set():
+        log.info("Failed, and exiting in %g s: %s: %s", seconds, failure.reason, failure.message)
+        await first_of(asyncio.sleep(seconds), signals.first.wait())
 
-        await stack.enter_async_context(web.serving(cache.state, options.http_address))
-    for server in servers:
-        await server.start()
-        stack.push_async_callback(server.stop, None)
-    stack.push_async_callback(cancel, asyncio.create_task(serve_leases(listener, cache, options.access)))
+
+def _failure(error: Exception) -> pb.Failure:
+    return as_failure(error if isinstance(error, WeightCacheError) else WeightCacheError(summary(error)))
 
 
 async def _serve(cache: Cache) -> None:
@@ -97,7 +158,7 @@ async def _show_changes(state: State, show: Callable[[pb.Status], None]) -> None
         show(status_of(state))
 
 
-async def _until_unleased(state: State) -> None:
+async def _until_unused(state: State) -> None:
     async for _ in state.changes():
-        if not state.tickets:
+        if not (state.tickets or state.holds):
             return

@@ -33,12 +33,19 @@ class Recall:
             self._complete.set()
         return True
 
-    async def offers(self) -> list[Shard]:
-        """Those that come in time, unchecked."""
+    async def wait(self) -> None:
         try:
             if self._wanted:
                 await asyncio.wait_for(self._complete.wait(), _WINDOW_SECONDS)
         except asyncio.TimeoutError:
             self._wanted.clear()
-        offered, self._offered = self._offered, []
-        return sorted(offered, key=lambda shard: shard.key.rank)
+
+    def hand_over(self, component: str) -> list[Shard]:
+        """Those that came in time, by rank and unchecked."""
+        shards = [shard for shard in self._offered if shard.key.component == component]
+        self._offered = [shard for shard in self._offered if shard not in shards]
+        return sorted(shards, key=lambda shard: shard.key.rank)
+
+    def close(self) -> None:
+        while self._offered:
+            self._offered.pop().free()

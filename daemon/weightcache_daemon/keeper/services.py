@@ -1,5 +1,6 @@
 """The keeper's gRPC servers."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from weightcache_daemon.keeper.seeder import Seeder
 from weightcache_daemon.keeper.state import State
 
 _Health = pb.HealthCheckResponse
+_Methods = dict[services.Method[Any, Any], Callable[..., Any]]
 
 
 class _Service:
@@ -32,6 +34,12 @@ class _Service:
     async def watch_status(self, request: pb.StatusRequest, context: Any) -> AsyncIterator[pb.Status]:
         async for _ in self._state.changes():
             yield status_of(self._state)
+
+    async def hold(self, request: pb.HoldRequest, context: Any) -> None:
+        # No generator: one that is cancelled at its yield would hold on until it is collected.
+        with self._state.hold():
+            await context.write(pb.HoldReply())
+            await asyncio.Future()
 
     async def check_health(self, request: pb.HealthCheckRequest, context: Any) -> pb.HealthCheckResponse:
         health = self._health(request.service)
@@ -59,19 +67,26 @@ class _Service:
         return _Health(status=_Health.SERVICE_UNKNOWN)
 
 
-def create_server(state: State, address: str, seeder: Seeder | None = None) -> grpc.aio.Server:
-    """A server that is bound and not yet started. One for TCP has a seeder, and serves no manifest."""
+def local_server(state: State, address: str) -> grpc.aio.Server:
+    return _server(state, address, {services.GET_MANIFEST: _Service(state).get_manifest})
+
+
+def tcp_server(state: State, address: str, seeder: Seeder | None) -> grpc.aio.Server:
+    """Serves no manifest."""
+    return _server(state, address, {services.GET_TABLE: seeder.get_table} if seeder else {})
+
+
+def _server(state: State, address: str, own: _Methods) -> grpc.aio.Server:
+    """Bound, and not yet started."""
     service = _Service(state)
-    methods: dict[services.Method[Any, Any], Callable[..., Any]] = {
+    methods: _Methods = {
         services.GET_STATUS: service.get_status,
         services.WATCH_STATUS: service.watch_status,
+        services.HOLD: service.hold,
         services.CHECK_HEALTH: service.check_health,
         services.WATCH_HEALTH: service.watch_health,
+        **own,
     }
-    if seeder:
-        methods[services.GET_TABLE] = seeder.get_table
-    else:
-        methods[services.GET_MANIFEST] = service.get_manifest
     server = grpc.aio.server(
         handlers=[_handler(method, behaviour) for method, behaviour in methods.items()],
         options=[

@@ -39,6 +39,8 @@ class State:
         self.retired: set[Key] = set()
         # Each open lease's shard, by its ticket.
         self.tickets: dict[str, Key] = {}
+        # Open Hold calls, each for engines that use the GPU with no lease.
+        self.holds = 0
         # The conditions that the load in progress has settled so far, by type.
         self.reached: dict[str, pb.Condition] = {}
         # What engines have got, by result and reason.
@@ -135,6 +137,15 @@ class State:
         finally:
             del self.tickets[ticket]
             self._free_unleased()
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        self.holds += 1
+        try:
+            yield
+        finally:
+            self.holds -= 1
+            self._notify()
 
     async def changes(self) -> AsyncIterator[None]:
         """Yields at once and after each change. A slow reader skips to the latest."""

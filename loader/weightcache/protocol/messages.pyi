@@ -226,6 +226,14 @@ class ManifestReply(_message.Message):
     copies: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, manifest: _Optional[_Union[Manifest, _Mapping]] = ..., ipc_handles: _Optional[_Iterable[bytes]] = ..., copies: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class HoldRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class HoldReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class StatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

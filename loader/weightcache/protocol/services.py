@@ -38,6 +38,7 @@ class Method(Generic[RequestT, ReplyT]):
 GET_MANIFEST = Method("weightcache.v1.Keeper", "GetManifest", pb.ManifestRequest, pb.ManifestReply)
 GET_STATUS = Method("weightcache.v1.Monitor", "GetStatus", pb.StatusRequest, pb.Status)
 WATCH_STATUS = Method("weightcache.v1.Monitor", "WatchStatus", pb.StatusRequest, pb.Status, streams=True)
+HOLD = Method("weightcache.v1.Monitor", "Hold", pb.HoldRequest, pb.HoldReply, streams=True)
 GET_TABLE = Method("weightcache.v1.Seeder", "GetTable", pb.TableRequest, pb.TableReply)
 CHECK_HEALTH = Method("grpc.health.v1.Health", "Check", pb.HealthCheckRequest, pb.HealthCheckResponse)
 WATCH_HEALTH = Method(
