@@ -9,7 +9,7 @@ from pathlib import Path
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol.status import as_failure, failure_line
-from weightcache_daemon.cli import reload, serve, status, verify
+from weightcache_daemon.cli import reload, serve, status, supervise, verify
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -18,7 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.set_defaults(failure_file=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, status, verify, reload):
+    for command in (serve, supervise, status, verify, reload):
         subparser = commands.add_parser(
             command.NAME,
             help=command.__doc__,
@@ -30,8 +30,14 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    if words and words[0] == supervise.NAME:
+        return supervise.parse(build_parser(), words)
+    return build_parser().parse_args(words)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         return int(arguments.run(arguments))
     except KeyboardInterrupt:

@@ -1,0 +1,1 @@
+"""Keeps a keeper, and perhaps an engine, running inside one container."""

@@ -1,0 +1,68 @@
+"""What the supervisor asks of the kernel: process groups, orphans and signals."""
+
+import ctypes
+import os
+import select
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_libc = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    """As PID 1 does anyway."""
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def spawn(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """As the leader of a group of its own. It dies with us, or nothing would ever free its memory."""
+    parent = os.getpid()
+
+    def die_with_parent() -> None:
+        _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=die_with_parent)
+
+
+def ended_children() -> Iterator[int]:
+    """The caller reaps each. Until then its id, which is also its group's, cannot be reused."""
+    with suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, _PEEK):
+            yield ended.si_pid
+
+
+def kill_group(group: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+
+
+def has_children_in(group: int) -> bool:
+    try:
+        os.waitid(os.P_PGID, group, _PEEK)
+    except ChildProcessError:
+        return False
+    return True
+
+
+class Signals:
+    """Arrive through a pipe, so that none is lost between a check and a wait."""
+
+    def __init__(self) -> None:
+        self._pipe, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        for number in (*_STOP_SIGNALS, signal.SIGCHLD):
+            signal.signal(number, lambda *_: None)
+
+    def wait(self, seconds: float | None) -> list[int]:
+        """Until any signal, such as a child's end. Returns those that ask us to stop."""
+        if not select.select([self._pipe], [], [], seconds)[0]:
+            return []
+        return [number for number in os.read(self._pipe, 4096) if number in _STOP_SIGNALS]
