@@ -1,0 +1,7 @@
+# Written by `make generate`. Do not edit.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: weightcache-system
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
