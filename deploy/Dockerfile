@@ -7,11 +7,11 @@ COPY daemon daemon
 COPY operator operator
 COPY deploy/image deploy/image
 RUN pip install --no-cache-dir --prefix=/installed ".[operator]" \
-    && python deploy/image/packages.py /packages
+    && python deploy/image/packages.py /opt/weightcache/packages
 
 FROM python:3.12-slim
 COPY --from=build /installed /usr/local
-COPY --from=build /packages /opt/weightcache/packages
+COPY --from=build /opt/weightcache /opt/weightcache
 ENV PYTHONUNBUFFERED=1
 USER 65532:65532
 ENTRYPOINT ["python3", "-m", "weightcache_operator"]

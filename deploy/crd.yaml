@@ -18,6 +18,10 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
     additionalPrinterColumns:
     - name: Model
       type: string
@@ -46,7 +50,7 @@ spec:
           spec:
             properties:
               model:
-                description: '`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, or an absolute path in the image.'
+                description: '`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, or an absolute path in the daemon''s container.'
                 maxLength: 1024
                 type: string
                 x-kubernetes-validations:
@@ -67,26 +71,140 @@ spec:
                     description: The image that the engine pods run. The daemon runs in it too, with `python3`.
                     minLength: 1
                     type: string
+                  args:
+                    description: '`--dtype=DTYPE`, `--tensor-parallel=RANKS`, `--writable=PATTERN` and `--trust-remote-code`,
+                      which holds for every component.'
+                    items:
+                      maxLength: 256
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to 64,
+                          --writable=PATTERN or --trust-remote-code
+                        rule: self.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|writable=.+|trust-remote-code)$')
+                    maxItems: 32
+                    type: array
                 required:
                 - image
                 type: object
                 description: What loads the model.
+              components:
+                description: Further models for each replica to hold, such as a draft.
+                items:
+                  properties:
+                    name:
+                      description: What engines pass to `attach`.
+                      maxLength: 63
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be letters, digits, _ and -, and not start with -
+                        rule: self.matches('^[A-Za-z0-9_][A-Za-z0-9_-]*$')
+                    model:
+                      description: As `spec.model`.
+                      maxLength: 1024
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be hf://NAME[@REVISION], pvc://CLAIM/PATH or an absolute path in the image
+                        rule: self.matches('^(hf://[^@ ]+(@[^ ]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.+)$')
+                    engine:
+                      default: auto
+                      description: As `spec.engine.name`.
+                      enum:
+                      - auto
+                      - safetensors
+                      - transformers
+                      type: string
+                    args:
+                      description: As `spec.engine.args`.
+                      items:
+                        maxLength: 256
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to
+                            64, --writable=PATTERN or --trust-remote-code
+                          rule: self.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|writable=.+|trust-remote-code)$')
+                      maxItems: 32
+                      type: array
+                  required:
+                  - name
+                  - model
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+                x-kubernetes-validations:
+                - message: the name model is spec.model's
+                  rule: self.all(c, c.name != 'model')
+              hub:
+                properties:
+                  tokenSecret:
+                    properties:
+                      name:
+                        description: A Secret in the cache's namespace.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be the name of an object, in lower case
+                          rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                      key:
+                        default: token
+                        description: Its key.
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: The token for a private or gated model.
+                  downloadClaim:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be the name of an object, in lower case
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    description: A PersistentVolumeClaim that keeps downloads when a daemon pod is replaced. Every
+                      replica mounts it.
+                type: object
+                description: For `hf://` models.
               replicas:
                 default: 1
                 description: How many daemon pods hold a copy of the weights.
                 maximum: 256
                 minimum: 0
                 type: integer
+              enginesPerReplica:
+                maximum: 1024
+                minimum: 1
+                type: integer
+                description: The most engine pods that share a replica. By default 1 with GPUs, and any number without.
               gpus:
                 default: 1
-                description: GPUs for each replica. 0 keeps the weights in host memory.
-                maximum: 1
+                description: GPUs for each replica, over which the model is sharded. 0 keeps the weights in host
+                  memory.
+                maximum: 16
                 minimum: 0
                 type: integer
+              gpuAccess:
+                default: Auto
+                description: How daemon and engine get the same GPUs. `Auto` is the first of the others that the
+                  cluster offers.
+                enum:
+                - Auto
+                - DRA
+                - DevicePlugin
+                - SameContainer
+                type: string
+              runtimeClassName:
+                maxLength: 253
+                type: string
+                x-kubernetes-validations:
+                - message: must be the name of an object, in lower case
+                  rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                description: For daemon pods, and for engine pods that name none.
               transport:
                 default: auto
-                description: How engines map the weights. `auto` is `vmm` with a GPU and `memfd` without. `ipc`
-                  puts daemon and engine pods in the node's IPC and PID namespaces.
+                description: How engines map the weights. `auto` is `vmm` with a GPU and `memfd` without. With `Pod`
+                  placement, `ipc` puts daemon and engine pods in the node's IPC and PID namespaces.
                 enum:
                 - auto
                 - vmm
@@ -94,11 +212,154 @@ spec:
                 - memfd
                 type: string
               placement:
+                default: Pod
+                description: 'Where the daemon runs: in a pod of its own, which outlives engine pods, or in each
+                  engine''s pod, where it outlives the engine''s container. It cannot change.'
                 enum:
                 - Pod
-                default: Pod
-                description: 'Where the daemon runs: in a pod of its own, which outlives engine pods.'
+                - Sidecar
                 type: string
+                x-kubernetes-validations:
+                - message: 'cannot change: make another WeightCache'
+                  rule: self == oldSelf
+              podTemplate:
+                properties:
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: For the daemon pod.
+                    maxProperties: 64
+                    type: object
+                    x-kubernetes-validations:
+                    - message: keys under weightcache.io/ are the operator's
+                      rule: self.all(key, !key.startsWith('weightcache.io/'))
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: For the daemon pod.
+                    maxProperties: 64
+                    type: object
+                    x-kubernetes-validations:
+                    - message: keys under weightcache.io/ are the operator's
+                      rule: self.all(key, !key.startsWith('weightcache.io/'))
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: As in a pod.
+                    type: object
+                  affinity:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: As in a pod.
+                    type: object
+                  tolerations:
+                    description: As in a pod. With GPUs, `nvidia.com/gpu` is tolerated too.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      type: object
+                    type: array
+                  priorityClassName:
+                    type: string
+                    description: As in a pod.
+                  serviceAccountName:
+                    type: string
+                    description: As in a pod. Its token is not mounted.
+                  securityContext:
+                    properties:
+                      fsGroup:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 65532 by default, if there is a `hub.downloadClaim`.
+                      supplementalGroups:
+                        items:
+                          type: integer
+                        type: array
+                        description: For a volume that only some group can read.
+                    type: object
+                    description: The daemon's groups. Its uid is always 65532.
+                  imagePullSecrets:
+                    description: As in a pod.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        name:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                      required: &id001
+                      - name
+                      type: object
+                    type: array
+                  volumes:
+                    description: As in a pod.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        name:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                      required: *id001
+                      type: object
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                    x-kubernetes-validations:
+                    - message: names weightcache-* are the operator's
+                      rule: self.all(v, !v.name.startsWith('weightcache-'))
+                  volumeMounts:
+                    description: For the keeper's container.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        name:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                      required: *id001
+                      type: object
+                    maxItems: 32
+                    type: array
+                  env:
+                    description: For the keeper's container.
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        name:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                      required: *id001
+                      type: object
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                  resources:
+                    properties:
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: The default is 100m of CPU and 256Mi of memory, where neither this nor a limit
+                          is set.
+                        type: object
+                        x-kubernetes-validations:
+                        - message: ask for GPUs with spec.gpus
+                          rule: '!(''nvidia.com/gpu'' in self)'
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        description: 'With `gpus: 0`, the weights count as memory.'
+                        type: object
+                        x-kubernetes-validations:
+                        - message: ask for GPUs with spec.gpus
+                          rule: '!(''nvidia.com/gpu'' in self)'
+                    type: object
+                    description: For the keeper's container.
+                type: object
+                description: Settings for the daemon's pod and container.
               autotune:
                 default: Auto
                 description: Whether to tune FlashInfer's kernels. `Auto` serves untuned where it cannot, and `Required`
@@ -133,8 +394,8 @@ spec:
                     minimum: 1
                     type: integer
                 type: object
-                default: {}
                 description: What runs between the load and `Ready`.
+                default: {}
             required:
             - model
             - engine
@@ -144,32 +405,89 @@ spec:
               rule: self.transport != 'memfd' || self.gpus == 0
             - message: 'transports vmm and ipc need a GPU: set gpus to 1'
               rule: '!(self.transport in [''vmm'', ''ipc'']) || self.gpus > 0'
+            - message: 'gpuAccess needs a GPU: set gpus to 1'
+              rule: self.gpuAccess == 'Auto' || self.gpus > 0
+            - message: 'gpuAccess SameContainer runs the daemon in the engine''s pod: set placement to Sidecar'
+              rule: self.gpuAccess != 'SameContainer' || self.placement == 'Sidecar'
+            - message: 'the safetensors engine cannot shard a model: set gpus to 1'
+              rule: self.gpus <= 1 || self.engine.name != 'safetensors'
+            - message: 'with placement Sidecar each engine pod is a replica: scale the Deployment, and leave out
+                replicas and enginesPerReplica'
+              rule: self.placement == 'Pod' || (self.replicas == 1 && !has(self.enginesPerReplica))
+            - message: 'with placement Sidecar the pod is the engine''s: podTemplate takes only imagePullSecrets,
+                volumes, volumeMounts, env and resources'
+              rule: self.placement == 'Pod' || !has(self.podTemplate) || !(has(self.podTemplate.labels) || has(self.podTemplate.annotations)
+                || has(self.podTemplate.nodeSelector) || has(self.podTemplate.affinity) || has(self.podTemplate.tolerations)
+                || has(self.podTemplate.priorityClassName) || has(self.podTemplate.serviceAccountName) || has(self.podTemplate.securityContext))
+            - message: each of podTemplate.volumeMounts must name one of podTemplate.volumes
+              rule: self.placement != 'Pod' || !has(self.podTemplate) || !has(self.podTemplate.volumeMounts) ||
+                self.podTemplate.volumeMounts.all(m, has(self.podTemplate.volumes) && self.podTemplate.volumes.exists(v,
+                v.name == m.name))
           status:
             properties:
               observedGeneration:
                 type: integer
                 description: The generation of the spec that this describes.
+              resolved:
+                properties:
+                  placement:
+                    description: Where the daemons run.
+                    type: string
+                  gpuAccess:
+                    type: string
+                    description: How daemon and engine get the same GPUs.
+                  enginesPerReplica:
+                    type: integer
+                    description: Absent where there is no limit.
+                  engine:
+                    type: string
+                    description: The engine that loads the model, once a replica has said.
+                  transport:
+                    type: string
+                    description: The transport, once a replica has said.
+                  revision:
+                    type: string
+                    description: The commit of a hub model, while all replicas agree.
+                required:
+                - placement
+                type: object
+                description: The current spec, with each automatic choice made.
               replicas:
                 default: 0
-                description: How many daemon pods exist.
+                description: How many replicas exist.
                 type: integer
               readyReplicas:
                 default: 0
                 description: How many of them serve the current spec.
                 type: integer
+              lastScaleTime:
+                type: string
+                description: When `replicas` last changed.
+                format: date-time
+              selector:
+                type: string
+                description: The labels of the replicas' pods, for the scale subresource.
               ready:
                 type: string
                 description: Ready and wanted replicas, such as `1/2`.
               size:
                 type: string
                 description: The size of one replica's weights.
+              waitingEngines:
+                default: 0
+                description: How many engine pods are not bound yet.
+                type: integer
               replicaStatuses:
-                description: One entry for each daemon pod.
+                description: One entry for each replica.
                 items:
                   properties:
                     pod:
-                      description: The daemon pod.
+                      description: The daemon pod, or with `Sidecar` placement the engine pod.
                       type: string
+                    upToDate:
+                      default: false
+                      description: Whether it runs the current spec and is not going, so that it can take new engines.
+                      type: boolean
                     node:
                       type: string
                       description: Its node, once it is scheduled.
@@ -200,15 +518,29 @@ spec:
                     revision:
                       type: string
                       description: The commit of a hub model.
+                    digest:
+                      type: string
+                      description: Of the model's checkpoint.
+                    bytes:
+                      type: integer
+                      description: All that it holds, of every component and generation.
                     gpus:
                       items:
                         type: string
                       type: array
                       description: The UUIDs of its GPUs.
+                    resourceClaim:
+                      type: string
+                      description: The ResourceClaim that it shares with its engines.
                     enginePods:
                       default: 0
                       description: How many engine pods are bound to it.
                       type: integer
+                    engines:
+                      items:
+                        type: string
+                      type: array
+                      description: The names of the first 32.
                   required:
                   - pod
                   type: object

@@ -18,6 +18,8 @@ REQUIREMENTS = [
     "protobuf>=4.21",
     "xxhash>=3.5",
 ]
+# For keepers alone, and once for every Python: all in it that is compiled has the stable ABI or is optional.
+HUB_REQUIREMENTS = ["huggingface_hub>=0.34", "exceptiongroup"]  # pip judges markers by its own Python
 
 
 def add_own_code(folder: Path) -> None:
@@ -29,11 +31,20 @@ def add_own_code(folder: Path) -> None:
 
 
 def add_requirements(folder: Path, python: str) -> None:
+    _install(folder / f"python{python}", python, REQUIREMENTS)
+
+
+def add_hub(folder: Path) -> None:
+    """Beside the folder that every pod copies."""
+    _install(folder.with_name("hub"), PYTHONS[0], HUB_REQUIREMENTS)
+
+
+def _install(folder: Path, python: str, requirements: list[str]) -> None:
     # glibc 2.28 is as old as torch's own wheels go.
     platforms = [f"--platform=manylinux_2_{minor}_{platform.machine()}" for minor in range(17, 29)]
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
-    target = [f"--python-version={python}", *platforms, f"--target={folder / f'python{python}'}"]
-    subprocess.run([*install, *target, *REQUIREMENTS], check=True)
+    target = [f"--python-version={python}", *platforms, f"--target={folder}"]
+    subprocess.run([*install, *target, *requirements], check=True)
 
 
 def main() -> None:
@@ -41,6 +52,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     add_own_code(folder)
+    add_hub(folder)
     for python in PYTHONS:
         add_requirements(folder, python)
 

@@ -9,8 +9,23 @@ import sys
 
 _hook = os.path.dirname(os.path.abspath(__file__))
 _root = os.path.dirname(_hook)
-sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _hook]
-sys.path += [os.path.join(_root, "common"), os.path.join(_root, "python{}.{}".format(*sys.version_info))]
+
+
+def _image_path() -> "list[str]":
+    """The image's own PYTHONPATH, which the pod's has replaced. An init container saved it."""
+    try:
+        with open(os.environ["WEIGHTCACHE_IMAGE_PYTHONPATH"], "rb") as file:
+            saved = os.fsdecode(file.read())
+    except (KeyError, OSError):
+        return []
+    return [os.path.abspath(entry) for entry in saved.split(os.pathsep)] if saved else []
+
+
+sys.path[:] = [
+    kept for entry in sys.path for kept in (_image_path() if os.path.abspath(entry) == _hook else [entry])
+]
+_ours = (os.path.join(_root, name) for name in ("common", "python{}.{}".format(*sys.version_info), "hub"))
+sys.path += filter(os.path.isdir, _ours)
 
 # This file hides the image's own sitecustomize, so run that one in its place.
 _this = sys.modules.pop(__name__)

@@ -45,19 +45,28 @@ class Cluster:
     # Put before the names of the images that we build.
     image_prefix: str = ""
     namespace: str = "default"
+    # Of a local cluster: the process whose namespaces it runs in.
+    host_pid: int | None = None
 
-    def run(self, program: str, *arguments: str, stdin: str = "") -> str:
-        command = [
-            *self.launcher,
-            tools.find(program),
-            f"--kubeconfig={self.kubeconfig}",
-            "-n",
-            self.namespace,
-        ]
+    def on_control_plane(self, *command: str) -> None:
+        """Inside a local cluster's own network and PID namespaces, to make faults there."""
+        own = f"/proc/{self.host_pid}/ns"
+        subprocess.run(["nsenter", f"--net={own}/net", f"--pid={own}/pid_for_children", *command], check=True)
+
+    def command(self, program: str, *arguments: str) -> list[str]:
+        own = (f"--kubeconfig={self.kubeconfig}", "-n", self.namespace)
+        return [*self.launcher, tools.find(program), *own, *arguments]
+
+    @property
+    def env(self) -> dict[str, str]:
         env = dict(os.environ)
         if self.launcher:  # a cluster in its own network is behind no proxy, and its files go with it
             env |= {"NO_PROXY": "*", "no_proxy": "*", "KUBECACHEDIR": str(self.kubeconfig.with_name("cache"))}
-        done = subprocess.run([*command, *arguments], input=stdin, capture_output=True, text=True, env=env)
+        return env
+
+    def run(self, program: str, *arguments: str, stdin: str = "") -> str:
+        command = self.command(program, *arguments)
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True, env=self.env)
         if done.returncode:
             raise CommandError(f"{program} {' '.join(arguments)}: {done.stderr.strip()}")
         return done.stdout
@@ -89,23 +98,25 @@ class Cluster:
         label = f"pod-security.kubernetes.io/enforce={pod_security}"
         self.kubectl("label", "--overwrite", "namespace", self.namespace, label)
 
-    def install_chart(self) -> "Cluster":
+    def install_chart(self, *settings: str) -> "Cluster":
         """Install, and return the release's namespace once the webhook admits pods."""
         system = self.new_namespace(SYSTEM_NAMESPACE, "privileged")
-        system.run(
-            "helm",
-            *(
-                "install",
-                "weightcache",
-                str(ROOT / "charts/weightcache"),
-                "--wait",
-                f"--timeout={WAIT_SECONDS}s",
-            ),
-            f"--set=image.repository={self.image_prefix}weightcache-operator",
-        )
-        probe = ("run", "probe", "--image=none", "--labels=weightcache.io/cache=none", "--dry-run=server")
-        until(lambda: self.kubectl(*probe), "the webhook's Service")
+        system.release(*settings)
+        self.await_webhook()
         return system
+
+    def release(self, *settings: str) -> None:
+        """Install or upgrade in this namespace, with the default values but for these KEY=VALUE."""
+        values = (f"image.repository={self.image_prefix}weightcache-operator", *settings)
+        chart = str(ROOT / "charts/weightcache")
+        waiting = ("--wait", f"--timeout={WAIT_SECONDS}s")
+        self.run(
+            "helm", "upgrade", "--install", "weightcache", chart, *waiting, *(f"--set={at}" for at in values)
+        )
+
+    def await_webhook(self) -> None:
+        probe = ("run", "probe", "--image=none", "--labels=weightcache.io/cache=none", "--dry-run=server")
+        until(lambda: "readinessGates" in self.kubectl(*probe, "-oyaml"), "the webhook's Service")
 
     def pods(self, selector: str) -> list[Any]:
         """Those that are not terminating."""

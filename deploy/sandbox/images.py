@@ -25,6 +25,7 @@ class Image:
 def _operator_layers() -> list[Path]:
     def add_requirements(folder: Path) -> None:
         packages.add_requirements(folder / "opt/weightcache/packages", layers.PYTHON)
+        packages.add_hub(folder / "opt/weightcache/packages")
 
     def add_own_code(folder: Path) -> None:
         packages.add_own_code(folder / "opt/weightcache/packages")
@@ -35,7 +36,11 @@ def _operator_layers() -> list[Path]:
         layers.distributions(
             "operator", [*project["dependencies"], *project["optional-dependencies"]["operator"]]
         ),
-        layers.staged("requirements", add_requirements, key=[layers.PYTHON, *packages.REQUIREMENTS]),
+        layers.staged(
+            "requirements",
+            add_requirements,
+            key=[layers.PYTHON, *packages.REQUIREMENTS, *packages.HUB_REQUIREMENTS],
+        ),
         layers.staged("packages", add_own_code),
         layers.files("operator-code", {f"{layers.SITE}/{package.name}": package for package in own}),
     ]

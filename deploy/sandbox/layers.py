@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from packaging.requirements import Requirement
 
 from sandbox import CACHE
-from weightcache_operator.specs.wiring import UNPRIVILEGED_UID
+from weightcache_operator.specs.parts import UNPRIVILEGED_UID
 
 PYTHON = sysconfig.get_python_version()
 _STDLIB = f"usr/local/lib/python{PYTHON}"

@@ -81,6 +81,14 @@ start_node() { # N
   ip route add "10.244.$1.0/24" via "10.200.0.1$1"
 }
 
+keep_running() { # NAME COMMAND...
+  while true; do
+    "${@:2}" &
+    echo $! >"$STATE/$1.pid"
+    wait $! || sleep 1
+  done
+}
+
 control_plane() {
   mkdir -p "$PKI" "$STATE/log"
   make_credentials
@@ -93,7 +101,7 @@ control_plane() {
 
   background etcd etcd --data-dir "$STATE/etcd" --unsafe-no-fsync --listen-peer-urls http://127.0.0.1:2380 \
     --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
-  background apiserver kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
+  background apiserver keep_running apiserver kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
     --bind-address=$API_IP --advertise-address=$API_IP --service-cluster-ip-range=10.96.0.0/16 \
     --tls-cert-file="$PKI/apiserver.crt" --tls-private-key-file="$PKI/apiserver.key" \
     --client-ca-file="$PKI/ca.crt" --authorization-mode=Node,RBAC --allow-privileged \

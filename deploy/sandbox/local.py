@@ -1,6 +1,5 @@
 """A two-node cluster of real Kubernetes binaries, in namespaces of its own. See local-cluster.sh."""
 
-import hashlib
 import io
 import json
 import os
@@ -42,7 +41,7 @@ def start(images: Sequence[Image]) -> Iterator[Cluster]:
     _check_machine()
     kubernetes = (f"kubernetes-{part}={tools.KUBERNETES}" for part in ("server", "node", "client"))
     servers = tools.install("kubernetes", "etcd", *kubernetes)
-    debian = _unpack_debian_packages()
+    debian = tools.unpack_debian(_DEBIAN_PACKAGES)
     with ExitStack() as stack:
         state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cluster-", dir=CACHE)))
         _write_archive(state / "images.tar", images, debian)
@@ -65,7 +64,8 @@ def start(images: Sequence[Image]) -> Iterator[Cluster]:
         stack.enter_context(process)
         stack.callback(process.kill)
         _await_start(process, state)
-        yield Cluster(state / "admin.conf", launcher=("nsenter", f"--net=/proc/{process.pid}/ns/net"))
+        launcher = ("nsenter", f"--net=/proc/{process.pid}/ns/net")
+        yield Cluster(state / "admin.conf", launcher, host_pid=process.pid)
 
 
 def _check_machine() -> None:
@@ -77,27 +77,6 @@ def _check_machine() -> None:
         raise CannotRunError(f"it needs {', '.join(missing)}")
     if subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode:
         raise CannotRunError("this machine does not allow new namespaces")
-
-
-def _unpack_debian_packages() -> Path:
-    """Unpacked and not installed, with package lists of their own, so that the machine stays as it is."""
-    root = CACHE / "tools" / f"debian-{hashlib.sha256(_DEBIAN_PACKAGES.encode()).hexdigest()[:8]}"
-    if not root.exists():
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            Path(scratch, "lists/partial").mkdir(parents=True)
-            options = [
-                f"Dir::State::Lists={scratch}/lists",
-                f"Dir::Cache={scratch}",
-                "APT::Sandbox::User=root",
-            ]
-            apt = ["apt-get", "-qq", *(f"-o{option}" for option in options)]
-            for step in (["update"], ["download", *_DEBIAN_PACKAGES.split()]):
-                if subprocess.run([*apt, *step], cwd=scratch).returncode:
-                    raise CannotRunError("apt-get could not fetch containerd and its companions")
-            for package in Path(scratch).glob("*.deb"):
-                subprocess.run(["dpkg", "-x", package, f"{scratch}/root"], check=True)
-            Path(scratch, "root").rename(root)
-    return root
 
 
 def _write_archive(path: Path, images: Sequence[Image], debian: Path) -> None:

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 import urllib.request
 from pathlib import Path
 
@@ -34,6 +35,8 @@ ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), p
 def find(program: str) -> str:
     if found := shutil.which(program):
         return found
+    if program == "promtool":  # conda-forge's prometheus lacks it
+        return str(unpack_debian("prometheus") / "usr/bin" / program)
     if _conda():
         return str(install(program, _PACKAGES[program]) / program)
     url, checksum_suffix = _RELEASES[program]
@@ -82,6 +85,30 @@ def install(name: str, *packages: str) -> Path:
             raise CannotRunError(f"{conda} could not install {', '.join(packages)}")
         done.write_text(" ".join(packages))
     return prefix / "bin"
+
+
+def unpack_debian(packages: str) -> Path:
+    """Unpacked and not installed, with package lists of their own, so that the machine stays as it is."""
+    root = CACHE / "tools" / f"debian-{hashlib.sha256(packages.encode()).hexdigest()[:8]}"
+    if not root.exists():
+        if not shutil.which("apt-get"):
+            raise CannotRunError(f"it needs apt-get, to fetch {packages}")
+        root.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            Path(scratch, "lists/partial").mkdir(parents=True)
+            options = [
+                f"Dir::State::Lists={scratch}/lists",
+                f"Dir::Cache={scratch}",
+                "APT::Sandbox::User=root",
+            ]
+            apt = ["apt-get", "-qq", *(f"-o{option}" for option in options)]
+            for step in (["update"], ["download", *packages.split()]):
+                if subprocess.run([*apt, *step], cwd=scratch).returncode:
+                    raise CannotRunError(f"apt-get could not fetch {packages}")
+            for package in Path(scratch).glob("*.deb"):
+                subprocess.run(["dpkg", "-x", package, f"{scratch}/root"], check=True)
+            Path(scratch, "root").rename(root)
+    return root
 
 
 if __name__ == "__main__":

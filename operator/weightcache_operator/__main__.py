@@ -1,18 +1,19 @@
 """The operator image's three programs."""
 
 import argparse
+import asyncio
 import logging
 import signal
 import sys
 from pathlib import Path
 
-import kopf
+import prometheus_client
+from kubernetes.utils import parse_quantity
 
-from weightcache_operator import node_agent, webhook
+from weightcache_operator import metrics, node_agent
 from weightcache_operator.controller import handlers
-from weightcache_operator.decisions.replicas import Installation
-
-_LIVENESS_URL = "http://0.0.0.0:8080/healthz"
+from weightcache_operator.installation import Installation
+from weightcache_operator.webhook import server
 
 
 def _parse() -> argparse.Namespace:
@@ -21,43 +22,48 @@ def _parse() -> argparse.Namespace:
     controller = programs.add_parser("controller", help="reconcile WeightCaches")
     admission = programs.add_parser("webhook", help="wire engine pods as they are created")
     agent = programs.add_parser("node-agent", help="make and remove socket folders on this node")
-    for program in (controller, admission):
-        program.add_argument(
-            "--image", required=True, help="this image, which supplies pods with our packages"
-        )
-    for program in (controller, agent):
-        program.add_argument("--node-root", required=True, help="the folder on each node for socket folders")
+    for add in (controller.add_argument, admission.add_argument):
+        add("--image", required=True, help="this image, which supplies pods with our packages")
+        add("--device-class", default=Installation.device_class, help="the DRA class of the GPUs")
+        add("--no-visible-devices", action="store_true", help="the runtime ignores NVIDIA_VISIBLE_DEVICES")
+    for add in (controller.add_argument, agent.add_argument):
+        add("--node-root", required=True, help="the folder on each node for socket folders")
+    add = controller.add_argument
+    add(
+        "--lease", default="default/weightcache-controller", metavar="NAMESPACE/NAME", help="for the election"
+    )
+    add("--volume-owner", metavar="CLUSTERROLE", help="socket volumes are deleted with this")
+    add("--namespace", action="append", default=[], help="watch only these (default: all)")
     admission.add_argument("--tls-dir", type=Path, required=True, help="a folder with tls.crt and tls.key")
+    agent.add_argument(
+        "--folder-limit", type=parse_quantity, default="20Gi", help="prune a cache's folder to this size"
+    )
     return parser.parse_args()
 
 
 def main() -> None:
     arguments = _parse()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    for chatty in ("kopf.objects", "aiohttp.access"):
+    for chatty in ("kopf.objects", "kopf.activities", "aiohttp.access"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # PID 1 has no default action
     if arguments.program == "node-agent":
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # PID 1 has no default action
-        node_agent.run(Path(arguments.node_root))
+        node_agent.run(Path(arguments.node_root), int(arguments.folder_limit))
         return
 
-    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
-    settings.scanning.disabled = True  # needs no right to watch CRDs and namespaces
-    settings.posting.enabled = False
-    settings.watching.server_timeout = 300  # a watch that died silently ends by these
-    settings.watching.client_timeout = 330
-    kopf.on.login(registry=registry)(kopf.login_via_client)
-    if arguments.program == "controller":
-        handlers.register(registry, settings, Installation(arguments.image, arguments.node_root))
-    else:
-        webhook.register(registry, settings, arguments.image, arguments.tls_dir)
-    kopf.run(
-        registry=registry,
-        settings=settings,
-        standalone=True,
-        clusterwide=True,
-        liveness_endpoint=_LIVENESS_URL,
+    installation = Installation(
+        arguments.image,
+        node_root=getattr(arguments, "node_root", ""),
+        device_class=arguments.device_class,
+        visible_devices=not arguments.no_visible_devices,
+        volume_owner=getattr(arguments, "volume_owner", None),
+        namespaces=tuple(getattr(arguments, "namespace", ())),
     )
+    prometheus_client.start_http_server(metrics.PORT)
+    if arguments.program == "controller":
+        handlers.run(installation, arguments.lease)
+    else:
+        asyncio.run(server.serve(installation, arguments.tls_dir))
 
 
 if __name__ == "__main__":

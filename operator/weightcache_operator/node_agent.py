@@ -3,10 +3,13 @@
 A folder that the kubelet made would be root's alone, and `fsGroup` does not apply to a host path.
 """
 
+import contextlib
 import logging
+import os
 import shutil
+import stat
 import time
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 import kubernetes
@@ -20,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _RESYNC_SECONDS = 60
 _RETRY_SECONDS = 2
+_BLOCK_BYTES = 4096
 
 
 def sync_folders(root: Path, volumes: Set[str]) -> None:
@@ -27,13 +31,40 @@ def sync_folders(root: Path, volumes: Set[str]) -> None:
     for folder in root.glob(f"{VOLUME_PREFIX}*"):
         if folder.name not in volumes:
             log.info("removing %s", folder)
-            shutil.rmtree(folder, onerror=lambda _, path, info: log.warning("%s stays: %s", path, info[1]))
+            with contextlib.suppress(RecursionError):  # one tenant's deep folders must not stop the agent
+                shutil.rmtree(folder, onerror=lambda _, at, info: log.warning("%s stays: %s", at, info[1]))
     for name in volumes:
         (root / name).mkdir(exist_ok=True)
         (root / name).chmod(0o1777)
 
 
-def run(root: Path) -> None:
+def prune(folder: Path, limit: int) -> None:
+    """Oldest files first. No quota covers a host folder, so a tenant could otherwise fill the node."""
+    if sum(size for _, _, size, _ in _files(folder)) <= limit:
+        return
+    log.warning("%s holds more than %d bytes: removing its oldest files", folder, limit)
+    kept, newest_to_go = 0, 0
+    for changed, size in sorted(((changed, size) for _, _, size, changed in _files(folder)), reverse=True):
+        if (kept := kept + size) > limit * 0.8:
+            newest_to_go = changed
+            break
+    for parent, name, _, changed in _files(folder):
+        if changed <= newest_to_go:
+            with contextlib.suppress(OSError):
+                os.unlink(name, dir_fd=parent)
+
+
+def _files(folder: Path) -> Iterator[tuple[int, str, int, int]]:
+    """By descriptor, so that no link that a pod makes can lead out. Sockets and locks are a keeper's life."""
+    for _, _, files, parent in os.fwalk(folder):
+        for name in files:
+            with contextlib.suppress(OSError):
+                found = os.stat(name, dir_fd=parent, follow_symlinks=False)
+                if stat.S_ISREG(found.st_mode) and found.st_size + found.st_blocks:
+                    yield parent, name, max(found.st_blocks * 512, _BLOCK_BYTES), found.st_ctime_ns
+
+
+def run(root: Path, limit: int) -> None:
     load_config()
     list_volumes = kubernetes.client.CoreV1Api().list_persistent_volume
     ours = {"label_selector": f"{ROLE_LABEL}={SOCKETS_ROLE}", "_request_timeout": 2 * _RESYNC_SECONDS}
@@ -42,6 +73,9 @@ def run(root: Path) -> None:
             listed = list_volumes(**ours)
             volumes = {volume.metadata.name for volume in listed.items}
             sync_folders(root, volumes)
+            for name in volumes:
+                with contextlib.suppress(RecursionError):
+                    prune(root / name, limit)
             for event in kubernetes.watch.Watch().stream(
                 list_volumes,
                 resource_version=listed.metadata.resource_version,

@@ -1,13 +1,15 @@
+import json
 import uuid
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
 from sandbox import CannotRunError
 from sandbox.cluster import Cluster
-from sandbox.images import ENGINE, OPERATOR
 from sandbox.start import throwaway_cluster
-from tests.e2e.objects import STAND_IN_GPU, STAND_IN_TUNER, name_of, write_model
+from tests.e2e.images import IMAGES
+from tests.e2e.objects import name_of, write_models
 
 
 @pytest.fixture(scope="package")
@@ -19,8 +21,7 @@ def system(request, unavailable):
             cluster = Cluster(option("kubeconfig").absolute(), image_prefix=option("image_prefix"))
         else:
             try:
-                images = [OPERATOR, ENGINE, STAND_IN_GPU, STAND_IN_TUNER]
-                cluster = stack.enter_context(throwaway_cluster(images, option("cluster")))
+                cluster = stack.enter_context(throwaway_cluster(IMAGES, option("cluster")))
             except CannotRunError as error:
                 (unavailable if option("cluster") == "auto" else pytest.fail)(str(error))
         installed = cluster.install_chart()
@@ -50,7 +51,7 @@ def namespace(system, deleted):
     yield make
     for cluster in made:
         print(cluster.describe_trouble())  # pytest shows this only after a failure
-        cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false")
+        cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false", "--ignore-not-found")
         deleted.append(cluster.namespace)
 
 
@@ -65,7 +66,7 @@ def models(system, workers, namespace):
     volumes = []
 
     def make(pod_security, *files):
-        cluster = namespace(pod_security)
+        cluster = namespace("baseline")  # the writers are root
         size = {"storage": "1Mi"}
         shared = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
         folder = {"path": f"/run/{cluster.namespace}", "type": "DirectoryOrCreate"}
@@ -85,11 +86,43 @@ def models(system, workers, namespace):
             },
         )
         cluster.wait("--for=jsonpath={.status.phase}=Bound", "pvc/models")
-        for file in files:
-            for node in workers:
-                write_model(cluster, node, file)
+        if files:
+            write_models(cluster, workers, files)
+        cluster.enforce(pod_security)
         return cluster
 
     yield make
     for volume in volumes:
         system.kubectl("delete", "persistentvolume", volume, "--wait=false")
+
+
+@pytest.fixture
+def advertise_gpus(system, workers):
+    """Gives each worker so many stand-in GPUs, as a device plugin would."""
+    bare = [
+        name for name in workers if "nvidia.com/gpu" not in system.get("node", name)["status"]["capacity"]
+    ]
+
+    def advertise(count):
+        status = {"status": {kind: {"nvidia.com/gpu": count} for kind in ("capacity", "allocatable")}}
+        for node in bare:
+            system.kubectl(
+                "patch", "node", node, "--subresource=status", "--type=merge", "-p", json.dumps(status)
+            )
+
+    yield advertise
+    advertise(None)
+
+
+@pytest.fixture
+def local(system):
+    if system.host_pid is None:
+        pytest.skip("this fault is made only inside a local cluster's own namespaces")
+
+
+@pytest.fixture
+def reinstall(system):
+    """Puts the release back as it was installed."""
+    yield
+    system.release()
+    replace(system, namespace="default").await_webhook()

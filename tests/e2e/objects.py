@@ -3,40 +3,20 @@
 import json
 from pathlib import Path
 
-from sandbox import layers
-from sandbox.cluster import condition, until
-from sandbox.images import ENGINE, Image
+from sandbox.cluster import WAIT_SECONDS, condition, until
+from tests.e2e.images import STAND_IN_GPU
 
 GATE = "weightcache.io/ready"
 IDLE = ["python3", "-c", "import signal; signal.signal(signal.SIGTERM, lambda *_: exit()); signal.pause()"]
-_HERE = Path(__file__).parent / "stand_in_gpu"
+ENGINES = "app=smollm"
+DAEMONS = "weightcache.io/role=daemon"
+CONTROLLERS = "app.kubernetes.io/component=controller"
+ATTACH = "import weightcache; print(weightcache.attach().tensors['weight'].tolist())"
 
 
-def _stand_in_layers():
-    def write(root):
-        package = root / layers.SITE / "cuda/bindings"
-        package.mkdir(parents=True)
-        (package / "__init__.py").touch()
-        (package / "driver.py").write_bytes((_HERE / "driver.py").read_bytes())
-
-    return [layers.staged("stand-in-gpu", write)]
-
-
-STAND_IN_GPU = Image("weightcache-stand-in-gpu:dev", _HERE / "Dockerfile", _stand_in_layers)
-_SUPPORT = Path(__file__).parents[1] / "support"
-
-
-def _stand_in_tuner_layers():
-    own = [*(_SUPPORT / "stand_in_flashinfer").glob("[a-z]*"), _SUPPORT / "warm_ups.py"]
-    return [*ENGINE.layers(), layers.files("stand-in-tuner", {f"{layers.SITE}/{at.name}": at for at in own})]
-
-
-STAND_IN_TUNER = Image(
-    "weightcache-stand-in-tuner:dev",
-    _SUPPORT / "stand_in_flashinfer/Dockerfile",
-    _stand_in_tuner_layers,
-    env={"WARM_UP_FOLDER": "/run/weightcache-caches"},
-)
+def program(name):
+    """A command that runs one of the tests' own programs in a pod."""
+    return ["python3", "-c", (Path(__file__).parent / "programs" / name).read_text()]
 
 
 def idle_example(cluster, name="smollm.yaml", **spec):
@@ -49,31 +29,126 @@ def idle_example(cluster, name="smollm.yaml", **spec):
     return cache, deployment
 
 
+def tiny_example(cluster, engines=1, **spec):
+    """With a model of four bytes."""
+    spec = {"model": "pvc://models/a.safetensors", "engine": as_stored(cluster, STAND_IN_GPU), **spec}
+    cache, deployment = idle_example(cluster, **spec)
+    deployment["spec"]["replicas"] = engines
+    return cache, deployment
+
+
+def pod_spec(deployment):
+    return deployment["spec"]["template"]["spec"]
+
+
+def budget(**limit):
+    spec = {"selector": {"matchLabels": {"app": "smollm"}}, **limit}
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": "smollm"},
+        "spec": spec,
+    }
+
+
+def change(cluster, what, **spec):
+    cluster.kubectl("patch", what, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+
 def as_stored(cluster, image):
     return {"name": "safetensors", "image": cluster.image_prefix + image.name}
 
 
-def write_model(cluster, node, path):
-    """Put a checkpoint of one tensor on the claim `models`, on one node."""
-    form = {"dtype": "BF16", "shape": [1, 2]} if path.startswith("matrix") else {"dtype": "U8", "shape": [4]}
-    header = json.dumps({"weight": {**form, "data_offsets": [0, 4]}}).encode()
-    content = len(header).to_bytes(8, "little") + header + bytes([1, 2, 3, 4])
+def weights_of(path):
+    return list(path.encode()[:4])
+
+
+def write_models(cluster, nodes, paths, size=4):
+    """Put checkpoints of one tensor on the claim `models`, on these nodes. A smaller size cuts them."""
+    script = "import os; os.chmod('/models', 0o777)\n"
+    for path in paths:
+        is_matrix = path.startswith("matrix")
+        form = {"dtype": "BF16", "shape": [1, 2]} if is_matrix else {"dtype": "U8", "shape": [4]}
+        header = json.dumps({"weight": {**form, "data_offsets": [0, 4]}}).encode()
+        content = len(header).to_bytes(8, "little") + header + bytes(weights_of(path)[:size])
+        script += f"open('/models/{path}', 'wb').write({content!r})\n"
     writer = {
         "name": "writer",
         "image": cluster.image_prefix + STAND_IN_GPU.name,
-        "command": ["python3", "-c", f"open('/models/{path}', 'wb').write({content!r})"],
+        "command": ["python3", "-c", script],
         "volumeMounts": [{"name": "models", "mountPath": "/models"}],
     }
     spec = {
-        "nodeName": node,
         "restartPolicy": "Never",
         "containers": [writer],
         "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
     }
-    name = f"writer-{node}"
-    cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
-    cluster.wait("--for=jsonpath={.status.phase}=Succeeded", f"pod/{name}")
-    cluster.kubectl("delete", "pod", name)
+    cluster.apply(
+        *(bare_pod(f"writer-{node}", {**spec, "nodeName": node}, {"app": "writer"}) for node in nodes)
+    )
+    cluster.wait("--for=jsonpath={.status.phase}=Succeeded", "pod", "-l", "app=writer")
+    cluster.kubectl("delete", "pod", "-l", "app=writer")
+
+
+def bare_pod(name, spec, labels):
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": labels}, "spec": spec}
+
+
+def serving(cluster, count=1, other_than=()):
+    """The ready engine pods, once there are exactly so many and none of them is one of those."""
+    excluded = set(map(uid_of, other_than))
+
+    def find():
+        ready = [pod for pod in cluster.pods(ENGINES) if holds(pod, "Ready")]
+        return ready if len(ready) == count and excluded.isdisjoint(map(uid_of, ready)) else None
+
+    return until(find, f"{count} ready engines")
+
+
+def await_gate(cluster, reason, selector=ENGINES):
+    return await_pod(cluster, selector, lambda pod: condition(pod, GATE).get("reason") == reason)
+
+
+def await_event(cluster, what, words):
+    until(lambda: words in cluster.kubectl("events", f"--for={what}"), f"an Event with {words!r}")
+
+
+def rolled_out(cluster):
+    cluster.kubectl("rollout", "status", "deployment/smollm", f"--timeout={WAIT_SECONDS}s")
+
+
+def loads(cluster, pod, container="keeper"):
+    """How often this container has read a model."""
+    return cluster.kubectl("logs", name_of(pod), "-c", container).count("Loading ")
+
+
+def attached_weights(cluster, pod):
+    return json.loads(cluster.execute(name_of(pod), "python3", "-c", ATTACH))
+
+
+def never_unready(cluster, pod):
+    now = cluster.get("pod", name_of(pod))
+    return (
+        uid_of(now) == uid_of(pod)
+        and condition(now, "Ready") == condition(pod, "Ready")
+        and holds(now, "Ready")
+    )
+
+
+def is_going(body):
+    return "deletionTimestamp" in body["metadata"]
+
+
+def daemon_of(engine):
+    return engine["metadata"]["annotations"].get("weightcache.io/daemon-uid")
+
+
+def node_of(pod):
+    return pod["spec"].get("nodeName")
+
+
+def uid_of(body):
+    return body["metadata"]["uid"]
 
 
 def await_reason(cluster, name, kind, reason):

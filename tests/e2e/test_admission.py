@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from sandbox import ROOT
 from sandbox.cluster import Cluster, CommandError
+from tests.e2e.objects import change
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def pod(labels, **spec):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("nonsense", "message"),
     [
         ({"model": "meta-llama/Llama-3.1-8B"}, "must be hf://NAME"),
         ({"model": "pvc://Not_A_Claim/x"}, "must be hf://NAME"),
@@ -35,14 +35,30 @@ def pod(labels, **spec):
         ({"autotune": "Always"}, "spec.autotune: Unsupported value"),
         ({"autotune": True}, "spec.autotune: Unsupported value"),
         ({"warmup": {"function": "warm.py"}}, "must be MODULE:FUNCTION"),
+        ({"gpuAccess": "DRA"}, "gpuAccess needs a GPU"),
+        ({"gpus": 1, "gpuAccess": "SameContainer"}, "set placement to Sidecar"),
+        ({"gpus": 2, "engine": {"name": "safetensors", "image": "any"}}, "cannot shard"),
+        ({"placement": "Sidecar", "replicas": 2}, "scale the Deployment"),
+        ({"placement": "Sidecar", "podTemplate": {"nodeSelector": {"a": "b"}}}, "the pod is the engine's"),
+        ({"enginesPerReplica": 0}, "spec.enginesPerReplica"),
+        ({"engine": {"image": "any", "args": ["--failure-file=/x"]}}, "must be --dtype="),
+        ({"components": [{"name": "model", "model": "/x"}]}, "is spec.model's"),
+        ({"components": [{"name": "a=b", "model": "/x"}]}, "must be letters"),
+        ({"components": [{"name": "a", "model": "/x"}] * 2}, "Duplicate value"),
+        ({"hub": {"tokenSecret": {"name": "other/secret"}}}, "must be the name of an object"),
+        ({"podTemplate": {"labels": {"weightcache.io/cache": "a"}}}, "are the operator's"),
+        ({"podTemplate": {"volumes": [{"name": "weightcache-sockets"}]}}, "are the operator's"),
+        ({"podTemplate": {"volumeMounts": [{"name": "a", "mountPath": "/a"}]}}, "must name one of"),
+        ({"podTemplate": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}, "with spec.gpus"),
+        ({"podTemplate": {"hostPID": True}}, "unknown field"),
         ({"replicas": -1}, "spec.replicas"),
         ({"engine": {"name": "transformers"}}, "spec.engine.image: Required"),
     ],
 )
-def test_a_senseless_spec_is_refused(system, dry_run, change, message):
+def test_a_senseless_spec_is_refused(system, dry_run, nonsense, message):
     cache = system.example("smollm.yaml")[0]
     assert dry_run(cache)["spec"]["transport"] == "auto"
-    cache["spec"] |= change
+    cache["spec"] |= nonsense
     with pytest.raises(CommandError, match=message):
         dry_run(cache)
 
@@ -64,11 +80,22 @@ def test_a_pod_that_could_never_be_bound_is_refused(dry_run, body, message):
         dry_run(body)
 
 
-def test_an_upgrade_keeps_the_webhooks_certificate(system, dry_run):
-    before = system.get("secret", "weightcache-webhook")["data"]
-    system.run("helm", "upgrade", "weightcache", str(ROOT / "charts/weightcache"), "--reuse-values")
-    assert system.get("secret", "weightcache-webhook")["data"] == before
-    assert "readinessGates" in dry_run(pod({"weightcache.io/cache": "a"}))["spec"]
+def test_a_copy_of_a_wired_pod_is_admitted_as_it_is(dry_run):
+    two = [{"name": name, "image": "any"} for name in ("main", "second")]
+    once = dry_run(pod({"weightcache.io/cache": "a"}, containers=two))
+    del once["metadata"]["uid"]
+    assert dry_run(once)["spec"] == once["spec"]
+    for container in once["spec"]["containers"]:
+        assert "WEIGHTCACHE_SOCKET_DIR" in [variable["name"] for variable in container["env"]]
+
+
+def test_a_caches_placement_cannot_change(namespace):
+    cluster = namespace("restricted")
+    cache = cluster.example("smollm.yaml")[0]
+    cache["spec"]["placement"] = "Sidecar"
+    cluster.apply(cache)
+    with pytest.raises(CommandError, match=r"spec.placement.*make another WeightCache"):
+        change(cluster, "weightcache/smollm", placement="Pod")
 
 
 def test_the_operators_image_has_no_torch(system):

@@ -1,34 +1,13 @@
 """The ipc example on real pods, with a stand-in for the GPU and its driver."""
 
-import json
-
-import pytest
-
-from tests.e2e.objects import STAND_IN_GPU, as_stored, await_reason, idle_example, name_of
+from tests.e2e.images import STAND_IN_GPU
+from tests.e2e.objects import as_stored, await_reason, idle_example, name_of
 
 NAMESPACES = "import os; print(os.readlink('/proc/self/ns/ipc'), os.readlink('/proc/self/ns/pid'))"
 
 
-@pytest.fixture
-def stand_in_gpu(system, workers):
-    """Advertises a GPU on the last worker, unless it has one."""
-    node = workers[-1]
-    if "nvidia.com/gpu" in system.get("node", node)["status"]["capacity"]:
-        yield node
-        return
-
-    def advertise(count):
-        status = {"status": {kind: {"nvidia.com/gpu": count} for kind in ("capacity", "allocatable")}}
-        system.kubectl(
-            "patch", "node", node, "--subresource=status", "--type=merge", "-p", json.dumps(status)
-        )
-
-    advertise("1")
-    yield node
-    advertise(None)
-
-
-def test_daemon_and_engine_share_ipc_and_pid_namespaces(models, system, stand_in_gpu):
+def test_daemon_and_engine_share_ipc_and_pid_namespaces(models, system, advertise_gpus):
+    advertise_gpus("1")
     cluster = models("privileged", "a.safetensors")
     engine = as_stored(cluster, STAND_IN_GPU)
     cache, deployment = idle_example(cluster, "ipc.yaml", model="pvc://models/a.safetensors", engine=engine)
@@ -52,7 +31,7 @@ def test_daemon_and_engine_share_ipc_and_pid_namespaces(models, system, stand_in
 
     await_reason(cluster, "smollm-ipc", "Ready", "Ready")
     (replica,) = cluster.get("weightcache", "smollm-ipc")["status"]["replicaStatuses"]
-    assert (replica["transport"], replica["gpus"]) == ("ipc", ["GPU-11111111-1111-1111-1111-111111111111"])
+    assert (replica["transport"], len(replica["gpus"])) == ("ipc", 1)
     assert cluster.execute(pod, "sh", "-c", "echo $NVIDIA_VISIBLE_DEVICES").split() == replica["gpus"]
 
 

@@ -3,26 +3,23 @@
 import json
 
 from sandbox.cluster import condition, until
+from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import (
+    DAEMONS,
+    ENGINES,
     GATE,
-    STAND_IN_GPU,
     as_stored,
+    attached_weights,
     await_pod,
     await_reason,
     holds,
     idle_example,
     name_of,
-    write_model,
+    node_of,
+    tiny_example,
+    weights_of,
+    write_models,
 )
-
-ENGINES = "app=smollm"
-DAEMONS = "weightcache.io/role=daemon"
-
-
-def tiny_example(cluster, **spec):
-    return idle_example(
-        cluster, model="pvc://models/a.safetensors", engine=as_stored(cluster, STAND_IN_GPU), **spec
-    )
 
 
 def test_a_missing_model_keeps_the_gate_closed_until_it_appears(models):
@@ -40,7 +37,7 @@ def test_a_missing_model_keeps_the_gate_closed_until_it_appears(models):
     assert not holds(engine, GATE)
     assert not holds(engine, "Ready")
 
-    write_model(cluster, engine["spec"]["nodeName"], "a.safetensors")
+    write_models(cluster, [node_of(engine)], ["a.safetensors"])
     assert name_of(cluster.ready_pod(ENGINES)) == name_of(engine)
     await_reason(cluster, "smollm", "Ready", "Ready")
 
@@ -74,8 +71,7 @@ def test_engines_made_before_their_cache_wait_and_then_spread_over_its_replicas(
         for pod in engines
     }
     assert bound == nodes
-    attach = "import weightcache; print(weightcache.attach().tensors['weight'].tolist())"
-    assert json.loads(cluster.execute(name_of(engines[1]), "python3", "-c", attach)) == [1, 2, 3, 4]
+    assert attached_weights(cluster, engines[1]) == weights_of("a.safetensors")
 
     # A new operator finds all as it should be, and so changes nothing.
     before = cluster.get("weightcache", "smollm")["status"]

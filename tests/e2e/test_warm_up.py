@@ -3,9 +3,10 @@
 import json
 
 from sandbox.cluster import condition, until
+from tests.e2e.images import STAND_IN_TUNER
 from tests.e2e.objects import (
+    ENGINES,
     GATE,
-    STAND_IN_TUNER,
     as_stored,
     await_pod,
     await_reason,
@@ -14,7 +15,6 @@ from tests.e2e.objects import (
     name_of,
 )
 
-ENGINES = "app=smollm"
 CACHES = "/run/weightcache-caches"
 COMPILERS = (
     "import os, weightcache; weightcache.attach(); os.makedirs(os.environ['TRITON_CACHE_DIR']); print('made')"

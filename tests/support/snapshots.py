@@ -6,14 +6,23 @@ from weightcache.protocol import messages as pb
 from weightcache_daemon.keeper.report import status_of
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
+from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.snapshot import CacheKey, EnginePod, Replica, Snapshot
+from weightcache_operator.controller.keepers import hear
+from weightcache_operator.decisions.pods import EnginePod, Heard, Replica
+from weightcache_operator.decisions.snapshot import CacheKey, Snapshot
+from weightcache_operator.decisions.status import decide_status
+from weightcache_operator.installation import Installation
 from weightcache_operator.specs import sockets
 from weightcache_operator.specs.daemon import daemon_pod
 from weightcache_operator.specs.engine import inject
 from weightcache_operator.specs.wiring import Wiring
 
 NOW = datetime(2026, 1, 1, 12, tzinfo=UTC)
+EARLIER = "2026-01-01T00:00:00Z"
+GOING = {"deletionTimestamp": "2026-01-01T12:10:00Z"}
+OPEN = {"status": "True"}
+INSTALLATION = Installation("operator", "/root")
 
 
 def cache(**spec):
@@ -41,33 +50,66 @@ def keeper_status(stage, gpus=()):
     return status_of(state)
 
 
-def replica(owner, index=0, stage="Ready", gpus=(), status=None, **metadata):
-    body = daemon_pod(owner, index, "operator")
-    body["metadata"] |= {"uid": f"daemon-{index}", "creationTimestamp": "2026-01-01T00:00:00Z", **metadata}
+def wiring_of(owner, access=None):
+    return Wiring.of(owner.spec, access or (Access.DEVICE_PLUGIN if owner.spec.gpus else None))
+
+
+def replica(owner, index=0, stage="Ready", gpus=(), status=None, access=None, **metadata):
+    body = daemon_pod(owner, index, wiring_of(owner, access), "operator", NOW)
+    body["metadata"] |= {"uid": f"daemon-{index}", "creationTimestamp": EARLIER, **metadata}
     body["spec"]["nodeName"] = f"node{index}"
     body["status"] = status or {}
-    return Replica(body, stage and keeper_status(stage, gpus), {"kubernetes.io/hostname": f"node{index}"})
+    return Replica(body, hear(Heard(), keeper_status(stage, gpus)) if stage else Heard())
 
 
 def engine_body(name):
-    metadata = {"name": name, "uid": name, "labels": {"weightcache.io/cache": "llama"}}
-    return {"metadata": metadata, "spec": {"containers": [{"name": "main"}]}}
+    metadata = {"name": name, "namespace": "team", "uid": name, "creationTimestamp": EARLIER}
+    metadata["labels"] = {"weightcache.io/cache": "llama"}
+    return {"metadata": metadata, "spec": {"containers": [{"name": "main", "image": "other"}]}}
 
 
-def engine(name, bound_to=None, gate=None, wiring=Wiring.HOST_MEMORY, owned=True, **spec):
-    body = engine_body(name)
-    inject(body, wiring, "operator")
+def engine(name, bound_to=None, gate=None, of=None, owner="web-1", claim=None, going=False, **spec):
+    """`of` is the cache that it was admitted for, and `owner` its ReplicaSet. An open gate makes it ready."""
+    body, of = engine_body(name), of or cache()
+    inject(body, of, wiring_of(of, claim and Access.DRA), "operator", claim)
     body["spec"] |= spec
-    if owned:
-        body["metadata"]["ownerReferences"] = [{"uid": "replica-set", "controller": True}]
+    metadata = body["metadata"]
+    if owner:
+        metadata["ownerReferences"] = [
+            {"kind": "ReplicaSet", "name": owner, "uid": owner, "controller": True}
+        ]
+        metadata["labels"]["pod-template-hash"] = owner.rpartition("-")[2]
+    if going:
+        metadata |= GOING
     if bound_to:
-        body["metadata"]["annotations"]["weightcache.io/daemon-uid"] = bound_to
+        metadata["annotations"]["weightcache.io/daemon-uid"] = bound_to
         del body["spec"]["schedulingGates"]
     if gate:
-        body["status"] = {"conditions": [{"type": "weightcache.io/ready", **gate}]}
+        body["status"] = {
+            "conditions": [{"type": kind, **gate} for kind in ("weightcache.io/ready", "Ready")]
+        }
     return EnginePod(body)
 
 
-def snapshot(owner, replicas=(), engines=()):
+def node(name, ready="True", labels=None, **spec):
+    metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}}
+    return {
+        "metadata": metadata,
+        "spec": spec,
+        "status": {"conditions": [{"type": "Ready", "status": ready}]},
+    }
+
+
+def snapshot(owner, replicas=(), engines=(), **more):
     storage = (sockets.claim(owner), (sockets.volume(owner, "/root"),)) if owner else ()
-    return Snapshot(CacheKey("team", "llama"), NOW, owner, tuple(replicas), tuple(engines), *storage)
+    known = {
+        "access": owner and wiring_of(owner).access,
+        "nodes": {at.node: node(at.node) for at in replicas},
+    }
+    return Snapshot(
+        CacheKey("team", "llama"), NOW, owner, tuple(replicas), tuple(engines), *storage, **known | more
+    )
+
+
+def conditions(seen):
+    return {each.type: each for each in decide_status(seen, seen.cache, None).conditions}

@@ -2,16 +2,27 @@ import copy
 
 import pytest
 
-from tests.support.snapshots import cache, engine_body
+from tests.support.snapshots import NOW, cache, engine_body, wiring_of
 from weightcache_daemon.cli.components import settings_from
 from weightcache_daemon.cli.main import build_parser
-from weightcache_operator.specs.daemon import daemon_pod, spec_hash
-from weightcache_operator.specs.engine import gpu_warnings, inject
-from weightcache_operator.specs.wiring import Wiring
+from weightcache_operator.api.spec import Access
+from weightcache_operator.specs import gpus
+from weightcache_operator.specs.daemon import daemon_pod
+from weightcache_operator.specs.engine import UnwirableError, inject
+from weightcache_operator.specs.wiring import spec_hash
+
+
+def daemon_spec(**spec):
+    return daemon_pod(cache(**spec), 0, wiring_of(cache(**spec)), "operator", NOW)["spec"]
+
+
+def wire(pod, access=None, **spec):
+    shared = "claim" if access is Access.DRA and "placement" not in spec else None
+    return inject(pod, cache(**spec), wiring_of(cache(**spec), access), "operator", shared)
 
 
 def parsed(**spec):
-    (keeper,) = daemon_pod(cache(**spec), 0, "operator")["spec"]["containers"]
+    (keeper,) = daemon_spec(**spec)["containers"]
     return build_parser().parse_args([keeper["command"][-1], *keeper["args"]])
 
 
@@ -39,7 +50,7 @@ def test_the_kubelet_cannot_expand_spec_text():
 
 
 def test_only_a_change_to_a_replica_changes_its_hash():
-    assert spec_hash(cache().spec) == spec_hash(cache(replicas=5, transport="auto").spec)
+    assert spec_hash(cache().spec) == spec_hash(cache(replicas=5, enginesPerReplica=2, transport="auto").spec)
     assert (
         spec_hash(cache(warmup={"maxTokens": 2048}, autotune="Auto").spec) == "a98f2549b4c5c616"
     )  # a new field restarts no daemon
@@ -48,20 +59,27 @@ def test_only_a_change_to_a_replica_changes_its_hash():
 
 @pytest.mark.parametrize(("transport", "shared"), [("vmm", False), ("auto", False), ("ipc", True)])
 def test_host_namespaces_come_only_with_ipc(transport, shared):
-    owner = cache(gpus=1, transport=transport)
     engine = engine_body("a")
-    inject(engine, Wiring.of(owner.spec), "operator")
-    for spec in (engine["spec"], daemon_pod(owner, 0, "operator")["spec"]):
+    wire(engine, gpus=1, transport=transport)
+    for spec in (engine["spec"], daemon_spec(gpus=1, transport=transport)):
         assert spec.get("hostIPC", False) == spec.get("hostPID", False) == shared
 
 
-@pytest.mark.parametrize("wiring", Wiring)
-def test_injection_reaches_every_container_and_is_idempotent(wiring):
+ROUTES = [
+    (Access.DEVICE_PLUGIN, {"gpus": 1}),
+    (Access.DRA, {"gpus": 1}),
+    *((access, {"gpus": 1, "placement": "Sidecar"}) for access in Access),
+]
+
+
+@pytest.mark.parametrize(("access", "spec"), [*ROUTES, (None, {}), (None, {"placement": "Sidecar"})])
+def test_injection_reaches_every_container_and_is_idempotent(access, spec):
     pod = engine_body("a")
+    pod["spec"]["containers"][0]["command"] = ["serve"]
     pod["spec"]["containers"].append({"name": "second", "env": [{"name": "PYTHONPATH", "value": "/app"}]})
-    inject(pod, wiring, "operator")
+    wire(pod, access, **spec)
     once = copy.deepcopy(pod)
-    inject(pod, wiring, "operator")
+    wire(pod, access, **spec)
     assert pod == once
     first, second = (
         {each["name"]: each.get("value") for each in c["env"]} for c in pod["spec"]["containers"]
@@ -72,13 +90,12 @@ def test_injection_reaches_every_container_and_is_idempotent(wiring):
     assert second["WEIGHTCACHE_OWN_PYTHONPATH"] == "/app"
 
 
-@pytest.mark.parametrize(("wiring", "kept"), [(Wiring.HOST_MEMORY, True), (Wiring.GPU, False)])
-def test_an_engine_keeps_its_gpu_request_only_beside_a_cache_without_one(wiring, kept):
+@pytest.mark.parametrize(("count", "kept"), [(0, True), (1, False)])
+def test_an_engine_keeps_its_gpu_request_only_beside_a_cache_without_one(count, kept):
     pod = engine_body("a")
     limits = {"nvidia.com/gpu": "1"}
     pod["spec"]["containers"][0]["resources"] = {"limits": limits}
-    assert bool(gpu_warnings(pod, wiring)) != kept
-    inject(pod, wiring, "operator")
+    assert bool(wire(pod, gpus=count)) != kept
     assert bool(limits) == kept
 
 
@@ -88,5 +105,51 @@ def test_an_engine_keeps_its_gpu_request_only_beside_a_cache_without_one(wiring,
 def test_the_init_container_adds_nothing_to_what_a_pod_reserves(resources):
     pod = engine_body("a")
     pod["spec"]["containers"][0]["resources"] = resources
-    inject(pod, Wiring.GPU, "operator")
+    wire(pod, gpus=1)
     assert pod["spec"]["initContainers"][0]["resources"] == resources
+
+
+@pytest.mark.parametrize(("access", "spec"), ROUTES)
+def test_no_route_books_a_second_gpu(access, spec):
+    pod = engine_body("a")
+    asking = {
+        "command": ["serve"],
+        "resources": {kind: {"nvidia.com/gpu": "1"} for kind in ("requests", "limits")},
+    }
+    pod["spec"]["containers"][0] |= copy.deepcopy(asking)
+    pod["spec"]["initContainers"] = [{"name": "check", **asking}]
+    wire(pod, access, **spec)
+    askers = [
+        each["name"]
+        for each in (*pod["spec"]["initContainers"], *pod["spec"]["containers"])
+        if gpus.asks_for_gpus(each)
+    ]
+    holders = {
+        Access.DEVICE_PLUGIN: ["check", "weightcache-keeper"],
+        Access.SAME_CONTAINER: ["check", "main"],
+    }
+    assert askers == (holders.get(access, []) if "placement" in spec else [])
+
+
+def test_each_component_gets_its_own_claim_and_arguments():
+    draft = {"name": "draft", "model": "pvc://small/a=b", "args": ["--dtype=float16", "--trust-remote-code"]}
+    engine = {"image": "engine", "args": ["--writable=draft=x"]}
+    main, second = settings_from(parsed(model="pvc://big/llama", gpus=4, engine=engine, components=[draft]))
+    assert (main.ranks, main.dtype, main.writable, main.trust_remote_code) == (4, "auto", ("draft=x",), True)
+    assert (second.ranks, second.dtype, second.name) == (1, "float16", "pvc://small/a=b")
+    assert second.model == "/mnt/weightcache-model-1/a=b"
+
+
+def test_a_sidecar_shares_the_volume_of_a_claim_that_its_pod_already_has():
+    pod = engine_body("a")
+    pod["spec"]["volumes"] = [{"name": "own", "persistentVolumeClaim": {"claimName": "store"}}]
+    wire(pod, placement="Sidecar", model="pvc://store/llama")
+    assert [each["name"] for each in pod["spec"]["volumes"] if "persistentVolumeClaim" in each] == ["own"]
+    assert pod["spec"]["initContainers"][-1]["volumeMounts"][0]["name"] == "own"
+
+
+def test_naming_a_container_that_is_not_there_is_refused():
+    pod = engine_body("a")
+    pod["metadata"]["annotations"] = {"weightcache.io/containers": "main, typo"}
+    with pytest.raises(UnwirableError, match="names typo"):
+        wire(pod)

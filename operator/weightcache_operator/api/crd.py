@@ -3,7 +3,8 @@
 from typing import Any
 
 from weightcache_operator.api.names import GROUP, KIND, PLURAL, VERSION, Object
-from weightcache_operator.api.types import Record, Spec, Status
+from weightcache_operator.api.records import Record
+from weightcache_operator.api.types import Spec, Status
 
 _COLUMNS = [
     ("Model", "string", ".spec.model"),
@@ -31,7 +32,14 @@ def definition() -> Object:
         "name": VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
+        "subresources": {
+            "status": {},
+            "scale": {
+                "specReplicasPath": ".spec.replicas",
+                "statusReplicasPath": ".status.replicas",
+                "labelSelectorPath": ".status.selector",
+            },
+        },
         "additionalPrinterColumns": [
             {"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS
         ],
@@ -62,19 +70,27 @@ def _structural(schema: Object, definitions: Object) -> Object:
         match key:
             case "$ref":
                 result |= _structural(definitions[value.rpartition("/")[2]], definitions)
+            case "anyOf" if {"type": "null"} not in value:
+                result["x-kubernetes-int-or-string"] = True
             case "anyOf":
                 (present,) = (option for option in value if option != {"type": "null"})
                 result |= _structural(present, definitions)
             case "properties":
                 result[key] = {name: _structural(field, definitions) for name, field in value.items()}
-            case "items":
+            case "additionalProperties" if value is True:
+                result["x-kubernetes-preserve-unknown-fields"] = True
+            case "items" | "additionalProperties":
                 result[key] = _structural(value, definitions)
-            case "default" if isinstance(value, dict):
-                result[key] = {}  # the API server then fills in each field's own
             case "const":
                 result["enum"] = [value]
             case "description":
                 result[key] = " ".join(value.split())
-            case _ if key != "title" and value not in (None, []):
+            case _ if (
+                key != "title"
+                and value not in (None, [])
+                and not (key == "default" and isinstance(value, dict))
+            ):
                 result[key] = value
+    if "default" in schema and any("default" in field for field in result.get("properties", {}).values()):
+        result |= {"default": {}} if schema["default"] else {}  # the API server fills in each field's own
     return result

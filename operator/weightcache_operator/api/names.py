@@ -12,6 +12,8 @@ PLURAL = "weightcaches"
 
 # Users put this on engine pods.
 CACHE_LABEL = f"{GROUP}/cache"
+CONTAINERS_ANNOTATION = f"{GROUP}/containers"
+
 READINESS_GATE = f"{GROUP}/ready"
 SCHEDULING_GATE = f"{GROUP}/binding"
 
@@ -20,19 +22,25 @@ DAEMON_ROLE = "daemon"
 ENGINE_ROLE = "engine"
 SOCKETS_ROLE = "sockets"
 SEED_ROLE = "seed"
+GPUS_ROLE = "gpus"
 # On what the operator makes for a cache. Not CACHE_LABEL, or a selector for engines would match daemons.
 OWNER_LABEL = f"{GROUP}/owner"
 OWNER_NAMESPACE_LABEL = f"{GROUP}/owner-namespace"
 
+# The name of a replica's folder in the socket volume.
 REPLICA_ANNOTATION = f"{GROUP}/replica"
 DAEMON_UID_ANNOTATION = f"{GROUP}/daemon-uid"
 GPUS_ANNOTATION = f"{GROUP}/gpus"
+ACCESS_ANNOTATION = f"{GROUP}/gpu-access"
 PEERS_ANNOTATION = f"{GROUP}/seed-from"
 WIRING_ANNOTATION = f"{GROUP}/wiring"
 SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
 
+# Of the containers and volumes that are added to a pod.
+OUR_PREFIX = "weightcache-"
 GPU_RESOURCE = "nvidia.com/gpu"
 GPU_TOLERATION = {"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 STATUS_PORT = 7480
 HTTP_PORT = 7481
+HEALTH_PORT = 8080

@@ -2,47 +2,49 @@
 
 import logging
 import secrets
+from collections.abc import Mapping
 from http import HTTPStatus
 
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.types import Status, WeightCache
-from weightcache_operator.decisions.actions import (
-    Action,
-    Bind,
-    Create,
-    Delete,
-    EnsureToken,
-    Evict,
-    SetGate,
-    SetPeers,
-)
+from weightcache_operator.controller.events import Recorder
+from weightcache_operator.decisions import actions
 from weightcache_operator.decisions.events import decide_events
-from weightcache_operator.kube import ApiError, Kube, path, path_of
-from weightcache_operator.specs import seeding
+from weightcache_operator.decisions.pods import Pod
+from weightcache_operator.kube import ApiError, Kube, path_of
+from weightcache_operator.specs import seeding, sockets
 
 log = logging.getLogger(__name__)
+
+_NEEDS_A_PERSON = ("NoCache", "NoMatchingReplica", "NoRoom", "NotBound", "WrongWiring")
 
 
 class Applier:
     def __init__(self, kube: Kube, now: str) -> None:
         self._kube = kube
         self._now = now
+        self.events = Recorder(kube, now)
 
-    async def apply(self, action: Action) -> None:
+    async def apply(self, action: actions.Write) -> None:
         match action:
-            case Create(body):
+            case actions.Create(body):
                 await self._kube.create(body)
                 log.info("created %s", path_of(body))
-            case EnsureToken(cache):
-                await self._ensure_token(cache)
-            case SetPeers(replica, peers):
-                patch = {"metadata": {"uid": replica.uid, "annotations": {names.PEERS_ANNOTATION: peers}}}
-                await self._patch(path_of(replica.body), patch)
-            case Delete(body, reason, message):
-                await self._kube.request("DELETE", path_of(body), _only_if_same(body))
-                await self._announce(body, reason, f"deleted: {message}")
-            case Evict(engine, reason, message):
+            case actions.Ensure(body):
+                await self._ensure(body)
+            case actions.EnsureToken(cache):
+                await self._ensure(seeding.secret(cache, secrets.token_hex(32)))
+            case actions.Annotate(pod, name, value):
+                await self._patch(pod.body, {"annotations": {name: value}})
+            case actions.Delete(body, reason, message):
+                await self._delete(body, reason, message)
+            case actions.Replace(replica, successor):
+                await self._rehearse(successor)
+                await self._delete(replica.body, "Outdated", "the spec has changed")
+            case actions.Remake(engine, message):
+                await self._delete(engine.body, "Rewiring", message)
+            case actions.Evict(engine, reason, message):
                 eviction = {
                     "apiVersion": "policy/v1",
                     "kind": "Eviction",
@@ -50,11 +52,22 @@ class Applier:
                     "deleteOptions": _only_if_same(engine.body),
                 }
                 await self._kube.request("POST", f"{path_of(engine.body)}/eviction", eviction)
-                await self._announce(engine.body, reason, f"evicted: {message}")
-            case Bind():
-                await self._bind(action)
-            case SetGate():
-                await self._set_gate(action)
+                self.events.add(engine.body, reason, f"evicted: {message}")
+            case actions.Unprotect(claim):
+                await self._patch(claim, {"$deleteFromPrimitiveList/finalizers": [sockets.PROTECTION]})
+            case actions.Bind(engine, replica, hostname):
+                annotations = {
+                    names.REPLICA_ANNOTATION: replica.annotation(names.REPLICA_ANNOTATION),
+                    names.DAEMON_UID_ANNOTATION: replica.uid,
+                    names.GPUS_ANNOTATION: ",".join(replica.gpus) or None,
+                }
+                await self._lift_gate(engine, annotations, nodeSelector={names.HOSTNAME_LABEL: hostname})
+                self.events.add(engine.body, "Bound", f"bound to {replica.name} on node {replica.node}")
+            case actions.Start(engine, peers):
+                own = {names.DAEMON_UID_ANNOTATION: engine.uid, names.PEERS_ANNOTATION: peers}
+                await self._lift_gate(engine, own)
+            case actions.SetGate(engine, verdict):
+                await self._set_gate(engine, verdict)
 
     async def write_status(self, cache: WeightCache, status: Status) -> None:
         if status == cache.status:
@@ -64,78 +77,45 @@ class Applier:
             "kind": names.KIND,
             **cache.model_copy(update={"status": status}).to_json(),
         }
-        where = path(names.KIND, cache.metadata.namespace, cache.metadata.name)
-        await self._kube.request("PUT", f"{where}/status", body)
+        await self._kube.request("PUT", f"{path_of(body)}/status", body)
         for event in decide_events(cache.status, status):
-            await self._announce(body, event.reason, event.message, warning=event.warning)
+            self.events.add(body, event.reason, event.message, warning=event.warning)
 
-    async def _ensure_token(self, cache: WeightCache) -> None:
+    async def _ensure(self, body: Object, *, dry_run: bool = False) -> None:
         try:
-            await self._kube.create(seeding.secret(cache, secrets.token_hex(32)))
+            await self._kube.create(body, dry_run=dry_run)
         except ApiError as error:
             if error.code != HTTPStatus.CONFLICT:
                 raise
 
-    async def _bind(self, action: Bind) -> None:
-        pod, replica = action.engine.body, action.replica
-        annotations = {
-            names.REPLICA_ANNOTATION: str(replica.index),
-            names.DAEMON_UID_ANNOTATION: replica.uid,
-            names.GPUS_ANNOTATION: ",".join(replica.gpus) or None,
-        }
-        patch = {
-            "metadata": {"uid": action.engine.uid, "annotations": annotations},
-            "spec": {
-                "nodeSelector": {names.HOSTNAME_LABEL: replica.node_labels[names.HOSTNAME_LABEL]},
-                "schedulingGates": [{"name": names.SCHEDULING_GATE, "$patch": "delete"}],
-            },
-        }
-        await self._patch(path_of(pod), patch)
-        await self._announce(pod, "Bound", f"bound to {replica.name} on node {replica.node}")
+    async def _rehearse(self, pod: Object) -> None:
+        """Its name and its share of a quota are still its predecessor's. Both are checked last."""
+        try:
+            await self._ensure(pod, dry_run=True)
+        except ApiError as error:
+            if "exceeded quota" not in str(error):
+                raise
 
-    async def _set_gate(self, action: SetGate) -> None:
-        engine, verdict = action.engine, action.verdict
-        status = str(verdict.holds)
-        gate = {
-            "type": names.READINESS_GATE,
-            "status": status,
-            "reason": verdict.reason,
-            "message": verdict.message,
-        }
+    async def _delete(self, body: Object, reason: str, message: str) -> None:
+        await self._kube.request("DELETE", path_of(body), _only_if_same(body))
+        self.events.add(body, reason, f"deleted: {message}")
+
+    async def _lift_gate(self, engine: Pod, annotations: Mapping[str, str | None], **more: Object) -> None:
+        spec = {"schedulingGates": [{"name": names.SCHEDULING_GATE, "$patch": "delete"}], **more}
+        await self._patch(engine.body, {"annotations": annotations}, spec=spec)
+
+    async def _set_gate(self, engine: Pod, verdict: actions.Verdict) -> None:
+        status, reason, message = str(verdict.holds), verdict.reason, verdict.message
+        gate = {"type": names.READINESS_GATE, "status": status, "reason": reason, "message": message}
         if engine.condition(names.READINESS_GATE).get("status") != status:
             gate["lastTransitionTime"] = self._now
-        patch = {"metadata": {"uid": engine.uid}, "status": {"conditions": [gate]}}
-        await self._patch(f"{path_of(engine.body)}/status", patch)
-        await self._announce(engine.body, verdict.reason, verdict.message)
+        await self._patch(engine.body, {}, "/status", status={"conditions": [gate]})
+        self.events.add(engine.body, reason, message, warning=reason in _NEEDS_A_PERSON)
 
-    async def _patch(self, where: str, patch: Object) -> None:
-        await self._kube.request("PATCH", where, patch, content_type="application/strategic-merge-patch+json")
-
-    async def _announce(self, body: Object, reason: str, message: str, *, warning: bool = False) -> None:
-        log.info("%s: %s: %s", path_of(body), reason, message)
-        metadata = body["metadata"]
-        if "namespace" not in metadata:
-            return
-        event = {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"generateName": f"{metadata['name']}-", "namespace": metadata["namespace"]},
-            "involvedObject": {
-                **{field: body[field] for field in ("apiVersion", "kind")},
-                **{field: metadata[field] for field in ("namespace", "name", "uid")},
-            },
-            "type": "Warning" if warning else "Normal",
-            "reason": reason,
-            "message": message[:1024],
-            "source": {"component": "weightcache-operator"},
-            "firstTimestamp": self._now,
-            "lastTimestamp": self._now,
-            "count": 1,
-        }
-        try:
-            await self._kube.create(event)
-        except ApiError as error:  # a terminating namespace takes none
-            log.debug("no event recorded: %s", error)
+    async def _patch(self, body: Object, metadata: Object, subresource: str = "", **parts: Object) -> None:
+        patch = {"metadata": {"uid": body["metadata"]["uid"], **metadata}, **parts}
+        kind = "application/strategic-merge-patch+json"
+        await self._kube.request("PATCH", path_of(body) + subresource, patch, content_type=kind)
 
 
 def _only_if_same(body: Object) -> Object:

@@ -1,24 +1,65 @@
-"""Turns kopf's events into work for the queue."""
+"""Runs the controller: kopf's events become work for the queue."""
 
+import asyncio
+import itertools
+import os
+import socket
 from typing import Any
 
 import kopf
 
 from weightcache_operator.api import names
 from weightcache_operator.controller.reconcile import Controller
-from weightcache_operator.decisions.replicas import Installation
 from weightcache_operator.decisions.snapshot import CacheKey
+from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube
 
 
-def register(
-    registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings, installation: Installation
+def run(installation: Installation, lease: str) -> None:
+    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    settings.scanning.disabled = True  # needs no right to watch CRDs and namespaces
+    settings.posting.enabled = False
+    settings.watching.server_timeout = 300  # a watch that died silently ends by these
+    settings.watching.client_timeout = 330
+    settings.networking.connect_timeout = 5
+    # For ever: neither an outage nor one watched namespace's deletion may end the controller.
+    settings.networking.error_backoffs = itertools.repeat(3)
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+    identity = os.environ.get("POD_ID") or f"{socket.gethostname()}-{os.getpid()}"
+    _register(registry, settings, Controller(Kube(), installation, lease, identity), installation)
+    kopf.run(
+        registry=registry,
+        settings=settings,
+        standalone=True,
+        clusterwide=not installation.namespaces,
+        namespaces=installation.namespaces,
+        liveness_endpoint=f"http://0.0.0.0:{names.HEALTH_PORT}/healthz",
+    )
+
+
+def _register(
+    registry: kopf.OperatorRegistry,
+    settings: kopf.OperatorSettings,
+    controller: Controller,
+    installation: Installation,
 ) -> None:
     """Event handlers only: kopf's other kinds write annotations and finalizers to what they handle."""
-    controller = Controller(Kube(), installation)
+    elections: list[asyncio.Task[None]] = []
+
+    @kopf.on.startup(registry=registry)
+    async def start(**_: Any) -> None:
+        elections.append(asyncio.create_task(controller.leader.run()))
+
+    @kopf.on.probe(id="leads", registry=registry)
+    async def check(**_: Any) -> bool:
+        if any(each.done() for each in elections):
+            raise kopf.PermanentError("leader election has stopped")
+        return controller.leader.leads
 
     @kopf.on.cleanup(registry=registry)
     async def close(**_: Any) -> None:
+        for election in elections:
+            election.cancel()
         await controller.close()
 
     @kopf.on.event(names.GROUP, names.VERSION, names.PLURAL, registry=registry)
@@ -26,11 +67,10 @@ def register(
         controller.queue.add(CacheKey(body["metadata"]["namespace"], body["metadata"]["name"]))
 
     async def part_changed(*, labels: kopf.Labels, namespace: str | None, **_: Any) -> None:
-        name = labels.get(
-            names.CACHE_LABEL if labels[names.ROLE_LABEL] == names.ENGINE_ROLE else names.OWNER_LABEL
-        )
+        is_engine = labels[names.ROLE_LABEL] == names.ENGINE_ROLE
+        name = labels.get(names.CACHE_LABEL if is_engine else names.OWNER_LABEL)
         namespace = namespace or labels.get(names.OWNER_NAMESPACE_LABEL)
-        if name and namespace:
+        if name and namespace and namespace in (installation.namespaces or [namespace]):
             controller.queue.add(CacheKey(namespace, name))
 
     for plural in ("pods", "persistentvolumeclaims", "persistentvolumes"):

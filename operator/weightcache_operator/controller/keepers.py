@@ -1,52 +1,89 @@
-"""Follows each keeper's status stream."""
+"""Follows each keeper's status stream, and holds those that have engines."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Set
+from dataclasses import replace
 
 import grpc
 
 from weightcache.protocol import messages as pb
-from weightcache.protocol.services import CHANNEL_OPTIONS, WATCH_STATUS
-from weightcache.protocol.status import Stage
+from weightcache.protocol.services import CHANNEL_OPTIONS, HOLD, WATCH_STATUS
+from weightcache.protocol.status import ConditionType, Stage, condition
+from weightcache_operator.decisions.pods import Heard
 from weightcache_operator.decisions.snapshot import CacheKey
-from weightcache_operator.specs.daemon import status_address
+from weightcache_operator.specs.keeper import status_address
 
 _RETRY_SECONDS = 0.5
 _FIRST_ANSWER_SECONDS = 3.0
-_OPTIONS = (
-    *CHANNEL_OPTIONS,
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit the last one's back-off
-    ("grpc.keepalive_time_ms", 20_000),  # a lost node closes no connection
-    ("grpc.http2.max_pings_without_data", 0),
+_SILENT_SECONDS = 15.0
+_OPTIONS = tuple(
+    {
+        **dict(CHANNEL_OPTIONS),
+        "grpc.max_receive_message_length": 1 << 20,  # any tenant's pod can be at the other end
+        "grpc.use_local_subchannel_pool": 1,  # or a new channel would inherit the last one's back-off
+        "grpc.keepalive_time_ms": 20_000,  # a lost node closes no connection
+        "grpc.http2.max_pings_without_data": 0,
+    }.items()
 )
+
+
+def hear(before: Heard, status: pb.Status) -> Heard:
+    if status.stage in (Stage.FAILED, Stage.STALE):
+        return Heard(status, condition(status, ConditionType.READY))
+    return Heard(status, None if status.ready else before.failure)
 
 
 class _Follower:
     def __init__(self, ip: str, on_change: Callable[[], None]) -> None:
-        self.status: pb.Status | None = None
-        self.heard = asyncio.Event()
+        self.heard = Heard()
+        self.answered = asyncio.Event()
         self._on_change = on_change
+        self._held = False
+        self._channel: grpc.aio.Channel | None = None
+        self._hold: grpc.aio.Call | None = None
         self.task = asyncio.create_task(self._follow(status_address(ip)))
 
+    def hold(self, wanted: bool) -> None:
+        """A keeper waits for leases by itself, but an engine can use the GPU without one."""
+        self._held = wanted
+        if wanted and self._channel and not self._hold:
+            self._hold = HOLD.on(self._channel)(pb.HoldRequest())
+        elif self._hold and not (wanted and self._channel):
+            self._hold.cancel()
+            self._hold = None
+
     async def _follow(self, address: str) -> None:
+        last_answer = time.monotonic()
         while True:
             with contextlib.suppress(grpc.RpcError):
                 async with grpc.aio.insecure_channel(address, _OPTIONS) as channel:
-                    async for status in WATCH_STATUS.on(channel)(pb.StatusRequest()):
-                        for often_changing in ("progress", "leases", "tallies"):  # no decision reads these
-                            status.ClearField(often_changing)
-                        for shard in status.shards:
-                            shard.ClearField("leases")
-                        self._set(status)
-            # The kubelet takes a moment to report why a keeper ended, so its last words stand.
-            self._set(self.status if self.status and self.status.stage == Stage.FAILED else None)
+                    try:
+                        await self._listen(channel)
+                    finally:
+                        last_answer = time.monotonic() if self._channel else last_answer
+                        self._channel = None
+                        self.hold(self._held)
+            self._set(
+                replace(self.heard, status=None, silent=time.monotonic() - last_answer > _SILENT_SECONDS)
+            )
             await asyncio.sleep(_RETRY_SECONDS)
 
-    def _set(self, status: pb.Status | None) -> None:
-        self.heard.set()
-        if status != self.status:
-            self.status = status
+    async def _listen(self, channel: grpc.aio.Channel) -> None:
+        async for status in WATCH_STATUS.on(channel)(pb.StatusRequest()):
+            self._channel = channel
+            self.hold(self._held)
+            for often_changing in ("progress", "leases", "tallies"):  # no decision reads these
+                status.ClearField(often_changing)
+            for shard in status.shards:
+                shard.ClearField("leases")
+            self._set(hear(self.heard, status))
+
+    def _set(self, heard: Heard) -> None:
+        self.answered.set()
+        if heard != self.heard:
+            self.heard = heard
             self._on_change()
 
 
@@ -55,8 +92,8 @@ class Keepers:
         self._on_change = on_change
         self._followers: dict[CacheKey, dict[tuple[str, str], _Follower]] = {}
 
-    async def statuses(self, key: CacheKey, ips: Mapping[str, str]) -> dict[str, pb.Status | None]:
-        """Follow just these pods of a cache, given as IPs by UID, and return their statuses by UID."""
+    async def follow(self, key: CacheKey, ips: Mapping[str, str], held: Set[str | None]) -> dict[str, Heard]:
+        """Follow just these pods of a cache, given as IPs by UID, and return what each has said, by UID."""
         followers = self._followers.pop(key, {})
         for gone in followers.keys() - ips.items():
             followers.pop(gone).task.cancel()
@@ -64,17 +101,20 @@ class Keepers:
             followers[uid, ip] = _Follower(ip, lambda: self._on_change(key))
         if followers:
             self._followers[key] = followers
+        for (uid, _), follower in followers.items():
+            follower.hold(uid in held)
         # Without this wait, a restarted operator would report every cache as unready for a moment.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_ANSWER_SECONDS):
                 for follower in followers.values():
-                    await follower.heard.wait()
+                    await follower.answered.wait()
         for follower in followers.values():
-            follower.heard.set()
-        return {uid: follower.status for (uid, _), follower in followers.items()}
+            follower.answered.set()
+        return {uid: follower.heard for (uid, _), follower in followers.items()}
 
-    async def close(self) -> None:
+    def drop_all(self) -> list[asyncio.Task[None]]:
         tasks = [follower.task for followers in self._followers.values() for follower in followers.values()]
+        self._followers.clear()
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        return tasks

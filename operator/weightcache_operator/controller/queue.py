@@ -3,26 +3,28 @@
 import asyncio
 import contextlib
 import logging
+import random
 from collections.abc import Awaitable, Callable
 
+from weightcache_operator import metrics
 from weightcache_operator.decisions.snapshot import CacheKey
+from weightcache_operator.kube import ApiError
 
 log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.2
 _LAST_RETRY_SECONDS = 15.0
-_RESYNC_SECONDS = 60.0
+RESYNC_SECONDS = 60.0
 _PARALLEL = 8
 
 
-class RetryError(Exception):
-    """An expected setback, which needs another try and no traceback."""
-
-
 class Queue:
-    def __init__(self, reconcile: Callable[[CacheKey], Awaitable[bool]]) -> None:
-        """`reconcile` returns whether anything of the cache is left to look after."""
+    def __init__(
+        self, reconcile: Callable[[CacheKey], Awaitable[float | None]], permit: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`reconcile` returns how soon to look again, or None once nothing is left. Each awaits `permit`."""
         self._reconcile = reconcile
+        self._permit = permit
         self._wakers: dict[CacheKey, asyncio.Event] = {}
         self._workers: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(_PARALLEL)
@@ -35,6 +37,10 @@ class Queue:
             worker.add_done_callback(self._workers.discard)
         self._wakers[key].set()
 
+    def add_all(self) -> None:
+        for waker in self._wakers.values():
+            waker.set()
+
     async def close(self) -> None:
         for worker in self._workers:
             worker.cancel()
@@ -45,15 +51,21 @@ class Queue:
         while True:
             try:
                 async with self._slots:
+                    await self._permit()
                     waker.clear()
-                    remains = await self._reconcile(key)
+                    with metrics.RECONCILE_SECONDS.time():
+                        again = await self._reconcile(key)
             except Exception as error:
-                log.warning("%s/%s: %s", *key, error, exc_info=not isinstance(error, RetryError))
+                metrics.RECONCILES.labels("error").inc()
+                log.warning("%s/%s: %s", *key, error, exc_info=not isinstance(error, ApiError))
                 pause, backoff = backoff, min(2 * backoff, _LAST_RETRY_SECONDS)
             else:
-                if not remains and not waker.is_set():
+                metrics.RECONCILES.labels("ok").inc()
+                if again is None and not waker.is_set():
                     del self._wakers[key]
                     return
-                pause, backoff = _RESYNC_SECONDS, _FIRST_RETRY_SECONDS
+                # Spread out, or caches that were listed together would always come round together.
+                pause = min(again or 0, RESYNC_SECONDS * random.uniform(0.75, 1))
+                backoff = _FIRST_RETRY_SECONDS
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(waker.wait(), pause)

@@ -1,47 +1,143 @@
 """One reconcile: gather a snapshot, decide, apply."""
 
-from weightcache_operator.api.types import timestamp
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from functools import partial
+from http import HTTPStatus
+
+from weightcache_operator import metrics
+from weightcache_operator.api.names import Object
+from weightcache_operator.api.records import timestamp
 from weightcache_operator.controller.apply import Applier
-from weightcache_operator.controller.gather import gather
+from weightcache_operator.controller.gather import gather, list_volumes
 from weightcache_operator.controller.keepers import Keepers
-from weightcache_operator.controller.queue import Queue, RetryError
-from weightcache_operator.decisions.actions import Create
+from weightcache_operator.controller.leader import Leader
+from weightcache_operator.controller.queue import RESYNC_SECONDS, Queue
+from weightcache_operator.decisions.actions import Action, Create, Ensure, Evict, Remake, Replace, Wake
 from weightcache_operator.decisions.engines import decide_engines
-from weightcache_operator.decisions.replicas import Installation, decide_replicas
-from weightcache_operator.decisions.snapshot import CacheKey
-from weightcache_operator.decisions.status import decide_status
+from weightcache_operator.decisions.replicas import decide_replicas
+from weightcache_operator.decisions.snapshot import CacheKey, Snapshot
+from weightcache_operator.decisions.status import decide_status, wanted_replicas
+from weightcache_operator.decisions.storage import decide_storage, unused_volumes
+from weightcache_operator.installation import Installation
 from weightcache_operator.kube import ApiError, Kube
+
+_BUDGET_SECONDS = 2.0  # how often an eviction that a budget blocks is tried
+_RACE_SECONDS = 2.0
+# Somebody changed or deleted the object since the snapshot, and the next snapshot will show it.
+_RACES = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
 
 
 class Controller:
-    def __init__(self, kube: Kube, installation: Installation) -> None:
-        self.queue = Queue(self._reconcile)
+    def __init__(self, kube: Kube, installation: Installation, lease: str, identity: str) -> None:
+        self.leader = Leader(kube, lease, identity, on_deposed=self._stand_by)
+        self.queue = Queue(self._reconcile, permit=self.leader.wait)
         self._kube = kube
         self._installation = installation
         self._keepers = Keepers(on_change=self.queue.add)
+        self._release: Object | None = None
 
     async def close(self) -> None:
-        await self._keepers.close()
         await self.queue.close()
+        await asyncio.gather(*self._keepers.drop_all(), return_exceptions=True)
+        await self.leader.resign()
+        await self._kube.close()
 
-    async def _reconcile(self, key: CacheKey) -> bool:
-        snapshot = await gather(self._kube, self._keepers, key)
-        applier = Applier(self._kube, timestamp(snapshot.taken))
-        errors: list[ApiError] = []
+    def _stand_by(self) -> None:
+        """A hold that nobody updates would keep a daemon pod from ending."""
+        self._keepers.drop_all()
+        metrics.CACHES.seen.clear()
+        self.queue.add_all()
+
+    async def _reconcile(self, key: CacheKey) -> float | None:
+        try:
+            snapshot = await gather(self._kube, self._keepers, self._installation, key)
+        except ApiError as error:
+            if error.code == HTTPStatus.FORBIDDEN and self._installation.namespaces:
+                await self._clear_up_after_namespace(key)
+            raise
+        actions = [
+            *decide_storage(snapshot, self._installation.node_root, await self._release_reference()),
+            *decide_replicas(snapshot, self._installation),
+            *decide_engines(snapshot, self._installation),
+        ]
+        again = await _Pass(self._kube, self.leader, snapshot).carry_out(actions)
+        remains = (
+            snapshot.cache or snapshot.replicas or snapshot.engines or snapshot.volumes or snapshot.claim
+        )
+        return again if remains else None
+
+    async def _clear_up_after_namespace(self, key: CacheKey) -> None:
+        """Our rights in a watched namespace are deleted with it, and its volumes are not."""
+        volumes = await list_volumes(self._kube, key)
+        applier = Applier(self._kube, timestamp(datetime.now(UTC)))
+        for action in unused_volumes(volumes, *(volume["metadata"]["name"] for volume in volumes)):
+            await applier.apply(action)
+        await self._keepers.follow(key, {}, set())
+        metrics.CACHES.seen.pop(key, None)
+
+    async def _release_reference(self) -> Object | None:
+        name = self._installation.volume_owner
+        if name and not self._release and (role := await self._kube.get("ClusterRole", None, name)):
+            kind = {field: role[field] for field in ("apiVersion", "kind")}
+            self._release = {**kind, "name": name, "uid": role["metadata"]["uid"]}
+        return self._release
+
+
+class _Pass:
+    """One write that fails, such as an eviction that a budget blocks, must not hold up the others."""
+
+    def __init__(self, kube: Kube, leader: Leader, snapshot: Snapshot) -> None:
+        self._leader = leader
+        self._snapshot = snapshot
+        self._applier = Applier(kube, timestamp(snapshot.taken))
+        self._errors: list[ApiError] = []
+        self._again = RESYNC_SECONDS
+
+    async def carry_out(self, actions: list[Action]) -> float:
+        """Returns how soon to look again."""
         refusal = None
-        # One action that fails, such as an eviction that a budget blocks, must not hold up the others.
-        for action in [*decide_replicas(snapshot, self._installation), *decide_engines(snapshot)]:
-            try:
-                await applier.apply(action)
-            except ApiError as error:
-                errors.append(error)
-                if isinstance(action, Create):
+        for action in actions:
+            if isinstance(action, Wake):
+                self._wake(action.seconds)
+            elif not isinstance(action, Remake):
+                error = await self._try(partial(self._applier.apply, action), isinstance(action, Evict))
+                if error and error.is_refusal and isinstance(action, Create | Ensure | Replace):
                     refusal = refusal or str(error)
-        if snapshot.cache:
-            try:
-                await applier.write_status(snapshot.cache, decide_status(snapshot, snapshot.cache, refusal))
-            except ApiError as error:
-                errors.append(error)
-        if errors:
-            raise RetryError("; ".join(map(str, errors)))
-        return bool(snapshot.cache or snapshot.replicas or snapshot.engines or snapshot.volumes)
+        await self._report(refusal)
+        for action in actions:
+            if isinstance(action, Remake):
+                await self._try(partial(self._applier.apply, action))
+        await self._applier.events.flush()
+        if self._errors:
+            raise ApiError(self._errors[0].code, "; ".join(dict.fromkeys(map(str, self._errors))))
+        return self._again
+
+    async def _report(self, refusal: str | None) -> None:
+        snapshot = self._snapshot
+        metrics.CACHES.seen.pop(snapshot.key, None)
+        if cache := snapshot.cache:
+            status = decide_status(snapshot, cache, refusal)
+            metrics.CACHES.seen[snapshot.key] = wanted_replicas(snapshot, cache), status
+            await self._try(partial(self._applier.write_status, cache, status))
+
+    async def _try(self, write: Callable[[], Awaitable[None]], is_eviction: bool = False) -> ApiError | None:
+        if not self._leader.leads:
+            raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, "the Lease has run out")
+        try:
+            await write()
+        except ApiError as error:
+            if error.code == HTTPStatus.SERVICE_UNAVAILABLE:
+                raise  # the write may still land, so the rest of the plan no longer holds
+            if is_eviction and error.code == HTTPStatus.TOO_MANY_REQUESTS:
+                self._wake(_BUDGET_SECONDS)
+            elif error.code in _RACES:
+                self._wake(_RACE_SECONDS)
+            else:
+                self._errors.append(error)
+            return error
+        return None
+
+    def _wake(self, seconds: float) -> None:
+        self._again = min(self._again, seconds)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.snapshot import EnginePod, Replica
+from weightcache_operator.decisions.pods import EnginePod, Pod, Replica
 
 
 @dataclass(frozen=True)
@@ -20,16 +20,24 @@ class Create:
 
 
 @dataclass(frozen=True)
+class Ensure:
+    """Create it unless it is there, for a kind that the operator does not read."""
+
+    body: Object
+
+
+@dataclass(frozen=True)
 class EnsureToken:
-    """The operator cannot read Secrets, so it makes this one whenever it makes a daemon pod."""
+    """The operator cannot read Secrets, so it makes this one whenever a keeper is about to start."""
 
     cache: WeightCache
 
 
 @dataclass(frozen=True)
-class SetPeers:
-    replica: Replica
-    peers: str
+class Annotate:
+    pod: Pod
+    name: str
+    value: str
 
 
 @dataclass(frozen=True)
@@ -40,16 +48,50 @@ class Delete:
 
 
 @dataclass(frozen=True)
-class Evict:
+class Replace:
+    """Delete a daemon pod, but only if the API server would take its successor."""
+
+    replica: Replica
+    successor: Object
+
+
+@dataclass(frozen=True)
+class Remake:
+    """Delete a gated pod, for its controller to make again. The webhook then reads the status."""
+
     engine: EnginePod
+    message: str
+
+
+@dataclass(frozen=True)
+class Evict:
+    """Within the pod's disruption budget."""
+
+    engine: Pod
     reason: str
     message: str
+
+
+@dataclass(frozen=True)
+class Unprotect:
+    """Let a deleted claim go."""
+
+    claim: Object
 
 
 @dataclass(frozen=True)
 class Bind:
     engine: EnginePod
     replica: Replica
+    hostname: str
+
+
+@dataclass(frozen=True)
+class Start:
+    """Lift the gate of a pod that has a keeper of its own."""
+
+    engine: EnginePod
+    peers: str
 
 
 @dataclass(frozen=True)
@@ -58,4 +100,25 @@ class SetGate:
     verdict: Verdict
 
 
-Action = Create | EnsureToken | SetPeers | Delete | Evict | Bind | SetGate
+@dataclass(frozen=True)
+class Wake:
+    """Look again, for what no event will announce."""
+
+    seconds: float
+
+
+Write = (
+    Create
+    | Ensure
+    | EnsureToken
+    | Annotate
+    | Delete
+    | Replace
+    | Remake
+    | Evict
+    | Unprotect
+    | Bind
+    | Start
+    | SetGate
+)
+Action = Write | Wake

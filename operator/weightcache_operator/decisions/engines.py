@@ -1,84 +1,65 @@
 """Where engine pods go, when they may take traffic, and when they must leave."""
 
-from collections import Counter
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 
-from weightcache.protocol.status import ConditionType
 from weightcache_operator.api import names
-from weightcache_operator.decisions.actions import Action, Bind, Delete, Evict, SetGate, Verdict
-from weightcache_operator.decisions.health import replica_verdict
-from weightcache_operator.decisions.snapshot import EnginePod, Replica, Snapshot
-from weightcache_operator.specs.ownership import controller_uid
-from weightcache_operator.specs.wiring import Wiring
+from weightcache_operator.decisions.actions import Action, Delete, Evict
+from weightcache_operator.decisions.binding import Binder, remake
+from weightcache_operator.decisions.gates import follow, hold
+from weightcache_operator.decisions.pods import EnginePod, Replica
+from weightcache_operator.decisions.sidecars import start_sidecars, tend_sidecars
+from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.installation import Installation
+
+_MARGIN_SECONDS = 45  # more than the longest pause between two tries at an eviction
+_LONGEST_GRACE_SECONDS = 300
 
 
-def decide_engines(snapshot: Snapshot) -> Iterator[Action]:
-    live = {replica.uid: replica for replica in snapshot.replicas if replica.live}
-    load = Counter(engine.daemon_uid for engine in snapshot.engines if engine.live)
+def decide_engines(snapshot: Snapshot, installation: Installation) -> Iterator[Action]:
+    replicas = {replica.uid: replica for replica in snapshot.replicas}
     for engine in snapshot.engines:
-        if not engine.live:
+        if not engine.live or engine.gated:
             continue
-        if engine.gated:
-            action = _place(engine, snapshot, load)
-        elif engine.daemon_uid in live:
-            action = _gate(engine, live[engine.daemon_uid])
+        replica = replicas.get(engine.daemon_uid or "")
+        if replica and replica.live and not replica.evicted_by_kubelet:
+            yield from follow(engine, replica)
         elif engine.daemon_uid:
-            action = Evict(
-                engine, "ReplicaGone", "its daemon pod is going, and the GPU's reservation with it"
-            )
+            yield _remove(engine, replica, snapshot)
         else:
             message = f"the scheduling gate {names.SCHEDULING_GATE} was removed by hand; make the pod again"
-            action = _hold(engine, "NotBound", message)
-        if isinstance(action, Bind):
-            load[action.replica.uid] += 1
-        if action:
-            yield action
+            yield from hold(engine, "NotBound", message)
+    yield from _place([each for each in snapshot.engines if each.live and each.gated], snapshot, installation)
+    yield from tend_sidecars(snapshot)
 
 
-def _place(engine: EnginePod, snapshot: Snapshot, load: Counter[str | None]) -> Action | None:
-    name = snapshot.key.name
-    if snapshot.cache is None:
-        return _hold(engine, "NoCache", f"there is no WeightCache {name} in this namespace; create it")
-    wiring = Wiring.of(snapshot.cache.spec)
-    if (guessed := engine.annotation(names.WIRING_ANNOTATION)) != wiring:
-        message = f"the pod was admitted for {guessed} and WeightCache {name} needs {wiring}"
-        if controller_uid(engine.body):
-            return Delete(engine.body, "Rewiring", message)
-        return _hold(engine, "WrongWiring", f"{message}; make the pod again")
+def _place(waiting: list[EnginePod], snapshot: Snapshot, installation: Installation) -> Iterator[Action]:
+    cache, name = snapshot.cache, snapshot.key.name
+    if cache is None:
+        for engine in waiting:
+            yield from hold(engine, "NoCache", f"there is no WeightCache {name} in this namespace; create it")
+        return
+    wanted, wired = str(snapshot.wiring(cache)), []
+    for engine in waiting:
+        if (guessed := engine.annotation(names.WIRING_ANNOTATION)) == wanted:
+            wired.append(engine)
+        else:
+            message = f"it was admitted for ({guessed}) and WeightCache {name} needs ({wanted})"
+            yield from remake(engine, snapshot, message)
+    if cache.spec.in_engine_pod:
+        yield from start_sidecars(snapshot, cache, wired, installation.device_class)
+    elif wired:
+        yield from Binder(snapshot, cache).place(wired)
 
-    # An engine may start before its replica is ready, so that its imports overlap the load.
-    placed = [
-        replica
-        for replica in snapshot.current_replicas
-        if replica.node_labels and (replica.gpus or wiring is Wiring.HOST_MEMORY)
-    ]
-    if not placed:
-        return _hold(
-            engine, "NoReplica", f"no replica has started; see `kubectl describe weightcache {name}`"
+
+def _remove(engine: EnginePod, replica: Replica | None, snapshot: Snapshot) -> Action:
+    """A budget can hold an engine back only while its GPUs are still reserved."""
+    if replica is None or replica.finished or replica.evicted_by_kubelet or snapshot.is_lost(replica):
+        return Delete(
+            engine.body, "ReplicaGone", "its daemon pod has gone, and the GPUs' reservation with it"
         )
-    selector = engine.body["spec"].get("nodeSelector", {})
-    allowed = [replica for replica in placed if selector.items() <= replica.node_labels.items()]
-    if not allowed:
-        return _hold(
-            engine, "NoMatchingReplica", f"no replica of {name} is on a node that nodeSelector allows"
-        )
-    return Bind(
-        engine, min(allowed, key=lambda replica: (not replica.ready, load[replica.uid], replica.index))
-    )
-
-
-def _gate(engine: EnginePod, replica: Replica) -> Action | None:
-    # An open gate stays open: mapped weights outlive a restart of the keeper.
-    if engine.condition(names.READINESS_GATE).get("status") == "True":
-        return None
-    return _set(engine, replica_verdict(replica, ConditionType.READY))
-
-
-def _hold(engine: EnginePod, reason: str, message: str) -> Action | None:
-    return _set(engine, Verdict(False, reason, message))
-
-
-def _set(engine: EnginePod, verdict: Verdict) -> Action | None:
-    gate = engine.condition(names.READINESS_GATE)
-    shown = Verdict(gate.get("status") == "True", gate.get("reason", ""), gate.get("message", ""))
-    return None if shown == verdict else SetGate(engine, verdict)
+    grace = min(engine.body["spec"].get("terminationGracePeriodSeconds", 30), _LONGEST_GRACE_SECONDS)
+    end = datetime.fromisoformat(replica.body["metadata"]["deletionTimestamp"])
+    if snapshot.taken + timedelta(seconds=grace + _MARGIN_SECONDS) >= end:
+        return Delete(engine.body, "ReplicaGone", "its daemon pod can wait for it no longer")
+    return Evict(engine, "ReplicaGone", "its daemon pod is going, and the GPUs' reservation with it")

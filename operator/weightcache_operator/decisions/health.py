@@ -1,8 +1,9 @@
 """What one replica's pod and keeper say about each condition."""
 
-from weightcache.protocol.status import ConditionType, Stage, condition, parse_failure_line
+from weightcache.protocol.status import ConditionType, condition, parse_failure_line
+from weightcache_operator.api.names import OUR_PREFIX
 from weightcache_operator.decisions.actions import Verdict
-from weightcache_operator.decisions.snapshot import Replica
+from weightcache_operator.decisions.pods import Replica
 
 _ORDINARY_WAITS = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 
@@ -21,6 +22,8 @@ def failure_of(replica: Replica) -> Verdict | None:
         *replica.status.get("containerStatuses", []),
     ]
     for container in containers:
+        if replica.has_own_keeper and not container["name"].startswith(OUR_PREFIX):
+            continue
         state = container.get("state", {})
         waiting = state.get("waiting", {})
         if waiting.get("reason") not in _ORDINARY_WAITS:
@@ -33,10 +36,8 @@ def failure_of(replica: Replica) -> Verdict | None:
             reason = "OutOfMemory" if ended.get("reason") == "OOMKilled" else "Crashed"
             message = f"container {container['name']} exited with status {ended['exitCode']}. {last_line}"
             return Verdict(False, reason, message.strip())
-    if replica.keeper and replica.keeper.stage in (Stage.FAILED, Stage.STALE):
-        reported = condition(replica.keeper, ConditionType.READY)
-        return Verdict(False, reported.reason, reported.message)
-    return None
+    reported = replica.heard.failure
+    return Verdict(False, reported.reason, reported.message) if reported else None
 
 
 def _verdict(replica: Replica, kind: str) -> Verdict:
@@ -50,9 +51,9 @@ def _verdict(replica: Replica, kind: str) -> Verdict:
     if failure := failure_of(replica):
         return failure
     if replica.keeper is None:
-        if replica.condition("Ready").get("status") == "True":
+        if replica.heard.silent and replica.holds("ContainersReady"):
             return Verdict(False, "KeeperUnreachable", "the operator cannot reach it; check network policies")
-        if not replica.status.get("podIP"):
+        if not replica.status.get("podIP") and not replica.has_own_keeper:
             hint = "if that lasts, see its Events, and check that the node agent runs on its node"
             return Verdict(False, "Starting", f"its pod is being set up; {hint}")
         return Verdict(False, "Starting", "its keeper does not answer yet")

@@ -1,96 +1,126 @@
-"""Which daemon pods and socket volumes to make and to remove."""
+"""Which daemon pods, and claims on their GPUs, to make and to remove."""
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import timedelta
 
-from weightcache_operator.api.names import PEERS_ANNOTATION
+from weightcache_operator.api.names import PEERS_ANNOTATION, Object
+from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Create, Delete, EnsureToken, SetPeers
-from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.specs import sockets
-from weightcache_operator.specs.daemon import daemon_pod, status_address
+from weightcache_operator.decisions.actions import (
+    Action,
+    Annotate,
+    Create,
+    Delete,
+    EnsureToken,
+    Replace,
+    Wake,
+)
+from weightcache_operator.decisions.pods import Replica
+from weightcache_operator.decisions.rollout import due_for_replacement, is_serving
+from weightcache_operator.decisions.snapshot import Snapshot, is_going
+from weightcache_operator.installation import Installation
+from weightcache_operator.specs import gpus
+from weightcache_operator.specs.daemon import daemon_pod
+from weightcache_operator.specs.keeper import status_address
+from weightcache_operator.specs.ownership import controller_uid
 
-# A pod that its kubelet refuses would otherwise be made again in a tight loop. The resync comes back to it.
+# A pod that its kubelet refuses would otherwise be made again in a tight loop.
 _REPLACE_AFTER = timedelta(seconds=30)
 _MAX_PEERS = 3  # each that is dead costs a new replica seconds
-
-
-@dataclass(frozen=True)
-class Installation:
-    operator_image: str
-    # The folder on each node under which the node agent makes socket folders.
-    node_root: str
+_UNWATCHED_SECONDS = 5  # nodes and ResourceClaims send no events
 
 
 def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[Action]:
-    """A deleted cache's pods and claim are the garbage collector's to remove, so it needs no finalizer."""
-    yield from _unused_volumes(snapshot)
     cache = snapshot.cache
-    if cache is None:
+    if cache is None or cache.spec.in_engine_pod or not snapshot.wiring(cache).possible:
         return
-    yield from _unwanted_replicas(snapshot, cache)
+    peers = seed_peers(snapshot)
 
-    volumes = {volume["metadata"]["name"]: volume for volume in snapshot.volumes}
-    volume = volumes.get(sockets.volume_name(cache))
-    if volume is None:
-        yield Create(sockets.volume(cache, installation.node_root))
-    if snapshot.claim is None:
-        yield Create(sockets.claim(cache))
-    elif snapshot.claim_is_stale:
+    def pod(index: int) -> Object:
+        return daemon_pod(
+            cache, index, snapshot.wiring(cache), installation.operator_image, snapshot.taken, peers
+        )
+
+    yield from _finished(snapshot)
+    live = [replica for replica in snapshot.own_replicas if replica.live]
+    if snapshot.claim_is_stale:
+        yield from (Delete(each.body, "ClaimDeleted", "its socket volume is being deleted") for each in live)
         return
+    if surplus := _least_used_first(snapshot, live)[: max(len(live) - cache.spec.replicas, 0)]:
+        message = f"the cache has {cache.spec.replicas} replicas"
+        yield from (Delete(each.body, "ScaledDown", message) for each in surplus)
+    else:
+        yield from (Replace(each, pod(each.index)) for each in due_for_replacement(snapshot, cache))
 
-    peers = _peers(snapshot)
-    missing = sorted(set(range(cache.spec.replicas)) - {replica.index for replica in snapshot.replicas})
-    if missing:
+    # A terminating pod still counts, as it still has its GPUs.
+    missing = max(cache.spec.replicas - len(snapshot.own_replicas), 0)
+    indices = list(itertools.islice(_free_indices(snapshot, cache), missing))
+    if snapshot.access is Access.DRA:
+        yield from _gpu_claims(snapshot, cache, indices, installation.device_class)
+    if indices:
         yield EnsureToken(cache)
-    for index in missing:
-        yield Create(daemon_pod(cache, index, installation.operator_image, peers))
+    yield from (Create(pod(index)) for index in indices)
     for replica in snapshot.current_replicas:
         if replica.keeper is None and (replica.annotation(PEERS_ANNOTATION) or "") != peers:
-            yield SetPeers(replica, peers)
+            yield Annotate(replica, PEERS_ANNOTATION, peers)
+    if any(replica.terminating for replica in snapshot.own_replicas):
+        yield Wake(_UNWATCHED_SECONDS)
 
 
-def _peers(snapshot: Snapshot) -> str:
+def seed_peers(snapshot: Snapshot) -> str:
     """Ready replicas with tuning tables. One of an older spec often has the same shapes."""
-    current = {replica.uid for replica in snapshot.current_replicas}
     addresses = [
         status_address(replica.status["podIP"])
-        for replica in sorted(snapshot.own_replicas, key=lambda each: each.uid not in current)
+        for replica in (*snapshot.current_replicas, *snapshot.outdated_replicas)
         if replica.ready and replica.keeper and any(shard.tuning.tables for shard in replica.keeper.shards)
     ]
     return ",".join(addresses[:_MAX_PEERS])
 
 
-def _unused_volumes(snapshot: Snapshot) -> Iterator[Action]:
-    """A volume has no namespace, so it cannot have the cache as its owner."""
-    wanted = snapshot.cache and sockets.volume_name(snapshot.cache)
-    claimed = snapshot.claim and snapshot.claim["spec"].get("volumeName")
-    for volume in snapshot.volumes:
-        name = volume["metadata"]["name"]
-        released = volume.get("status", {}).get("phase") == "Released"  # and so never bound again
-        if "deletionTimestamp" not in volume["metadata"] and (released or name not in (wanted, claimed)):
-            yield Delete(volume, "Unused", "its claim is gone")
-
-
-def _unwanted_replicas(snapshot: Snapshot, cache: WeightCache) -> Iterator[Action]:
-    current = snapshot.current_replicas
-    outdated = []
+def _finished(snapshot: Snapshot) -> Iterator[Action]:
     for replica in snapshot.own_replicas:
-        if replica.terminating or replica in current:
-            continue
-        if replica.finished:
-            if replica.age(snapshot.taken) >= _REPLACE_AFTER:
-                yield Delete(replica.body, "Finished", "its keeper will not be restarted")
-        elif snapshot.claim_is_stale:
-            yield Delete(replica.body, "ClaimDeleted", "it holds a socket volume that is being deleted")
-        elif replica.index >= cache.spec.replicas:
-            yield Delete(replica.body, "ScaledDown", f"the cache has {cache.spec.replicas} replicas")
-        else:
-            outdated.append(replica)
+        if replica.finished and not replica.terminating:
+            left = (_REPLACE_AFTER - replica.age(snapshot.taken)).total_seconds()
+            yield Wake(left) if left > 0 else Delete(replica.body, "Finished", "its keeper will not restart")
 
-    # Serving replicas go one at a time, and only while all others serve, so a bad spec stops after one.
-    broken = [replica for replica in outdated if not replica.ready]
-    all_serve = sum(replica.ready for replica in [*current, *outdated]) == cache.spec.replicas
-    for replica in outdated[:1] if all_serve else broken:
-        yield Delete(replica.body, "Outdated", "the spec has changed")
+
+def _least_used_first(snapshot: Snapshot, replicas: list[Replica]) -> list[Replica]:
+    current = {each.uid for each in snapshot.current_replicas}
+
+    def worth(replica: Replica) -> tuple[int, ...]:
+        engines = snapshot.engines_of(replica)
+        serving = sum(engine.holds("Ready") for engine in engines)
+        return serving, len(engines), is_serving(snapshot, replica), replica.uid in current, -replica.index
+
+    return sorted(replicas, key=worth)
+
+
+def _free_indices(snapshot: Snapshot, cache: WeightCache) -> Iterator[int]:
+    """Not one whose claim an engine still holds, which would tie the new pod to that engine's node."""
+    taken = {replica.index for replica in snapshot.replicas if not replica.has_own_keeper}
+    held = {engine.claim for engine in snapshot.engines if engine.node and not engine.finished}
+    for index in itertools.count():
+        name = gpus.claim_name(cache.metadata.name, index)
+        claim = snapshot.gpu_claims.get(name)
+        if index not in taken and name not in held and (claim is None or _is_reusable(claim, cache)):
+            yield index
+
+
+def _is_reusable(claim: Object, cache: WeightCache) -> bool:
+    is_ours = controller_uid(claim) == cache.metadata.uid
+    return is_ours and not is_going(claim) and gpus.count_of(claim) == cache.spec.gpus
+
+
+def _gpu_claims(
+    snapshot: Snapshot, cache: WeightCache, new: list[int], device_class: str
+) -> Iterator[Action]:
+    indices = [*new, *(replica.index for replica in snapshot.current_replicas)]
+    wanted = {gpus.claim_name(cache.metadata.name, index): index for index in indices}
+    used = {replica.claim for replica in snapshot.replicas}
+    for name, claim in snapshot.gpu_claims.items():
+        if name not in wanted and name not in used and not is_going(claim):
+            yield Delete(claim, "Unused", "its daemon pod is gone")
+    for name, index in wanted.items():
+        if name not in snapshot.gpu_claims:
+            yield Create(gpus.claim(cache, index, device_class))

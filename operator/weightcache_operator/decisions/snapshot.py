@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from datetime import datetime
+from functools import cached_property
+from typing import NamedTuple
 
-from weightcache.protocol import messages as pb
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
+from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.specs.daemon import spec_hash
+from weightcache_operator.decisions.pods import EnginePod, Replica
 from weightcache_operator.specs.ownership import controller_uid
+from weightcache_operator.specs.wiring import Wiring, spec_hash
 
 
 class CacheKey(NamedTuple):
@@ -18,77 +20,8 @@ class CacheKey(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
-class Pod:
-    body: Object
-
-    @property
-    def name(self) -> str:
-        return str(self.body["metadata"]["name"])
-
-    @property
-    def uid(self) -> str:
-        return str(self.body["metadata"]["uid"])
-
-    @property
-    def node(self) -> str | None:
-        return self.body["spec"].get("nodeName") or None
-
-    @property
-    def status(self) -> Mapping[str, Any]:
-        return self.body.get("status") or {}
-
-    @property
-    def terminating(self) -> bool:
-        return "deletionTimestamp" in self.body["metadata"]
-
-    @property
-    def finished(self) -> bool:
-        return self.status.get("phase") in ("Succeeded", "Failed")
-
-    @property
-    def live(self) -> bool:
-        return not (self.terminating or self.finished)
-
-    def age(self, now: datetime) -> timedelta:
-        return now - datetime.fromisoformat(self.body["metadata"]["creationTimestamp"])
-
-    def annotation(self, name: str) -> str | None:
-        return self.body["metadata"].get("annotations", {}).get(name) or None
-
-    def condition(self, kind: str) -> Mapping[str, Any]:
-        return next((each for each in self.status.get("conditions", []) if each["type"] == kind), {})
-
-
-@dataclass(frozen=True)
-class EnginePod(Pod):
-    @property
-    def gated(self) -> bool:
-        return {"name": names.SCHEDULING_GATE} in self.body["spec"].get("schedulingGates", [])
-
-    @property
-    def daemon_uid(self) -> str | None:
-        """The daemon pod that it is bound to. A gated pod may be a copy that carries old annotations."""
-        return None if self.gated else self.annotation(names.DAEMON_UID_ANNOTATION)
-
-
-@dataclass(frozen=True)
-class Replica(Pod):
-    # None while its keeper does not answer.
-    keeper: pb.Status | None = None
-    node_labels: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def index(self) -> int:
-        return int(self.annotation(names.REPLICA_ANNOTATION) or 0)
-
-    @property
-    def gpus(self) -> list[str]:
-        return self.keeper.config.gpus[:] if self.keeper else []
-
-    @property
-    def ready(self) -> bool:
-        return self.live and self.keeper is not None and self.keeper.ready
+def is_going(body: Object) -> bool:
+    return "deletionTimestamp" in body["metadata"]
 
 
 @dataclass(frozen=True)
@@ -97,38 +30,76 @@ class Snapshot:
     taken: datetime
     # None once it is deleted or being deleted.
     cache: WeightCache | None
+    # Daemon pods, and engine pods with a keeper of their own, which are among `engines` too.
     replicas: tuple[Replica, ...] = ()
     engines: tuple[EnginePod, ...] = ()
     claim: Object | None = None
     volumes: tuple[Object, ...] = ()
+    access: Access | None = None
+    gpu_claims: Mapping[str, Object] = field(default_factory=dict)
+    # The daemons' nodes, while an engine waits or a daemon is going.
+    nodes: Mapping[str, Object] = field(default_factory=dict)
+    # By the ReplicaSet's name, while an engine of a Deployment that is rolling waits.
+    revisions: Mapping[str, int] = field(default_factory=dict)
+
+    def wiring(self, cache: WeightCache) -> Wiring:
+        return Wiring.of(cache.spec, self.access)
 
     @property
     def claim_is_stale(self) -> bool:
         """No new pod can use it, and no new claim can be made until every pod that uses it has gone."""
-        if self.claim is None or self.cache is None:
+        if self.claim is None or self.cache is None or self.cache.spec.in_engine_pod:
             return False
-        return (
-            controller_uid(self.claim) != self.cache.metadata.uid
-            or "deletionTimestamp" in self.claim["metadata"]
-        )
+        return controller_uid(self.claim) != self.cache.metadata.uid or is_going(self.claim)
 
-    @property
+    @cached_property
     def own_replicas(self) -> list[Replica]:
-        """Not those of an earlier cache with the same name, which may still be terminating."""
-        owner = self.cache and self.cache.metadata.uid
-        return [each for each in self.replicas if owner and controller_uid(each.body) == owner]
+        """Not those of an earlier cache with the same name, nor those given up with their node."""
+        if self.cache is None:
+            return []
+        if self.cache.spec.in_engine_pod:
+            return [each for each in self.replicas if each.has_own_keeper and not each.finished]
+        owner = self.cache.metadata.uid
+        return [
+            each for each in self.replicas if controller_uid(each.body) == owner and not self.is_lost(each)
+        ]
 
-    @property
+    @cached_property
     def current_replicas(self) -> list[Replica]:
         """Those that run the spec as it is now, and that a new engine could reach."""
         if self.cache is None or self.claim_is_stale:
             return []
-        wanted, count = spec_hash(self.cache.spec), self.cache.spec.replicas
+        wanted = spec_hash(self.cache.spec)
         return [
             each
             for each in self.own_replicas
-            if each.live and each.index < count and each.annotation(names.SPEC_HASH_ANNOTATION) == wanted
+            if each.live
+            and each.annotation(names.SPEC_HASH_ANNOTATION) == wanted
+            and not (each.claim in self.gpu_claims and is_going(self.gpu_claims[str(each.claim)]))
         ]
 
+    @cached_property
+    def outdated_replicas(self) -> list[Replica]:
+        current = {each.uid for each in self.current_replicas}
+        return [each for each in self.own_replicas if each.live and each.uid not in current]
+
+    def is_lost(self, replica: Replica) -> bool:
+        """Deleted, with no kubelet to confirm it, so it may be terminating for ever."""
+        conditions = self.nodes.get(replica.node or "", {}).get("status", {}).get("conditions", ())
+        silent = any(each["type"] == "Ready" and each["status"] == "Unknown" for each in conditions)
+        return replica.terminating and silent
+
+    def occupants(self, replica: Replica) -> list[EnginePod]:
+        """Terminating ones too, which still have their memory."""
+        return self._occupants.get(replica.uid, [])
+
     def engines_of(self, replica: Replica) -> list[EnginePod]:
-        return [engine for engine in self.engines if engine.live and engine.daemon_uid == replica.uid]
+        return [engine for engine in self.occupants(replica) if engine.live]
+
+    @cached_property
+    def _occupants(self) -> dict[str | None, list[EnginePod]]:
+        found: dict[str | None, list[EnginePod]] = {}
+        for engine in self.engines:
+            if not engine.finished:
+                found.setdefault(engine.daemon_uid, []).append(engine)
+        return found

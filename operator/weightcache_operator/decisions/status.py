@@ -1,11 +1,24 @@
 """A WeightCache's status."""
 
 from weightcache.protocol import messages as pb
+from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import ConditionType, format_bytes, served_bytes
-from weightcache_operator.api.types import Condition, ReplicaStatus, StageTime, Status, WeightCache, timestamp
+from weightcache_operator.api import names
+from weightcache_operator.api.records import timestamp
+from weightcache_operator.api.status import (
+    LISTED_ENGINES,
+    Condition,
+    ReplicaStatus,
+    Resolved,
+    StageTime,
+    Status,
+)
+from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.health import failure_of, replica_verdict
-from weightcache_operator.decisions.snapshot import Replica, Snapshot
+from weightcache_operator.decisions.pods import Replica
+from weightcache_operator.decisions.rollout import awaited
+from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.specs.sockets import claim_name
 
 _REPLICA_CONDITIONS = (
@@ -21,7 +34,7 @@ def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -
     """`refusal` is why the API server would not create something that the cache needs."""
     # Failing replicas first, as the first unmet verdict is the one shown.
     replicas = sorted(snapshot.current_replicas, key=lambda replica: failure_of(replica) is None)
-    obstacle = _obstacle(snapshot, refusal)
+    obstacle = _obstacle(snapshot, cache, refusal)
     shortfall = _shortfall(snapshot, cache, obstacle)
     verdicts = {kind: _of_all(replicas, kind, shortfall) for kind in _REPLICA_CONDITIONS}
     failing = bool(obstacle) or any(map(failure_of, replicas))
@@ -29,25 +42,64 @@ def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -
     verdicts[ConditionType.DEGRADED] = _degraded(verdicts[ConditionType.READY], failing or partly_serving)
 
     ready = [replica.keeper for replica in replicas if replica.ready and replica.keeper]
+    count, now = len(snapshot.own_replicas), timestamp(snapshot.taken)
+    unchanged = cache.status.last_scale_time if count == cache.status.replicas else None
     return Status(
         observed_generation=cache.metadata.generation,
-        replicas=len(snapshot.own_replicas),
+        resolved=_resolved(snapshot, cache),
+        replicas=count,
         ready_replicas=len(ready),
-        ready=f"{len(ready)}/{cache.spec.replicas}",
+        last_scale_time=unchanged or now,
+        selector=_selector(cache),
+        ready=f"{len(ready)}/{wanted_replicas(snapshot, cache)}",
         size=format_bytes(served_bytes(ready[0])) if ready else None,
+        waiting_engines=sum(engine.live and engine.gated for engine in snapshot.engines),
         replica_statuses=[_replica_status(snapshot, replica) for replica in snapshot.own_replicas],
-        conditions=[
-            _condition(cache, kind, verdict, timestamp(snapshot.taken)) for kind, verdict in verdicts.items()
-        ],
+        conditions=[_condition(cache, kind, verdict, now) for kind, verdict in verdicts.items()],
     )
 
 
-def _obstacle(snapshot: Snapshot, refusal: str | None) -> Verdict | None:
+def wanted_replicas(snapshot: Snapshot, cache: WeightCache) -> int:
+    return (
+        sum(each.live for each in snapshot.own_replicas) if cache.spec.in_engine_pod else cache.spec.replicas
+    )
+
+
+def _selector(cache: WeightCache) -> str:
+    if cache.spec.in_engine_pod:
+        return f"{names.CACHE_LABEL}={cache.metadata.name}"
+    return f"{names.ROLE_LABEL}={names.DAEMON_ROLE},{names.OWNER_LABEL}={cache.metadata.name}"
+
+
+def _resolved(snapshot: Snapshot, cache: WeightCache) -> Resolved:
+    configs = [each.keeper.config for each in snapshot.current_replicas if each.keeper]
+
+    def agreed(field: str) -> str | None:
+        values = {getattr(config, field) for config in configs} - {""}
+        return values.pop() if len(values) == 1 else None
+
+    return Resolved(
+        placement=cache.spec.placement,
+        gpu_access=snapshot.access.value if snapshot.access and snapshot.wiring(cache).possible else None,
+        engines_per_replica=cache.spec.slots,
+        engine=agreed("engine"),
+        transport=agreed("transport"),
+        revision=agreed("revision"),
+    )
+
+
+def _obstacle(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -> Verdict | None:
     """What keeps daemon pods from being made."""
     if refusal:
         return Verdict(False, "CreateRefused", refusal)
+    if not snapshot.wiring(cache).possible:
+        message = "this cluster has neither DRA nor a runtime that honours NVIDIA_VISIBLE_DEVICES"
+        return Verdict(
+            False, "NoGPURoute", f"{message}, so two pods cannot share a GPU; use placement Sidecar"
+        )
     if snapshot.claim_is_stale:
-        holders = ", ".join(pod.name for pod in (*snapshot.replicas, *snapshot.engines) if pod.node)
+        pods = (*snapshot.replicas, *snapshot.engines)
+        holders = ", ".join(pod.name for pod in pods if pod.node and not pod.finished)
         message = f"the old claim {claim_name(snapshot.key.name)} must go first"
         return Verdict(
             False, "ClaimInUse", f"{message}; delete {holders} if that lasts" if holders else message
@@ -60,12 +112,20 @@ def _obstacle(snapshot: Snapshot, refusal: str | None) -> Verdict | None:
 
 
 def _shortfall(snapshot: Snapshot, cache: WeightCache, obstacle: Verdict | None) -> Verdict | None:
-    have, wanted = len(snapshot.current_replicas), cache.spec.replicas
+    have, wanted = len(snapshot.current_replicas), wanted_replicas(snapshot, cache)
+    if wanted == 0 and cache.spec.in_engine_pod:
+        message = f"no pod with the label {names.CACHE_LABEL}: {cache.metadata.name} has started"
+        return obstacle or Verdict(False, "NoEngines", message)
     if wanted == 0:
         return Verdict(False, "ScaledToZero", "spec.replicas is 0")
-    if have == wanted:
+    if have >= wanted:
         return None
-    return obstacle or Verdict(False, "Progressing", f"{have} of {wanted} daemon pods run the current spec")
+    message = f"{have} of {wanted} replicas run the current spec"
+    if step := awaited(snapshot, cache):
+        message += f"; waiting for {step}"
+    elif bare := [each.name for each in snapshot.outdated_replicas if not each.will_be_made_again]:
+        message += f"; {bare[0]} has no controller, so make it again yourself"
+    return obstacle or Verdict(False, "Progressing", message)
 
 
 def _of_all(replicas: list[Replica], kind: str, shortfall: Verdict | None) -> Verdict:
@@ -97,8 +157,11 @@ def _condition(cache: WeightCache, kind: str, verdict: Verdict, now: str) -> Con
 
 def _replica_status(snapshot: Snapshot, replica: Replica) -> ReplicaStatus:
     keeper = replica.keeper or pb.Status()
+    served = [shard for shard in keeper.shards if not shard.retired]
+    engines = sorted(engine.name for engine in snapshot.engines_of(replica))
     return ReplicaStatus(
         pod=replica.name,
+        up_to_date=any(each is replica for each in snapshot.current_replicas),
         node=replica.node,
         stage=keeper.stage or None,
         stage_times=[
@@ -109,6 +172,10 @@ def _replica_status(snapshot: Snapshot, replica: Replica) -> ReplicaStatus:
         engine=keeper.config.engine or None,
         transport=keeper.config.transport or None,
         revision=keeper.config.revision or None,
+        digest=next((each.digest for each in served if each.key.component == DEFAULT_COMPONENT), "") or None,
+        bytes=sum(shard.resident_bytes for shard in keeper.shards) or None,
         gpus=replica.gpus or None,
-        engine_pods=len(snapshot.engines_of(replica)),
+        resource_claim=replica.claim,
+        engine_pods=len(engines),
+        engines=engines[:LISTED_ENGINES] or None,
     )

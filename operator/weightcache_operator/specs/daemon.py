@@ -1,116 +1,78 @@
 """A replica's daemon pod."""
 
-import hashlib
-import json
+from datetime import datetime
 
 from weightcache.protocol.services import LIVENESS, READINESS
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
-from weightcache_operator.api.types import PVC_SCHEME, Spec, WeightCache
-from weightcache_operator.specs import seeding
+from weightcache_operator.api.spec import Access, Spec
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.specs import gpus, keeper, packages, sockets
 from weightcache_operator.specs.ownership import owned_metadata
-from weightcache_operator.specs.wiring import Wiring, add_named, restricted, wire_container, wire_pod
+from weightcache_operator.specs.parts import UNPRIVILEGED_UID
+from weightcache_operator.specs.wiring import Wiring, spec_hash
 
+# No longer, as the deletion of a namespace can sleep for half of its pods' grace period.
 _DRAIN_SECONDS = 600
-_HOME = "/var/cache/weightcache"
-_CLAIM_PATH = "/mnt/weightcache-model"
+_PASSED_ON = {"node_selector", "affinity", "tolerations", "priority_class_name", "service_account_name"}
 
 
-def pod_name(cache_name: str, index: int) -> str:
-    return f"{cache_name}-daemon-{index}"
-
-
-def status_address(ip: str) -> str:
-    return f"[{ip}]:{names.STATUS_PORT}" if ":" in ip else f"{ip}:{names.STATUS_PORT}"
-
-
-def spec_hash(spec: Spec) -> str:
-    """Of the user's choices alone, so that neither a new operator nor a new default restarts a daemon."""
-    chosen = spec.model_dump(mode="json", exclude={"replicas"}, exclude_defaults=True)
-    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def daemon_pod(cache: WeightCache, index: int, operator_image: str, peers: str = "") -> Object:
-    name, spec = cache.metadata.name, cache.spec
-    metadata = owned_metadata(cache, pod_name(name, index), names.DAEMON_ROLE)
-    metadata["annotations"] = {
-        names.REPLICA_ANNOTATION: str(index),
+def daemon_pod(
+    cache: WeightCache, index: int, wiring: Wiring, operator_image: str, now: datetime, peers: str = ""
+) -> Object:
+    name, spec, template = cache.metadata.name, cache.spec, cache.spec.pod_template
+    metadata = owned_metadata(cache, f"{name}-daemon-{index}", names.DAEMON_ROLE)
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": names.HOSTNAME_LABEL,
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": metadata["labels"]},
+    }
+    metadata["labels"] = template.labels | metadata["labels"]
+    metadata["annotations"] = template.annotations | {
+        # No successor has this folder, so an engine that outlives this pod cannot get other weights.
+        names.REPLICA_ANNOTATION: f"{index}-{round(now.timestamp() * 1000):x}",
         names.SPEC_HASH_ANNOTATION: spec_hash(spec),
         names.PEERS_ANNOTATION: peers,
     }
-    keeper = _keeper(spec)
-    keeper["env"] += seeding.variables(cache)
     pod = {
-        "containers": [keeper],
-        "volumes": [{"name": "home", "emptyDir": {}}],
+        **template.model_dump(by_alias=True, include=_PASSED_ON, exclude_defaults=True),
+        "securityContext": _groups(spec),
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": _DRAIN_SECONDS + 10,
-        "topologySpreadConstraints": [
-            {
-                "maxSkew": 1,
-                "topologyKey": names.HOSTNAME_LABEL,
-                "whenUnsatisfiable": "ScheduleAnyway",
-                "labelSelector": {"matchLabels": metadata["labels"]},
-            }
-        ],
+        "topologySpreadConstraints": [spread],
     }
-    if spec.gpus:
-        keeper["resources"]["limits"] = {names.GPU_RESOURCE: str(spec.gpus)}
-        pod["tolerations"] = [names.GPU_TOLERATION]
-    claim, _ = _locate(spec.model)
-    if claim:
-        source = {"claimName": claim, "readOnly": True}
-        add_named(pod, "volumes", {"name": "model", "persistentVolumeClaim": source})
-        add_named(keeper, "volumeMounts", {"name": "model", "mountPath": _CLAIM_PATH, "readOnly": True})
-    wire_pod(pod, name, Wiring.of(spec), operator_image)
-    wire_container(keeper, owns_sockets=True)
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
+    container = keeper.own_container(pod, cache, "keeper") | _serving(spec)
+    pod["containers"] = [container]
+    if wiring.access is Access.DRA:
+        gpus.use_claim(pod, [container], resourceClaimName=gpus.claim_name(name, index))
+    elif wiring.access:
+        gpus.reserve(container, spec.gpus)
+    sockets.add_volume(pod, name)
+    sockets.mount(container, writable=True)
+    packages.add_copier(pod, operator_image, for_keeper=True)
+    packages.supply(pod, container, spec.engine.image)
+    body = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
+    wiring.apply_to(body)
+    return body
 
 
-def _locate(model: str) -> tuple[str | None, str]:
-    """The claim to mount, if any, and the model as the keeper finds it."""
-    if not model.startswith(PVC_SCHEME):
-        return None, model
-    claim, _, path = model.removeprefix(PVC_SCHEME).partition("/")
-    return claim, f"{_CLAIM_PATH}/{path}"
+def _groups(spec: Spec) -> Object:
+    given = spec.pod_template.security_context
+    writable = {"fsGroup": UNPRIVILEGED_UID, "fsGroupChangePolicy": "OnRootMismatch"}
+    return (writable if spec.hub.download_claim else {}) | (given.to_json() if given else {})
 
 
-def _keeper(spec: Spec) -> Object:
-    claim, model = _locate(spec.model)
-    arguments = [
-        *([f"--name={spec.model}"] if claim else []),
-        f"--engine={spec.engine.name}",
-        f"--device={'cuda' if spec.gpus else 'cpu'}",
-        f"--transport={spec.transport}",
-        f"--autotune={spec.autotune.lower()}",
-        f"--max-tokens={spec.warmup.max_tokens}",
-        f"--warmup-timeout={spec.warmup.timeout_seconds}",
-        *([f"--warmup={spec.warmup.function}"] if spec.warmup.function else []),
-        "--any-user",  # the volume decides who can reach the socket
-        "--no-release",  # or one engine could close the gate of all the others
-        f"--status-address=[::]:{names.STATUS_PORT}",
-        f"--http-address=[::]:{names.HTTP_PORT}",
-        f"--drain-timeout={_DRAIN_SECONDS}",
-        "--failure-file=/dev/termination-log",
-        "--",
-        model,
-    ]
+def _serving(spec: Spec) -> Object:
+    ending = (f"--drain-timeout={_DRAIN_SECONDS}", "--failure-file=/dev/termination-log")
     return {
-        "name": "keeper",
-        "image": spec.engine.image,
-        "command": ["python3", "-m", "weightcache_daemon", "serve"],
-        "args": [argument.replace("$", "$$") for argument in arguments],  # the kubelet expands $(NAME)
-        # The uid has no entry in the image's passwd file, and torch asks for a user name.
-        "env": [{"name": "HOME", "value": _HOME}, {"name": "USER", "value": "weightcache"}],
+        "command": [*keeper.PROGRAM, "serve"],
+        "args": keeper.serve_arguments(spec, *ending),
         "ports": [
             {"name": "status", "containerPort": names.STATUS_PORT},
             {"name": "metrics", "containerPort": names.HTTP_PORT},
         ],
-        "volumeMounts": [{"name": "home", "mountPath": _HOME}],
-        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
-        "securityContext": restricted(),
-        "terminationMessagePolicy": "FallbackToLogsOnError",
         # Patient, as a restart drops the cache. A hung keeper cannot drain, so it gets no time to.
         "livenessProbe": _probe(
             LIVENESS, periodSeconds=10, failureThreshold=6, terminationGracePeriodSeconds=5

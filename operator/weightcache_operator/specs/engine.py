@@ -1,49 +1,112 @@
-"""What admission adds to an engine pod. It is the same for every replica: only the operator binds."""
+"""What admission adds to an engine pod. Only the operator binds it to a replica."""
 
 from weightcache.protocol.sockets import TIMEOUT_VARIABLE
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
-from weightcache_operator.specs.wiring import Wiring, add_named, from_annotation, wire_container, wire_pod
+from weightcache_operator.api.spec import Access
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.specs import gpus, packages, sidecar, sockets
+from weightcache_operator.specs.parts import add_named, add_once
+from weightcache_operator.specs.wiring import Wiring
 
 _ATTACH_SECONDS = 3600  # an engine may start long before its keeper listens
-_VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
+_OPERATORS_OWN = (
+    names.ACCESS_ANNOTATION,
+    names.DAEMON_UID_ANNOTATION,
+    names.GPUS_ANNOTATION,
+    names.REPLICA_ANNOTATION,
+    names.SPEC_HASH_ANNOTATION,
+)
 
 
-def inject(pod: Object, wiring: Wiring, operator_image: str) -> None:
-    """Change the pod in place. Doing it twice changes nothing more."""
+class UnwirableError(Exception):
+    """The message tells the pod's author what to change."""
+
+
+def inject(
+    pod: Object, cache: WeightCache | None, wiring: Wiring, operator_image: str, claim: str | None = None
+) -> list[str]:
+    """Change the pod in place, and return warnings for its author. `claim` is the guess at a shared one."""
     metadata, spec = pod["metadata"], pod["spec"]
     metadata["labels"][names.ROLE_LABEL] = names.ENGINE_ROLE
-    metadata.setdefault("annotations", {})[names.WIRING_ANNOTATION] = wiring.value
+    annotations = metadata.setdefault("annotations", {})
     add_named(spec, "schedulingGates", {"name": names.SCHEDULING_GATE})
-    _add_once(spec, "readinessGates", {"conditionType": names.READINESS_GATE})
-    wire_pod(spec, metadata["labels"][names.CACHE_LABEL], wiring, operator_image)
-    for container in spec["containers"]:
-        wire_container(container, owns_sockets=False)
+    add_once(spec, "readinessGates", {"conditionType": names.READINESS_GATE})
+    if any(each.get("name") == packages.COPIER for each in spec.get("initContainers", ())):
+        annotations.pop(names.GPUS_ANNOTATION, None)
+        return []  # a copy of a wired pod, whose wiring the operator will confirm like any other's
+
+    for stale in _OPERATORS_OWN:
+        annotations.pop(stale, None)
+    annotations[names.WIRING_ANNOTATION] = str(wiring)
+    engines = _engine_containers(pod)
+    wiring.apply_to(pod)
+    own_keeper = cache if wiring.sidecar else None
+    host = engines[0] if own_keeper and wiring.access is Access.SAME_CONTAINER else None
+    users, warnings = _take_gpu_requests(spec, [host] if host else engines, wiring)
+
+    sockets.add_volume(spec, None if own_keeper else metadata["labels"][names.CACHE_LABEL])
+    packages.add_copier(spec, operator_image, for_keeper=bool(own_keeper))
+    if own_keeper and host:
+        if not host.get("command"):
+            raise UnwirableError(
+                f"the daemon must run in container {host.get('name')}, and admission cannot see an image's "
+                "entrypoint: write it out as that container's `command`"
+            )
+        sidecar.wrap(spec, host, own_keeper)
+        gpus.reserve(host, own_keeper.spec.gpus)
+    for container in engines:
+        sockets.mount(container, writable=container is host)
         add_named(container, "env", {"name": TIMEOUT_VARIABLE, "value": str(_ATTACH_SECONDS)})
-    if wiring is not Wiring.HOST_MEMORY:
-        _share_gpus(spec)
+        packages.supply(spec, container, cache.spec.engine.image if cache else None)
+
+    if own_keeper:
+        annotations |= {names.SPEC_HASH_ANNOTATION: wiring.sidecar, names.REPLICA_ANNOTATION: "own"}
+        if not host:
+            _add_sidecar(spec, own_keeper, users, wiring, operator_image)
+    elif claim:
+        gpus.use_claim(spec, users, resourceClaimName=claim)
+    if wiring.access is Access.DEVICE_PLUGIN:
+        for container in users:
+            gpus.use_reserved(container)
+    return warnings
 
 
-def gpu_warnings(pod: Object, wiring: Wiring) -> list[str]:
-    """What `inject` will take away from the pod, for its author to read."""
-    return [
-        f"removed {names.GPU_RESOURCE} from container {container['name']}: it shares its WeightCache's GPU"
-        for container in pod["spec"]["containers"]
-        if wiring is not Wiring.HOST_MEMORY
-        and names.GPU_RESOURCE in container.get("resources", {}).get("limits", {})
+def _engine_containers(pod: Object) -> list[Object]:
+    containers: list[Object] = pod["spec"].get("containers") or []
+    listed = pod["metadata"]["annotations"].get(names.CONTAINERS_ANNOTATION, "").replace(",", " ").split()
+    by_name = {container.get("name"): container for container in containers}
+    if unknown := [name for name in listed if name not in by_name]:
+        raise UnwirableError(f"{names.CONTAINERS_ANNOTATION} names {unknown[0]}, which is no container here")
+    if not containers:
+        raise UnwirableError("the pod has no container")
+    return [by_name[name] for name in dict.fromkeys(listed)] or containers
+
+
+def _take_gpu_requests(spec: Object, engines: list[Object], wiring: Wiring) -> tuple[list[Object], list[str]]:
+    """The containers that will use the cache's GPUs. A request of their own would book a second set."""
+    if wiring.access is None:
+        return [], []
+    # Within one pod, the kubelet itself reuses an init container's devices.
+    reused = wiring.sidecar and wiring.access is not Access.DRA
+    users = [*engines, *filter(gpus.asks_for_gpus, () if reused else spec.get("initContainers", ()))]
+    warnings = [
+        f"removed {names.GPU_RESOURCE} from container {container['name']}: it shares its WeightCache's GPUs"
+        for container in users
+        if gpus.asks_for_gpus(container) and wiring.access is not Access.SAME_CONTAINER
     ]
+    for container in users:
+        gpus.drop_request(container)
+    return users, warnings
 
 
-def _share_gpus(spec: Object) -> None:
-    """The daemon holds the reservation, and the engine is given the same GPUs by UUID."""
-    _add_once(spec, "tolerations", names.GPU_TOLERATION)
-    for container in spec["containers"]:
-        container["env"] = [variable for variable in container["env"] if variable["name"] != _VISIBLE_GPUS]
-        container["env"].append(from_annotation(_VISIBLE_GPUS, names.GPUS_ANNOTATION))
-        for kind in ("limits", "requests"):
-            container.get("resources", {}).get(kind, {}).pop(names.GPU_RESOURCE, None)
-
-
-def _add_once(spec: Object, field: str, item: Object) -> None:
-    if item not in spec.setdefault(field, []):
-        spec[field].append(dict(item))
+def _add_sidecar(
+    spec: Object, cache: WeightCache, users: list[Object], wiring: Wiring, operator_image: str
+) -> None:
+    container = sidecar.sidecar(spec, cache)
+    if wiring.access is Access.DRA:
+        template = gpus.template_name(cache.metadata.name, cache.spec.gpus)
+        gpus.use_claim(spec, [container, *users], resourceClaimTemplateName=template)
+    elif wiring.access:
+        gpus.reserve(container, cache.spec.gpus)
+        sidecar.await_gpus(spec, operator_image)

@@ -15,6 +15,10 @@ def owned_metadata(cache: WeightCache, name: str, role: str) -> Object:
     }
 
 
-def controller_uid(owned: Object) -> str | None:
+def controller_of(owned: Object) -> Object:
     references = owned["metadata"].get("ownerReferences", [])
-    return next((reference["uid"] for reference in references if reference.get("controller")), None)
+    return next((reference for reference in references if reference.get("controller")), {})
+
+
+def controller_uid(owned: Object) -> str | None:
+    return controller_of(owned).get("uid")

@@ -4,7 +4,7 @@ from weightcache.protocol.sockets import SEED_FROM_VARIABLE, SEED_TOKEN_VARIABLE
 from weightcache_operator.api.names import PEERS_ANNOTATION, SEED_ROLE, Object
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.specs.ownership import owned_metadata
-from weightcache_operator.specs.wiring import from_annotation
+from weightcache_operator.specs.parts import from_annotation
 
 _KEY = "token"
 

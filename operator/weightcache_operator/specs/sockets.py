@@ -1,16 +1,24 @@
 """The socket volume: a folder on each node, behind a claim because Pod Security refuses hostPath."""
 
+from weightcache.protocol.sockets import CACHE_DIR_VARIABLE, SOCKET_DIR_VARIABLE
 from weightcache_operator.api.names import (
     OWNER_LABEL,
     OWNER_NAMESPACE_LABEL,
+    REPLICA_ANNOTATION,
     ROLE_LABEL,
     SOCKETS_ROLE,
     Object,
 )
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.specs.ownership import owned_metadata
+from weightcache_operator.specs.parts import add_named, add_once, from_annotation
 
 VOLUME_PREFIX = "weightcache-"
+PROTECTION = "kubernetes.io/pvc-protection"
+_VOLUME = "weightcache-sockets"
+_SOCKETS_PATH = "/run/weightcache"
+_CACHES_PATH = "/run/weightcache-caches"
+_REPLICA_VARIABLE = "WEIGHTCACHE_REPLICA"
 _SIZE = {"storage": "1Mi"}  # required, and not enforced on a host folder
 _SHARED = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
 
@@ -33,13 +41,18 @@ def claim(cache: WeightCache) -> Object:
     }
 
 
-def volume(cache: WeightCache, node_root: str) -> Object:
+def volume(cache: WeightCache, node_root: str, release: Object | None = None) -> Object:
+    """A volume has no namespace, so the cache cannot own it. `release` refers to something that can."""
     owner = cache.metadata
     labels = {ROLE_LABEL: SOCKETS_ROLE, OWNER_LABEL: owner.name, OWNER_NAMESPACE_LABEL: owner.namespace}
     return {
         "apiVersion": "v1",
         "kind": "PersistentVolume",
-        "metadata": {"name": volume_name(cache), "labels": labels},
+        "metadata": {
+            "name": volume_name(cache),
+            "labels": labels,
+            "ownerReferences": [release] if release else [],
+        },
         "spec": {
             **_SHARED,
             "capacity": _SIZE,
@@ -50,3 +63,29 @@ def volume(cache: WeightCache, node_root: str) -> Object:
             "hostPath": {"path": f"{node_root}/{volume_name(cache)}", "type": "Directory"},
         },
     }
+
+
+def add_volume(pod: Object, cache_name: str | None) -> None:
+    """The cache's, or with no name one for this pod alone."""
+    source: Object = (
+        {"persistentVolumeClaim": {"claimName": claim_name(cache_name)}} if cache_name else {"emptyDir": {}}
+    )
+    add_named(pod, "volumes", {"name": _VOLUME, **source})
+
+
+def mount(container: Object, *, writable: bool) -> None:
+    add_once(
+        container,
+        "volumeMounts",
+        {"name": _VOLUME, "mountPath": _SOCKETS_PATH, "readOnly": not writable},
+        # Engines write here too. The kubelet gives the folder its parent's mode, which lets any uid in.
+        {"name": _VOLUME, "mountPath": _CACHES_PATH, "subPath": "caches"},
+    )
+    add_named(
+        container,
+        "env",
+        from_annotation(_REPLICA_VARIABLE, REPLICA_ANNOTATION),
+        # Replicas on one node share the volume, so each has a folder in it.
+        {"name": SOCKET_DIR_VARIABLE, "value": f"{_SOCKETS_PATH}/$({_REPLICA_VARIABLE})"},
+        {"name": CACHE_DIR_VARIABLE, "value": _CACHES_PATH},
+    )

@@ -1,10 +1,13 @@
 """A stand-in for cuda.bindings.driver, backed by host memory.
 
-It lets a daemon pod reach Ready with the ipc transport on a node with no GPU, so that the operator's
-part can be tested on real pods. No engine can map what it holds: tests/gpu covers that, on a GPU.
+It lets a keeper reach Ready with vmm or ipc on a node with no GPU, so that the operator's part can be
+tested on real pods. No engine can map what it holds: tests/gpu covers that, on a GPU.
 """
 
 import ctypes
+import hashlib
+import os
+import socket
 from types import SimpleNamespace
 
 _OK = SimpleNamespace(name="CUDA_SUCCESS")
@@ -21,12 +24,24 @@ def _copy(target, source, size, _stream):
     return (_OK,)
 
 
+def _record():
+    return SimpleNamespace(location=SimpleNamespace())
+
+
+CUmemAllocationProp = CUmemAccessDesc = _record
 _ANSWERS = {
     "cuDeviceGetCount": lambda: (_OK, 1),
     "cuDeviceTotalMem": lambda _: (_OK, 1 << 30),
-    "cuDeviceGetUuid": lambda _: (_OK, SimpleNamespace(bytes=b"\x11" * 16)),
+    # Each pod has a GPU of its own.
+    "cuDeviceGetUuid": lambda _: (
+        _OK,
+        SimpleNamespace(bytes=hashlib.md5(socket.gethostname().encode()).digest()),
+    ),
     "cuIpcGetMemHandle": lambda _: (_OK, SimpleNamespace(getPtr=lambda: _allocate(64)[1])),
+    "cuMemAddressReserve": _allocate,
     "cuMemAlloc": _allocate,
+    "cuMemExportToShareableHandle": lambda *_: (_OK, os.memfd_create("stand-in")),
+    "cuMemGetAllocationGranularity": lambda *_: (_OK, 4096),
     "cuMemHostAlloc": _allocate,
     "cuMemcpyHtoDAsync": _copy,
 }

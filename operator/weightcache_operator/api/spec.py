@@ -1,0 +1,210 @@
+"""What a user asks for."""
+
+from enum import StrEnum
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, field_validator
+
+from weightcache.protocol.manifest import DEFAULT_COMPONENT
+from weightcache_operator.api.records import Record, keyed_by, rules
+from weightcache_operator.api.template import PodTemplate
+
+PVC_SCHEME = "pvc://"
+_NAME = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"
+_MODEL_FORMS = rf"^(hf://[^@ ]+(@[^ ]+)?|pvc://{_NAME}(/.*)?|/.+)$"
+_FUNCTION_FORMS = r"^([A-Za-z_][A-Za-z0-9_.]*|/.+[.]py):[A-Za-z_][A-Za-z0-9_]*$"
+_ARGUMENT_FORMS = (
+    r"^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])"
+    r"|writable=.+|trust-remote-code)$"
+)
+_POD_ONLY = (
+    *("labels", "annotations", "nodeSelector", "affinity", "tolerations"),
+    *("priorityClassName", "serviceAccountName", "securityContext"),
+)
+
+
+def _matching(forms: str, message: str, max_length: int) -> Any:
+    return Field(max_length=max_length, json_schema_extra=rules((f"self.matches('{forms}')", message)))
+
+
+Model = Annotated[
+    str,
+    _matching(
+        _MODEL_FORMS, "must be hf://NAME[@REVISION], pvc://CLAIM/PATH or an absolute path in the image", 1024
+    ),
+]
+Argument = Annotated[
+    str,
+    _matching(
+        _ARGUMENT_FORMS,
+        "must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to 64, "
+        "--writable=PATTERN or --trust-remote-code",
+        256,
+    ),
+]
+ObjectName = Annotated[str, _matching(f"^{_NAME}$", "must be the name of an object, in lower case", 253)]
+EngineName = Literal["auto", "safetensors", "transformers"]
+
+
+class Access(StrEnum):
+    """How daemon and engine get the same GPUs."""
+
+    DRA = "DRA"
+    DEVICE_PLUGIN = "DevicePlugin"
+    SAME_CONTAINER = "SameContainer"
+
+
+class Engine(Record):
+    name: EngineName = "auto"
+    """`transformers` caches a loaded model and `safetensors` the tensors as stored. `auto` is the first
+    where it knows the model's config."""
+    image: str = Field(min_length=1)
+    """The image that the engine pods run. The daemon runs in it too, with `python3`."""
+    args: list[Argument] = Field(default=[], max_length=32)
+    """`--dtype=DTYPE`, `--tensor-parallel=RANKS`, `--writable=PATTERN` and `--trust-remote-code`, which holds
+    for every component."""
+
+
+class Component(Record):
+    name: str = _matching(
+        r"^[A-Za-z0-9_][A-Za-z0-9_-]*$", "must be letters, digits, _ and -, and not start with -", 63
+    )
+    """What engines pass to `attach`."""
+    model: Model
+    """As `spec.model`."""
+    engine: EngineName = "auto"
+    """As `spec.engine.name`."""
+    args: list[Argument] = Field(default=[], max_length=32)
+    """As `spec.engine.args`."""
+
+
+class SecretKey(Record):
+    name: ObjectName
+    """A Secret in the cache's namespace."""
+    key: str = Field(default="token", min_length=1)
+    """Its key."""
+
+
+class Hub(Record):
+    token_secret: SecretKey | None = None
+    """The token for a private or gated model."""
+    download_claim: ObjectName | None = None
+    """A PersistentVolumeClaim that keeps downloads when a daemon pod is replaced. Every replica mounts it."""
+
+
+class Warmup(Record):
+    function: str | None = Field(
+        default=None,
+        max_length=1024,
+        json_schema_extra=rules(
+            (f"self.matches('{_FUNCTION_FORMS}')", "must be MODULE:FUNCTION or /PATH/FILE.py:FUNCTION")
+        ),
+    )
+    """`MODULE:FUNCTION` or `/PATH/FILE.py:FUNCTION` in the image, to call on the weights. If it fails, the
+    replica does not become ready."""
+    max_tokens: int = Field(default=2048, ge=1, le=1 << 20)
+    """The most tokens that engines put through the model at once. Kernels are tuned at steps up to it."""
+    timeout_seconds: int = Field(default=1800, ge=1, le=86400)
+    """The limit for tuning, again for the function, and again for the clean-up."""
+
+
+def _also_false(schema: dict[str, Any]) -> None:
+    """kubectl reads an unquoted Off as the boolean, so the field has no one type."""
+    del schema["type"]
+    schema["enum"].append(False)
+    schema["x-kubernetes-preserve-unknown-fields"] = True
+
+
+class Spec(Record):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("self.transport != 'memfd' || self.gpus == 0", "transport memfd is host memory: set gpus to 0"),
+            (
+                "!(self.transport in ['vmm', 'ipc']) || self.gpus > 0",
+                "transports vmm and ipc need a GPU: set gpus to 1",
+            ),
+            ("self.gpuAccess == 'Auto' || self.gpus > 0", "gpuAccess needs a GPU: set gpus to 1"),
+            (
+                "self.gpuAccess != 'SameContainer' || self.placement == 'Sidecar'",
+                "gpuAccess SameContainer runs the daemon in the engine's pod: set placement to Sidecar",
+            ),
+            (
+                "self.gpus <= 1 || self.engine.name != 'safetensors'",
+                "the safetensors engine cannot shard a model: set gpus to 1",
+            ),
+            (
+                "self.placement == 'Pod' || (self.replicas == 1 && !has(self.enginesPerReplica))",
+                "with placement Sidecar each engine pod is a replica: scale the Deployment, "
+                "and leave out replicas and enginesPerReplica",
+            ),
+            (
+                "self.placement == 'Pod' || !has(self.podTemplate) || !("
+                + " || ".join(f"has(self.podTemplate.{field})" for field in _POD_ONLY)
+                + ")",
+                "with placement Sidecar the pod is the engine's: podTemplate takes only "
+                "imagePullSecrets, volumes, volumeMounts, env and resources",
+            ),
+            (
+                "self.placement != 'Pod' || !has(self.podTemplate) || !has(self.podTemplate.volumeMounts)"
+                " || self.podTemplate.volumeMounts.all(m, has(self.podTemplate.volumes)"
+                " && self.podTemplate.volumes.exists(v, v.name == m.name))",
+                "each of podTemplate.volumeMounts must name one of podTemplate.volumes",
+            ),
+        )
+    )
+
+    model: Model
+    """`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, or an absolute path in the daemon's container."""
+    engine: Engine
+    """What loads the model."""
+    components: list[Component] = Field(
+        default=[],
+        max_length=16,
+        json_schema_extra=keyed_by("name")
+        | rules(
+            (f"self.all(c, c.name != '{DEFAULT_COMPONENT}')", f"the name {DEFAULT_COMPONENT} is spec.model's")
+        ),
+    )
+    """Further models for each replica to hold, such as a draft."""
+    hub: Hub = Hub()
+    """For `hf://` models."""
+    replicas: int = Field(default=1, ge=0, le=256)
+    """How many daemon pods hold a copy of the weights."""
+    engines_per_replica: int | None = Field(default=None, ge=1, le=1024)
+    """The most engine pods that share a replica. By default 1 with GPUs, and any number without."""
+    gpus: int = Field(default=1, ge=0, le=16)
+    """GPUs for each replica, over which the model is sharded. 0 keeps the weights in host memory."""
+    gpu_access: Literal["Auto", "DRA", "DevicePlugin", "SameContainer"] = "Auto"
+    """How daemon and engine get the same GPUs. `Auto` is the first of the others that the cluster offers."""
+    runtime_class_name: ObjectName | None = None
+    """For daemon pods, and for engine pods that name none."""
+    transport: Literal["auto", "vmm", "ipc", "memfd"] = "auto"
+    """How engines map the weights. `auto` is `vmm` with a GPU and `memfd` without. With `Pod` placement,
+    `ipc` puts daemon and engine pods in the node's IPC and PID namespaces."""
+    placement: Literal["Pod", "Sidecar"] = Field(
+        default="Pod",
+        json_schema_extra=rules(("self == oldSelf", "cannot change: make another WeightCache")),
+    )
+    """Where the daemon runs: in a pod of its own, which outlives engine pods, or in each engine's pod, where
+    it outlives the engine's container. It cannot change."""
+    pod_template: PodTemplate = PodTemplate()
+    """Settings for the daemon's pod and container."""
+    autotune: Literal["Auto", "Required", "Off"] = Field(default="Auto", json_schema_extra=_also_false)
+    """Whether to tune FlashInfer's kernels. `Auto` serves untuned where it cannot, and `Required` does not
+    become ready."""
+    warmup: Warmup = Warmup()
+    """What runs between the load and `Ready`."""
+
+    @field_validator("autotune", mode="before")
+    @classmethod
+    def _false_is_off(cls, given: object) -> object:
+        return "Off" if given is False else given
+
+    @property
+    def in_engine_pod(self) -> bool:
+        return self.placement == "Sidecar"
+
+    @property
+    def slots(self) -> int | None:
+        """The scheduler counts the host's memory, but nothing else would stop engines overfilling a GPU."""
+        return self.engines_per_replica or (1 if self.gpus or self.in_engine_pod else None)

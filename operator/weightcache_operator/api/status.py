@@ -1,0 +1,102 @@
+"""What the operator reports."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from weightcache_operator.api.records import Record, keyed_by
+
+LISTED_ENGINES = 32
+
+
+class Condition(Record):
+    type: str
+    """Which condition this is."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, for people."""
+    observed_generation: int
+    """The generation of the spec that this describes."""
+    last_transition_time: str = Field(json_schema_extra={"format": "date-time"})
+    """When `status` last changed."""
+
+
+class StageTime(Record):
+    stage: str
+    """Its name."""
+    milliseconds: int
+    """How long it took."""
+
+
+class ReplicaStatus(Record):
+    pod: str
+    """The daemon pod, or with `Sidecar` placement the engine pod."""
+    up_to_date: bool = False
+    """Whether it runs the current spec and is not going, so that it can take new engines."""
+    node: str | None = None
+    """Its node, once it is scheduled."""
+    stage: str | None = None
+    """Its keeper's stage, while that answers."""
+    stage_times: list[StageTime] | None = None
+    """The stages of its last load that have ended, in order."""
+    engine: str | None = None
+    """The engine that loaded the model."""
+    transport: str | None = None
+    """The transport in use."""
+    revision: str | None = None
+    """The commit of a hub model."""
+    digest: str | None = None
+    """Of the model's checkpoint."""
+    bytes: int | None = None
+    """All that it holds, of every component and generation."""
+    gpus: list[str] | None = None
+    """The UUIDs of its GPUs."""
+    resource_claim: str | None = None
+    """The ResourceClaim that it shares with its engines."""
+    engine_pods: int = 0
+    """How many engine pods are bound to it."""
+    engines: list[str] | None = None
+    """The names of the first 32."""
+
+
+class Resolved(Record):
+    placement: str
+    """Where the daemons run."""
+    gpu_access: str | None = None
+    """How daemon and engine get the same GPUs."""
+    engines_per_replica: int | None = None
+    """Absent where there is no limit."""
+    engine: str | None = None
+    """The engine that loads the model, once a replica has said."""
+    transport: str | None = None
+    """The transport, once a replica has said."""
+    revision: str | None = None
+    """The commit of a hub model, while all replicas agree."""
+
+
+class Status(Record):
+    observed_generation: int | None = None
+    """The generation of the spec that this describes."""
+    resolved: Resolved | None = None
+    """The current spec, with each automatic choice made."""
+    replicas: int = 0
+    """How many replicas exist."""
+    ready_replicas: int = 0
+    """How many of them serve the current spec."""
+    last_scale_time: str | None = Field(default=None, json_schema_extra={"format": "date-time"})
+    """When `replicas` last changed."""
+    selector: str | None = None
+    """The labels of the replicas' pods, for the scale subresource."""
+    ready: str | None = None
+    """Ready and wanted replicas, such as `1/2`."""
+    size: str | None = None
+    """The size of one replica's weights."""
+    waiting_engines: int = 0
+    """How many engine pods are not bound yet."""
+    replica_statuses: list[ReplicaStatus] = []
+    """One entry for each replica."""
+    conditions: list[Condition] = Field(default=[], json_schema_extra=keyed_by("type"))
+    """`Scheduled`, `WeightsLoaded`, `Autotuned`, `WorkspaceReleased`, `Ready` and `Degraded`."""

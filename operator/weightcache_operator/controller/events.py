@@ -1,0 +1,45 @@
+"""Records Events. They are written last, so that they delay no gate."""
+
+import logging
+
+from weightcache_operator.api.names import Object
+from weightcache_operator.kube import ApiError, Kube, path_of
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(self, kube: Kube, now: str) -> None:
+        self._kube = kube
+        self._now = now
+        self._pending: list[Object] = []
+
+    def add(self, body: Object, reason: str, message: str, *, warning: bool = False) -> None:
+        log.info("%s: %s: %s", path_of(body), reason, message)
+        metadata = body["metadata"]
+        if "namespace" not in metadata:
+            return
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"generateName": f"{metadata['name']}-", "namespace": metadata["namespace"]},
+            "involvedObject": {
+                **{field: body[field] for field in ("apiVersion", "kind")},
+                **{field: metadata[field] for field in ("namespace", "name", "uid")},
+            },
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message[:1024],
+            "source": {"component": "weightcache-operator"},
+            "firstTimestamp": self._now,
+            "lastTimestamp": self._now,
+            "count": 1,
+        }
+        self._pending.append(event)
+
+    async def flush(self) -> None:
+        try:
+            for event in self._pending:
+                await self._kube.create(event)
+        except ApiError as error:  # a terminating namespace takes none
+            log.debug("no event recorded: %s", error)

@@ -1,0 +1,80 @@
+"""Whether a pod's own constraints allow a node. Binding cannot be undone, so the scheduler is too late."""
+
+from collections.abc import Iterable, Mapping
+
+from weightcache_operator.api.names import Object
+
+_CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+def objection(pod: Object, node: Object, neighbours: Iterable[tuple[Object, Object]] = ()) -> str | None:
+    """`neighbours` are other pods of its namespace, each with its node."""
+    spec, labels = pod["spec"], _labels(node)
+    affinity = spec.get("affinity", {})
+    if not spec.get("nodeSelector", {}).items() <= labels.items():
+        return "its nodeSelector"
+    required = affinity.get("nodeAffinity", {}).get(_REQUIRED)
+    if required and not any(_term_allows(term, node) for term in required["nodeSelectorTerms"]):
+        return "its node affinity"
+    cordon = [_CORDON] * bool(node.get("spec", {}).get("unschedulable"))
+    for taint in (*node.get("spec", {}).get("taints", ()), *cordon):
+        tolerated = any(_tolerates(each, taint) for each in spec.get("tolerations", ()))
+        if taint["effect"] != "PreferNoSchedule" and not tolerated:
+            return f"the taint {taint['key']}"
+    terms = affinity.get("podAntiAffinity", {}).get(_REQUIRED, ())
+    for other, its_node in neighbours if terms else ():
+        if any(_repels(term, other, node, its_node) for term in terms):
+            return "its pod anti-affinity"
+    return None
+
+
+def _labels(body: Object) -> Mapping[str, str]:
+    labels: Mapping[str, str] = body["metadata"].get("labels", {})
+    return labels
+
+
+def _term_allows(term: Object, node: Object) -> bool:
+    on_labels, on_fields = term.get("matchExpressions", ()), term.get("matchFields", ())
+    fields = {"metadata.name": node["metadata"]["name"]}
+    checks = [
+        *(_meets(_labels(node), each) for each in on_labels),
+        *(_meets(fields, each) for each in on_fields),
+    ]
+    return bool(checks) and all(checks)
+
+
+def _meets(labels: Mapping[str, str], requirement: Object) -> bool:
+    value, values = labels.get(requirement["key"]), requirement.get("values", ())
+    operator: str = requirement["operator"]
+    match operator:
+        case "In" | "NotIn":
+            return (value in values) == (operator == "In")
+        case "Exists" | "DoesNotExist":
+            return (value is not None) == (operator == "Exists")
+        case _:
+            try:
+                difference = int(value or "") - int(values[0])
+            except ValueError:
+                return False
+            return difference > 0 if operator == "Gt" else difference < 0
+
+
+def _tolerates(toleration: Object, taint: Object) -> bool:
+    for field in ("key", "effect"):
+        if toleration.get(field) and toleration[field] != taint[field]:
+            return False
+    return toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", "")
+
+
+def _repels(term: Object, other: Object, node: Object, its_node: Object) -> bool:
+    selector, domain = term.get("labelSelector"), _labels(node).get(term["topologyKey"])
+    if selector is None or domain is None or domain != _labels(its_node).get(term["topologyKey"]):
+        return False
+    if term.get("namespaceSelector") or other["metadata"]["namespace"] not in term.get(
+        "namespaces", [other["metadata"]["namespace"]]
+    ):
+        return False  # about other namespaces, which only the scheduler can judge
+    return selector.get("matchLabels", {}).items() <= _labels(other).items() and all(
+        _meets(_labels(other), each) for each in selector.get("matchExpressions", ())
+    )

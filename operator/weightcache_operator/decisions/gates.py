@@ -1,0 +1,25 @@
+"""What an engine pod's readiness gate says."""
+
+from collections.abc import Iterator
+
+from weightcache.protocol.status import ConditionType
+from weightcache_operator.api.names import READINESS_GATE
+from weightcache_operator.decisions.actions import SetGate, Verdict
+from weightcache_operator.decisions.health import replica_verdict
+from weightcache_operator.decisions.pods import EnginePod, Replica
+
+
+def follow(engine: EnginePod, replica: Replica) -> Iterator[SetGate]:
+    """An open gate stays open: mapped weights outlive a restart of the keeper."""
+    if not engine.holds(READINESS_GATE):
+        yield from _set(engine, replica_verdict(replica, ConditionType.READY))
+
+
+def hold(engine: EnginePod, reason: str, message: str) -> Iterator[SetGate]:
+    return _set(engine, Verdict(False, reason, message))
+
+
+def _set(engine: EnginePod, verdict: Verdict) -> Iterator[SetGate]:
+    gate = engine.condition(READINESS_GATE)
+    if verdict != Verdict(engine.holds(READINESS_GATE), gate.get("reason", ""), gate.get("message", "")):
+        yield SetGate(engine, verdict)

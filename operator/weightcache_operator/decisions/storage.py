@@ -1,0 +1,36 @@
+"""Which socket volumes and claims to make and to remove."""
+
+from collections.abc import Iterable, Iterator
+
+from weightcache_operator.api.names import Object
+from weightcache_operator.decisions.actions import Action, Create, Delete, Unprotect
+from weightcache_operator.decisions.snapshot import Snapshot, is_going
+from weightcache_operator.specs import sockets
+
+
+def decide_storage(snapshot: Snapshot, node_root: str, release: Object | None) -> Iterator[Action]:
+    """A deleted cache's claim is the garbage collector's to remove, so the cache needs no finalizer."""
+    cache, claim = snapshot.cache, snapshot.claim
+    wanted = cache and sockets.volume_name(cache)
+    yield from unused_volumes(snapshot.volumes, wanted, claim and claim["spec"].get("volumeName"))
+    if claim and is_going(claim):
+        # Kubernetes keeps a claim for finished pods too, and deleting those would lose their logs.
+        holders = [
+            pod for pod in (*snapshot.replicas, *snapshot.engines) if pod.node and not pod.has_own_keeper
+        ]
+        protected = sockets.PROTECTION in claim["metadata"].get("finalizers", ())
+        if protected and holders and all(pod.finished for pod in holders):
+            yield Unprotect(claim)
+    if cache is None or cache.spec.in_engine_pod:
+        return
+    if all(volume["metadata"]["name"] != wanted for volume in snapshot.volumes):
+        yield Create(sockets.volume(cache, node_root, release))
+    if claim is None:
+        yield Create(sockets.claim(cache))
+
+
+def unused_volumes(volumes: Iterable[Object], *in_use: object) -> Iterator[Delete]:
+    for volume in volumes:
+        released = volume.get("status", {}).get("phase") == "Released"  # and so never bound again
+        if not is_going(volume) and (released or volume["metadata"]["name"] not in in_use):
+            yield Delete(volume, "Unused", "its claim is gone")

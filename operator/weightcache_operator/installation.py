@@ -1,0 +1,18 @@
+"""What the chart tells the controller and the webhook."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Installation:
+    operator_image: str
+    # The folder on each node under which the node agent makes socket folders.
+    node_root: str = ""
+    # The administrator's choice: who may create a pod need not be allowed a claim on any class.
+    device_class: str = "gpu.nvidia.com"
+    # Whether the container runtime honours NVIDIA_VISIBLE_DEVICES.
+    visible_devices: bool = True
+    # The ClusterRole that owns the socket volumes, so that they go with the release.
+    volume_owner: str | None = None
+    # Empty for all.
+    namespaces: tuple[str, ...] = ()

@@ -1,0 +1,120 @@
+"""What a keeper needs, in whichever container it runs."""
+
+from collections.abc import Iterator
+
+from weightcache.protocol.manifest import DEFAULT_COMPONENT
+from weightcache_operator.api import names
+from weightcache_operator.api.names import Object
+from weightcache_operator.api.spec import PVC_SCHEME, Component, Spec
+from weightcache_operator.api.template import Resources
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.specs import seeding
+from weightcache_operator.specs.parts import add_named, add_once, restricted
+
+PROGRAM = ["python3", "-m", "weightcache_daemon"]
+_HOME = "/var/cache/weightcache"
+_MODELS_PATH = "/mnt/weightcache-model"
+_DOWNLOADS_PATH = "/mnt/weightcache-downloads"
+_REQUESTS = {"cpu": "100m", "memory": "256Mi"}
+
+
+def status_address(ip: str) -> str:
+    return f"[{ip}]:{names.STATUS_PORT}" if ":" in ip else f"{ip}:{names.STATUS_PORT}"
+
+
+def serve_arguments(spec: Spec, *more: str) -> list[str]:
+    main, *others = _components(spec)
+    arguments = [
+        *(f"--component={each.name}={_locate(spec, each.model)}" for each in others),
+        *(flag for each in (main, *others) for flag in _flags(each)),
+        f"--device={'cuda' if spec.gpus else 'cpu'}",
+        f"--transport={spec.transport}",
+        f"--autotune={spec.autotune.lower()}",
+        f"--max-tokens={spec.warmup.max_tokens}",
+        f"--warmup-timeout={spec.warmup.timeout_seconds}",
+        *([f"--warmup={spec.warmup.function}"] if spec.warmup.function else []),
+        "--any-user",  # the volume decides who can reach the socket
+        "--no-release",  # or one engine could close the gate of all the others
+        f"--status-address=[::]:{names.STATUS_PORT}",
+        f"--http-address=[::]:{names.HTTP_PORT}",
+        *more,
+        "--",
+        _locate(spec, main.model),
+    ]
+    return [argument.replace("$", "$$") for argument in arguments]  # the kubelet expands $(NAME)
+
+
+def own_container(pod: Object, cache: WeightCache, name: str) -> Object:
+    """For a keeper alone. The caller adds its command and puts it in the pod."""
+    given = cache.spec.pod_template.resources or Resources()
+    requests = {kind: amount for kind, amount in _REQUESTS.items() if kind not in given.limits}
+    container = {
+        "name": name,
+        "image": cache.spec.engine.image,
+        "resources": {"requests": requests | given.requests, "limits": dict(given.limits)},
+        "securityContext": restricted(),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    equip(pod, container, cache)
+    add_named(pod, "volumes", {"name": "weightcache-home", "emptyDir": {}})
+    add_once(container, "volumeMounts", {"name": "weightcache-home", "mountPath": _HOME})
+    # The uid has no entry in the image's passwd file, and torch asks for a user name.
+    add_named(container, "env", {"name": "HOME", "value": _HOME}, {"name": "USER", "value": "weightcache"})
+    return container
+
+
+def equip(pod: Object, container: Object, cache: WeightCache) -> None:
+    """Give a container the models, the credentials and the template's settings."""
+    spec, template = cache.spec, cache.spec.pod_template
+    add_named(pod, "imagePullSecrets", *(each.to_json() for each in template.image_pull_secrets))
+    add_named(pod, "volumes", *(each.to_json() for each in template.volumes))
+    add_once(container, "volumeMounts", *(each.to_json() for each in template.volume_mounts))
+    add_named(container, "env", *(each.to_json() for each in template.env))
+    add_named(container, "env", *seeding.variables(cache))
+    if secret := spec.hub.token_secret:
+        add_named(container, "env", {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret.to_json()}})
+    if spec.hub.download_claim:
+        _mount(pod, container, spec.hub.download_claim, _DOWNLOADS_PATH, read_only=False)
+        add_named(container, "env", {"name": "HF_HUB_CACHE", "value": _DOWNLOADS_PATH})
+    for claim, path in _claim_paths(spec).items():
+        _mount(pod, container, claim, path, read_only=True)
+
+
+def _components(spec: Spec) -> list[Component]:
+    sharding = [f"--tensor-parallel={spec.gpus}"] * (spec.gpus > 1)  # a later flag wins
+    main = Component(
+        name=DEFAULT_COMPONENT, model=spec.model, engine=spec.engine.name, args=[*sharding, *spec.engine.args]
+    )
+    return [main, *spec.components]
+
+
+def _flags(component: Component) -> Iterator[str]:
+    named = [f"--name={component.model}"] * component.model.startswith(PVC_SCHEME)
+    for argument in (*named, f"--engine={component.engine}", *component.args):
+        flag, has_value, value = argument.partition("=")
+        yield f"{flag}={component.name}={value}" if has_value else flag
+
+
+def _claim_paths(spec: Spec) -> dict[str, str]:
+    models = (each.model for each in _components(spec) if each.model.startswith(PVC_SCHEME))
+    claims = dict.fromkeys(model.removeprefix(PVC_SCHEME).partition("/")[0] for model in models)
+    return {claim: f"{_MODELS_PATH}-{index}" if index else _MODELS_PATH for index, claim in enumerate(claims)}
+
+
+def _locate(spec: Spec, model: str) -> str:
+    if not model.startswith(PVC_SCHEME):
+        return model
+    claim, _, path = model.removeprefix(PVC_SCHEME).partition("/")
+    return f"{_claim_paths(spec)[claim]}/{path}"
+
+
+def _mount(pod: Object, container: Object, claim: str, path: str, *, read_only: bool) -> None:
+    """A pod that names one claim in two volumes may never start, so one that is there is used."""
+    volumes = pod.setdefault("volumes", [])
+    volume = next(
+        (at for at in volumes if at.get("persistentVolumeClaim", {}).get("claimName") == claim), None
+    )
+    if volume is None:
+        source = {"claimName": claim, "readOnly": read_only}
+        volumes.append(volume := {"name": path.rpartition("/")[2], "persistentVolumeClaim": source})
+    add_once(container, "volumeMounts", {"name": volume["name"], "mountPath": path, "readOnly": read_only})

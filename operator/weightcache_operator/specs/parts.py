@@ -1,0 +1,61 @@
+"""Small edits to a pod's spec, each of which changes nothing the second time."""
+
+import copy
+
+from weightcache_operator.api.names import Object
+
+UNPRIVILEGED_UID = 65532
+
+
+def restricted() -> Object:
+    """A container's security context that passes Pod Security `restricted` whatever its pod's is."""
+    return {
+        "runAsNonRoot": True,
+        "runAsUser": UNPRIVILEGED_UID,
+        "runAsGroup": UNPRIVILEGED_UID,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+
+
+def add_named(parent: Object, field: str, *items: Object) -> None:
+    """Append to a list of named things, leaving alone any that is there."""
+    taken = {other.get("name") for other in parent.get(field, ())}
+    add_once(parent, field, *(item for item in items if item["name"] not in taken))
+
+
+def add_once(parent: Object, field: str, *items: Object) -> None:
+    for item in items:
+        if item not in parent.setdefault(field, []):
+            parent[field].append(copy.deepcopy(item))
+
+
+def annotation_field(annotation: str) -> Object:
+    return {"fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}
+
+
+def from_annotation(variable: str, annotation: str) -> Object:
+    return {"name": variable, "valueFrom": annotation_field(annotation)}
+
+
+def resources_like_first(spec: Object) -> Object:
+    """For an init container. These leave the pod's total, its QoS class and its quota as they were."""
+    first = spec["containers"][0].get("resources", {})
+    return {
+        kind: {name: amount for name, amount in first[kind].items() if name in ("cpu", "memory")}
+        for kind in ("requests", "limits")
+        if kind in first
+    }
+
+
+def helper(spec: Object, name: str, image: str, command: list[str], mount: Object) -> Object:
+    """An init container of ours."""
+    return {
+        "name": name,
+        "image": image,
+        "command": command,
+        "volumeMounts": [mount],
+        "resources": resources_like_first(spec),
+        "securityContext": {**restricted(), "readOnlyRootFilesystem": True},
+    }

@@ -1,0 +1,51 @@
+"""A keeper in the engine's own pod: as a native sidecar, or in the engine's container."""
+
+from weightcache_operator.api import names
+from weightcache_operator.api.names import Object
+from weightcache_operator.api.spec import Spec
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.specs import keeper, packages, sockets
+from weightcache_operator.specs.parts import add_named, annotation_field, helper
+
+_LINGER = "--linger=2"  # no container ends, so only the keeper itself can tell the operator why it failed
+_METRICS_PORT = {"name": "wc-metrics", "containerPort": names.HTTP_PORT}  # the engine may use `metrics`
+_RESTARTS = {"Always": "always", "OnFailure": "on-failure", "Never": "never"}
+_GPUS_VOLUME = "weightcache-gpus"
+_AWAIT_GPUS = f"trap 'exit 1' TERM; until test -s /{_GPUS_VOLUME}/uuids; do sleep 0.2; done"
+
+
+def sidecar(pod: Object, cache: WeightCache) -> Object:
+    """Add it to the pod. It has no probes and never exits, as either would make a serving pod unready."""
+    container = keeper.own_container(pod, cache, "weightcache-keeper")
+    container |= {"restartPolicy": "Always", "command": _supervisor(cache.spec), "ports": [_METRICS_PORT]}
+    sockets.mount(container, writable=True)
+    packages.supply(pod, container, cache.spec.engine.image)
+    pod["initContainers"].append(container)
+    if not pod.get("hostPID"):
+        pod["shareProcessNamespace"] = True
+    return container
+
+
+def await_gpus(pod: Object, operator_image: str) -> None:
+    """Hold the engine back until the operator has noted which GPUs the sidecar was given."""
+    items = [{"path": "uuids", **annotation_field(names.GPUS_ANNOTATION)}]
+    add_named(pod, "volumes", {"name": _GPUS_VOLUME, "downwardAPI": {"items": items}})
+    mount = {"name": _GPUS_VOLUME, "mountPath": f"/{_GPUS_VOLUME}"}
+    waiter = helper(pod, _GPUS_VOLUME, operator_image, ["sh", "-c", _AWAIT_GPUS], mount)
+    add_named(pod, "initContainers", waiter)
+
+
+def wrap(pod: Object, container: Object, cache: WeightCache) -> None:
+    """Run the keeper and the engine's own command under one supervisor."""
+    restart = _RESTARTS.get(pod.get("restartPolicy", ""), "always")
+    container["command"] = [*_supervisor(cache.spec), f"--restart={restart}", "--", *container["command"]]
+    add_named(container, "ports", _METRICS_PORT)
+    keeper.equip(pod, container, cache)
+
+
+def _supervisor(spec: Spec) -> list[str]:
+    return [
+        *keeper.PROGRAM,
+        "supervise",
+        *(f"--serve={each}" for each in keeper.serve_arguments(spec, _LINGER)),
+    ]

@@ -1,0 +1,52 @@
+"""Decides how to wire a pod. Whatever it guesses, the controller confirms before the pod can start."""
+
+import random
+import re
+
+from weightcache_operator.access import resolve_access
+from weightcache_operator.api import names
+from weightcache_operator.api.names import Object
+from weightcache_operator.api.spec import Access, Engine, Spec
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.installation import Installation
+from weightcache_operator.kube import Kube
+from weightcache_operator.specs import gpus
+from weightcache_operator.specs.engine import UnwirableError, inject
+from weightcache_operator.specs.wiring import Wiring
+
+_CACHE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
+_DEFAULT_SPEC = Spec(model="/unknown", engine=Engine(image="unknown"))
+
+
+async def admit(kube: Kube, installation: Installation, namespace: str, pod: Object) -> list[str]:
+    """Change the pod in place, and return warnings for its author."""
+    name = pod["metadata"]["labels"][names.CACHE_LABEL]
+    if not _CACHE_NAME.fullmatch(name):
+        raise UnwirableError(f"the label {names.CACHE_LABEL} must name a WeightCache, not {name!r}")
+    if pod["spec"].get("nodeName"):
+        raise UnwirableError("a pod with a WeightCache waits at a scheduling gate: remove nodeName")
+    body = await kube.get(names.KIND, namespace, name)
+    cache = WeightCache.model_validate(body) if body else None
+    spec = cache.spec if cache else _DEFAULT_SPEC
+    is_current = cache and cache.status.observed_generation == cache.metadata.generation
+    resolved = cache.status.resolved if cache and is_current else None
+    access = await resolve_access(kube, installation, spec, resolved.gpu_access if resolved else None)
+    claim = guess_claim(name, cache) if access is Access.DRA and not spec.in_engine_pod else None
+    warnings = inject(pod, cache, Wiring.of(spec, access), installation.operator_image, claim)
+    missing = f"there is no WeightCache {name} in this namespace; the pod will wait for it"
+    return warnings if cache else [missing, *warnings]
+
+
+def guess_claim(name: str, cache: WeightCache | None) -> str:
+    """At random among the best, as many pods may be admitted on one status."""
+    if cache is None:
+        return gpus.claim_name(name, 0)
+    ranks = {
+        each.resource_claim: (each.engine_pods < (cache.spec.slots or 1), each.stage == "Ready")
+        for each in cache.status.replica_statuses
+        if each.resource_claim and each.up_to_date
+    }
+    if not ranks:
+        return gpus.claim_name(name, random.randrange(cache.spec.replicas or 1))
+    best = max(ranks.values())
+    return random.choice([claim for claim, rank in ranks.items() if rank == best])

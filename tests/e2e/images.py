@@ -1,0 +1,38 @@
+"""The images that the cluster tests run."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from sandbox import layers
+from sandbox.images import ENGINE, OPERATOR, Image
+
+_GPU = Path(__file__).parent / "stand_in_gpu"
+_SUPPORT = Path(__file__).parents[1] / "support"
+
+
+def _stand_in_layers():
+    def write(root):
+        package = root / "opt/stand-in/cuda/bindings"
+        package.mkdir(parents=True)
+        (package / "__init__.py").touch()
+        (package / "driver.py").write_bytes((_GPU / "driver.py").read_bytes())
+
+    return [layers.staged("stand-in-gpu", write)]
+
+
+def _stand_in_tuner_layers():
+    own = [*(_SUPPORT / "stand_in_flashinfer").glob("[a-z]*"), _SUPPORT / "warm_ups.py"]
+    return [*ENGINE.layers(), layers.files("stand-in-tuner", {f"{layers.SITE}/{at.name}": at for at in own})]
+
+
+STAND_IN_GPU = Image(
+    "weightcache-stand-in-gpu:dev", _GPU / "Dockerfile", _stand_in_layers, env={"PYTHONPATH": "/opt/stand-in"}
+)
+STAND_IN_TUNER = Image(
+    "weightcache-stand-in-tuner:dev",
+    _SUPPORT / "stand_in_flashinfer/Dockerfile",
+    _stand_in_tuner_layers,
+    env={"WARM_UP_FOLDER": "/run/weightcache-caches"},
+)
+NEXT_OPERATOR = replace(OPERATOR, name="weightcache-operator:next")
+IMAGES = [OPERATOR, NEXT_OPERATOR, ENGINE, STAND_IN_GPU, STAND_IN_TUNER]

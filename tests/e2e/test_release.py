@@ -1,0 +1,114 @@
+"""The chart and the plain manifests: upgrade, a list of namespaces, rights, uninstall and install."""
+
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from sandbox import ROOT, tools
+from sandbox.cluster import CommandError, until
+from tests.e2e.objects import (
+    CONTROLLERS,
+    DAEMONS,
+    attached_weights,
+    await_reason,
+    name_of,
+    never_unready,
+    serving,
+    tiny_example,
+    uid_of,
+    weights_of,
+)
+
+
+def may(system, part, verb, resource, namespace="default"):
+    account = f"--as=system:serviceaccount:{system.namespace}:weightcache-{part}"
+    try:
+        return (
+            replace(system, namespace=namespace).kubectl("auth", "can-i", verb, resource, account) == "yes\n"
+        )
+    except CommandError:
+        return False
+
+
+def test_an_upgrade_restarts_no_daemon_and_keeps_the_certificate(system, reinstall, models):
+    cluster = models("restricted", "a.safetensors")
+    cluster.apply(*tiny_example(cluster))
+    (engine,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
+    certificate = system.get("secret", "weightcache-webhook")["data"]
+    assert system.get("pdb", "weightcache-webhook")["status"]["disruptionsAllowed"] == 1
+
+    system.release("image.tag=next")
+    until(
+        lambda: [pod["spec"]["containers"][0]["image"][-4:] for pod in system.pods(CONTROLLERS)] == ["next"],
+        "it",
+    )
+    cluster.kubectl("scale", "deployment/smollm", "--replicas=2")
+    (new,) = (pod for pod in serving(cluster, 2) if uid_of(pod) != uid_of(engine))
+    assert new["spec"]["initContainers"][0]["image"].endswith(":next")
+    assert attached_weights(cluster, new) == weights_of("a.safetensors")
+    assert never_unready(cluster, engine)
+    assert list(map(uid_of, cluster.pods(DAEMONS))) == [uid_of(daemon)]
+    assert system.get("secret", "weightcache-webhook")["data"] == certificate
+
+
+def test_with_a_list_of_namespaces_it_has_no_rights_and_no_effect_elsewhere(system, reinstall, models):
+    watched, doomed, other = (models("restricted", "a.safetensors") for _ in range(3))
+    system.release(f"namespaces={{{watched.namespace},{doomed.namespace}}}")
+    for cluster in (other, watched, doomed):
+        cluster.apply(*tiny_example(cluster))
+    first = serving(watched)
+    serving(doomed)
+    assert "status" not in other.get("weightcache", "smollm")
+    assert "readinessGates" not in serving(other)[0]["spec"]
+    assert [may(system, "controller", "create", "pods", at.namespace) for at in (watched, other)] == [
+        True,
+        False,
+    ]
+    for part in ("controller", "webhook", "node-agent"):
+        assert not may(system, part, "get", "secrets", watched.namespace)
+
+    # Its rights there go with the namespace, and the volume must go all the same.
+    doomed.kubectl("delete", "namespace", doomed.namespace, "--wait=false")
+    ours = f"weightcache.io/owner-namespace={doomed.namespace}"
+    until(lambda: not system.get("pv", "-l", ours)["items"], "the volume to go")
+    system.kubectl("delete", "pod", "-l", CONTROLLERS)
+    watched.kubectl("delete", "pod", name_of(first[0]))
+    serving(watched, other_than=first)
+
+
+@pytest.fixture
+def no_release(system):
+    system.run("helm", "uninstall", "weightcache", "--wait")
+    yield
+    system.kubectl("delete", "namespace", system.namespace, "--ignore-not-found", "--timeout=300s")
+    replace(system, namespace="default").install_chart()
+
+
+def test_engines_serve_through_an_uninstall_and_the_plain_manifests_take_over(system, models, request):
+    if system.image_prefix:
+        pytest.skip("the plain manifests name the image without a prefix")
+    cluster = models("restricted", "a.safetensors")
+    cluster.apply(*tiny_example(cluster))
+    (engine,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
+    request.getfixturevalue("no_release")
+    left = system.kubectl("get", "deployments,clusterroles,mutatingwebhookconfigurations", "-o", "name")
+    assert "weightcache" not in left
+    assert attached_weights(cluster, engine) == weights_of("a.safetensors")
+
+    manifests = ROOT / "deploy/manifests"
+    system.kubectl("apply", "--server-side", "-f", str(ROOT / "deploy/crd.yaml"))
+    system.kubectl("apply", "-k", str(manifests))
+    path = f"{Path(tools.find('kubectl')).parent}:{system.env['PATH']}"
+    env = system.env | {"KUBECONFIG": str(system.kubeconfig), "PATH": path}
+    subprocess.run([*system.launcher, manifests / "certificate.sh"], env=env, check=True)
+    cluster.await_webhook()
+    cluster.kubectl("scale", "deployment/smollm", "--replicas=2")
+    serving(cluster, 2)
+    await_reason(cluster, "smollm", "Ready", "Ready")
+    assert never_unready(cluster, engine)
+    assert list(map(uid_of, cluster.pods(DAEMONS))) == [uid_of(daemon)]
+
+    system.kubectl("delete", "-k", str(manifests), "--timeout=300s")
+    assert name_of(cluster.get("weightcache", "smollm")) == "smollm"

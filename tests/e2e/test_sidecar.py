@@ -1,0 +1,94 @@
+"""The keeper as a native sidecar of the engine's pod."""
+
+from sandbox.cluster import condition, until
+from tests.e2e.history import ready_engines, recording
+from tests.e2e.objects import (
+    DAEMONS,
+    ENGINES,
+    GATE,
+    attached_weights,
+    await_gate,
+    await_pod,
+    await_reason,
+    change,
+    holds,
+    loads,
+    name_of,
+    never_unready,
+    pod_spec,
+    serving,
+    tiny_example,
+    weights_of,
+    write_models,
+)
+
+KEEPER = "weightcache-keeper"
+ENGINE = """
+import os, signal, weightcache
+signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+cache = weightcache.attach()
+print(os.getpid(), cache.tensors["weight"].tolist(), flush=True)
+signal.pause()
+"""
+KILL_KEEPER = """
+import glob, os
+for path in glob.glob("/proc/[0-9]*/cmdline"):
+    if b"serve" in open(path, "rb").read().split(bytes(1)):
+        os.kill(int(path.split("/")[2]), 9)
+"""
+
+
+def test_the_weights_outlive_the_engines_container_and_the_engine_outlives_the_keeper(models):
+    cluster = models("restricted", "a.safetensors")
+    cache, deployment = tiny_example(cluster, placement="Sidecar")
+    pod_spec(deployment)["containers"][0]["command"] = ["python3", "-c", ENGINE]
+    cluster.apply(cache)
+    await_reason(cluster, "smollm", "Ready", "NoEngines")
+    cluster.apply(deployment)
+    (pod,) = serving(cluster)
+    await_reason(cluster, "smollm", "Ready", "Ready")
+    assert all(holds(cluster.get("weightcache", "smollm"), kind) for kind in ("Scheduled", "WeightsLoaded"))
+    assert (cluster.pods(DAEMONS), "sockets" in cluster.kubectl("get", "pvc")) == ([], False)
+    assert pod["spec"]["shareProcessNamespace"]
+
+    def engine_says():
+        return until(lambda: cluster.kubectl("logs", name_of(pod), "-c", "engine"), "the attach").split(
+            maxsplit=1
+        )
+
+    pid, _ = engine_says()
+    cluster.execute(name_of(pod), "kill", "-KILL", pid)
+    pod = await_pod(
+        cluster,
+        ENGINES,
+        lambda at: holds(at, "Ready") and at["status"]["containerStatuses"][0]["restartCount"],
+    )
+    assert engine_says()[1].strip() == str(weights_of("a.safetensors"))
+
+    with recording(cluster) as history:
+        cluster.kubectl("exec", name_of(pod), "-c", KEEPER, "--", "python3", "-c", KILL_KEEPER)
+        until(
+            lambda: cluster.kubectl("logs", name_of(pod), "-c", KEEPER).count("Ready after") == 2,
+            "a new keeper",
+        )
+        await_reason(cluster, "smollm", "Ready", "Ready")
+    assert history.least(ready_engines) == 1
+    assert never_unready(cluster, pod)
+    assert loads(cluster, pod, KEEPER) == 1  # the engine handed the weights back
+
+
+def test_a_failure_closes_the_gate_and_a_new_model_rolls_one_pod_at_a_time(models, workers):
+    cluster = models("baseline")
+    cluster.apply(*tiny_example(cluster, engines=2, placement="Sidecar"))
+    held = await_gate(cluster, "ModelNotFound")
+    assert condition(held, GATE)["status"] == "False"
+    assert "a.safetensors" in await_reason(cluster, "smollm", "Degraded", "ModelNotFound")["message"]
+
+    write_models(cluster, workers, ["a.safetensors", "b.safetensors"])
+    first = serving(cluster, 2)
+    with recording(cluster) as history:
+        change(cluster, "weightcache/smollm", model="pvc://models/b.safetensors")
+        second = serving(cluster, 2, other_than=first)
+    assert history.least(ready_engines) == 1
+    assert attached_weights(cluster, second[0]) == weights_of("b.safetensors")
+    cluster.wait("--for=jsonpath={.status.ready}=2/2", "weightcache/smollm")

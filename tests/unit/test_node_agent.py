@@ -1,0 +1,22 @@
+import os
+import time
+
+from weightcache_operator.node_agent import prune, sync_folders
+
+
+def test_a_folder_over_its_limit_loses_its_oldest_files_and_nothing_that_a_link_leads_to(tmp_path):
+    folder, outside = tmp_path / "weightcache-a", tmp_path / "outside"
+    for each in (folder, outside):
+        each.mkdir()
+    (outside / "kept").write_bytes(bytes(1 << 20))
+    (folder / "link").symlink_to(outside)
+    (folder / "keeper.lock").touch()
+    for name in "abcd":
+        (folder / name).write_bytes(os.urandom(100 << 10))
+        time.sleep(0.02)  # the file system's clock is coarse
+    prune(folder, 500 << 10)
+    assert len(os.listdir(folder)) == 6
+    prune(folder, 300 << 10)
+    assert sorted(os.listdir(folder)) == ["c", "d", "keeper.lock", "link"]
+    sync_folders(tmp_path, set())
+    assert (folder.exists(), os.listdir(outside)) == (False, ["kept"])

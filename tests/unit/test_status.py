@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.support.snapshots import (
+    NOW,
+    OPEN,
+    cache,
+    conditions,
+    replica,
+    snapshot,
+)
+from weightcache_operator.decisions.pods import Heard, Replica
+from weightcache_operator.decisions.status import decide_status
+
+
+def ended(**terminated):
+    return {"containerStatuses": [{"name": "keeper", "lastState": {"terminated": terminated}}]}
+
+
+def test_ready_needs_every_replica():
+    owner = cache(replicas=2)
+    seen = snapshot(owner, [replica(owner, 0), replica(owner, 1, "Filling")])
+    status = decide_status(seen, owner, None)
+    assert (status.ready, status.size, status.observed_generation) == ("1/2", "1.0GiB", 3)
+    assert {kind: (each.status, each.reason) for kind, each in conditions(seen).items()} == {
+        "Scheduled": ("True", "Scheduled"),
+        "WeightsLoaded": ("False", "Filling"),
+        "Autotuned": ("False", "Filling"),
+        "WorkspaceReleased": ("False", "Filling"),
+        "Ready": ("False", "Filling"),
+        "Degraded": ("True", "Filling"),
+    }
+
+
+def test_an_old_spec_or_no_replicas_is_not_ready():
+    assert conditions(snapshot(cache(model="/new"), [replica(cache())]))["Ready"].status == "False"
+    assert conditions(snapshot(cache(replicas=0)))["Ready"].reason == "ScaledToZero"
+
+
+@pytest.mark.parametrize(
+    ("status", "reason", "text"),
+    [
+        (ended(exitCode=1, message="weightcache: InvalidModel: a is cut"), "InvalidModel", "a is cut"),
+        (ended(exitCode=1, message="Traceback\nImportError: grpc\n"), "Crashed", "ImportError: grpc"),
+        (ended(exitCode=137, reason="OOMKilled"), "OutOfMemory", "status 137"),
+        ({"containerStatuses": [{"state": {"waiting": {"reason": "ErrImagePull"}}}]}, "ErrImagePull", ""),
+    ],
+)
+def test_a_failure_is_shown_through_retries_and_cleared_by_success(status, reason, text):
+    for stage in (None, "Loading"):
+        found = conditions(snapshot(cache(), [replica(cache(), 0, stage, status=status)]))
+        assert (found["Ready"].reason, found["Degraded"].status) == (reason, "True")
+        assert text in found["Ready"].message
+    assert conditions(snapshot(cache(), [replica(cache(), status=status)]))["Degraded"].status == "False"
+
+
+@pytest.mark.parametrize("stage", ["Failed", "Stale"])
+def test_a_keepers_own_failure_degrades_before_the_kubelet_reports_it(stage):
+    found = conditions(snapshot(cache(), [replica(cache(), 0, stage)]))
+    assert (found["Ready"].reason, found["Degraded"].status) == ("InvalidModel", "True")
+
+
+def test_a_transition_time_moves_only_on_a_flip():
+    first = snapshot(cache(), [replica(cache(), 0, "Loading")])
+    loading = decide_status(first, first.cache, None)
+    later = replace(
+        first, taken=NOW.replace(hour=13), cache=first.cache.model_copy(update={"status": loading})
+    )
+    assert decide_status(later, later.cache, None) == loading
+    found = conditions(replace(later, replicas=(replica(cache()),)))
+    assert found["Scheduled"].last_transition_time == "2026-01-01T12:00:00Z"
+    assert found["Ready"].last_transition_time == "2026-01-01T13:00:00Z"
+
+
+@pytest.mark.parametrize(("silent", "reason"), [(False, "Starting"), (True, "KeeperUnreachable")])
+def test_a_keeper_is_unreachable_only_after_a_restart_would_have_ended(silent, reason):
+    body = replica(
+        cache(), status={"podIP": "10.0.0.1", "conditions": [{"type": "ContainersReady", **OPEN}]}
+    ).body
+    assert conditions(snapshot(cache(), [Replica(body, Heard(silent=silent))]))["Ready"].reason == reason
