@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test lint e2e kind-e2e test-gpu bench generate image
+.PHONY: help setup demo test lint e2e kind-e2e test-gpu bench bench-operator generate image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -10,7 +10,7 @@ SOURCES := $(CURDIR)/loader:$(CURDIR)/daemon:$(CURDIR)/operator:$(CURDIR)/deploy
 RUN := PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
 help: ## List these targets. ARGS=... passes arguments on.
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 setup: $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/.installed) ## Create .venv
 
@@ -48,7 +48,10 @@ test-gpu: setup ## Run the tests that need a GPU
 bench: setup ## Measure attach, fill and overhead on a GPU
 	$(RUN) -m tests.bench $(ARGS)
 
-generate: setup ## Write the CRD, the API reference and the protobuf descriptors
+bench-operator: setup ## Measure the operator with 500 caches, in a local cluster
+	$(RUN) -m tests.scale $(ARGS)
+
+generate: setup ## Write the CRD, the plain manifests, the API reference and the protobuf descriptors
 	$(RUN) deploy/generate.py
 
 image: ## Build the operator's image, named IMAGE

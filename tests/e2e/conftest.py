@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from sandbox import CannotRunError
-from sandbox.cluster import Cluster
+from sandbox.cluster import Cluster, until
 from sandbox.start import throwaway_cluster
 from tests.e2e.images import IMAGES
-from tests.e2e.objects import name_of, write_models
+from tests.e2e.objects import hurry, name_of, write_models
 
 
 @pytest.fixture(scope="package")
@@ -36,7 +36,7 @@ def deleted(system):
     names = []
     yield names
     for name in names:
-        system.kubectl("delete", "namespace", name, "--ignore-not-found", "--timeout=300s")
+        until(lambda at=name: hurry(system, at), f"namespace {name} to go")
 
 
 @pytest.fixture

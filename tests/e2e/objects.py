@@ -1,6 +1,7 @@
 """Kubernetes objects for the tests, and waits on them."""
 
 import json
+import time
 from pathlib import Path
 
 from sandbox.cluster import WAIT_SECONDS, condition, until
@@ -133,6 +134,14 @@ def never_unready(cluster, pod):
         and condition(now, "Ready") == condition(pod, "Ready")
         and holds(now, "Ready")
     )
+
+
+def hurry(cluster, namespace):
+    """Whether it has gone. Its controller would sleep for half a daemon's grace period, but for a change."""
+    found = cluster.kubectl("get", "namespace", namespace, "--ignore-not-found")
+    if found:
+        cluster.kubectl("annotate", "--overwrite", "namespace", namespace, f"seen={time.time() // 5}")
+    return not found
 
 
 def is_going(body):

@@ -63,6 +63,10 @@ def test_a_senseless_spec_is_refused(system, dry_run, nonsense, message):
         dry_run(cache)
 
 
+def test_the_production_example_is_accepted(system, dry_run):
+    assert dry_run(system.example("production.yaml")[0])["spec"]["components"][0]["engine"] == "auto"
+
+
 def test_only_labelled_pods_are_changed(dry_run):
     assert "readinessGates" in dry_run(pod({"weightcache.io/cache": "a"}))["spec"]
     assert "readinessGates" not in dry_run(pod({"app": "a"}))["spec"]

@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox.cluster import until
-from tests.e2e.objects import ATTACH, bare_pod, name_of, pod_spec, serving, tiny_example
+from tests.e2e.objects import ATTACH, bare_pod, hurry, name_of, pod_spec, serving, tiny_example
 
 ORDERS = [
     ("namespace",),
@@ -35,6 +35,9 @@ def test_no_order_of_deletion_leaves_a_volume_a_claim_or_a_finalizer(system, rei
             system.run("helm", "uninstall", "weightcache", "--wait")
         else:
             cluster.kubectl("delete", *what[part], "--wait=false")
+
+    if "namespace" in order:
+        until(lambda: hurry(system, cluster.namespace), "the namespace to go")
 
     def left():
         owned = cluster.get("pods,pvc,secrets", "-l", "weightcache.io/role")["items"]

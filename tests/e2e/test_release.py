@@ -13,6 +13,7 @@ from tests.e2e.objects import (
     DAEMONS,
     attached_weights,
     await_reason,
+    hurry,
     name_of,
     never_unready,
     serving,
@@ -71,6 +72,7 @@ def test_with_a_list_of_namespaces_it_has_no_rights_and_no_effect_elsewhere(syst
 
     # Its rights there go with the namespace, and the volume must go all the same.
     doomed.kubectl("delete", "namespace", doomed.namespace, "--wait=false")
+    until(lambda: hurry(system, doomed.namespace), "the namespace to go")
     ours = f"weightcache.io/owner-namespace={doomed.namespace}"
     until(lambda: not system.get("pv", "-l", ours)["items"], "the volume to go")
     system.kubectl("delete", "pod", "-l", CONTROLLERS)

@@ -21,6 +21,8 @@ def run(installation: Installation, lease: str) -> None:
     settings.posting.enabled = False
     settings.watching.server_timeout = 300  # a watch that died silently ends by these
     settings.watching.client_timeout = 330
+    settings.watching.chunk_size = 100  # with the next, a full list is never in memory at once
+    settings.queueing.idle_timeout = 0.2
     settings.networking.connect_timeout = 5
     # For ever: neither an outage nor one watched namespace's deletion may end the controller.
     settings.networking.error_backoffs = itertools.repeat(3)

@@ -132,7 +132,7 @@ class _Pass:
                 raise  # the write may still land, so the rest of the plan no longer holds
             if is_eviction and error.code == HTTPStatus.TOO_MANY_REQUESTS:
                 self._wake(_BUDGET_SECONDS)
-            elif error.code in _RACES:
+            elif error.code in _RACES or "because it is being terminated" in str(error):  # its namespace
                 self._wake(_RACE_SECONDS)
             else:
                 self._errors.append(error)
