@@ -7,6 +7,7 @@ from tests.e2e.objects import (
     ENGINES,
     GATE,
     attached_weights,
+    await_event,
     await_gate,
     await_pod,
     await_reason,
@@ -87,7 +88,15 @@ def test_a_failure_closes_the_gate_and_a_new_model_rolls_one_pod_at_a_time(model
     write_models(cluster, workers, ["a.safetensors", "b.safetensors"])
     first = serving(cluster, 2)
     with recording(cluster) as history:
-        change(cluster, "weightcache/smollm", model="pvc://models/b.safetensors")
+        # The API server refuses the successor, so the rollout must stop after one pod.
+        change(
+            cluster, "weightcache/smollm", podTemplate={"volumeMounts": [{"name": "typo", "mountPath": "/a"}]}
+        )
+        await_event(
+            cluster, f"replicaset/{first[0]['metadata']['ownerReferences'][0]['name']}", "FailedCreate"
+        )
+        until(lambda: "waiting for a successor" in cluster.kubectl("describe", "weightcache"), "the halt")
+        change(cluster, "weightcache/smollm", podTemplate=None, model="pvc://models/b.safetensors")
         second = serving(cluster, 2, other_than=first)
     assert history.least(ready_engines) == 1
     assert attached_weights(cluster, second[0]) == weights_of("b.safetensors")

@@ -1,19 +1,18 @@
 import pytest
 
 from tests.support.snapshots import (
-    EARLIER,
     GOING,
     INSTALLATION,
-    NOW,
     OPEN,
     cache,
     engine,
+    keeper_status,
     node,
     replica,
     snapshot,
 )
 from weightcache_operator.api.spec import Access
-from weightcache_operator.api.status import Status
+from weightcache_operator.controller.keepers import hear
 from weightcache_operator.decisions.actions import (
     Bind,
     Delete,
@@ -24,7 +23,8 @@ from weightcache_operator.decisions.actions import (
 )
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.fit import objection
-from weightcache_operator.decisions.pods import Replica
+from weightcache_operator.decisions.pods import Heard, Replica
+from weightcache_operator.decisions.status import decide_status
 
 
 def decided(seen):
@@ -131,7 +131,7 @@ def test_a_warm_slot_is_waited_for_and_a_failing_replica_comes_last():
 class TestRollingUpdate:
     def outcomes(self, *engines):
         owner = cache(replicas=2, enginesPerReplica=1)
-        revisions = {"web-1": 1, "web-2": 2, "other-3": 3}
+        revisions = {"web-1": 1, "web-2": 2, "web-3": 3, "other-3": 3}
         return outcomes(snapshot(owner, [replica(owner, 0), replica(owner, 1)], engines, revisions=revisions))
 
     old = (engine("old0", "daemon-0", OPEN), engine("old1", "daemon-1", OPEN))
@@ -147,6 +147,15 @@ class TestRollingUpdate:
     def test_the_successor_gets_the_slot_before_the_predecessors_replacement(self):
         found = self.outcomes(self.old[0], engine("again"), engine("new", owner="web-2"))
         assert found == {"new": 1, "again": "NoRoom"}
+
+    def test_the_replacement_of_a_bad_revisions_pod_evicts_nobody(self):
+        bad = engine("bad", "daemon-1", owner="web-2", going=True)
+        found = self.outcomes(self.old[0], bad, engine("again", owner="web-2"), engine("fix", owner="web-3"))
+        assert found == {"fix": "SlotFreeing", "again": "NoRoom"}
+
+    def test_anti_affinity_to_its_predecessors_is_no_deadlock(self):
+        successor = engine("a", owner="web-2", **apart("kubernetes.io/hostname", "llama"))
+        assert self.outcomes(*self.old, successor) == {"a": "AwaitingPredecessor", "old0": Evict}
 
     @pytest.mark.parametrize("owner", ["web-1", "other-3", None])
     def test_no_other_pod_evicts(self, owner):
@@ -210,13 +219,54 @@ def test_a_pods_constraints(spec, node_spec, fits):
     assert (objection(engine("a", **spec).body, here, [(engine("b").body, there)]) is None) == fits
 
 
-def test_sidecars_roll_singly_and_only_once_their_number_has_settled():
+class TestSidecarRollout:
     old, new = cache(placement="Sidecar"), cache(placement="Sidecar", model="/new")
-    engines = [engine(name, name, OPEN, of=old) for name in "ab"]
 
-    def evicted(replicas, since):
-        owner = new.model_copy(update={"status": Status(replicas=replicas, last_scale_time=since)})
-        return outcomes(snapshot(owner, [Replica(each.body) for each in engines], engines))
+    def reconcile(self, owner, engines, **more):
+        """The cache with its next status, and what happens to the pods."""
+        ready = hear(Heard(), keeper_status("Ready"))
+        seen = snapshot(owner, [Replica(each.body, ready) for each in engines], engines, **more)
+        return owner.model_copy(update={"status": decide_status(seen, owner, None)}), outcomes(seen)
 
-    assert evicted(2, EARLIER) == {"a": Evict}
-    assert evicted(3, EARLIER) == evicted(2, NOW.isoformat()) == {}
+    def test_a_step_is_recorded_first_and_the_next_waits_for_a_successor(self):
+        a, b, successor = (
+            engine(name, name, OPEN, of=self.new if name == "c" else self.old) for name in "abc"
+        )
+        successor.body["metadata"]["creationTimestamp"] = "2026-01-01T11:00:00Z"
+        owner, seen = self.new, []
+        for engines in ([a, b], [a, b], [b], [b], [b, successor], [b, successor]):
+            owner, happened = self.reconcile(owner, engines)
+            seen.append(happened)
+        assert seen == [{}, {"a": Evict}, {}, {}, {}, {"b": Evict}]
+
+    def test_a_pod_on_a_lost_node_is_not_waited_for(self):
+        engines = [
+            engine("lost", "lost", of=self.old, going=True, nodeName="far"),
+            engine("b", "b", OPEN, of=self.old),
+        ]
+        owner, _ = self.reconcile(self.new, engines, nodes={"far": node("far", "Unknown")})
+        assert owner.status.replacing.pod == "b"
+
+
+def test_no_engine_is_bound_to_a_replica_that_is_one_too_many():
+    seen = snapshot(
+        cache(), [replica(cache(), 0), replica(cache(), 1)], [engine("a", "daemon-0", OPEN), engine("b")]
+    )
+    assert outcomes(seen) == {"b": 0}
+
+
+@pytest.mark.parametrize(("daemon", "grace"), [(GOING, 580), ({"uid": "a-successor"}, 30)])
+def test_a_long_grace_period_is_cut_to_what_the_daemon_can_cover(daemon, grace):
+    slow = engine("a", "daemon-0", OPEN, terminationGracePeriodSeconds=1800)
+    (removal,) = decided(snapshot(cache(), [replica(cache(), **daemon)], [slow]))
+    assert removal.grace_seconds == grace
+
+
+def test_with_dra_a_pod_is_not_remade_while_the_webhook_would_guess_a_replica_that_it_cannot_have():
+    owner = cache(gpus=1, replicas=2)
+    picky = engine("a", of=owner, claim="llama-gpus-0", nodeSelector={"kubernetes.io/hostname": "node1"})
+    for stage, outcome in (("Filling", "NoReplica"), ("Ready", Remake)):
+        replicas = [
+            replica(owner, index, at, ["GPU"], access=Access.DRA) for index, at in enumerate(("Ready", stage))
+        ]
+        assert outcomes(snapshot(owner, replicas, [picky], access=Access.DRA)) == {"a": outcome}

@@ -126,6 +126,18 @@ def test_a_rollout_waits_for_the_new_replicas_engines_and_says_so():
     assert "waiting for slow to be ready" in conditions(seen)["Ready"].message
 
 
+def test_a_rollout_stops_at_a_new_replica_that_no_engine_has_reached():
+    old, new = cache(replicas=2), cache(replicas=2, model="/new")
+    assert changes(snapshot(new, [replica(new, 0), replica(old, 1)], [engine("stranded")])) == []
+
+
+def test_a_daemon_that_could_not_wait_for_its_engines_loses_them_first():
+    serving = engine("a", "daemon-0", OPEN)
+    for stage, first in ((None, (serving,)), ("Ready", ())):
+        seen = snapshot(cache(model="/new"), [replica(cache(), 0, stage)], [serving])
+        assert [each.first for each in decide_replicas(seen, INSTALLATION)] == [first]
+
+
 def test_replicas_that_the_operator_cannot_hear_are_not_replaced_together():
     old, new = cache(replicas=2), cache(replicas=2, model="/new")
     engines = [engine(f"e{index}", f"daemon-{index}", OPEN) for index in (0, 1)]

@@ -8,7 +8,8 @@ from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.api.spec import Access
 from weightcache_operator.specs import gpus
 from weightcache_operator.specs.daemon import daemon_pod
-from weightcache_operator.specs.engine import UnwirableError, inject
+from weightcache_operator.specs.engine import inject
+from weightcache_operator.specs.parts import UnwirableError
 from weightcache_operator.specs.wiring import spec_hash
 
 
@@ -75,7 +76,7 @@ ROUTES = [
 @pytest.mark.parametrize(("access", "spec"), [*ROUTES, (None, {}), (None, {"placement": "Sidecar"})])
 def test_injection_reaches_every_container_and_is_idempotent(access, spec):
     pod = engine_body("a")
-    pod["spec"]["containers"][0]["command"] = ["serve"]
+    pod["spec"]["containers"][0] |= {"command": ["serve"], "resources": {"limits": {"nvidia.com/gpu": "1"}}}
     pod["spec"]["containers"].append({"name": "second", "env": [{"name": "PYTHONPATH", "value": "/app"}]})
     wire(pod, access, **spec)
     once = copy.deepcopy(pod)
@@ -153,3 +154,37 @@ def test_naming_a_container_that_is_not_there_is_refused():
     pod["metadata"]["annotations"] = {"weightcache.io/containers": "main, typo"}
     with pytest.raises(UnwirableError, match="names typo"):
         wire(pod)
+
+
+def test_the_keeper_joins_the_container_that_asks_for_the_gpu_and_never_guesses():
+    pod, spec = engine_body("a"), {"gpus": 1, "placement": "Sidecar"}
+    pod["spec"]["containers"] = [{"name": name, "command": [name]} for name in ("proxy", "engine")]
+    with pytest.raises(UnwirableError, match="name that one"):
+        wire(copy.deepcopy(pod), Access.SAME_CONTAINER, **spec)
+    proxy, engine = pod["spec"]["containers"]
+    gpus.reserve(engine, 1)
+    wire(pod, Access.SAME_CONTAINER, **spec)
+    assert (proxy["command"], gpus.asks_for_gpus(proxy)) == (["proxy"], False)
+    assert "supervise" in engine["command"]
+
+
+def test_a_sidecar_never_takes_the_pods_volume_for_the_templates():
+    pod = engine_body("a")
+    pod["spec"]["volumes"] = [{"name": "models", "persistentVolumeClaim": {"claimName": "v1"}}]
+    template = {"volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "v2"}}]}
+    with pytest.raises(UnwirableError, match="both have a volume models"):
+        wire(pod, placement="Sidecar", podTemplate=template)
+
+
+def test_whatever_the_schema_lets_in_reaches_the_api_server_to_be_judged():
+    volume = {"name": "odd", "persistentVolumeClaim": "extra"}
+    assert volume in daemon_spec(model="pvc://store/a", podTemplate={"volumes": [volume]})["volumes"]
+    assert len(keeper_arguments(gpus=2, engine={"image": "a", "args": ["--writable=a"] * 32}).writable) == 32
+
+
+def test_a_pods_own_socket_folder_is_replaced_with_a_warning():
+    pod = engine_body("a")
+    (container,) = pod["spec"]["containers"]
+    container["env"] = [{"name": "WEIGHTCACHE_SOCKET_DIR", "value": "/own"}]
+    assert wire(pod) == ["replaced WEIGHTCACHE_SOCKET_DIR in container main"]
+    assert "/own" not in [variable.get("value") for variable in container["env"]]

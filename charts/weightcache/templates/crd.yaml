@@ -462,10 +462,20 @@ spec:
                 default: 0
                 description: How many of them serve the current spec.
                 type: integer
-              lastScaleTime:
-                type: string
-                description: When `replicas` last changed.
-                format: date-time
+              replacing:
+                properties:
+                  pod:
+                    description: The pod whose turn it is. No other is evicted until it has a successor.
+                    type: string
+                  newerThan:
+                    description: A pod made after this counts as that successor.
+                    format: date-time
+                    type: string
+                required:
+                - pod
+                - newerThan
+                type: object
+                description: With `Sidecar` placement, the step that a rollout has reached.
               selector:
                 type: string
                 description: The labels of the replicas' pods, for the scale subresource.

@@ -77,6 +77,13 @@ class Resolved(Record):
     """The commit of a hub model, while all replicas agree."""
 
 
+class Replacing(Record):
+    pod: str
+    """The pod whose turn it is. No other is evicted until it has a successor."""
+    newer_than: str = Field(json_schema_extra={"format": "date-time"})
+    """A pod made after this counts as that successor."""
+
+
 class Status(Record):
     observed_generation: int | None = None
     """The generation of the spec that this describes."""
@@ -86,8 +93,8 @@ class Status(Record):
     """How many replicas exist."""
     ready_replicas: int = 0
     """How many of them serve the current spec."""
-    last_scale_time: str | None = Field(default=None, json_schema_extra={"format": "date-time"})
-    """When `replicas` last changed."""
+    replacing: Replacing | None = None
+    """With `Sidecar` placement, the step that a rollout has reached."""
     selector: str | None = None
     """The labels of the replicas' pods, for the scale subresource."""
     ready: str | None = None

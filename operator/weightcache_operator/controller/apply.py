@@ -37,19 +37,22 @@ class Applier:
                 await self._ensure(seeding.secret(cache, secrets.token_hex(32)))
             case actions.Annotate(pod, name, value):
                 await self._patch(pod.body, {"annotations": {name: value}})
-            case actions.Delete(body, reason, message):
-                await self._delete(body, reason, message)
-            case actions.Replace(replica, successor):
+            case actions.Delete(body, reason, message, grace):
+                await self._delete(body, reason, message, grace)
+            case actions.Replace(replica, successor, first):
                 await self._rehearse(successor)
-                await self._delete(replica.body, "Outdated", "the spec has changed")
+                for each in (each for each in first if each.live):
+                    await self.apply(actions.Evict(each, "Outdated", "its daemon pod is to be replaced"))
+                if not first:
+                    await self._delete(replica.body, "Outdated", "the spec has changed")
             case actions.Remake(engine, message):
                 await self._delete(engine.body, "Rewiring", message)
-            case actions.Evict(engine, reason, message):
+            case actions.Evict(engine, reason, message, grace):
                 eviction = {
                     "apiVersion": "policy/v1",
                     "kind": "Eviction",
                     "metadata": {"name": engine.name},
-                    "deleteOptions": _only_if_same(engine.body),
+                    "deleteOptions": _deletion(engine.body, grace),
                 }
                 await self._kube.request("POST", f"{path_of(engine.body)}/eviction", eviction)
                 self.events.add(engine.body, reason, f"evicted: {message}")
@@ -96,8 +99,8 @@ class Applier:
             if "exceeded quota" not in str(error):
                 raise
 
-    async def _delete(self, body: Object, reason: str, message: str) -> None:
-        await self._kube.request("DELETE", path_of(body), _only_if_same(body))
+    async def _delete(self, body: Object, reason: str, message: str, grace: int | None = None) -> None:
+        await self._kube.request("DELETE", path_of(body), _deletion(body, grace))
         self.events.add(body, reason, f"deleted: {message}")
 
     async def _lift_gate(self, engine: Pod, annotations: Mapping[str, str | None], **more: Object) -> None:
@@ -118,5 +121,5 @@ class Applier:
         await self._kube.request("PATCH", path_of(body) + subresource, patch, content_type=kind)
 
 
-def _only_if_same(body: Object) -> Object:
-    return {"preconditions": {"uid": body["metadata"]["uid"]}}
+def _deletion(body: Object, grace: int | None) -> Object:
+    return {"preconditions": {"uid": body["metadata"]["uid"]}, "gracePeriodSeconds": grace}

@@ -43,7 +43,12 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
     owned = {names.ROLE_LABEL: names.GPUS_ROLE, names.OWNER_LABEL: name}
     gpu_claims = await kube.list("ResourceClaim", namespace, owned) if access is Access.DRA else []
     waiting = [engine for engine in engines if engine.live and engine.gated]
-    nodes = await _get_all(kube, "Node", None, (each.node for each in daemons if waiting or each.terminating))
+    nodes = await _get_all(
+        kube,
+        "Node",
+        None,
+        (each.node for each in pods if each.terminating or (waiting and not each.has_own_keeper)),
+    )
     return Snapshot(
         key=key,
         taken=datetime.now(UTC),

@@ -1,6 +1,7 @@
 """One reconcile: gather a snapshot, decide, apply."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -22,6 +23,8 @@ from weightcache_operator.decisions.status import decide_status, wanted_replicas
 from weightcache_operator.decisions.storage import decide_storage, unused_volumes
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import ApiError, Kube
+
+log = logging.getLogger(__name__)
 
 _BUDGET_SECONDS = 2.0  # how often an eviction that a budget blocks is tried
 _RACE_SECONDS = 2.0
@@ -55,7 +58,8 @@ class Controller:
             snapshot = await gather(self._kube, self._keepers, self._installation, key)
         except ApiError as error:
             if error.code == HTTPStatus.FORBIDDEN and self._installation.namespaces:
-                await self._clear_up_after_namespace(key)
+                log.warning("%s/%s: %s", *key, error)
+                return await self._clear_up_after_namespace(key)
             raise
         actions = [
             *decide_storage(snapshot, self._installation.node_root, await self._release_reference()),
@@ -68,14 +72,16 @@ class Controller:
         )
         return again if remains else None
 
-    async def _clear_up_after_namespace(self, key: CacheKey) -> None:
+    async def _clear_up_after_namespace(self, key: CacheKey) -> float:
         """Our rights in a watched namespace are deleted with it, and its volumes are not."""
         volumes = await list_volumes(self._kube, key)
         applier = Applier(self._kube, timestamp(datetime.now(UTC)))
         for action in unused_volumes(volumes, *(volume["metadata"]["name"] for volume in volumes)):
             await applier.apply(action)
-        await self._keepers.follow(key, {}, set())
-        metrics.CACHES.seen.pop(key, None)
+        if not volumes:
+            await self._keepers.follow(key, {}, set())
+            metrics.CACHES.seen.pop(key, None)
+        return _RACE_SECONDS if volumes else RESYNC_SECONDS  # an API server that is starting forbids too
 
     async def _release_reference(self) -> Object | None:
         name = self._installation.volume_owner
@@ -102,7 +108,9 @@ class _Pass:
             if isinstance(action, Wake):
                 self._wake(action.seconds)
             elif not isinstance(action, Remake):
-                error = await self._try(partial(self._applier.apply, action), isinstance(action, Evict))
+                error = await self._try(
+                    partial(self._applier.apply, action), isinstance(action, Evict | Replace)
+                )
                 if error and error.is_refusal and isinstance(action, Create | Ensure | Replace):
                     refusal = refusal or str(error)
         await self._report(refusal)

@@ -45,6 +45,8 @@ class Delete:
     body: Object
     reason: str
     message: str
+    # None leaves a pod its own.
+    grace_seconds: int | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Replace:
 
     replica: Replica
     successor: Object
+    # If there are any, they are evicted and the pod stays for now.
+    first: tuple[EnginePod, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Evict:
     engine: Pod
     reason: str
     message: str
+    grace_seconds: int | None = None
 
 
 @dataclass(frozen=True)

@@ -55,12 +55,19 @@ class Binder:
             yield from hold(
                 engine, "SlotFreeing", f"it goes to {replica.name} once an engine there has ended"
             )
+        elif engine.claim != replica.claim and not replica.ready and self._webhook_sees_a_warm_slot():
+            yield from hold(engine, "NoReplica", f"it waits for {replica.name} to be ready")
         elif engine.claim != replica.claim:
             message = f"it was admitted with the claim {engine.claim}, and the room is on {replica.claim}"
             yield from remake(engine, self._snapshot, message)
         else:
             node = self._snapshot.nodes[str(replica.node)]["metadata"]
             yield Bind(engine, replica, node.get("labels", {}).get(names.HOSTNAME_LABEL, node["name"]))
+
+    def _webhook_sees_a_warm_slot(self) -> bool:
+        """Then it would guess that one for every remade pod, even one that cannot have it."""
+        seen, limit = self._snapshot, self._cache.spec.slots or 1
+        return any(each.ready and len(seen.engines_of(each)) < limit for each in seen.current_replicas)
 
     def _wait(self, engine: EnginePod) -> Iterator[Action]:
         slots, name = self._slots, self._cache.metadata.name
@@ -74,7 +81,7 @@ class Binder:
             yield from self._succeed(engine, predecessors[0])
         elif slots.allowed(engine) or not refusals:
             message = (
-                f"every replica of {name} that it can use is full, at {self._cache.spec.slots} engines each; "
+                f"every replica of {name} that it can use is full; "
                 "raise spec.replicas or spec.enginesPerReplica"
             )
             tied = f"it can only use the replica with the claim {engine.claim}, which is full or not there"
@@ -102,12 +109,14 @@ class Binder:
             yield Evict(predecessor, "Superseded", f"its successor {engine.name} waits for its slot")
 
     def _predecessors(self, engine: EnginePod) -> list[EnginePod]:
-        found = [
-            each
-            for replica in self._slots.allowed(engine)
-            for each in self._slots.staying(replica)
-            if not each.gated and self._follows(engine, each)
-        ]
+        """Judged without them, as a pod's anti-affinity often holds against its own kind."""
+        if self._is_superseded(engine):
+            return []
+        slots = self._slots
+        placed = (each for replica in slots.replicas for each in slots.staying(replica))
+        older = {each.uid for each in placed if not each.gated and self._follows(engine, each)}
+        staying = (each for replica in slots.allowed(engine, older) for each in slots.staying(replica))
+        found = [each for each in staying if each.uid in older]
         return sorted(found, key=lambda each: (each.holds("Ready"), each.claim != engine.claim, each.name))
 
     def _is_superseded(self, engine: EnginePod) -> bool:

@@ -1,7 +1,7 @@
 """Where engine pods go, when they may take traffic, and when they must leave."""
 
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from weightcache_operator.api import names
 from weightcache_operator.decisions.actions import Action, Delete, Evict
@@ -12,7 +12,8 @@ from weightcache_operator.decisions.sidecars import start_sidecars, tend_sidecar
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.installation import Installation
 
-_MARGIN_SECONDS = 45  # more than the longest pause between two tries at an eviction
+_MARGIN_SECONDS = 20  # more than the longest pause between two tries
+_USUAL_GRACE_SECONDS = 30
 _LONGEST_GRACE_SECONDS = 300
 
 
@@ -54,12 +55,13 @@ def _place(waiting: list[EnginePod], snapshot: Snapshot, installation: Installat
 
 def _remove(engine: EnginePod, replica: Replica | None, snapshot: Snapshot) -> Action:
     """A budget can hold an engine back only while its GPUs are still reserved."""
+    own = engine.body["spec"].get("terminationGracePeriodSeconds", _USUAL_GRACE_SECONDS)
     if replica is None or replica.finished or replica.evicted_by_kubelet or snapshot.is_lost(replica):
-        return Delete(
-            engine.body, "ReplicaGone", "its daemon pod has gone, and the GPUs' reservation with it"
-        )
-    grace = min(engine.body["spec"].get("terminationGracePeriodSeconds", 30), _LONGEST_GRACE_SECONDS)
+        message = "its daemon pod has gone, and the GPUs' reservation with it"
+        return Delete(engine.body, "ReplicaGone", message, min(own, _USUAL_GRACE_SECONDS))
     end = datetime.fromisoformat(replica.body["metadata"]["deletionTimestamp"])
-    if snapshot.taken + timedelta(seconds=grace + _MARGIN_SECONDS) >= end:
-        return Delete(engine.body, "ReplicaGone", "its daemon pod can wait for it no longer")
-    return Evict(engine, "ReplicaGone", "its daemon pod is going, and the GPUs' reservation with it")
+    left = int((end - snapshot.taken).total_seconds()) - _MARGIN_SECONDS
+    grace = min(own, max(left, 1))
+    if left <= min(own, _LONGEST_GRACE_SECONDS) + _MARGIN_SECONDS:
+        return Delete(engine.body, "ReplicaGone", "its daemon pod can wait for it no longer", grace)
+    return Evict(engine, "ReplicaGone", "its daemon pod is going, and the GPUs' reservation with it", grace)

@@ -66,8 +66,12 @@ class Pod:
     def holds(self, kind: str) -> bool:
         return self.condition(kind).get("status") == "True"
 
+    @property
+    def created(self) -> str:
+        return str(self.body["metadata"]["creationTimestamp"])
+
     def age(self, now: datetime) -> timedelta:
-        return now - datetime.fromisoformat(self.body["metadata"]["creationTimestamp"])
+        return now - datetime.fromisoformat(self.created)
 
     def annotation(self, name: str) -> str | None:
         return self.body["metadata"].get("annotations", {}).get(name) or None

@@ -16,8 +16,7 @@ from weightcache_operator.decisions.actions import (
     Replace,
     Wake,
 )
-from weightcache_operator.decisions.pods import Replica
-from weightcache_operator.decisions.rollout import due_for_replacement, is_serving
+from weightcache_operator.decisions.rollout import due_for_replacement, surplus
 from weightcache_operator.decisions.snapshot import Snapshot, is_going
 from weightcache_operator.installation import Installation
 from weightcache_operator.specs import gpus
@@ -47,11 +46,13 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
     if snapshot.claim_is_stale:
         yield from (Delete(each.body, "ClaimDeleted", "its socket volume is being deleted") for each in live)
         return
-    if surplus := _least_used_first(snapshot, live)[: max(len(live) - cache.spec.replicas, 0)]:
+    if extra := surplus(snapshot, cache):
         message = f"the cache has {cache.spec.replicas} replicas"
-        yield from (Delete(each.body, "ScaledDown", message) for each in surplus)
+        yield from (Delete(each.body, "ScaledDown", message) for each in extra)
     else:
-        yield from (Replace(each, pod(each.index)) for each in due_for_replacement(snapshot, cache))
+        for each in due_for_replacement(snapshot, cache):
+            # A pod with no keeper running would end at once, and take its engines whatever their budget.
+            yield Replace(each, pod(each.index), tuple(() if each.keeper else snapshot.occupants(each)))
 
     # A terminating pod still counts, as it still has its GPUs.
     missing = max(cache.spec.replicas - len(snapshot.own_replicas), 0)
@@ -83,17 +84,6 @@ def _finished(snapshot: Snapshot) -> Iterator[Action]:
         if replica.finished and not replica.terminating:
             left = (_REPLACE_AFTER - replica.age(snapshot.taken)).total_seconds()
             yield Wake(left) if left > 0 else Delete(replica.body, "Finished", "its keeper will not restart")
-
-
-def _least_used_first(snapshot: Snapshot, replicas: list[Replica]) -> list[Replica]:
-    current = {each.uid for each in snapshot.current_replicas}
-
-    def worth(replica: Replica) -> tuple[int, ...]:
-        engines = snapshot.engines_of(replica)
-        serving = sum(engine.holds("Ready") for engine in engines)
-        return serving, len(engines), is_serving(snapshot, replica), replica.uid in current, -replica.index
-
-    return sorted(replicas, key=worth)
 
 
 def _free_indices(snapshot: Snapshot, cache: WeightCache) -> Iterator[int]:

@@ -1,5 +1,6 @@
-"""When a replica that runs an old spec may go."""
+"""Which replicas may go: those that are one too many, and those that run an old spec."""
 
+from weightcache_operator.api.status import Replacing
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.pods import Replica
 from weightcache_operator.decisions.snapshot import Snapshot
@@ -10,13 +11,44 @@ def is_serving(snapshot: Snapshot, replica: Replica) -> bool:
     return replica.ready or any(pod.holds("Ready") for pod in (replica, *snapshot.engines_of(replica)))
 
 
+def surplus(snapshot: Snapshot, cache: WeightCache) -> list[Replica]:
+    """The least used."""
+    current = {each.uid for each in snapshot.current_replicas}
+
+    def worth(replica: Replica) -> tuple[int, ...]:
+        engines = snapshot.engines_of(replica)
+        serving = sum(engine.holds("Ready") for engine in engines)
+        return serving, len(engines), is_serving(snapshot, replica), replica.uid in current, -replica.index
+
+    live = [replica for replica in snapshot.own_replicas if replica.live]
+    return sorted(live, key=worth)[: max(len(live) - cache.spec.replicas, 0)]
+
+
 def due_for_replacement(snapshot: Snapshot, cache: WeightCache) -> list[Replica]:
     """Broken ones go at once. Serving ones go singly and while all else is well, so a bad spec costs one."""
     outdated = [each for each in snapshot.outdated_replicas if each.will_be_made_again]
     broken = [each for each in outdated if not is_serving(snapshot, each)]
     if broken or awaited(snapshot, cache):
         return broken
-    return sorted(outdated, key=lambda each: len(snapshot.engines_of(each)))[:1]
+    step = _open_step(snapshot, cache)
+    turn = step and step.pod
+    return sorted(outdated, key=lambda each: (each.name != turn, len(snapshot.engines_of(each))))[:1]
+
+
+def next_step(snapshot: Snapshot, cache: WeightCache) -> Replacing | None:
+    """Somebody else makes a sidecar's successor, and may fail to, so status must remember each eviction."""
+    if not (cache.spec.in_engine_pod and snapshot.outdated_replicas):
+        return None
+    if step := _open_step(snapshot, cache):
+        return step
+    newest = max(each.created for each in snapshot.own_replicas)
+    due = (each for each in due_for_replacement(snapshot, cache) if is_serving(snapshot, each))
+    return next((Replacing(pod=each.name, newer_than=newest) for each in due), None)
+
+
+def _open_step(snapshot: Snapshot, cache: WeightCache) -> Replacing | None:
+    step = cache.status.replacing
+    return step if step and all(each.created <= step.newer_than for each in snapshot.own_replicas) else None
 
 
 def awaited(snapshot: Snapshot, cache: WeightCache) -> str | None:
@@ -25,9 +57,17 @@ def awaited(snapshot: Snapshot, cache: WeightCache) -> str | None:
         if not replica.live:
             return f"{replica.name} to go"
     for replica in snapshot.current_replicas:
-        for pod in (*[replica] * (not replica.ready), *snapshot.engines_of(replica)):
-            if pod is replica or not pod.holds("Ready"):
-                return f"{pod.name} to be ready"
-    if cache.spec.in_engine_pod:
-        return next((f"{each.name} to start" for each in snapshot.engines if each.live and each.gated), None)
-    return "a new daemon pod" if len(snapshot.own_replicas) < cache.spec.replicas else None
+        if not replica.ready:
+            return f"{replica.name} to be ready"
+        for engine in snapshot.engines_of(replica):
+            if not engine.holds("Ready"):
+                return f"{engine.name} to be ready"
+    # An empty replica beside a waiting engine may be one that no engine can use.
+    has_room = cache.spec.in_engine_pod or not all(map(snapshot.engines_of, snapshot.current_replicas))
+    for engine in snapshot.engines:
+        if has_room and engine.live and engine.gated:
+            return f"{engine.name} to start"
+    if (step := _open_step(snapshot, cache)) and all(each.name != step.pod for each in snapshot.own_replicas):
+        return f"a successor to {step.pod}; see the Events of its ReplicaSet or StatefulSet"
+    short = not cache.spec.in_engine_pod and len(snapshot.own_replicas) < cache.spec.replicas
+    return "a new daemon pod" if short else None

@@ -1,20 +1,16 @@
 """Engine pods that have a keeper of their own."""
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime, timedelta
 
 from weightcache_operator.api import names
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Annotate, Ensure, EnsureToken, Evict, Start, Wake
+from weightcache_operator.decisions.actions import Action, Annotate, Ensure, EnsureToken, Evict, Start
 from weightcache_operator.decisions.pods import EnginePod
 from weightcache_operator.decisions.replicas import seed_peers
-from weightcache_operator.decisions.rollout import due_for_replacement
+from weightcache_operator.decisions.rollout import due_for_replacement, is_serving, next_step
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.specs import gpus
-
-# A StatefulSet makes a successor only once its pod has gone, and between the two all looks well.
-_SETTLE = timedelta(seconds=5)
 
 
 def start_sidecars(
@@ -39,10 +35,9 @@ def tend_sidecars(snapshot: Snapshot) -> Iterator[Action]:
             yield Annotate(replica, names.GPUS_ANNOTATION, ",".join(replica.gpus))
 
     cache = snapshot.cache
-    if cache and cache.spec.in_engine_pod and (due := due_for_replacement(snapshot, cache)):
-        status = cache.status
-        steady = status.replicas == len(snapshot.own_replicas) and status.last_scale_time
-        if steady and snapshot.taken - datetime.fromisoformat(steady) >= _SETTLE:
-            yield from (Evict(each, "Outdated", "its WeightCache's spec has changed") for each in due)
-        else:
-            yield Wake(1)
+    if cache and cache.spec.in_engine_pod:
+        step = next_step(snapshot, cache)
+        recorded = step.pod if step and step == cache.status.replacing else None
+        for each in due_for_replacement(snapshot, cache):
+            if each.name == recorded or not is_serving(snapshot, each):
+                yield Evict(each, "Outdated", "its WeightCache's spec has changed")

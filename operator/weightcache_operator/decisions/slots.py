@@ -1,11 +1,13 @@
 """Who has which place on a cache's replicas, as one reconcile hands places out."""
 
 from collections import Counter
+from collections.abc import Set
 
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.health import failure_of
 from weightcache_operator.decisions.pods import EnginePod, Replica
+from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.snapshot import Snapshot
 
 
@@ -13,32 +15,34 @@ class Slots:
     def __init__(self, snapshot: Snapshot, cache: WeightCache) -> None:
         self._limit = cache.spec.slots
         self._nodes = snapshot.nodes
+        going = {each.uid for each in surplus(snapshot, cache)}
         # An engine may start before its replica is ready, so that its imports overlap the load.
         self.replicas = [
             each
             for each in snapshot.current_replicas
-            if each.node in snapshot.nodes and (each.gpus or not cache.spec.gpus)
+            if each.uid not in going and each.node in snapshot.nodes and (each.gpus or not cache.spec.gpus)
         ]
         self._staying = {each.uid: snapshot.engines_of(each) for each in self.replicas}
         self._leaving = Counter(
             each.uid for each in self.replicas for engine in snapshot.occupants(each) if engine.terminating
         )
 
-    def objection(self, engine: EnginePod, replica: Replica) -> str | None:
+    def objection(self, engine: EnginePod, replica: Replica, without: Set[str] = frozenset()) -> str | None:
         neighbours = (
             (other.body, self._nodes[str(each.node)])
             for each in self.replicas
             for other in self.staying(each)
+            if other.uid not in without
         )
         return objection(engine.body, self._nodes[str(replica.node)], neighbours)
 
-    def allowed(self, engine: EnginePod) -> list[Replica]:
+    def allowed(self, engine: EnginePod, without: Set[str] = frozenset()) -> list[Replica]:
         """A pod that nothing would make again is tied to the claim that it was admitted with."""
         tied = engine.claim and not engine.will_be_made_again
         return [
             each
             for each in self.replicas
-            if not (tied and each.claim != engine.claim) and not self.objection(engine, each)
+            if not (tied and each.claim != engine.claim) and not self.objection(engine, each, without)
         ]
 
     def best(self, engine: EnginePod) -> list[Replica]:

@@ -37,7 +37,7 @@ class Snapshot:
     volumes: tuple[Object, ...] = ()
     access: Access | None = None
     gpu_claims: Mapping[str, Object] = field(default_factory=dict)
-    # The daemons' nodes, while an engine waits or a daemon is going.
+    # The replicas' nodes, while an engine waits for one or one is going.
     nodes: Mapping[str, Object] = field(default_factory=dict)
     # By the ReplicaSet's name, while an engine of a Deployment that is rolling waits.
     revisions: Mapping[str, int] = field(default_factory=dict)
@@ -57,12 +57,10 @@ class Snapshot:
         """Not those of an earlier cache with the same name, nor those given up with their node."""
         if self.cache is None:
             return []
+        present = [each for each in self.replicas if not self.is_lost(each)]
         if self.cache.spec.in_engine_pod:
-            return [each for each in self.replicas if each.has_own_keeper and not each.finished]
-        owner = self.cache.metadata.uid
-        return [
-            each for each in self.replicas if controller_uid(each.body) == owner and not self.is_lost(each)
-        ]
+            return [each for each in present if each.has_own_keeper and not each.finished]
+        return [each for each in present if controller_uid(each.body) == self.cache.metadata.uid]
 
     @cached_property
     def current_replicas(self) -> list[Replica]:

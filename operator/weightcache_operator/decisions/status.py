@@ -17,7 +17,7 @@ from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.health import failure_of, replica_verdict
 from weightcache_operator.decisions.pods import Replica
-from weightcache_operator.decisions.rollout import awaited
+from weightcache_operator.decisions.rollout import awaited, next_step
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.specs.sockets import claim_name
 
@@ -42,14 +42,13 @@ def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -
     verdicts[ConditionType.DEGRADED] = _degraded(verdicts[ConditionType.READY], failing or partly_serving)
 
     ready = [replica.keeper for replica in replicas if replica.ready and replica.keeper]
-    count, now = len(snapshot.own_replicas), timestamp(snapshot.taken)
-    unchanged = cache.status.last_scale_time if count == cache.status.replicas else None
+    now = timestamp(snapshot.taken)
     return Status(
         observed_generation=cache.metadata.generation,
         resolved=_resolved(snapshot, cache),
-        replicas=count,
+        replicas=len(snapshot.own_replicas),
         ready_replicas=len(ready),
-        last_scale_time=unchanged or now,
+        replacing=next_step(snapshot, cache),
         selector=_selector(cache),
         ready=f"{len(ready)}/{wanted_replicas(snapshot, cache)}",
         size=format_bytes(served_bytes(ready[0])) if ready else None,

@@ -1,12 +1,12 @@
 """What admission adds to an engine pod. Only the operator binds it to a replica."""
 
-from weightcache.protocol.sockets import TIMEOUT_VARIABLE
+from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, TIMEOUT_VARIABLE
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.specs import gpus, packages, sidecar, sockets
-from weightcache_operator.specs.parts import add_named, add_once
+from weightcache_operator.specs.parts import UnwirableError, add_named, add_once
 from weightcache_operator.specs.wiring import Wiring
 
 _ATTACH_SECONDS = 3600  # an engine may start long before its keeper listens
@@ -17,10 +17,6 @@ _OPERATORS_OWN = (
     names.REPLICA_ANNOTATION,
     names.SPEC_HASH_ANNOTATION,
 )
-
-
-class UnwirableError(Exception):
-    """The message tells the pod's author what to change."""
 
 
 def inject(
@@ -42,7 +38,7 @@ def inject(
     engines = _engine_containers(pod)
     wiring.apply_to(pod)
     own_keeper = cache if wiring.sidecar else None
-    host = engines[0] if own_keeper and wiring.access is Access.SAME_CONTAINER else None
+    host = _host(engines) if own_keeper and wiring.access is Access.SAME_CONTAINER else None
     users, warnings = _take_gpu_requests(spec, [host] if host else engines, wiring)
 
     sockets.add_volume(spec, None if own_keeper else metadata["labels"][names.CACHE_LABEL])
@@ -56,6 +52,8 @@ def inject(
         sidecar.wrap(spec, host, own_keeper)
         gpus.reserve(host, own_keeper.spec.gpus)
     for container in engines:
+        if sockets.drop_own_folder(container):
+            warnings.append(f"replaced {SOCKET_DIR_VARIABLE} in container {container['name']}")
         sockets.mount(container, writable=container is host)
         add_named(container, "env", {"name": TIMEOUT_VARIABLE, "value": str(_ATTACH_SECONDS)})
         packages.supply(spec, container, cache.spec.engine.image if cache else None)
@@ -81,6 +79,15 @@ def _engine_containers(pod: Object) -> list[Object]:
     if not containers:
         raise UnwirableError("the pod has no container")
     return [by_name[name] for name in dict.fromkeys(listed)] or containers
+
+
+def _host(engines: list[Object]) -> Object:
+    candidates = list(filter(gpus.asks_for_gpus, engines)) or engines
+    if len(candidates) > 1:
+        raise UnwirableError(
+            f"the daemon must run in the engine's container: name that one in {names.CONTAINERS_ANNOTATION}"
+        )
+    return candidates[0]
 
 
 def _take_gpu_requests(spec: Object, engines: list[Object], wiring: Wiring) -> tuple[list[Object], list[str]]:

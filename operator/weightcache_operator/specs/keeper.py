@@ -82,7 +82,7 @@ def equip(pod: Object, container: Object, cache: WeightCache) -> None:
 
 def _components(spec: Spec) -> list[Component]:
     sharding = [f"--tensor-parallel={spec.gpus}"] * (spec.gpus > 1)  # a later flag wins
-    main = Component(
+    main = Component.model_construct(
         name=DEFAULT_COMPONENT, model=spec.model, engine=spec.engine.name, args=[*sharding, *spec.engine.args]
     )
     return [main, *spec.components]
@@ -111,8 +111,9 @@ def _locate(spec: Spec, model: str) -> str:
 def _mount(pod: Object, container: Object, claim: str, path: str, *, read_only: bool) -> None:
     """A pod that names one claim in two volumes may never start, so one that is there is used."""
     volumes = pod.setdefault("volumes", [])
+    sources = ((at, at.get("persistentVolumeClaim")) for at in volumes)
     volume = next(
-        (at for at in volumes if at.get("persistentVolumeClaim", {}).get("claimName") == claim), None
+        (at for at, its in sources if isinstance(its, dict) and its.get("claimName") == claim), None
     )
     if volume is None:
         source = {"claimName": claim, "readOnly": read_only}

@@ -7,6 +7,10 @@ from weightcache_operator.api.names import Object
 UNPRIVILEGED_UID = 65532
 
 
+class UnwirableError(Exception):
+    """The message tells the pod's author what to change."""
+
+
 def restricted() -> Object:
     """A container's security context that passes Pod Security `restricted` whatever its pod's is."""
     return {

@@ -5,7 +5,7 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.specs import keeper, packages, sockets
-from weightcache_operator.specs.parts import add_named, annotation_field, helper
+from weightcache_operator.specs.parts import UnwirableError, add_named, annotation_field, helper
 
 _LINGER = "--linger=2"  # no container ends, so only the keeper itself can tell the operator why it failed
 _METRICS_PORT = {"name": "wc-metrics", "containerPort": names.HTTP_PORT}  # the engine may use `metrics`
@@ -16,6 +16,7 @@ _AWAIT_GPUS = f"trap 'exit 1' TERM; until test -s /{_GPUS_VOLUME}/uuids; do slee
 
 def sidecar(pod: Object, cache: WeightCache) -> Object:
     """Add it to the pod. It has no probes and never exits, as either would make a serving pod unready."""
+    _check_volumes(pod, cache.spec)
     container = keeper.own_container(pod, cache, "weightcache-keeper")
     container |= {"restartPolicy": "Always", "command": _supervisor(cache.spec), "ports": [_METRICS_PORT]}
     sockets.mount(container, writable=True)
@@ -37,10 +38,22 @@ def await_gpus(pod: Object, operator_image: str) -> None:
 
 def wrap(pod: Object, container: Object, cache: WeightCache) -> None:
     """Run the keeper and the engine's own command under one supervisor."""
+    _check_volumes(pod, cache.spec)
     restart = _RESTARTS.get(pod.get("restartPolicy", ""), "always")
     container["command"] = [*_supervisor(cache.spec), f"--restart={restart}", "--", *container["command"]]
     add_named(container, "ports", _METRICS_PORT)
     keeper.equip(pod, container, cache)
+
+
+def _check_volumes(pod: Object, spec: Spec) -> None:
+    """Or the keeper would load whatever the pod has under that name."""
+    own = {volume["name"]: volume for volume in pod.get("volumes", ())}
+    for volume in spec.pod_template.volumes:
+        if own.get(volume.name) not in (None, volume.to_json()):
+            raise UnwirableError(
+                f"this pod and its WeightCache's podTemplate both have a volume {volume.name}: "
+                "rename one, or leave it out of the podTemplate to use the pod's"
+            )
 
 
 def _supervisor(spec: Spec) -> list[str]:

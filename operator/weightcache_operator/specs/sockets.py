@@ -73,6 +73,13 @@ def add_volume(pod: Object, cache_name: str | None) -> None:
     add_named(pod, "volumes", {"name": _VOLUME, **source})
 
 
+def drop_own_folder(container: Object) -> bool:
+    """Whether it had one. No keeper would ever listen there."""
+    before = container.get("env", [])
+    container["env"] = [variable for variable in before if variable["name"] != SOCKET_DIR_VARIABLE]
+    return len(before) > len(container["env"])
+
+
 def mount(container: Object, *, writable: bool) -> None:
     add_once(
         container,

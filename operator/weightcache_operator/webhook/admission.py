@@ -11,7 +11,8 @@ from weightcache_operator.api.types import WeightCache
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube
 from weightcache_operator.specs import gpus
-from weightcache_operator.specs.engine import UnwirableError, inject
+from weightcache_operator.specs.engine import inject
+from weightcache_operator.specs.parts import UnwirableError
 from weightcache_operator.specs.wiring import Wiring
 
 _CACHE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")

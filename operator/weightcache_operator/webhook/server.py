@@ -18,7 +18,7 @@ from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import ApiError, Kube
-from weightcache_operator.specs.engine import UnwirableError
+from weightcache_operator.specs.parts import UnwirableError
 from weightcache_operator.webhook.admission import admit
 
 log = logging.getLogger(__name__)
