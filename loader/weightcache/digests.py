@@ -1,6 +1,6 @@
 """Digests of runs of bytes. A run is cut into chunks from its own start, so threads can share the work."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import NamedTuple, Protocol, TypeVar
@@ -10,6 +10,7 @@ import xxhash
 from weightcache.parallel import spread
 
 CHUNK_BYTES = 8 << 20  # smaller ones lose to contention for the GIL
+_SLICE_BYTES = 2 << 20  # about a core's own cache; at half this, contention for the GIL can double a fill
 ToolT = TypeVar("ToolT")
 
 
@@ -35,6 +36,18 @@ def combine(parts: Iterable[bytes | memoryview]) -> bytes:
     for part in parts:
         hasher.update(part)  # unlike the one-shot calls, this lets go of the GIL
     return hasher.digest()
+
+
+def read_digesting(span: Span, target: memoryview) -> bytes:
+    """Read a chunk into `target`. Each slice is digested while it is still in the cache, which is faster."""
+
+    def slices() -> Iterator[memoryview]:
+        for start in range(0, span.size, _SLICE_BYTES):
+            part = target[start : min(start + _SLICE_BYTES, span.size)]
+            span.reader.read_into(part, span.offset + start)
+            yield part
+
+    return combine(slices())
 
 
 def chunks(sizes: Iterable[int]) -> list[Chunk]:

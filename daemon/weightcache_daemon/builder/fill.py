@@ -44,7 +44,6 @@ def _read(block: Block, window: memoryview) -> list[bytes]:
     for start, span in block.pieces:
         window[end:start] = bytes(start - end)
         end = start + span.size
-        span.reader.read_into(window[start:end], span.offset)
-        found.append(digests.combine([window[start:end]]))
+        found.append(digests.read_digesting(span, window[start:end]))
     window[end:] = bytes(block.size - end)
     return found

@@ -23,12 +23,15 @@ class FileReader:
         weakref.finalize(self, os.close, self.descriptor)
 
     def read_into(self, target: memoryview, offset: int) -> None:
-        with reading(self.path):
-            while target:
+        while target:
+            try:
                 count = os.preadv(self.descriptor, [target], offset)
-                if not count:
-                    raise InvalidModelError(f"{self.path} got shorter while it was read; try again")
-                target, offset = target[count:], offset + count
+            except OSError:
+                with reading(self.path):  # only now, as time spent with the GIL limits a fill
+                    raise
+            if not count:
+                raise InvalidModelError(f"{self.path} got shorter while it was read; try again")
+            target, offset = target[count:], offset + count
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import os
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 __all__ = ["Gpu", "call", "driver", "gpu_facts", "index_of", "visible_gpus"]
 
 _BUFFERS_PER_LANE = 2  # one is filled while the other is on its way
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14  # some builds of Python lack the name
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -89,8 +93,7 @@ class Gpu:
     @contextmanager
     def lane(self, window_bytes: int) -> Iterator[Lane]:
         with self.current(), ExitStack() as cleanup:
-            pinned = int(call(driver.cuMemHostAlloc, _BUFFERS_PER_LANE * window_bytes, 0))
-            cleanup.callback(call, driver.cuMemFreeHost, pinned)
+            pinned = _pin(_BUFFERS_PER_LANE * window_bytes, cleanup)
             buffers = []
             for index in range(_BUFFERS_PER_LANE):
                 stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -119,6 +122,23 @@ class Gpu:
                     unmap()
 
         return run
+
+
+def _pin(size: int, cleanup: ExitStack) -> int:
+    """Pinned host memory. Huge pages are pinned several times faster than the driver's own small ones."""
+    memory = cleanup.enter_context(mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE))
+    with suppress(OSError):
+        memory.madvise(_MADV_HUGEPAGE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    address += -address % _HUGE_PAGE
+    ctypes.memset(address, 0, size)  # here, since threads take turns in the driver
+    try:
+        call(driver.cuMemHostRegister, address, size, 0)
+        cleanup.callback(call, driver.cuMemHostUnregister, address)
+    except DeviceError:  # not every platform can
+        address = int(call(driver.cuMemHostAlloc, size, 0))
+        cleanup.callback(call, driver.cuMemFreeHost, address)
+    return address
 
 
 class _Memory:
