@@ -114,9 +114,17 @@ class Cluster:
             "helm", "upgrade", "--install", "weightcache", chart, *waiting, *(f"--set={at}" for at in values)
         )
 
+        def going() -> list[Any]:
+            return [pod for pod in self.get("pods")["items"] if "deletionTimestamp" in pod["metadata"]]
+
+        until(lambda: not going(), "the old pods to go, as an old webhook answers to the last")
+
     def await_webhook(self) -> None:
         probe = ("run", "probe", "--image=none", "--labels=weightcache.io/cache=none", "--dry-run=server")
-        until(lambda: "readinessGates" in self.kubectl(*probe, "-oyaml"), "the webhook's Service")
+        until(
+            lambda: "readinessGates" in replace(self, namespace="default").kubectl(*probe, "-oyaml"),
+            "the webhook's Service",
+        )
 
     def pods(self, selector: str) -> list[Any]:
         """Those that are not terminating."""

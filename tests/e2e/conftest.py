@@ -1,7 +1,6 @@
 import json
 import uuid
 from contextlib import ExitStack
-from dataclasses import replace
 
 import pytest
 
@@ -125,4 +124,4 @@ def reinstall(system):
     """Puts the release back as it was installed."""
     yield
     system.release()
-    replace(system, namespace="default").await_webhook()
+    system.await_webhook()

@@ -22,6 +22,8 @@ from tests.e2e.objects import (
     weights_of,
 )
 
+MANIFESTS = str(ROOT / "deploy/manifests")
+
 
 def may(system, part, verb, resource, namespace="default"):
     account = f"--as=system:serviceaccount:{system.namespace}:weightcache-{part}"
@@ -84,8 +86,8 @@ def test_with_a_list_of_namespaces_it_has_no_rights_and_no_effect_elsewhere(syst
 def no_release(system):
     system.run("helm", "uninstall", "weightcache", "--wait")
     yield
-    system.kubectl("delete", "namespace", system.namespace, "--ignore-not-found", "--timeout=300s")
-    replace(system, namespace="default").install_chart()
+    system.kubectl("delete", "-k", MANIFESTS, "--ignore-not-found", "--timeout=300s")
+    system.install_chart()
 
 
 def test_engines_serve_through_an_uninstall_and_the_plain_manifests_take_over(system, models, request):
@@ -99,12 +101,11 @@ def test_engines_serve_through_an_uninstall_and_the_plain_manifests_take_over(sy
     assert "weightcache" not in left
     assert attached_weights(cluster, engine) == weights_of("a.safetensors")
 
-    manifests = ROOT / "deploy/manifests"
     system.kubectl("apply", "--server-side", "-f", str(ROOT / "deploy/crd.yaml"))
-    system.kubectl("apply", "-k", str(manifests))
+    system.kubectl("apply", "-k", MANIFESTS)
     path = f"{Path(tools.find('kubectl')).parent}:{system.env['PATH']}"
     env = system.env | {"KUBECONFIG": str(system.kubeconfig), "PATH": path}
-    subprocess.run([*system.launcher, manifests / "certificate.sh"], env=env, check=True)
+    subprocess.run([*system.launcher, f"{MANIFESTS}/certificate.sh"], env=env, check=True)
     cluster.await_webhook()
     cluster.kubectl("scale", "deployment/smollm", "--replicas=2")
     serving(cluster, 2)
@@ -112,5 +113,5 @@ def test_engines_serve_through_an_uninstall_and_the_plain_manifests_take_over(sy
     assert never_unready(cluster, engine)
     assert list(map(uid_of, cluster.pods(DAEMONS))) == [uid_of(daemon)]
 
-    system.kubectl("delete", "-k", str(manifests), "--timeout=300s")
+    system.kubectl("delete", "-k", MANIFESTS, "--timeout=300s")
     assert name_of(cluster.get("weightcache", "smollm")) == "smollm"

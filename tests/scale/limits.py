@@ -17,7 +17,7 @@ def converge_seconds(caches):
 
 
 def run_seconds(caches):
-    return 600 + 3 * caches
+    return 900 + 3 * caches
 
 
 @asynccontextmanager

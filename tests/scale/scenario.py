@@ -19,7 +19,7 @@ _CREATORS = 4
 _ADMISSION_SAMPLES = 1000
 _GATE_SAMPLES = 30
 # Longer than the controller's resync.
-_REST_SECONDS = 70
+_REST_SECONDS = 305
 _QUIET_SECONDS = 3
 _IDLE_CORES = 0.1
 

@@ -113,7 +113,8 @@ class Applier:
         if engine.condition(names.READINESS_GATE).get("status") != status:
             gate["lastTransitionTime"] = self._now
         await self._patch(engine.body, {}, "/status", status={"conditions": [gate]})
-        self.events.add(engine.body, reason, message, warning=reason in _NEEDS_A_PERSON)
+        if engine.condition(names.READINESS_GATE).get("reason") != reason:
+            self.events.add(engine.body, reason, message, warning=reason in _NEEDS_A_PERSON)
 
     async def _patch(self, body: Object, metadata: Object, subresource: str = "", **parts: Object) -> None:
         patch = {"metadata": {"uid": body["metadata"]["uid"], **metadata}, **parts}

@@ -65,10 +65,14 @@ def _register(
         await controller.close()
 
     @kopf.on.event(names.GROUP, names.VERSION, names.PLURAL, registry=registry)
-    async def cache_changed(*, body: kopf.Body, **_: Any) -> None:
+    async def cache_changed(*, body: kopf.Body, type: str | None, **_: Any) -> None:
+        if type is None:
+            controller.queue.note_listing()
         controller.queue.add(CacheKey(body["metadata"]["namespace"], body["metadata"]["name"]))
 
-    async def part_changed(*, labels: kopf.Labels, namespace: str | None, **_: Any) -> None:
+    async def part_changed(*, labels: kopf.Labels, namespace: str | None, type: str | None, **_: Any) -> None:
+        if type is None:
+            controller.queue.note_listing()
         is_engine = labels[names.ROLE_LABEL] == names.ENGINE_ROLE
         name = labels.get(names.CACHE_LABEL if is_engine else names.OWNER_LABEL)
         namespace = namespace or labels.get(names.OWNER_NAMESPACE_LABEL)

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.2
 _LAST_RETRY_SECONDS = 15.0
-RESYNC_SECONDS = 60.0
+RESYNC_SECONDS = 300.0
+_LISTING_SECONDS = 1.0
 _PARALLEL = 8
 
 
@@ -28,6 +29,7 @@ class Queue:
         self._wakers: dict[CacheKey, asyncio.Event] = {}
         self._workers: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(_PARALLEL)
+        self._after_listing: asyncio.TimerHandle | None = None
 
     def add(self, key: CacheKey) -> None:
         if key not in self._wakers:
@@ -40,6 +42,12 @@ class Queue:
     def add_all(self) -> None:
         for waker in self._wakers.values():
             waker.set()
+
+    def note_listing(self) -> None:
+        """A watch has started afresh. What went during its gap sends no event, so look at everything."""
+        if self._after_listing:
+            self._after_listing.cancel()
+        self._after_listing = asyncio.get_running_loop().call_later(_LISTING_SECONDS, self.add_all)
 
     async def close(self) -> None:
         for worker in self._workers:

@@ -27,6 +27,7 @@ from weightcache_operator.kube import ApiError, Kube
 log = logging.getLogger(__name__)
 
 _BUDGET_SECONDS = 2.0  # how often an eviction that a budget blocks is tried
+_FORBIDDEN_SECONDS = 60.0  # an API server that is starting forbids too
 _RACE_SECONDS = 2.0
 # Somebody changed or deleted the object since the snapshot, and the next snapshot will show it.
 _RACES = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
@@ -81,7 +82,7 @@ class Controller:
         if not volumes:
             await self._keepers.follow(key, {}, set())
             metrics.CACHES.seen.pop(key, None)
-        return _RACE_SECONDS if volumes else RESYNC_SECONDS  # an API server that is starting forbids too
+        return _RACE_SECONDS if volumes else _FORBIDDEN_SECONDS
 
     async def _release_reference(self) -> Object | None:
         name = self._installation.volume_owner
