@@ -2,8 +2,9 @@
 # A real two-node Kubernetes with no Docker. local.py starts `control-plane` as PID 1 of new network,
 # mount, PID, IPC and UTS namespaces, and each node is a further set of namespaces within those.
 # The bridge has no uplink, and there is no DNS.
-#   STATE   an empty folder, but for images.tar
-#   DEBIAN  where containerd, runc, the CNI plugins and nftables are unpacked
+#   STATE           an empty folder, but for images.tar
+#   DEBIAN          where containerd, runc, the CNI plugins and nftables are unpacked
+#   BINDER_SECONDS  how often the volume binder goes through every claim
 set -euo pipefail
 
 API_IP=10.200.0.1
@@ -117,7 +118,7 @@ control_plane() {
   background controller-manager kube-controller-manager --kubeconfig="$STATE/controller-manager.conf" \
     --leader-elect=false --secure-port=0 --use-service-account-credentials --root-ca-file="$PKI/ca.crt" \
     --service-account-private-key-file="$PKI/accounts.key" --flex-volume-plugin-dir="$STATE/flex" \
-    --pvclaimbinder-sync-period=1s --kube-api-qps=200 --kube-api-burst=300
+    --pvclaimbinder-sync-period="${BINDER_SECONDS}s" --kube-api-qps=200 --kube-api-burst=300
   background scheduler kube-scheduler --kubeconfig="$STATE/scheduler.conf" --leader-elect=false --secure-port=0
   for n in "${NODES[@]}"; do retry 300 kubectl wait --for=condition=Ready "node/node$n" --timeout=5s; done
   retry 60 kubectl get serviceaccount default

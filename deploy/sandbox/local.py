@@ -37,7 +37,8 @@ _UNSHARE = [
 
 
 @contextmanager
-def start(images: Sequence[Image]) -> Iterator[Cluster]:
+def start(images: Sequence[Image], binder_seconds: int = 1) -> Iterator[Cluster]:
+    """The volume binder goes through every claim at that interval. Kubernetes' own is 15 s."""
     _check_machine()
     kubernetes = (f"kubernetes-{part}={tools.KUBERNETES}" for part in ("server", "node", "client"))
     servers = tools.install("kubernetes", "etcd", *kubernetes)
@@ -49,6 +50,7 @@ def start(images: Sequence[Image]) -> Iterator[Cluster]:
             "PATH": f"{servers}:{debian}/usr/bin:{os.environ['PATH']}",
             "STATE": str(state),
             "DEBIAN": str(debian),
+            "BINDER_SECONDS": str(binder_seconds),
         }
         stack.callback(lambda: subprocess.run([_SCRIPT, "remove-cgroups"], env=env))
         log = stack.enter_context((state / "start.log").open("w"))

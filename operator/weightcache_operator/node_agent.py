@@ -30,12 +30,20 @@ def sync_folders(root: Path, volumes: Set[str]) -> None:
     root.chmod(0o700)  # pods get in through their mounts; the node's own users stay out
     for folder in root.glob(f"{VOLUME_PREFIX}*"):
         if folder.name not in volumes:
-            log.info("removing %s", folder)
-            with contextlib.suppress(RecursionError):  # one tenant's deep folders must not stop the agent
-                shutil.rmtree(folder, onerror=lambda _, at, info: log.warning("%s stays: %s", at, info[1]))
+            _remove(folder)
     for name in volumes:
-        (root / name).mkdir(exist_ok=True)
-        (root / name).chmod(0o1777)
+        _make(root / name)
+
+
+def _make(folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    folder.chmod(0o1777)
+
+
+def _remove(folder: Path) -> None:
+    log.info("removing %s", folder)
+    with contextlib.suppress(RecursionError):  # one tenant's deep folders must not stop the agent
+        shutil.rmtree(folder, onerror=lambda _, at, info: log.warning("%s stays: %s", at, info[1]))
 
 
 def prune(folder: Path, limit: int) -> None:
@@ -82,9 +90,8 @@ def run(root: Path, limit: int) -> None:
                 timeout_seconds=_RESYNC_SECONDS,
                 **ours,
             ):
-                change = volumes.discard if event["type"] == "DELETED" else volumes.add
-                change(event["object"].metadata.name)
-                sync_folders(root, volumes)
+                change = _remove if event["type"] == "DELETED" else _make
+                change(root / event["object"].metadata.name)
         except (kubernetes.client.ApiException, urllib3.exceptions.HTTPError) as error:
             log.warning("cannot follow the volumes: %s", error)
             time.sleep(_RETRY_SECONDS)

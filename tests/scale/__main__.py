@@ -17,7 +17,7 @@ def main():
         parser.error("--caches must be from 10 to 5000")
     print("starting a local cluster and installing the chart", file=sys.stderr)
     try:
-        with local.start([images.OPERATOR]) as cluster:
+        with local.start([images.OPERATOR], binder_seconds=15) as cluster:
             cluster.install_chart()
             route = ("ip", "route", "add", "local", str(ADDRESSES), "dev", "lo")
             subprocess.run([*cluster.launcher, *route], check=True, timeout=10)

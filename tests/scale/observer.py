@@ -82,6 +82,7 @@ def _mark(members, member, belongs):
 
 
 def _counts(body):
-    """Not what the real kubelets say about their nodes and the operator's own pods."""
-    about_a_node = body.get("involvedObject", {}).get("kind") == "Node"
-    return not about_a_node and body["metadata"].get("namespace") != SYSTEM_NAMESPACE
+    """Not the operator's own pods, nor others' Events: the scheduler updates its own minutes later."""
+    if body["kind"] == "Event":
+        return body.get("source", {}).get("component") == "weightcache-operator"
+    return body["metadata"].get("namespace") != SYSTEM_NAMESPACE
