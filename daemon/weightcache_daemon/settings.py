@@ -29,6 +29,8 @@ class Settings:
     trust_remote_code: bool = False
     device: str = AUTO
     transport: str = AUTO
+    # For vLLM's or SGLang's own parser.
+    engine_args: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Config:
     transport: str
     # One for each rank.
     devices: tuple[str, ...]
+    engine_args: tuple[str, ...] = ()
 
 
 class Autotune:

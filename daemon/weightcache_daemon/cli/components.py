@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "NAME",
             "auto, safetensors, transformers, or your own as MODULE:FUNCTION or FILE.py:FUNCTION",
         ),
+        ("--engine-arg", "ARG", "an argument for vLLM or SGLang, as --engine-arg=--FLAG=VALUE"),
         ("--dtype", "DTYPE", f"cast the weights: {', '.join(_DTYPES)}"),
         ("--tensor-parallel", "RANKS", "shard the model over this many ranks"),
         ("--writable", "PATTERN", "give engines private copies of the tensors whose names match"),
@@ -69,6 +70,7 @@ def settings_from(arguments: argparse.Namespace) -> list[Settings]:
             chosen[component][field] = parse(value, chosen[component].get(field))
 
     apply("engine", "engine", lambda text, _: _engine(text))
+    apply("engine-arg", "engine_args", lambda text, earlier: (*(earlier or ()), text))
     apply("dtype", "dtype", lambda text, _: _dtype(text))
     apply("tensor-parallel", "ranks", lambda text, _: _ranks(text))
     apply("writable", "writable", lambda text, earlier: (*(earlier or ()), text))
