@@ -74,6 +74,17 @@ class WarmUp:
         return CacheDir(Path(self.cache_dir))
 
 
+@dataclass(frozen=True)
+class Span:
+    """This keeper's place among those of a model that spans nodes."""
+
+    nodes: int = 1
+    rank: int = 0
+    # The status address of the keeper with rank 0.
+    leader: str = ""
+
+
+ONE_NODE = Span()
 RecordT = TypeVar("RecordT", Settings, Config, WarmUp)
 
 

@@ -26,8 +26,26 @@ def add_own_code(folder: Path) -> None:
     skip = shutil.ignore_patterns("__pycache__")
     for package in (ROOT / "loader/weightcache", ROOT / "daemon/weightcache_daemon"):
         shutil.copytree(package, folder / "common" / package.name, ignore=skip)
+    _add_entry_points(folder / "common")
     (folder / "hook").mkdir()
     shutil.copy(Path(__file__).with_name("sitecustomize.py"), folder / "hook")
+
+
+def _add_entry_points(folder: Path) -> None:
+    """vLLM finds its plugins through the records of installed distributions."""
+    import tomllib  # here, as tests import this module on Python 3.10 too
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    record = folder / f"{project['name']}-{project['version']}.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n"
+    )
+    with (record / "entry_points.txt").open("w") as file:
+        for group, points in project["entry-points"].items():
+            print(
+                f"[{group}]", *(f"{name} = {target}" for name, target in points.items()), sep="\n", file=file
+            )
 
 
 def add_requirements(folder: Path, python: str) -> None:

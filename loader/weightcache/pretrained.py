@@ -61,10 +61,7 @@ def from_pretrained(
     def allow_fallback(error: WeightCacheError) -> None:
         if not fallback or name is None:
             raise error
-        _fallbacks[error.reason] += 1
-        with suppress(SettingsError):  # no socket folder is set
-            tally(SocketDir.locate(socket_dir), Result.FALLBACK, error.reason)
-        log.warning("loading %s from disk: %s", name, str(error))
+        note_fallback(socket_dir, name, error)
 
     built = None
     try:
@@ -78,6 +75,13 @@ def from_pretrained(
         allow_fallback(CacheMissError("the ranks did not all attach to one checkpoint; start them again"))
         built = adapter.load_from_disk(model_class, str(name), options)
     return built
+
+
+def note_fallback(socket_dir: str | os.PathLike[str] | None, name: str, error: WeightCacheError) -> None:
+    _fallbacks[error.reason] += 1
+    with suppress(SettingsError):  # no socket folder is set
+        tally(SocketDir.locate(socket_dir), Result.FALLBACK, error.reason)
+    log.warning("loading %s from disk: %s", name, str(error))
 
 
 def remember(model: Any, attachment: Attachment) -> Any:

@@ -9,58 +9,35 @@ from collections.abc import Callable
 from importlib import metadata
 
 from weightcache import devices
-from weightcache.checkpoints.checkpoint import digest_of_files, open_checkpoint
-from weightcache.checkpoints.files import select
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines.dialects import PLUGIN
 from weightcache.protocol.fingerprint import Traits
-from weightcache.protocol.status import Stage, printable
 from weightcache_daemon import engines
 from weightcache_daemon.engines import functions
 from weightcache_daemon.settings import AUTO, Config, Settings, choose_transport, to_json
-from weightcache_daemon.sources import checksums
-from weightcache_daemon.sources.changes import survey
-from weightcache_daemon.sources.locate import locate
+from weightcache_daemon.sources.examine import examine
 
 
 def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[[str], None]) -> pb.Plan:
     """With `resident`, also finds out whether a load would change anything."""
     kind, transport = choose_transport(settings.device, settings.transport)
     device_ids = devices.choose(kind, settings.ranks)
-    place = locate(settings.model, settings.trust_remote_code, lambda: enter(Stage.DOWNLOADING))
-    files = select(place.path)
-    code = files.code if settings.trust_remote_code else []
-    surveyed = survey(place.path, [*files.weights, *code, *place.pointers])
-    files = select(place.path)  # again, after the survey, so that any later change shows
-    checkpoint = open_checkpoint(files)
+    checkpoint, source = examine(settings.model, settings.name, settings.trust_remote_code, enter)
+    files, path = checkpoint.files, os.fsdecode(source.path)
     engine = settings.engine
     engine = engines.default_for(files, settings.trust_remote_code) if engine == AUTO else engine
     if engine == "safetensors" and (settings.dtype != AUTO or settings.ranks > 1):
         raise SettingsError(
-            f"{place.path} is served as stored, by the safetensors engine; drop --dtype and --tensor-parallel"
+            f"{path} is served as stored, by the safetensors engine; drop --dtype and --tensor-parallel"
         )
-    if claims := checksums.claims(files):
-        enter(Stage.CHECKING)
-        checksums.check(list(claims.values()))
-    strays = () if settings.trust_remote_code else files.code
-    all_claimed = claims.keys() >= files.weights.keys()
-    source = pb.Source(
-        names=dict.fromkeys(printable(name) for name in (settings.name, *place.names) if name),
-        revisions=place.revisions,
-        path=os.fsencode(place.path),
-        files=surveyed,
-        stamp=files.weights_stamp,
-        checksums=sorted(claims[name].checksum for name in files.weights) if all_claimed else (),
-        companions=digest_of_files(files.folder, files.companions.keys() - strays),
-        recipe=recipe(settings),
-        stored_bytes=checkpoint.stored_bytes,
-    )
+    source.recipe = recipe(settings)
     unchanged = False
     if resident and _outline(resident.manifest.fingerprint.source) == _outline(source):
         unchanged = Traits.of(resident.manifest.fingerprint).digest == checkpoint.digest()
     config = Config(
         component=settings.component,
-        path=str(place.path),
+        path=path,
         stamp=files.stamp,
         engine=engine,
         dtype=None if settings.dtype == AUTO else settings.dtype,
@@ -68,6 +45,7 @@ def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[
         trust_remote_code=settings.trust_remote_code,
         transport=transport,
         devices=device_ids,
+        engine_args=settings.engine_args,
     )
     checkpoint.check_unchanged()
     return pb.Plan(config=to_json(config), source=source, unchanged=unchanged)
@@ -78,6 +56,8 @@ def recipe(settings: Settings) -> str:
     parts = [to_json(settings), *choose_transport(settings.device, settings.transport)]
     if settings.engine != "safetensors":
         parts += map(_version, ("torch", "transformers"))
+    if settings.engine == PLUGIN:
+        parts += map(_version, metadata.packages_distributions().get("vllm", ()))  # builds have other names
     if settings.engine not in (AUTO, *engines.NAMES):
         parts.append(functions.code_digest(settings.engine))
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]

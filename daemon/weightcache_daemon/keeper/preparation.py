@@ -13,6 +13,8 @@ from weightcache.caches import entries_in, key_of, software_key
 from weightcache.devices import gpu_ids
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines.dialects import PLUGIN
+from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.status import Stage, Untuned, shard_name, untuned
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.errors import WarmUpError
@@ -63,9 +65,11 @@ class Preparer:
             shard.manifest.preparation.CopyFrom(pb.Preparation(recipe=recipe, cache_dir=cache_dir))
         # Shards that share a GPU take turns, or each would spoil the other's timings.
         devices = {shard.manifest.device for shard in shards}
-        await all_of(
-            self._tune(crew, [each for each in shards if each.manifest.device == at]) for at in devices
-        )
+        with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
+            await all_of(
+                self._tune(crew, [each for each in shards if each.manifest.device == at], scratch)
+                for at in devices
+            )
         if self._settings.function:
             state.enter(Stage.WARMING)
             for _, ranks in groupby(shards, lambda shard: shard.key.component):
@@ -79,14 +83,21 @@ class Preparer:
         state.enter(Stage.RELEASING)
         await self._in_time(cleanup.run(crew), "the clean-up", cleanup.HELD)
 
-    async def _tune(self, crew: Crew, shards: Sequence[Shard]) -> None:
+    async def _tune(self, crew: Crew, shards: Sequence[Shard], scratch: str) -> None:
         for shard in shards:
             tuning = shard.manifest.preparation.tuning
             if skip := self._skip([shard.manifest.device]):
                 tuning.verdict.CopyFrom(skip)
                 continue
             self._state.enter(Stage.TUNING)
-            order = pb.BuilderOrder(action=Action.TUNE, details=to_json(self._settings))
+            rendezvous = os.path.join(scratch, shard.key.component)
+            order = pb.BuilderOrder(
+                action=Action.TUNE, details=to_json(self._settings), rendezvous=rendezvous
+            )
+            # vLLM's worker wants a process to itself, and leaves its own process groups there.
+            is_vllm = Traits.of(shard.manifest.fingerprint).engine == PLUGIN
+            if is_vllm:
+                await crew.dismiss(crew.workers_of(shard))
             try:
                 report = await self._in_time(crew.work(shard, order), "tuning", Untuned.TIMED_OUT)
                 tuning.CopyFrom(report.tuning)
@@ -96,6 +107,8 @@ class Preparer:
                 self._require(autotuned([shard]))
                 log.info("Going on with %s untuned: %s", shard_name(shard.manifest.key), error)
                 await crew.dismiss(crew.workers_of(shard))  # it may hang, or have a broken context
+            if is_vllm and self._settings.function:
+                await crew.dismiss(crew.workers_of(shard))
 
     async def _warm(self, crew: Crew, ranks: Sequence[Shard]) -> None:
         async def warm_rank(shard: Shard, rendezvous: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from weightcache.attachment import map_shard
 from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines.dialects import PLUGIN
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.settings import WarmUp, from_json
 from weightcache_daemon.warmup import sharing
@@ -12,6 +13,7 @@ from weightcache_daemon.warmup import sharing
 def follow(order: pb.BuilderOrder, descriptors: Sequence[int], note: Callable[[str], None]) -> pb.Tuning:
     """It maps the shard as an engine does, so that `vmm` and `memfd` weights cannot be written to."""
     from weightcache.adapters.flashinfer import working_on
+    from weightcache_daemon.warmup import vllm_tuning
     from weightcache_daemon.warmup.function import warm
     from weightcache_daemon.warmup.tune import tune
 
@@ -19,6 +21,8 @@ def follow(order: pb.BuilderOrder, descriptors: Sequence[int], note: Callable[[s
     sharing.create(settings.folder)  # again, as people clear caches
     try:
         with working_on(cache.device):
+            if order.action == Action.TUNE and cache.traits.engine == PLUGIN:
+                return vllm_tuning.tune(cache, order.rendezvous)
             if order.action == Action.TUNE:
                 return tune(cache, settings, note)
             return warm(cache, settings, order, note)

@@ -226,6 +226,60 @@ class ManifestReply(_message.Message):
     copies: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, manifest: _Optional[_Union[Manifest, _Mapping]] = ..., ipc_handles: _Optional[_Iterable[bytes]] = ..., copies: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class MeetRequest(_message.Message):
+    __slots__ = ("node_rank", "attempt", "round", "key", "loaded")
+    NODE_RANK_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    node_rank: int
+    attempt: str
+    round: str
+    key: str
+    loaded: bool
+    def __init__(self, node_rank: _Optional[int] = ..., attempt: _Optional[str] = ..., round: _Optional[str] = ..., key: _Optional[str] = ..., loaded: _Optional[bool] = ...) -> None: ...
+
+class MeetReply(_message.Message):
+    __slots__ = ("round", "loaded", "refusal")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    round: str
+    loaded: bool
+    refusal: str
+    def __init__(self, round: _Optional[str] = ..., loaded: _Optional[bool] = ..., refusal: _Optional[str] = ...) -> None: ...
+
+class Launch(_message.Message):
+    __slots__ = ("key", "engine", "version", "transport", "source", "digest", "arguments", "dtype", "gpus", "nodes", "node_rank", "cache_dir", "untuned")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    NODE_RANK_FIELD_NUMBER: _ClassVar[int]
+    CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
+    UNTUNED_FIELD_NUMBER: _ClassVar[int]
+    key: ShardKey
+    engine: str
+    version: str
+    transport: str
+    source: Source
+    digest: str
+    arguments: _containers.RepeatedScalarFieldContainer[str]
+    dtype: str
+    gpus: _containers.RepeatedScalarFieldContainer[str]
+    nodes: int
+    node_rank: int
+    cache_dir: bytes
+    untuned: Condition
+    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., engine: _Optional[str] = ..., version: _Optional[str] = ..., transport: _Optional[str] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., digest: _Optional[str] = ..., arguments: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., nodes: _Optional[int] = ..., node_rank: _Optional[int] = ..., cache_dir: _Optional[bytes] = ..., untuned: _Optional[_Union[Condition, _Mapping]] = ...) -> None: ...
+
 class HoldRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -271,18 +325,20 @@ class Tally(_message.Message):
     def __init__(self, result: _Optional[str] = ..., reason: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
 
 class RunningConfig(_message.Message):
-    __slots__ = ("model", "revision", "engine", "transport", "gpus")
+    __slots__ = ("model", "revision", "engine", "transport", "gpus", "dtype")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     engine: str
     transport: str
     gpus: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., engine: _Optional[str] = ..., transport: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ...) -> None: ...
+    dtype: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., engine: _Optional[str] = ..., transport: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class Condition(_message.Message):
     __slots__ = ("type", "status", "reason", "message")
@@ -347,7 +403,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class LeaseFrame(_message.Message):
-    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done", "tally")
+    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done", "tally", "launching", "launch", "superseded", "make_room")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ACQUIRE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -365,6 +421,10 @@ class LeaseFrame(_message.Message):
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     TALLY_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHING_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
+    MAKE_ROOM_FIELD_NUMBER: _ClassVar[int]
     version: int
     acquire: Acquire
     resume: ShardKey
@@ -382,7 +442,11 @@ class LeaseFrame(_message.Message):
     outcome: Outcome
     done: bool
     tally: Tally
-    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ...) -> None: ...
+    launching: str
+    launch: Launch
+    superseded: bool
+    make_room: bool
+    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., launching: _Optional[str] = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., superseded: _Optional[bool] = ..., make_room: _Optional[bool] = ...) -> None: ...
 
 class Acquire(_message.Message):
     __slots__ = ("component", "rank", "device")

@@ -40,6 +40,7 @@ GET_STATUS = Method("weightcache.v1.Monitor", "GetStatus", pb.StatusRequest, pb.
 WATCH_STATUS = Method("weightcache.v1.Monitor", "WatchStatus", pb.StatusRequest, pb.Status, streams=True)
 HOLD = Method("weightcache.v1.Monitor", "Hold", pb.HoldRequest, pb.HoldReply, streams=True)
 GET_TABLE = Method("weightcache.v1.Seeder", "GetTable", pb.TableRequest, pb.TableReply)
+MEET = Method("weightcache.v1.Rendezvous", "Meet", pb.MeetRequest, pb.MeetReply)
 CHECK_HEALTH = Method("grpc.health.v1.Health", "Check", pb.HealthCheckRequest, pb.HealthCheckResponse)
 WATCH_HEALTH = Method(
     "grpc.health.v1.Health", "Watch", pb.HealthCheckRequest, pb.HealthCheckResponse, streams=True

@@ -15,7 +15,8 @@ LOSS_VARIABLE = "WEIGHTCACHE_ON_LOSS"
 CACHE_DIR_VARIABLE = "WEIGHTCACHE_CACHE_DIR"
 SEED_FROM_VARIABLE = "WEIGHTCACHE_SEED_FROM"
 SEED_TOKEN_VARIABLE = "WEIGHTCACHE_SEED_TOKEN"
-_MAX_SOCKET_PATH = 107  # sockaddr_un
+FALLBACK_VARIABLE = "WEIGHTCACHE_FALLBACK"
+MAX_SOCKET_PATH = 107  # sockaddr_un
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class SocketDir:
                 "in Kubernetes, give the pod the label weightcache.io/cache"
             )
         folder = cls(Path(chosen).expanduser().absolute())
-        if len(os.fsencode(folder.grpc)) > _MAX_SOCKET_PATH:
+        if len(os.fsencode(folder.grpc)) > MAX_SOCKET_PATH:
             raise SettingsError(
-                f"the socket path {folder.grpc} is over the system's limit of {_MAX_SOCKET_PATH} bytes; "
+                f"the socket path {folder.grpc} is over the system's limit of {MAX_SOCKET_PATH} bytes; "
                 "choose a shorter folder"
             )
         return folder
@@ -53,6 +54,10 @@ class SocketDir:
     @property
     def lock(self) -> Path:
         return self.path / "keeper.lock"
+
+    def native(self, digest: str) -> Path:
+        """For the sockets of an engine's own daemon, which cannot tell a fine-tune from its base."""
+        return self.path / digest[:12]
 
     def manifest(self, component: str, rank: int) -> Path:
         return self.path / f"{component}.{rank}.manifest"

@@ -14,6 +14,8 @@ class Stage:
     DOWNLOADING = "Downloading"
     CHECKING = "Checking"
     VERIFYING = "Verifying"
+    MAKING_ROOM = "MakingRoom"
+    GATHERING = "Gathering"
     LOADING = "Loading"
     FILLING = "Filling"
     TUNING = "Tuning"
@@ -42,11 +44,12 @@ class Untuned:
     NO_GPU = "NoGPU"
     NO_FLASHINFER = "NoFlashInfer"
     NOTHING_TO_TUNE = "NothingToTune"
+    LEFT_TO_ENGINE = "LeftToEngine"
     FAILED = "TuningFailed"
     TIMED_OUT = "TuningTimedOut"
 
     FAILURES = (FAILED, TIMED_OUT)
-    ALL = (OFF, NO_GPU, NO_FLASHINFER, NOTHING_TO_TUNE, *FAILURES)
+    ALL = (OFF, NO_GPU, NO_FLASHINFER, NOTHING_TO_TUNE, LEFT_TO_ENGINE, *FAILURES)
 
 
 class Result:

@@ -1,0 +1,37 @@
+"""Finds a model, checks its files, and records which they were."""
+
+import os
+from collections.abc import Callable
+
+from weightcache.checkpoints.checkpoint import Checkpoint, digest_of_files, open_checkpoint
+from weightcache.checkpoints.files import select
+from weightcache.protocol import messages as pb
+from weightcache.protocol.status import Stage, printable
+from weightcache_daemon.sources import checksums
+from weightcache_daemon.sources.changes import survey
+from weightcache_daemon.sources.locate import locate
+
+
+def examine(
+    model: str, name: str | None, with_code: bool, enter: Callable[[str], None]
+) -> tuple[Checkpoint, pb.Source]:
+    place = locate(model, with_code, lambda: enter(Stage.DOWNLOADING))
+    files = select(place.path)
+    surveyed = survey(place.path, [*files.weights, *(files.code if with_code else []), *place.pointers])
+    files = select(place.path)  # again, after the survey, so that any later change shows
+    checkpoint = open_checkpoint(files)
+    if claims := checksums.claims(files):
+        enter(Stage.CHECKING)
+        checksums.check(list(claims.values()))
+    strays = () if with_code else files.code
+    all_claimed = claims.keys() >= files.weights.keys()
+    return checkpoint, pb.Source(
+        names=dict.fromkeys(printable(each) for each in (name, *place.names) if each),
+        revisions=place.revisions,
+        path=os.fsencode(place.path),
+        files=surveyed,
+        stamp=files.weights_stamp,
+        checksums=sorted(claims[each].checksum for each in files.weights) if all_claimed else (),
+        companions=digest_of_files(files.folder, files.companions.keys() - strays),
+        stored_bytes=checkpoint.stored_bytes,
+    )

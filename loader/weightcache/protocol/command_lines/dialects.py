@@ -1,0 +1,137 @@
+"""What each engine calls things. tests/engines/test_wheels.py holds these tables to the engines' parsers."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+TENSOR = "--tensor-parallel-size"
+PIPELINE = "--pipeline-parallel-size"
+DATA = "--data-parallel-size"
+MODEL = "--model"
+DTYPE = "--dtype"
+DRAFT = "--speculative-config"
+OFF = "false"
+PLUGIN = "vllm-plugin"
+
+_PYTHON = re.compile(r"python[\d.]*")
+_SIZES = {TENSOR: "1", PIPELINE: "1", DATA: "1"}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    title: str
+    # Those that serve, run with `python -m`. Both engines also have `NAME serve`.
+    modules: tuple[str, ...]
+    port: int
+    aliases: Mapping[str, str]
+    # With their defaults. The engine misses the cache unless it agrees with the daemon on each.
+    shaping: Mapping[str, str]
+    # Why the cache cannot serve an engine that has the flag, and the values that are harmless all the same.
+    unsupported: Mapping[str, tuple[str, tuple[str, ...]]]
+    # What makes an engine attach, for messages.
+    client_flags: str
+
+    def find(self, words: Sequence[str]) -> tuple[int, int] | None:
+        """Where the server's program starts among these words, and where its arguments do."""
+        for start, word in enumerate(words):
+            program, end = os.path.basename(word), start + 1
+            if program == self.name and list(words[end : end + 1]) == ["serve"]:
+                return start, end + 1
+            if _PYTHON.fullmatch(program):
+                while end < len(words) and words[end].startswith("-") and words[end] != "-m":
+                    end += 1
+                if list(words[end : end + 2]) in (["-m", module] for module in self.modules):
+                    return start, end + 2
+        return None
+
+
+_MOVES_WEIGHTS = "it moves weights that the daemon owns"
+
+VLLM = Dialect(
+    name="vllm",
+    title="vLLM",
+    modules=("vllm.entrypoints.openai.api_server",),
+    port=8000,
+    aliases={
+        "-tp": TENSOR,
+        "--tensor-parallel": TENSOR,
+        "-pp": PIPELINE,
+        "-dp": DATA,
+        "-ep": "--enable-expert-parallel",
+        "-q": "--quantization",
+        "-sc": DRAFT,
+        "-n": "--nnodes",
+        "-r": "--node-rank",
+    },
+    shaping={
+        **_SIZES,
+        DTYPE: "auto",
+        "--enable-expert-parallel": OFF,
+        "--expert-placement-strategy": "linear",
+        "--quantization": "",
+        "--kv-cache-dtype": "auto",
+        "--moe-backend": "auto",
+        "--linear-backend": "auto",
+        "--language-model-only": OFF,
+        "--mm-encoder-only": OFF,
+        "--hf-overrides": "{}",
+    },
+    unsupported={
+        "--enable-sleep-mode": (_MOVES_WEIGHTS, (OFF,)),
+        "--enable-eplb": (_MOVES_WEIGHTS, (OFF,)),
+    },
+    client_flags=(
+        "--load-format ipc_cache --model-loader-extra-config "
+        """'{"socket_dir": "$WEIGHTCACHE_SOCKET_DIR/DIGEST", "fallback": false}'"""
+    ),
+)
+
+SGLANG = Dialect(
+    name="sglang",
+    title="SGLang",
+    modules=("sglang.launch_server",),
+    port=30000,
+    aliases={
+        "--model-path": MODEL,
+        "--tp": TENSOR,
+        "--tp-size": TENSOR,
+        "--pp-size": PIPELINE,
+        "--dp": DATA,
+        "--dp-size": DATA,
+        "--ep": "--expert-parallel-size",
+        "--ep-size": "--expert-parallel-size",
+        "--attention-data-parallel-size": "--attn-dp-size",
+        "--attention-context-parallel-size": "--attn-cp-size",
+        "--speculative-algo": "--speculative-algorithm",
+    },
+    shaping={
+        **_SIZES,
+        DTYPE: "auto",
+        "--expert-parallel-size": "1",
+        "--attn-dp-size": "1",
+        "--attn-cp-size": "1",
+        "--enable-dp-lm-head": OFF,
+        "--quantization": "",
+        "--moe-a2a-backend": "none",
+        "--moe-runner-backend": "auto",
+        "--json-model-override-args": "{}",
+        "--base-gpu-id": "0",
+        "--gpu-id-step": "1",
+    },
+    unsupported={
+        "--speculative-algorithm": ("its daemon holds no draft model", ()),
+        "--enable-eplb": (_MOVES_WEIGHTS, (OFF,)),
+        "--elastic-ep-backend": (_MOVES_WEIGHTS, ()),
+        "--quantization": ("its daemon shares only unquantized and block FP8 weights", ("fp8",)),
+        DATA: (
+            "its daemon loads one copy and the others would read the disk; use --attn-dp-size or replicas",
+            ("1",),
+        ),
+    },
+    client_flags="--weight-cache-mode client, with SGLANG_WEIGHT_CACHE_SOCKET_TEMPLATE",
+)
+
+NATIVE = {each.name: each for each in (VLLM, SGLANG)}
+DIALECTS = {**NATIVE, PLUGIN: VLLM}

@@ -1,0 +1,57 @@
+"""Whether an engine's arguments would hit the cache. A value with a `$` is not known yet, and passes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from weightcache.protocol.command_lines.dialects import DRAFT, DTYPE, VLLM
+from weightcache.protocol.command_lines.options import Options, json_or_text
+
+_DTYPES = {"half": "float16", "float": "float32"}
+_READS_SAFETENSORS = ("auto", "safetensors", "ipc_cache", "weightcache")
+
+
+def is_known(value: str) -> bool:
+    return "$" not in value and "`" not in value
+
+
+def unsupported(options: Options) -> Iterator[str]:
+    """Of a daemon's arguments or an engine's."""
+    title = options.dialect.title
+    for flag, (why, harmless) in options.dialect.unsupported.items():
+        if (value := options.get(flag)) is not None and is_known(value) and value not in harmless:
+            yield f"{title}'s weight cache does not support {flag}, as {why}"
+
+
+def misses(engine: Options, cache: Options, dtype: str | None, *, inherits: bool = True) -> Iterator[str]:
+    """`dtype` is what the model's own comes to, if that is known. With `inherits`, silence is agreement."""
+    for flag, default in engine.dialect.shaping.items():
+        asked, held = engine.get(flag), cache.get(flag) or default
+        if asked is None and inherits:
+            continue
+        asked = asked or default
+        pair = [_meaning(flag, each, dtype) for each in (asked, held)]
+        if is_known(asked) and None not in pair and pair[0] != pair[1]:
+            yield f"the engine has {flag} {asked or 'unset'} and the cache {pair[1] or 'has it unset'}"
+    if engine.dialect is not VLLM:
+        return
+    if is_known(loader := engine.get("--load-format") or "auto") and loader not in _READS_SAFETENSORS:
+        yield f"--load-format {loader} would go past the cache; give it to the daemon instead"
+    draft = cached_draft(engine)
+    if inherits and draft and is_known(str(draft)) and draft != cached_draft(cache):
+        yield f"the cache does not hold the engine's draft model; give it the same {DRAFT}"
+
+
+def cached_draft(options: Options) -> tuple[str, str] | None:
+    """The method and model of a draft that vLLM's daemon would hold. An engine loads any other itself."""
+    config = options.mapping(DRAFT)
+    method, model = (str(config.get(key) or "") for key in ("method", "model"))
+    is_held = (
+        method.startswith("eagle") or method.endswith("mtp") or (not method and "eagle" in model.lower())
+    )
+    return ("mtp" if method.endswith("mtp") else "eagle", model) if is_held else None
+
+
+def _meaning(flag: str, value: str, dtype: str | None) -> Any:
+    if flag == DTYPE:
+        return dtype if value == "auto" else _DTYPES.get(value, value)
+    return json_or_text(value) if value.startswith("{") else value
