@@ -18,6 +18,9 @@ def pytest_addoption(parser):
     group.addoption("--cluster", default="auto", choices=["auto", "kind", "local"], help="which to start")
     group.addoption("--kubeconfig", type=Path, help="use this cluster instead of starting one")
     group.addoption("--image-prefix", default="", help="with --kubeconfig: where its nodes pull images from")
+    parser.addoption(
+        "--install-engines", action="store_true", help="fetch vLLM's and SGLang's wheels to test"
+    )
     parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests where they would skip")
 
 

@@ -9,6 +9,12 @@ class BuilderError(WeightCacheError):
     reason = "BuilderFailed"
 
 
+class DaemonError(WeightCacheError):
+    """Of vLLM's or SGLang's own daemon."""
+
+    reason = "DaemonFailed"
+
+
 class WarmUpError(WeightCacheError):
     reason = "WarmUpFailed"
     TIMED_OUT = "WarmUpTimedOut"

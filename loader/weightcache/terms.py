@@ -33,7 +33,7 @@ class Terms:
             raise SettingsError(f"mode is 'share' or 'copy', not {mode!r}")
         if release and mode != "copy":
             raise SettingsError("release=True frees the cached weights, so it needs mode='copy'")
-        return cls(mode == "copy", release, _policy(on_loss), _seconds(timeout))
+        return cls(mode == "copy", release, _policy(on_loss), patience(timeout))
 
 
 def _policy(on_loss: OnLoss | None) -> Callable[[], object] | None:
@@ -50,7 +50,7 @@ def _exit() -> None:
     os._exit(LOSS_EXIT_STATUS)  # at once: no other thread may answer from those weights
 
 
-def _seconds(timeout: float | None) -> float | None:
+def patience(timeout: float | None) -> float | None:
     given = os.environ.get(TIMEOUT_VARIABLE) or None if timeout is None else timeout
     if given is None:
         return None

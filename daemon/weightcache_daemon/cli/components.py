@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from weightcache.errors import SettingsError
+from weightcache.protocol.command_lines.dialects import DIALECTS, DTYPE, NATIVE, OFF, PLUGIN, TENSOR, VLLM
+from weightcache.protocol.command_lines.options import ON, Options
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.transports import DEVICE_KINDS
 from weightcache_daemon import engines
@@ -14,7 +16,10 @@ from weightcache_daemon.settings import AUTO, Settings
 
 _FOR_COMPONENT = re.compile(r"(?P<component>\w[\w-]{0,62})=(?P<value>.*)", re.ASCII | re.DOTALL)
 _DTYPES = (AUTO, "bfloat16", "float16", "float32", "float64")
+_ENGINES = (AUTO, *engines.NAMES, *NATIVE)
 _MAX_RANKS = 64
+_TRUST = "--trust-remote-code"
+_VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         (
             "--engine",
             "NAME",
-            "auto, safetensors, transformers, or your own as MODULE:FUNCTION or FILE.py:FUNCTION",
+            f"{', '.join(_ENGINES)}, or your own as MODULE:FUNCTION or FILE.py:FUNCTION",
         ),
         ("--engine-arg", "ARG", "an argument for vLLM or SGLang, as --engine-arg=--FLAG=VALUE"),
         ("--dtype", "DTYPE", f"cast the weights: {', '.join(_DTYPES)}"),
@@ -75,15 +80,49 @@ def settings_from(arguments: argparse.Namespace) -> list[Settings]:
     apply("tensor-parallel", "ranks", lambda text, _: _ranks(text))
     apply("writable", "writable", lambda text, earlier: (*(earlier or ()), text))
     apply("name", "name", lambda text, _: text)
+    for own in chosen.values():
+        if "engine_args" in own and own.get("engine") not in DIALECTS:
+            raise SettingsError(f"--engine-arg needs an --engine of {', '.join(DIALECTS)}")
+        if own.get("engine") in NATIVE and len(chosen) > 1:
+            raise SettingsError(
+                f"{own['engine']}'s daemon takes no --component; give vLLM's a draft with --engine-arg"
+            )
     shared = {name: getattr(arguments, name) for name in ("device", "transport", "trust_remote_code")}
-    return [Settings(component=component, **shared, **own) for component, own in chosen.items()]
+    return [Settings(component=name, **_with_vllms_words(shared | own)) for name, own in chosen.items()]
+
+
+def _with_vllms_words(fields: dict[str, Any]) -> dict[str, Any]:
+    """The plugin's keeper acts on three of vLLM's flags itself, so they become settings."""
+    if fields.get("engine") != PLUGIN:
+        return fields
+    options = Options.parse(VLLM, fields.get("engine_args", ()))
+    taken: dict[str, Any] = {}
+
+    def take(flag: str, own_flag: str, field: str, unset: object, parse: Callable[[str], Any]) -> None:
+        if (text := options.get(flag)) is None:
+            return
+        taken[field], own = parse(text), fields.get(field, unset)
+        if own not in (unset, taken[field]):
+            raise SettingsError(
+                f"{own_flag} is {str(own).lower()}, and --engine-arg gives {flag} {text}; drop one of them"
+            )
+
+    take(TENSOR, "--tensor-parallel", "ranks", None, lambda text: _ranks(text, TENSOR))
+    take(DTYPE, DTYPE, "dtype", AUTO, lambda text: _dtype(_VLLM_DTYPES.get(text, text)))
+    take(_TRUST, _TRUST, "trust_remote_code", False, _trust)
+    rest = options.only(lambda flag: flag not in (TENSOR, DTYPE, _TRUST))
+    return fields | taken | {"engine_args": tuple(rest.words)}
+
+
+def _trust(text: str) -> bool:
+    if text not in (ON, OFF):
+        raise SettingsError(f"{_TRUST} takes no value, not {text!r}")
+    return text == ON
 
 
 def _engine(text: str) -> str:
-    if not (engine := text if text in (AUTO, *engines.NAMES) else function_name(text)):
-        raise SettingsError(
-            f"--engine takes auto, {', '.join(engines.NAMES)} or MODULE:FUNCTION, not {text!r}"
-        )
+    if not (engine := text if text in _ENGINES else function_name(text)):
+        raise SettingsError(f"--engine takes {', '.join(_ENGINES)} or MODULE:FUNCTION, not {text!r}")
     return engine
 
 
@@ -93,7 +132,7 @@ def _dtype(text: str) -> str:
     return text
 
 
-def _ranks(text: str) -> int:
+def _ranks(text: str, flag: str = "--tensor-parallel") -> int:
     if not (text.isdecimal() and 1 <= int(text) <= _MAX_RANKS):
-        raise SettingsError(f"--tensor-parallel takes a number from 1 to {_MAX_RANKS}, not {text!r}")
+        raise SettingsError(f"{flag} takes a number from 1 to {_MAX_RANKS}, not {text!r}")
     return int(text)

@@ -4,19 +4,20 @@ import argparse
 import asyncio
 import contextlib
 import grp
-import logging
 import pwd
 import sys
 
-from weightcache.errors import WeightCacheError
+from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines.dialects import NATIVE
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, format_bytes, printable, served_bytes
-from weightcache_daemon.cli import components, warmup
+from weightcache_daemon.cli import components, log_to, warmup
 from weightcache_daemon.cli.arguments import add_socket_dir, address, seconds
 from weightcache_daemon.cli.progress import ProgressBar
 from weightcache_daemon.keeper import lifecycle
 from weightcache_daemon.keeper.peers import Access
+from weightcache_daemon.settings import ONE_NODE, Span
 
 NAME = "serve"
 EXAMPLE = "weightcache serve HuggingFaceTB/SmolLM2-135M-Instruct --socket-dir /tmp/weightcache"
@@ -56,6 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="after a failure, answer status for this long before exiting (default: 0)",
     )
+    add("--nodes", type=int, default=1, metavar="COUNT", help="with vllm or sglang: span this many keepers")
+    add("--node-rank", type=int, default=0, metavar="RANK", help="which of those this is, from 0")
+    add("--leader", metavar="HOST:PORT", help="the --status-address of rank 0, as every node reaches it")
     add("--failure-file", metavar="FILE", help="also write the reason for a failure to this file")
 
 
@@ -74,13 +78,13 @@ def group(text: str) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    log = logging.getLogger("weightcache_daemon")
-    log.addHandler(logging.StreamHandler(sys.stdout))
-    log.setLevel(logging.INFO)
+    log_to(sys.stdout)
     status_address = arguments.status_address and address(arguments.status_address, "listen on")
     try:
         settings = components.settings_from(arguments)
         options = _options(arguments, status_address)
+        if options.span.nodes > 1 and settings[0].engine not in NATIVE:
+            raise SettingsError(f"--nodes needs an --engine of {', '.join(NATIVE)}")
     except WeightCacheError as error:
         if status_address and arguments.linger:
             asyncio.run(lifecycle.run_failed(error, status_address, arguments.linger))
@@ -101,7 +105,18 @@ def _options(arguments: argparse.Namespace, status_address: str | None) -> lifec
         drain_seconds=arguments.drain_timeout,
         linger_seconds=arguments.linger,
         warm_up=warmup.settings_from(arguments, folder),
+        span=_span(arguments),
     )
+
+
+def _span(arguments: argparse.Namespace) -> Span:
+    if not 0 <= arguments.node_rank < arguments.nodes:
+        raise SettingsError("--nodes takes a number from 1 up, and --node-rank one from 0 to just below that")
+    if arguments.nodes == 1:
+        return ONE_NODE
+    if not (arguments.leader and (arguments.status_address or arguments.node_rank)):
+        raise SettingsError("--nodes needs --leader, and on rank 0 --status-address")
+    return Span(arguments.nodes, arguments.node_rank, address(arguments.leader, "meet the other nodes at"))
 
 
 class _Narrator:
@@ -127,6 +142,8 @@ class _Narrator:
                 return "Checking the weights that an engine still holds"
             case Stage.CHECKING:
                 return "Comparing the files with the hub's checksums"
+            case Stage.GATHERING:
+                return "Waiting for the other nodes"
             case Stage.TUNING:
                 return "Tuning FlashInfer's kernels"
             case Stage.WARMING:

@@ -1,12 +1,12 @@
 """Run a keeper, and an engine if one is given, and start each again when it ends."""
 
 import argparse
-import logging
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from weightcache.errors import SettingsError
-from weightcache_daemon.cli import ENVIRONMENT, serve
+from weightcache_daemon.cli import ENVIRONMENT, log_to, serve
 from weightcache_daemon.launch import module_command
 from weightcache_daemon.supervisor import loop
 from weightcache_daemon.supervisor.restarts import Restart
@@ -55,8 +55,6 @@ class _ServeParser(argparse.ArgumentParser):
 def run(arguments: argparse.Namespace) -> int:
     serve.add_arguments(checker := _ServeParser(add_help=False))
     checker.parse_args(arguments.serve)
-    log = logging.getLogger("weightcache_daemon")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
+    log_to(sys.stderr)
     keeper = module_command("weightcache_daemon", serve.NAME, *arguments.serve)
     return loop.run(keeper, arguments.command, arguments.restart, ENVIRONMENT)

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
-from weightcache.errors import ProtocolError, WeightCacheError
+from weightcache.errors import ProtocolError, SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import Stage, as_failure
@@ -21,7 +21,7 @@ from weightcache_daemon.keeper.tasks import cancel, first_of
 
 log = logging.getLogger(__name__)
 
-_GREETING_SECONDS = 10.0
+GREETING_SECONDS = 10.0
 _MAX_COPIES = 64  # stamps remembered for one shard
 
 
@@ -33,7 +33,9 @@ def listen(path: Path) -> socket.socket:
     return listener
 
 
-async def serve_leases(listener: socket.socket, cache: Cache, access: Access) -> None:
+async def serve_leases(
+    listener: socket.socket, attend: Callable[[socket.socket], Coroutine[Any, Any, None]]
+) -> None:
     """Runs until it is cancelled, which closes every lease."""
     sessions: set[asyncio.Task[None]] = set()
     try:
@@ -44,14 +46,14 @@ async def serve_leases(listener: socket.socket, cache: Cache, access: Access) ->
                 log.warning("cannot accept a lease: %s", error.strerror)
                 await asyncio.sleep(1)
                 continue
-            session = asyncio.create_task(_Session(connection, cache, access).run())
+            session = asyncio.create_task(attend(connection))
             sessions.add(session)
             session.add_done_callback(sessions.discard)
     finally:
         await cancel(*sessions)
 
 
-class _Session:
+class Session:
     def __init__(self, connection: socket.socket, cache: Cache, access: Access) -> None:
         self._frames = FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
         self._cache = cache
@@ -64,7 +66,7 @@ class _Session:
     async def run(self) -> None:
         # A peer that is silent, gone or too slow to take a frame loses its connection, and no more.
         with contextlib.closing(self._frames), contextlib.suppress(OSError, asyncio.TimeoutError):
-            greeting = await asyncio.wait_for(self._greeting(), _GREETING_SECONDS)
+            greeting = await asyncio.wait_for(self._greeting(), GREETING_SECONDS)
             try:
                 if greeting.HasField("tally"):
                     self._access.check(Peer.of(self._frames.socket))
@@ -77,6 +79,10 @@ class _Session:
     def _admit(self, greeting: pb.LeaseFrame) -> Coroutine[Any, Any, None]:
         """Checks the peer before anything more is read from it, and returns the answer to its greeting."""
         peer, asks = Peer.of(self._frames.socket), greeting.WhichOneof("body")
+        if asks == "launching":
+            raise SettingsError(
+                f"it runs no daemon of {greeting.launching}; give it --engine {greeting.launching}"
+            )
         if greeting.version != LEASE_VERSION or asks not in ("acquire", "resume", "reload", "verify"):
             raise ProtocolError(
                 f"the loader speaks lease version {greeting.version} and the keeper {LEASE_VERSION}; "

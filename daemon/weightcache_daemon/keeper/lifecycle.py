@@ -5,29 +5,35 @@ import logging
 import resource
 import signal
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
 from weightcache import caches
 from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines.dialects import NATIVE
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
+from weightcache.protocol.services import GET_TABLE, MEET
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, as_failure
 from weightcache_daemon.errors import summary
 from weightcache_daemon.keeper.cache import Cache
 from weightcache_daemon.keeper.folder import claim, creating_sockets, forget_manifest
-from weightcache_daemon.keeper.leases import listen, serve_leases
+from weightcache_daemon.keeper.leases import Session, listen, serve_leases
 from weightcache_daemon.keeper.peers import Access
 from weightcache_daemon.keeper.report import status_of
 from weightcache_daemon.keeper.seeder import Seeder
-from weightcache_daemon.keeper.services import local_server, tcp_server
+from weightcache_daemon.keeper.services import Methods, local_server, tcp_server
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel, first_of
-from weightcache_daemon.settings import Settings, WarmUp
+from weightcache_daemon.native.cache import NativeCache
+from weightcache_daemon.native.group import Follower, Leader
+from weightcache_daemon.native.sessions import LaunchSession
+from weightcache_daemon.settings import ONE_NODE, Settings, Span, WarmUp
 from weightcache_daemon.warmup.seeding import own_token
 
 log = logging.getLogger(__name__)
@@ -46,6 +52,7 @@ class KeeperOptions:
     drain_seconds: float
     linger_seconds: float
     warm_up: WarmUp
+    span: Span = ONE_NODE
 
 
 class _Signals:
@@ -72,10 +79,14 @@ async def run(
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_let_calls_end)
         answers = False
+        group = Leader(options.span.nodes) if options.span.rank == 0 else Follower(options.span)
         try:
             if options.status_address:  # first, so that it can tell of any other failure
                 seeder = Seeder(state, options.warm_up.folder, own_token())
-                await _start(stack, tcp_server(state, options.status_address, seeder))
+                methods: Methods = {GET_TABLE: seeder.get_table}
+                if isinstance(group, Leader):
+                    methods[MEET] = group.meet
+                await _start(stack, tcp_server(state, options.status_address, methods))
                 answers = True
             stack.enter_context(claim(options.folder))
             with creating_sockets(options.access.is_private):
@@ -88,8 +99,16 @@ async def run(
 
                 await stack.enter_async_context(web.serving(state, options.http_address))
             stack.push_async_callback(cancel, asyncio.create_task(_show_changes(state, show)))
-            cache = Cache(components, options.warm_up, options.folder, options.may_release, state)
-            await _keep(cache, listener, options, signals)
+            if components[0].engine in NATIVE:
+                native = NativeCache(
+                    components[0], options.warm_up, options.span, options.folder, group, state
+                )
+                await _keep(native, lambda at: LaunchSession(at, native).run(), listener, options, signals)
+            else:
+                cache = Cache(components, options.warm_up, options.folder, options.may_release, state)
+                await _keep(
+                    cache, lambda at: Session(at, cache, options.access).run(), listener, options, signals
+                )
         except Exception as error:
             if answers:
                 await _linger(state, error, options.linger_seconds, signals)
@@ -117,12 +136,18 @@ async def _let_calls_end() -> None:
         await asyncio.wait(calls, timeout=_CALLS_SECONDS)
 
 
-async def _keep(cache: Cache, listener: socket.socket, options: KeeperOptions, signals: _Signals) -> None:
+async def _keep(
+    cache: Cache | NativeCache,
+    attend: Callable[[socket.socket], Coroutine[Any, Any, None]],
+    listener: socket.socket,
+    options: KeeperOptions,
+    signals: _Signals,
+) -> None:
     state = cache.state
     async with AsyncExitStack() as stack:
         stack.push_async_callback(cache.close)  # after the leases, so that ipc engines hear first
         stack.enter_context(listener)  # from then on engines wait for the next keeper
-        stack.push_async_callback(cancel, asyncio.create_task(serve_leases(listener, cache, options.access)))
+        stack.push_async_callback(cancel, asyncio.create_task(serve_leases(listener, attend)))
         stack.push_async_callback(asyncio.sleep, _LAST_WORDS_SECONDS)
         try:
             await first_of(_serve(cache), signals.first.wait())
@@ -148,7 +173,7 @@ def _failure(error: Exception) -> pb.Failure:
     return as_failure(error if isinstance(error, WeightCacheError) else WeightCacheError(summary(error)))
 
 
-async def _serve(cache: Cache) -> None:
+async def _serve(cache: Cache | NativeCache) -> None:
     await cache.start()
     await cache.failure()
 

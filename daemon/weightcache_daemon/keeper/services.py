@@ -11,11 +11,10 @@ from weightcache.protocol import services
 from weightcache.protocol.status import condition
 from weightcache_daemon.errors import cannot_listen
 from weightcache_daemon.keeper.report import CONDITION_TYPES, status_of
-from weightcache_daemon.keeper.seeder import Seeder
 from weightcache_daemon.keeper.state import State
 
 _Health = pb.HealthCheckResponse
-_Methods = dict[services.Method[Any, Any], Callable[..., Any]]
+Methods = dict[services.Method[Any, Any], Callable[..., Any]]
 
 
 class _Service:
@@ -71,15 +70,15 @@ def local_server(state: State, address: str) -> grpc.aio.Server:
     return _server(state, address, {services.GET_MANIFEST: _Service(state).get_manifest})
 
 
-def tcp_server(state: State, address: str, seeder: Seeder | None) -> grpc.aio.Server:
+def tcp_server(state: State, address: str, own: Methods | None) -> grpc.aio.Server:
     """Serves no manifest."""
-    return _server(state, address, {services.GET_TABLE: seeder.get_table} if seeder else {})
+    return _server(state, address, own or {})
 
 
-def _server(state: State, address: str, own: _Methods) -> grpc.aio.Server:
+def _server(state: State, address: str, own: Methods) -> grpc.aio.Server:
     """Bound, and not yet started."""
     service = _Service(state)
-    methods: _Methods = {
+    methods: Methods = {
         services.GET_STATUS: service.get_status,
         services.WATCH_STATUS: service.watch_status,
         services.HOLD: service.hold,

@@ -13,7 +13,6 @@ from weightcache_daemon.supervisor.restarts import Restart, next_delay, starts_a
 log = logging.getLogger(__name__)
 
 _STRAY_SECONDS = 10.0  # a process that is stuck in the driver may never go
-_CANNOT_START = 127  # as in a shell
 
 
 class Child:
@@ -59,7 +58,7 @@ class Child:
             try:
                 self.start()
             except OSError as error:
-                self._end(_CANNOT_START, f"cannot be started ({error.strerror})")
+                self._end(processes.CANNOT_START, f"cannot be started ({error.strerror})")
 
     def reap(self) -> None:
         assert self._process

@@ -7,7 +7,9 @@ import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
+CANNOT_START = 127  # as in a shell
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
@@ -20,16 +22,20 @@ def adopt_orphans() -> None:
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
-def spawn(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+def die_with_parent(parent: int) -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def spawn(
+    command: Sequence[str], environment: Mapping[str, str], stdin: int | None = None
+) -> subprocess.Popen[bytes]:
     """As the leader of a group of its own. It dies with us, or nothing would ever free its memory."""
-    parent = os.getpid()
-
-    def die_with_parent() -> None:
-        _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        if os.getppid() != parent:
-            os._exit(1)
-
-    return subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=die_with_parent)
+    in_child = partial(die_with_parent, os.getpid())
+    return subprocess.Popen(
+        command, env=environment, stdin=stdin, start_new_session=True, preexec_fn=in_child
+    )
 
 
 def ended_children() -> Iterator[int]:

@@ -8,6 +8,7 @@ import ctypes
 import hashlib
 import os
 import socket
+import uuid
 from types import SimpleNamespace
 
 _OK = SimpleNamespace(name="CUDA_SUCCESS")
@@ -24,19 +25,25 @@ def _copy(target, source, size, _stream):
     return (_OK,)
 
 
+def _gpus():
+    """Those that the runtime is told to give, or else one of this pod's own."""
+    named = [each for each in os.environ.get("NVIDIA_VISIBLE_DEVICES", "").split(",") if each[:4] == "GPU-"]
+    return [uuid.UUID(each[4:]).bytes for each in named] or [
+        hashlib.md5(socket.gethostname().encode()).digest()
+    ]
+
+
 def _record():
     return SimpleNamespace(location=SimpleNamespace())
 
 
 CUmemAllocationProp = CUmemAccessDesc = _record
 _ANSWERS = {
-    "cuDeviceGetCount": lambda: (_OK, 1),
+    "cuDeviceGetCount": lambda: (_OK, len(_gpus())),
+    "cuDeviceGet": lambda index: (_OK, index),
+    "cuDeviceGetAttribute": lambda *_: (_OK, 9),
     "cuDeviceTotalMem": lambda _: (_OK, 1 << 30),
-    # Each pod has a GPU of its own.
-    "cuDeviceGetUuid": lambda _: (
-        _OK,
-        SimpleNamespace(bytes=hashlib.md5(socket.gethostname().encode()).digest()),
-    ),
+    "cuDeviceGetUuid": lambda index: (_OK, SimpleNamespace(bytes=_gpus()[index])),
     "cuIpcGetMemHandle": lambda _: (_OK, SimpleNamespace(getPtr=lambda: _allocate(64)[1])),
     "cuMemAddressReserve": _allocate,
     "cuMemAlloc": _allocate,

@@ -1,0 +1,97 @@
+"""Start vLLM or SGLang with the flags that make it attach to its keeper's weights."""
+
+import argparse
+import asyncio
+import logging
+import math
+import os
+import shlex
+import sys
+
+from weightcache import caches, terms
+from weightcache.errors import CacheMissError, SettingsError, UnavailableError
+from weightcache.lease import tally
+from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines import matching
+from weightcache.protocol.command_lines.dialects import VLLM
+from weightcache.protocol.sockets import FALLBACK_VARIABLE, SOCKET_DIR_VARIABLE, TIMEOUT_VARIABLE, SocketDir
+from weightcache.protocol.status import Result
+from weightcache_daemon.cli import log_to
+from weightcache_daemon.cli.arguments import add_socket_dir, seconds
+from weightcache_daemon.launcher.command import LOADER_CONFIG, Command
+from weightcache_daemon.launcher.link import Link
+from weightcache_daemon.launcher.watch import Watch
+from weightcache_daemon.native import worker
+from weightcache_daemon.native.engines import engine_for
+
+log = logging.getLogger(__name__)
+
+NAME = "launch"
+EXAMPLE = "weightcache launch --socket-dir /tmp/weightcache -- vllm serve /models/llama --port 8000"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_socket_dir(parser)
+    add = parser.add_argument
+    add(
+        "--timeout",
+        type=seconds,
+        metavar="SECONDS",
+        help=f"wait this long for the daemon (default: ${TIMEOUT_VARIABLE}, or for ever)",
+    )
+    add(
+        "--fallback",
+        action="store_true",
+        help=f"load from disk after a miss or the timeout (default: if ${FALLBACK_VARIABLE} is 1)",
+    )
+    add("--started-port", type=int, metavar="PORT", help="listen here once the engine's /health has passed")
+    add("--plugin", action="store_true", help="for a keeper with --engine vllm-plugin")
+    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the engine's usual command")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    log_to(sys.stderr)
+    command = Command.parse(arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command)
+    for problem in matching.unsupported(command.options):
+        raise SettingsError(problem)
+    folder = SocketDir.locate(arguments.socket_dir)
+    fallback = (
+        arguments.fallback
+        or os.environ.get(FALLBACK_VARIABLE) == "1"
+        or command.options.mapping(LOADER_CONFIG).get("fallback") is True
+    )
+    watch, timeout = Watch(command.options, arguments.started_port), terms.patience(arguments.timeout)
+    if arguments.plugin:
+        environment = {SOCKET_DIR_VARIABLE: str(folder.path), TIMEOUT_VARIABLE: str(timeout or "")}
+        return watch.run(_for_plugin(command, fallback), environment, (), lambda: None, fallback)
+
+    link = Link(folder)
+    try:
+        launch = link.await_launch(command.options.dialect.name, math.inf if timeout is None else timeout)
+        engine = engine_for(launch, folder)
+        words = command.attaching(engine, asyncio.run(worker.visible_gpus()), fallback)
+    except (CacheMissError, UnavailableError) as error:
+        link.close()
+        if isinstance(error, CacheMissError):
+            tally(folder, Result.MISS, error.reason)
+        if not fallback:
+            raise
+        log.warning("weightcache: loading from disk, since %s", error)
+        tally(folder, Result.FALLBACK, error.reason)
+        return watch.run(command.words, {}, (), lambda: None, fallback)
+    preparation = pb.Preparation(cache_dir=launch.cache_dir)
+    caches.follow(preparation)
+    shared = caches.locate(preparation)
+    environment = engine.environment(shared)
+    log.info("weightcache: attaching with %s", shlex.join(engine.client_flags(fallback)))
+    return watch.run(
+        words, environment, link.news(launch.key), lambda: tally(folder, Result.HIT, ""), fallback
+    )
+
+
+def _for_plugin(command: Command, fallback: bool) -> list[str]:
+    if command.options.dialect is not VLLM:
+        raise SettingsError("--plugin is for vLLM alone")
+    kept = command.written.only(lambda flag: flag != "--load-format")
+    extra = [f"{LOADER_CONFIG}.fallback=true"] * (fallback and command.options.get(LOADER_CONFIG) is None)
+    return [*command.program, *kept.words, "--load-format=weightcache", *extra]

@@ -1,0 +1,1 @@
+"""Starts vLLM or SGLang as a client of its daemon, once that is ready."""

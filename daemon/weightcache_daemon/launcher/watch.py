@@ -1,0 +1,97 @@
+"""Stays beside a running engine: says when it has started, and stops it when its keeper must have that."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from weightcache.errors import SettingsError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines.options import Options
+from weightcache.terms import LOSS_EXIT_STATUS
+from weightcache_daemon.errors import cannot_listen
+from weightcache_daemon.probing import http_status
+from weightcache_daemon.supervisor import processes, tree
+
+log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 60.0
+_POLL_SECONDS = 0.2
+_ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Watch:
+    def __init__(self, options: Options, started_port: int | None) -> None:
+        self._options = options
+        self._announcer = _bound(started_port) if started_port else None
+        self._started = threading.Event()
+        self._stopped_by_us = False
+
+    def run(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        news: Iterable[pb.LeaseFrame],
+        on_started: Callable[[], None],
+        may_fall_back: bool,
+    ) -> int:
+        signals = processes.Signals()
+        processes.adopt_orphans()
+        try:
+            child = processes.spawn(command, {**os.environ, **environment})
+        except OSError as error:
+            raise SettingsError(f"cannot start {command[0]!r}: {error.strerror}") from None
+        threading.Thread(target=self._announce, args=[on_started], daemon=True).start()
+        threading.Thread(target=self._follow, args=[news, child.pid, may_fall_back], daemon=True).start()
+        status = tree.see_out(child, signals, lambda number: os.kill(child.pid, number))
+        return LOSS_EXIT_STATUS if self._stopped_by_us else status
+
+    def _follow(self, news: Iterable[pb.LeaseFrame], group: int, may_fall_back: bool) -> None:
+        for frame in news:
+            if frame.make_room:
+                why = "the next daemon needs its memory"
+            elif frame.superseded and not (may_fall_back or self._started.is_set()):
+                why = "its daemon went while it started"  # SGLang would read the disk, and say little
+            else:
+                continue
+            log.info("weightcache: stopping the engine, as %s", why)
+            self._stopped_by_us = True
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(_GRACE_SECONDS)
+            processes.kill_group(group)
+
+    def _announce(self, on_started: Callable[[], None]) -> None:
+        while not self._is_healthy():
+            time.sleep(_POLL_SECONDS)
+        self._started.set()
+        on_started()
+        if self._announcer:
+            self._announcer.listen()
+            while True:
+                self._announcer.accept()[0].close()
+
+    def _is_healthy(self) -> bool:
+        """Both engines tune and warm up before `/health` passes. One with no port cannot be asked."""
+        get = self._options.get
+        if get("--headless") == "true" or get("--uds"):
+            return True
+        host, port = get("--host") or "0.0.0.0", get("--port") or str(self._options.dialect.port)
+        tls = bool(get("--ssl-certfile"))
+        return port.isdecimal() and http_status(_ANY_HOST.get(host, host), int(port), tls=tls) == 200
+
+
+def _bound(port: int) -> socket.socket:
+    """On every address, and not yet listening."""
+    is_dual = socket.has_dualstack_ipv6()
+    listener = socket.socket(socket.AF_INET6 if is_dual else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if is_dual:
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    try:
+        listener.bind(("", port))
+    except (OSError, OverflowError):
+        raise cannot_listen(f"port {port}") from None
+    return listener
