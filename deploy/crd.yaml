@@ -61,11 +61,15 @@ spec:
                   name:
                     default: auto
                     description: '`transformers` caches a loaded model and `safetensors` the tensors as stored.
-                      `auto` is the first where it knows the model''s config.'
+                      `auto` is the first where it knows the model''s config. `vllm` and `sglang` run that engine''s
+                      own daemon, and `vllm-plugin` is our loader for vLLM.'
                     enum:
                     - auto
                     - safetensors
                     - transformers
+                    - vllm-plugin
+                    - vllm
+                    - sglang
                     type: string
                   image:
                     description: The image that the engine pods run. The daemon runs in it too, with `python3`.
@@ -73,19 +77,21 @@ spec:
                     type: string
                   args:
                     description: '`--dtype=DTYPE`, `--tensor-parallel=RANKS`, `--writable=PATTERN` and `--trust-remote-code`,
-                      which holds for every component.'
+                      which holds for every component. For vLLM and SGLang, the engine''s own arguments.'
                     items:
-                      maxLength: 256
+                      maxLength: 1024
+                      minLength: 1
                       type: string
-                      x-kubernetes-validations:
-                      - message: must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to 64,
-                          --writable=PATTERN or --trust-remote-code
-                        rule: self.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|writable=.+|trust-remote-code)$')
-                    maxItems: 32
+                    maxItems: 64
                     type: array
                 required:
                 - image
                 type: object
+                x-kubernetes-validations:
+                - message: args must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to 64,
+                    --writable=PATTERN or --trust-remote-code, unless the engine is vLLM or SGLang
+                  rule: self.name in ['vllm', 'sglang', 'vllm-plugin'] || !has(self.args) || self.args.all(each,
+                    each.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|writable=.+|trust-remote-code)$'))
                 description: What loads the model.
               components:
                 description: Further models for each replica to hold, such as a draft.
@@ -112,22 +118,25 @@ spec:
                       - auto
                       - safetensors
                       - transformers
+                      - vllm-plugin
                       type: string
                     args:
                       description: As `spec.engine.args`.
                       items:
-                        maxLength: 256
+                        maxLength: 1024
+                        minLength: 1
                         type: string
-                        x-kubernetes-validations:
-                        - message: must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to
-                            64, --writable=PATTERN or --trust-remote-code
-                          rule: self.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|writable=.+|trust-remote-code)$')
                       maxItems: 32
                       type: array
                   required:
                   - name
                   - model
                   type: object
+                  x-kubernetes-validations:
+                  - message: args must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to
+                      64, --writable=PATTERN or --trust-remote-code, unless the engine is vLLM or SGLang
+                    rule: self.engine in ['vllm', 'sglang', 'vllm-plugin'] || !has(self.args) || self.args.all(each,
+                      each.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|writable=.+|trust-remote-code)$'))
                 maxItems: 16
                 type: array
                 x-kubernetes-list-map-keys:
@@ -179,10 +188,16 @@ spec:
                 description: The most engine pods that share a replica. By default 1 with GPUs, and any number without.
               gpus:
                 default: 1
-                description: GPUs for each replica, over which the model is sharded. 0 keeps the weights in host
+                description: GPUs for each daemon pod, over which the model is sharded. 0 keeps the weights in host
                   memory.
                 maximum: 16
                 minimum: 0
+                type: integer
+              nodes:
+                default: 1
+                description: How many daemon pods, each on another node, make one replica.
+                maximum: 64
+                minimum: 1
                 type: integer
               gpuAccess:
                 default: Auto
@@ -265,6 +280,11 @@ spec:
                     description: As in a pod. Its token is not mounted.
                   securityContext:
                     properties:
+                      runAsUser:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 65532 by default. With `vllm` and `sglang`, engines run as this user too.
                       fsGroup:
                         maximum: 2147483647
                         minimum: 1
@@ -276,7 +296,7 @@ spec:
                         type: array
                         description: For a volume that only some group can read.
                     type: object
-                    description: The daemon's groups. Its uid is always 65532.
+                    description: The daemon's user and groups.
                   imagePullSecrets:
                     description: As in a pod.
                     items:
@@ -411,6 +431,15 @@ spec:
               rule: self.gpuAccess != 'SameContainer' || self.placement == 'Sidecar'
             - message: 'the safetensors engine cannot shard a model: set gpus to 1'
               rule: self.gpus <= 1 || self.engine.name != 'safetensors'
+            - message: 'vLLM''s and SGLang''s daemons need a GPU: set gpus to 1'
+              rule: '!(self.engine.name in [''vllm'', ''sglang'']) || self.gpus > 0'
+            - message: 'vLLM''s and SGLang''s daemons take no components: give vLLM a draft in engine.args'
+              rule: '!(self.engine.name in [''vllm'', ''sglang'']) || !has(self.components) || size(self.components)
+                == 0'
+            - message: vLLM's and SGLang's daemons run no warmup.function
+              rule: '!(self.engine.name in [''vllm'', ''sglang'']) || !has(self.warmup) || !has(self.warmup.function)'
+            - message: nodes needs the engine vllm or sglang, and placement Pod
+              rule: self.nodes == 1 || (self.engine.name in ['vllm', 'sglang'] && self.placement == 'Pod')
             - message: 'with placement Sidecar each engine pod is a replica: scale the Deployment, and leave out
                 replicas and enginesPerReplica'
               rule: self.placement == 'Pod' || (self.replicas == 1 && !has(self.enginesPerReplica))
@@ -448,6 +477,10 @@ spec:
                   revision:
                     type: string
                     description: The commit of a hub model, while all replicas agree.
+                  dtype:
+                    type: string
+                    description: With `vllm` and `sglang`, what the dtype `auto` comes to, if the model's config
+                      settles it.
                 required:
                 - placement
                 type: object
@@ -501,6 +534,11 @@ spec:
                     node:
                       type: string
                       description: Its node, once it is scheduled.
+                    followers:
+                      items:
+                        type: string
+                      type: array
+                      description: With `spec.nodes`, its other daemon pods. The other fields describe the first.
                     stage:
                       type: string
                       description: Its keeper's stage, while that answers.

@@ -13,6 +13,14 @@ PLURAL = "weightcaches"
 # Users put this on engine pods.
 CACHE_LABEL = f"{GROUP}/cache"
 CONTAINERS_ANNOTATION = f"{GROUP}/containers"
+LAUNCH_ANNOTATION = f"{GROUP}/launch"
+
+# LeaderWorkerSet puts these on the pods of an engine that spans nodes.
+_LWS = "leaderworkerset.sigs.k8s.io"
+SET_LABEL = f"{_LWS}/name"
+WORKER_LABEL = f"{_LWS}/worker-index"
+GROUP_KEY_LABEL = f"{_LWS}/group-key"
+LEADER_NAME_ANNOTATION = f"{_LWS}/leader-name"
 
 READINESS_GATE = f"{GROUP}/ready"
 SCHEDULING_GATE = f"{GROUP}/binding"
@@ -35,6 +43,12 @@ ACCESS_ANNOTATION = f"{GROUP}/gpu-access"
 PEERS_ANNOTATION = f"{GROUP}/seed-from"
 WIRING_ANNOTATION = f"{GROUP}/wiring"
 SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
+# On an engine pod that starts through `weightcache launch`.
+ENGINE_ANNOTATION = f"{GROUP}/engine"
+# On the daemon pods of a replica that spans nodes. The annotations are on all but the first.
+GROUP_LABEL = f"{GROUP}/group"
+LEADER_ANNOTATION = f"{GROUP}/leader"
+NODE_RANK_ANNOTATION = f"{GROUP}/node-rank"
 
 # Of the containers and volumes that are added to a pod.
 OUR_PREFIX = "weightcache-"
@@ -43,4 +57,5 @@ GPU_TOLERATION = {"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedu
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 STATUS_PORT = 7480
 HTTP_PORT = 7481
+STARTED_PORT = 7470  # and up, for each engine in a pod
 HEALTH_PORT = 8080

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
+from weightcache.protocol.command_lines.dialects import DIALECTS, NATIVE
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache_operator.api.records import Record, keyed_by, rules
 from weightcache_operator.api.template import PodTemplate
@@ -33,17 +34,22 @@ Model = Annotated[
         _MODEL_FORMS, "must be hf://NAME[@REVISION], pvc://CLAIM/PATH or an absolute path in the image", 1024
     ),
 ]
-Argument = Annotated[
-    str,
-    _matching(
-        _ARGUMENT_FORMS,
-        "must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to 64, "
-        "--writable=PATTERN or --trust-remote-code",
-        256,
-    ),
-]
+Argument = Annotated[str, Field(min_length=1, max_length=1024)]
 ObjectName = Annotated[str, _matching(f"^{_NAME}$", "must be the name of an object, in lower case", 253)]
-EngineName = Literal["auto", "safetensors", "transformers"]
+EngineName = Literal["auto", "safetensors", "transformers", "vllm-plugin"]
+_IS_NATIVE = f"self.engine.name in {list(NATIVE)}"
+
+
+def _known_arguments(engine_field: str) -> ConfigDict:
+    rule = (
+        f"self.{engine_field} in {list(DIALECTS)} || !has(self.args)"
+        f" || self.args.all(each, each.matches('{_ARGUMENT_FORMS}'))"
+    )
+    message = (
+        "args must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to 64, "
+        "--writable=PATTERN or --trust-remote-code, unless the engine is vLLM or SGLang"
+    )
+    return ConfigDict(json_schema_extra=rules((rule, message)))
 
 
 class Access(StrEnum):
@@ -55,17 +61,22 @@ class Access(StrEnum):
 
 
 class Engine(Record):
-    name: EngineName = "auto"
+    model_config = _known_arguments("name")
+
+    name: Literal[EngineName, "vllm", "sglang"] = "auto"
     """`transformers` caches a loaded model and `safetensors` the tensors as stored. `auto` is the first
-    where it knows the model's config."""
+    where it knows the model's config. `vllm` and `sglang` run that engine's own daemon, and `vllm-plugin` is
+    our loader for vLLM."""
     image: str = Field(min_length=1)
     """The image that the engine pods run. The daemon runs in it too, with `python3`."""
-    args: list[Argument] = Field(default=[], max_length=32)
+    args: list[Argument] = Field(default=[], max_length=64)
     """`--dtype=DTYPE`, `--tensor-parallel=RANKS`, `--writable=PATTERN` and `--trust-remote-code`, which holds
-    for every component."""
+    for every component. For vLLM and SGLang, the engine's own arguments."""
 
 
 class Component(Record):
+    model_config = _known_arguments("engine")
+
     name: str = _matching(
         r"^[A-Za-z0-9_][A-Za-z0-9_-]*$", "must be letters, digits, _ and -, and not start with -", 63
     )
@@ -132,6 +143,19 @@ class Spec(Record):
                 "self.gpus <= 1 || self.engine.name != 'safetensors'",
                 "the safetensors engine cannot shard a model: set gpus to 1",
             ),
+            (f"!({_IS_NATIVE}) || self.gpus > 0", "vLLM's and SGLang's daemons need a GPU: set gpus to 1"),
+            (
+                f"!({_IS_NATIVE}) || !has(self.components) || size(self.components) == 0",
+                "vLLM's and SGLang's daemons take no components: give vLLM a draft in engine.args",
+            ),
+            (
+                f"!({_IS_NATIVE}) || !has(self.warmup) || !has(self.warmup.function)",
+                "vLLM's and SGLang's daemons run no warmup.function",
+            ),
+            (
+                f"self.nodes == 1 || ({_IS_NATIVE} && self.placement == 'Pod')",
+                "nodes needs the engine vllm or sglang, and placement Pod",
+            ),
             (
                 "self.placement == 'Pod' || (self.replicas == 1 && !has(self.enginesPerReplica))",
                 "with placement Sidecar each engine pod is a replica: scale the Deployment, "
@@ -173,7 +197,9 @@ class Spec(Record):
     engines_per_replica: int | None = Field(default=None, ge=1, le=1024)
     """The most engine pods that share a replica. By default 1 with GPUs, and any number without."""
     gpus: int = Field(default=1, ge=0, le=16)
-    """GPUs for each replica, over which the model is sharded. 0 keeps the weights in host memory."""
+    """GPUs for each daemon pod, over which the model is sharded. 0 keeps the weights in host memory."""
+    nodes: int = Field(default=1, ge=1, le=64)
+    """How many daemon pods, each on another node, make one replica."""
     gpu_access: Literal["Auto", "DRA", "DevicePlugin", "SameContainer"] = "Auto"
     """How daemon and engine get the same GPUs. `Auto` is the first of the others that the cluster offers."""
     runtime_class_name: ObjectName | None = None
@@ -203,6 +229,10 @@ class Spec(Record):
     @property
     def in_engine_pod(self) -> bool:
         return self.placement == "Sidecar"
+
+    @property
+    def is_native(self) -> bool:
+        return self.engine.name in NATIVE
 
     @property
     def slots(self) -> int | None:

@@ -38,6 +38,8 @@ class ReplicaStatus(Record):
     """Whether it runs the current spec and is not going, so that it can take new engines."""
     node: str | None = None
     """Its node, once it is scheduled."""
+    followers: list[str] | None = None
+    """With `spec.nodes`, its other daemon pods. The other fields describe the first."""
     stage: str | None = None
     """Its keeper's stage, while that answers."""
     stage_times: list[StageTime] | None = None
@@ -75,6 +77,8 @@ class Resolved(Record):
     """The transport, once a replica has said."""
     revision: str | None = None
     """The commit of a hub model, while all replicas agree."""
+    dtype: str | None = None
+    """With `vllm` and `sglang`, what the dtype `auto` comes to, if the model's config settles it."""
 
 
 class Replacing(Record):

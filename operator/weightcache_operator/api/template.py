@@ -29,6 +29,8 @@ class Resources(Record):
 
 
 class Groups(Record):
+    run_as_user: int | None = Field(default=None, ge=0, le=(1 << 31) - 1)
+    """65532 by default. With `vllm` and `sglang`, engines run as this user too."""
     fs_group: int | None = Field(default=None, ge=1, le=(1 << 31) - 1)
     """65532 by default, if there is a `hub.downloadClaim`."""
     supplemental_groups: list[int] | None = None
@@ -51,7 +53,7 @@ class PodTemplate(Record):
     service_account_name: str | None = None
     """As in a pod. Its token is not mounted."""
     security_context: Groups | None = None
-    """The daemon's groups. Its uid is always 65532."""
+    """The daemon's user and groups."""
     image_pull_secrets: list[Named] = []
     """As in a pod."""
     volumes: list[Named] = Field(

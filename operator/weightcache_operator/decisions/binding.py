@@ -24,6 +24,11 @@ def remake(engine: EnginePod, snapshot: Snapshot, message: str) -> Iterator[Acti
         yield Remake(engine, message)
 
 
+def bind(engine: EnginePod, replica: Replica, snapshot: Snapshot) -> Bind:
+    node = snapshot.nodes[str(replica.node)]["metadata"]
+    return Bind(engine, replica, node.get("labels", {}).get(names.HOSTNAME_LABEL, node["name"]))
+
+
 class Binder:
     def __init__(self, snapshot: Snapshot, cache: WeightCache) -> None:
         self._snapshot = snapshot
@@ -61,8 +66,7 @@ class Binder:
             message = f"it was admitted with the claim {engine.claim}, and the room is on {replica.claim}"
             yield from remake(engine, self._snapshot, message)
         else:
-            node = self._snapshot.nodes[str(replica.node)]["metadata"]
-            yield Bind(engine, replica, node.get("labels", {}).get(names.HOSTNAME_LABEL, node["name"]))
+            yield bind(engine, replica, self._snapshot)
 
     def _webhook_sees_a_warm_slot(self) -> bool:
         """Then it would guess that one for every remade pod, even one that cannot have it."""

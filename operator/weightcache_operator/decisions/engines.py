@@ -7,6 +7,7 @@ from weightcache_operator.api import names
 from weightcache_operator.decisions.actions import Action, Delete, Evict
 from weightcache_operator.decisions.binding import Binder, remake
 from weightcache_operator.decisions.gates import follow, hold
+from weightcache_operator.decisions.groups import place_worker
 from weightcache_operator.decisions.pods import EnginePod, Replica
 from weightcache_operator.decisions.sidecars import start_sidecars, tend_sidecars
 from weightcache_operator.decisions.snapshot import Snapshot
@@ -50,7 +51,10 @@ def _place(waiting: list[EnginePod], snapshot: Snapshot, installation: Installat
     if cache.spec.in_engine_pod:
         yield from start_sidecars(snapshot, cache, wired, installation.device_class)
     elif wired:
-        yield from Binder(snapshot, cache).place(wired)
+        workers = [each for each in wired if each.node_rank and cache.spec.nodes > 1]
+        yield from Binder(snapshot, cache).place([each for each in wired if each not in workers])
+        for worker in workers:
+            yield from place_worker(snapshot, cache, worker)
 
 
 def _remove(engine: EnginePod, replica: Replica | None, snapshot: Snapshot) -> Action:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from weightcache.protocol.status import ConditionType
-from weightcache_operator.api.names import READINESS_GATE
+from weightcache_operator.api.names import ENGINE_ANNOTATION, READINESS_GATE
 from weightcache_operator.decisions.actions import SetGate, Verdict
 from weightcache_operator.decisions.health import replica_verdict
 from weightcache_operator.decisions.pods import EnginePod, Replica
@@ -11,8 +11,12 @@ from weightcache_operator.decisions.pods import EnginePod, Replica
 
 def follow(engine: EnginePod, replica: Replica) -> Iterator[SetGate]:
     """An open gate stays open: mapped weights outlive a restart of the keeper."""
-    if not engine.holds(READINESS_GATE):
-        yield from _set(engine, replica_verdict(replica, ConditionType.READY))
+    if engine.holds(READINESS_GATE):
+        return
+    verdict = replica_verdict(replica, ConditionType.READY)
+    if verdict.holds and engine.annotation(ENGINE_ANNOTATION) and not engine.holds("ContainersReady"):
+        verdict = Verdict(False, "EngineStarting", "the weights are ready, and the engine tunes and warms up")
+    yield from _set(engine, verdict)
 
 
 def hold(engine: EnginePod, reason: str, message: str) -> Iterator[SetGate]:

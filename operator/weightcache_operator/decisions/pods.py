@@ -9,7 +9,10 @@ from weightcache.protocol import messages as pb
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.specs.gpus import claimed_by
-from weightcache_operator.specs.ownership import controller_of, controller_uid
+from weightcache_operator.specs.ownership import controller_of, controller_uid, ranked
+
+# A pod that its kubelet refuses would otherwise be made again in a tight loop.
+_REPLACE_AFTER = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,9 @@ class Pod:
     def annotation(self, name: str) -> str | None:
         return self.body["metadata"].get("annotations", {}).get(name) or None
 
+    def label(self, name: str) -> str | None:
+        return self.body["metadata"]["labels"].get(name) or None
+
     def condition(self, kind: str) -> Mapping[str, Any]:
         return next((each for each in self.status.get("conditions", []) if each["type"] == kind), {})
 
@@ -86,6 +92,11 @@ class EnginePod(Pod):
     def daemon_uid(self) -> str | None:
         """The replica that it is bound to. A gated pod may be a copy that carries old annotations."""
         return None if self.gated else self.annotation(names.DAEMON_UID_ANNOTATION)
+
+    @property
+    def node_rank(self) -> int:
+        text = self.label(names.WORKER_LABEL) or ""
+        return int(text) if text.isdecimal() else 0
 
     @property
     def replica_set(self) -> str | None:
@@ -122,8 +133,18 @@ class Replica(Pod):
 
     @property
     def index(self) -> int:
-        suffix = self.name.rpartition("-")[2]
+        suffix = self.name.removesuffix(ranked("", self.node_rank)).rpartition("-")[2]
         return int(suffix) if suffix.isdecimal() else 0
+
+    @property
+    def node_rank(self) -> int:
+        """Above 0 for a follower, which is part of its leader's replica and none by itself."""
+        text = self.annotation(names.NODE_RANK_ANNOTATION) or ""
+        return int(text) if text.isdecimal() and not self.has_own_keeper else 0
+
+    def seconds_until_replaced(self, now: datetime) -> float:
+        """Once it has finished."""
+        return (_REPLACE_AFTER - self.age(now)).total_seconds()
 
     @property
     def gpus(self) -> list[str]:

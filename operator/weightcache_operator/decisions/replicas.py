@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Iterator
-from datetime import timedelta
 
 from weightcache_operator.api.names import PEERS_ANNOTATION, Object
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
+from weightcache_operator.decisions import groups
 from weightcache_operator.decisions.actions import (
     Action,
     Annotate,
@@ -24,8 +24,6 @@ from weightcache_operator.specs.daemon import daemon_pod
 from weightcache_operator.specs.keeper import status_address
 from weightcache_operator.specs.ownership import controller_uid
 
-# A pod that its kubelet refuses would otherwise be made again in a tight loop.
-_REPLACE_AFTER = timedelta(seconds=30)
 _MAX_PEERS = 3  # each that is dead costs a new replica seconds
 _UNWATCHED_SECONDS = 5  # nodes and ResourceClaims send no events
 
@@ -34,6 +32,7 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
     cache = snapshot.cache
     if cache is None or cache.spec.in_engine_pod or not snapshot.wiring(cache).possible:
         return
+    yield from groups.end_together(snapshot)
     peers = seed_peers(snapshot)
 
     def pod(index: int) -> Object:
@@ -62,19 +61,30 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
     if indices:
         yield EnsureToken(cache)
     yield from (Create(pod(index)) for index in indices)
+    for leader in snapshot.current_replicas:
+        for place in groups.vacancies(snapshot, cache, leader):
+            wiring, its_peers = snapshot.wiring(cache), seed_peers(snapshot, place.node_rank)
+            image = installation.operator_image
+            yield Create(daemon_pod(cache, leader.index, wiring, image, snapshot.taken, its_peers, place))
     for replica in snapshot.current_replicas:
         if replica.keeper is None and (replica.annotation(PEERS_ANNOTATION) or "") != peers:
             yield Annotate(replica, PEERS_ANNOTATION, peers)
-    if any(replica.terminating for replica in snapshot.own_replicas):
+    if any(
+        replica.terminating
+        for replica in snapshot.replicas
+        if replica.node_rank or replica in snapshot.own_replicas
+    ):
         yield Wake(_UNWATCHED_SECONDS)
 
 
-def seed_peers(snapshot: Snapshot) -> str:
+def seed_peers(snapshot: Snapshot, node_rank: int = 0) -> str:
     """Ready replicas with tuning tables. One of an older spec often has the same shapes."""
     addresses = [
-        status_address(replica.status["podIP"])
+        status_address(pod.status["podIP"])
         for replica in (*snapshot.current_replicas, *snapshot.outdated_replicas)
-        if replica.ready and replica.keeper and any(shard.tuning.tables for shard in replica.keeper.shards)
+        for pod in (replica, *snapshot.followers(replica))
+        if pod.node_rank == node_rank and pod.ready and pod.keeper
+        if any(shard.tuning.tables or shard.tuning.entries for shard in pod.keeper.shards)
     ]
     return ",".join(addresses[:_MAX_PEERS])
 
@@ -82,7 +92,7 @@ def seed_peers(snapshot: Snapshot) -> str:
 def _finished(snapshot: Snapshot) -> Iterator[Action]:
     for replica in snapshot.own_replicas:
         if replica.finished and not replica.terminating:
-            left = (_REPLACE_AFTER - replica.age(snapshot.taken)).total_seconds()
+            left = replica.seconds_until_replaced(snapshot.taken)
             yield Wake(left) if left > 0 else Delete(replica.body, "Finished", "its keeper will not restart")
 
 
@@ -91,10 +101,18 @@ def _free_indices(snapshot: Snapshot, cache: WeightCache) -> Iterator[int]:
     taken = {replica.index for replica in snapshot.replicas if not replica.has_own_keeper}
     held = {engine.claim for engine in snapshot.engines if engine.node and not engine.finished}
     for index in itertools.count():
-        name = gpus.claim_name(cache.metadata.name, index)
-        claim = snapshot.gpu_claims.get(name)
-        if index not in taken and name not in held and (claim is None or _is_reusable(claim, cache)):
+        names = _claim_names(cache, index)
+        claims = filter(None, map(snapshot.gpu_claims.get, names))
+        if (
+            index not in taken
+            and held.isdisjoint(names)
+            and all(_is_reusable(each, cache) for each in claims)
+        ):
             yield index
+
+
+def _claim_names(cache: WeightCache, index: int) -> list[str]:
+    return [gpus.claim_name(cache.metadata.name, index, rank) for rank in range(cache.spec.nodes)]
 
 
 def _is_reusable(claim: Object, cache: WeightCache) -> bool:
@@ -106,11 +124,11 @@ def _gpu_claims(
     snapshot: Snapshot, cache: WeightCache, new: list[int], device_class: str
 ) -> Iterator[Action]:
     indices = [*new, *(replica.index for replica in snapshot.current_replicas)]
-    wanted = {gpus.claim_name(cache.metadata.name, index): index for index in indices}
+    wanted = [name for index in indices for name in _claim_names(cache, index)]
     used = {replica.claim for replica in snapshot.replicas}
     for name, claim in snapshot.gpu_claims.items():
         if name not in wanted and name not in used and not is_going(claim):
             yield Delete(claim, "Unused", "its daemon pod is gone")
-    for name, index in wanted.items():
+    for name in wanted:
         if name not in snapshot.gpu_claims:
-            yield Create(gpus.claim(cache, index, device_class))
+            yield Create(gpus.claim(cache, name, device_class))

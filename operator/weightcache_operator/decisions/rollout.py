@@ -1,9 +1,11 @@
 """Which replicas may go: those that are one too many, and those that run an old spec."""
 
+from weightcache.protocol.command_lines.dialects import DIALECTS
 from weightcache_operator.api.status import Replacing
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.pods import Replica
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.specs.launch import objection
 
 
 def is_serving(snapshot: Snapshot, replica: Replica) -> bool:
@@ -51,6 +53,19 @@ def _open_step(snapshot: Snapshot, cache: WeightCache) -> Replacing | None:
     return step if step and all(each.created <= step.newer_than for each in snapshot.own_replicas) else None
 
 
+def _misfit(snapshot: Snapshot, cache: WeightCache) -> str | None:
+    """Admission would refuse an evicted engine's replacement, so wait for one that it has let in."""
+    if cache.spec.engine.name not in DIALECTS:
+        return None
+    if any(each.live and each.gated and not objection(each.body["spec"], cache) for each in snapshot.engines):
+        return None
+    for replica in snapshot.outdated_replicas:
+        for engine in snapshot.engines_of(replica):
+            if problem := objection(engine.body["spec"], cache):
+                return f"engine pods that fit it, as for {engine.name} {problem}"
+    return None
+
+
 def awaited(snapshot: Snapshot, cache: WeightCache) -> str | None:
     """What the next step of a rollout waits for."""
     for replica in snapshot.own_replicas:
@@ -67,6 +82,8 @@ def awaited(snapshot: Snapshot, cache: WeightCache) -> str | None:
     for engine in snapshot.engines:
         if has_room and engine.live and engine.gated:
             return f"{engine.name} to start"
+    if misfit := _misfit(snapshot, cache):
+        return misfit
     if (step := _open_step(snapshot, cache)) and all(each.name != step.pod for each in snapshot.own_replicas):
         return f"a successor to {step.pod}; see the Events of its ReplicaSet or StatefulSet"
     short = not cache.spec.in_engine_pod and len(snapshot.own_replicas) < cache.spec.replicas

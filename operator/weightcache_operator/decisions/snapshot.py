@@ -11,6 +11,7 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.pods import EnginePod, Replica
+from weightcache_operator.specs.daemon import leader_mark
 from weightcache_operator.specs.ownership import controller_uid
 from weightcache_operator.specs.wiring import Wiring, spec_hash
 
@@ -22,6 +23,10 @@ class CacheKey(NamedTuple):
 
 def is_going(body: Object) -> bool:
     return "deletionTimestamp" in body["metadata"]
+
+
+def _sees_host(replica: Replica) -> bool:
+    return bool(replica.body["spec"].get("hostPID")) and not replica.has_own_keeper
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,28 @@ class Snapshot:
     revisions: Mapping[str, int] = field(default_factory=dict)
 
     def wiring(self, cache: WeightCache) -> Wiring:
-        return Wiring.of(cache.spec, self.access)
+        return Wiring.of(cache.spec, self.access, "ipc" if self.falls_back_to_ipc else None)
+
+    @cached_property
+    def falls_back_to_ipc(self) -> bool:
+        """Only a keeper can see that its engine is too old for descriptors. Status remembers between pods."""
+        cache = self.cache
+        if cache is None or not cache.spec.is_native or cache.spec.transport != "auto":
+            return False
+        said = (
+            cache.status.resolved if cache.status.observed_generation == cache.metadata.generation else None
+        )
+        wanted = spec_hash(cache.spec)
+        return bool(said and said.transport == "ipc") or any(
+            each.keeper.config.transport == "ipc" if each.keeper and each.gpus else _sees_host(each)
+            for each in self.own_replicas
+            if each.annotation(names.SPEC_HASH_ANNOTATION) == wanted
+        )
+
+    def followers(self, leader: Replica) -> list[Replica]:
+        mark = leader_mark(leader.body)
+        found = (each for each in self.replicas if each.annotation(names.LEADER_ANNOTATION) == mark)
+        return sorted(found, key=lambda each: each.node_rank)
 
     @property
     def claim_is_stale(self) -> bool:
@@ -57,7 +83,7 @@ class Snapshot:
         """Not those of an earlier cache with the same name, nor those given up with their node."""
         if self.cache is None:
             return []
-        present = [each for each in self.replicas if not self.is_lost(each)]
+        present = [each for each in self.replicas if not (self.is_lost(each) or each.node_rank)]
         if self.cache.spec.in_engine_pod:
             return [each for each in present if each.has_own_keeper and not each.finished]
         return [each for each in present if controller_uid(each.body) == self.cache.metadata.uid]
@@ -67,12 +93,13 @@ class Snapshot:
         """Those that run the spec as it is now, and that a new engine could reach."""
         if self.cache is None or self.claim_is_stale:
             return []
-        wanted = spec_hash(self.cache.spec)
+        wanted, needs_host = spec_hash(self.cache.spec), self.wiring(self.cache).host_namespaces
         return [
             each
             for each in self.own_replicas
             if each.live
             and each.annotation(names.SPEC_HASH_ANNOTATION) == wanted
+            and (_sees_host(each) or not needs_host)
             and not (each.claim in self.gpu_claims and is_going(self.gpu_claims[str(each.claim)]))
         ]
 

@@ -33,11 +33,13 @@ _REPLICA_CONDITIONS = (
 def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -> Status:
     """`refusal` is why the API server would not create something that the cache needs."""
     # Failing replicas first, as the first unmet verdict is the one shown.
-    replicas = sorted(snapshot.current_replicas, key=lambda replica: failure_of(replica) is None)
+    replicas = snapshot.current_replicas
+    pods = [pod for replica in replicas for pod in (*snapshot.followers(replica), replica)]
+    pods.sort(key=lambda pod: (failure_of(pod) is None, pod.keeper is not None and cache.spec.nodes > 1))
     obstacle = _obstacle(snapshot, cache, refusal)
     shortfall = _shortfall(snapshot, cache, obstacle)
-    verdicts = {kind: _of_all(replicas, kind, shortfall) for kind in _REPLICA_CONDITIONS}
-    failing = bool(obstacle) or any(map(failure_of, replicas))
+    verdicts = {kind: _of_all(pods, kind, shortfall) for kind in _REPLICA_CONDITIONS}
+    failing = bool(obstacle) or any(map(failure_of, pods))
     partly_serving = any(replica.ready for replica in snapshot.own_replicas)
     verdicts[ConditionType.DEGRADED] = _degraded(verdicts[ConditionType.READY], failing or partly_serving)
 
@@ -51,7 +53,7 @@ def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -
         replacing=next_step(snapshot, cache),
         selector=_selector(cache),
         ready=f"{len(ready)}/{wanted_replicas(snapshot, cache)}",
-        size=format_bytes(served_bytes(ready[0])) if ready else None,
+        size=format_bytes(served_bytes(ready[0]) * cache.spec.nodes) if ready else None,
         waiting_engines=sum(engine.live and engine.gated for engine in snapshot.engines),
         replica_statuses=[_replica_status(snapshot, replica) for replica in snapshot.own_replicas],
         conditions=[_condition(cache, kind, verdict, now) for kind, verdict in verdicts.items()],
@@ -82,8 +84,9 @@ def _resolved(snapshot: Snapshot, cache: WeightCache) -> Resolved:
         gpu_access=snapshot.access.value if snapshot.access and snapshot.wiring(cache).possible else None,
         engines_per_replica=cache.spec.slots,
         engine=agreed("engine"),
-        transport=agreed("transport"),
+        transport="ipc" if snapshot.falls_back_to_ipc else agreed("transport"),
         revision=agreed("revision"),
+        dtype=agreed("dtype"),
     )
 
 
@@ -130,9 +133,11 @@ def _shortfall(snapshot: Snapshot, cache: WeightCache, obstacle: Verdict | None)
 def _of_all(replicas: list[Replica], kind: str, shortfall: Verdict | None) -> Verdict:
     verdicts = [replica_verdict(replica, kind) for replica in replicas]
     unmet = next((verdict for verdict in verdicts if not verdict.holds), shortfall)
-    if unmet or len(verdicts) == 1:
-        return unmet or verdicts[0]
-    return Verdict(True, verdicts[0].reason, f"true of all {len(verdicts)} replicas")
+    if unmet or sum(not each.node_rank for each in replicas) == 1:
+        return unmet or verdicts[-1]
+    return Verdict(
+        True, verdicts[0].reason, f"true of all {sum(not each.node_rank for each in replicas)} replicas"
+    )
 
 
 def _degraded(ready: Verdict, impaired: bool) -> Verdict:
@@ -162,6 +167,7 @@ def _replica_status(snapshot: Snapshot, replica: Replica) -> ReplicaStatus:
         pod=replica.name,
         up_to_date=any(each is replica for each in snapshot.current_replicas),
         node=replica.node,
+        followers=[each.name for each in snapshot.followers(replica)] or None,
         stage=keeper.stage or None,
         stage_times=[
             StageTime(stage=each.stage, milliseconds=round(each.seconds * 1000))

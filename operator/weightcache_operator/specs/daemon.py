@@ -1,6 +1,7 @@
 """A replica's daemon pod."""
 
 from datetime import datetime
+from typing import NamedTuple
 
 from weightcache.protocol.services import LIVENESS, READINESS
 from weightcache_operator.api import names
@@ -8,20 +9,46 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.specs import gpus, keeper, packages, sockets
-from weightcache_operator.specs.ownership import owned_metadata
-from weightcache_operator.specs.parts import UNPRIVILEGED_UID
+from weightcache_operator.specs.ownership import owned_metadata, ranked
+from weightcache_operator.specs.parts import (
+    SHARED_MEMORY,
+    UNPRIVILEGED_UID,
+    add_named,
+    add_once,
+    shared_memory_mount,
+)
 from weightcache_operator.specs.wiring import Wiring, spec_hash
 
 # No longer, as the deletion of a namespace can sleep for half of its pods' grace period.
 _DRAIN_SECONDS = 600
+_IP_VARIABLE = "WEIGHTCACHE_POD_IP"
 _PASSED_ON = {"node_selector", "affinity", "tolerations", "priority_class_name", "service_account_name"}
 
 
+class Following(NamedTuple):
+    """A place behind the first daemon pod of a replica that spans nodes."""
+
+    node_rank: int
+    leader: Object
+
+
+def leader_mark(leader: Object) -> str:
+    """A pod's address can change, if its node restarts."""
+    return f"{leader['metadata']['uid']} {leader.get('status', {}).get('podIP')}"
+
+
 def daemon_pod(
-    cache: WeightCache, index: int, wiring: Wiring, operator_image: str, now: datetime, peers: str = ""
+    cache: WeightCache,
+    index: int,
+    wiring: Wiring,
+    operator_image: str,
+    now: datetime,
+    peers: str = "",
+    following: Following | None = None,
 ) -> Object:
     name, spec, template = cache.metadata.name, cache.spec, cache.spec.pod_template
-    metadata = owned_metadata(cache, f"{name}-daemon-{index}", names.DAEMON_ROLE)
+    node_rank = following.node_rank if following else 0
+    metadata = owned_metadata(cache, ranked(f"{name}-daemon-{index}", node_rank), names.DAEMON_ROLE)
     spread = {
         "maxSkew": 1,
         "topologyKey": names.HOSTNAME_LABEL,
@@ -43,10 +70,16 @@ def daemon_pod(
         "terminationGracePeriodSeconds": _DRAIN_SECONDS + 10,
         "topologySpreadConstraints": [spread],
     }
-    container = keeper.own_container(pod, cache, "keeper") | _serving(spec)
+    container = keeper.own_container(pod, cache, "keeper", keeper.uid_of(spec)) | _serving(spec)
+    if spec.nodes > 1:
+        _join_group(metadata, pod, container, cache, following)
+    if spec.is_native and not (wiring.host_namespaces or shared_memory_mount(container)):
+        # The ranks' NCCL needs more than a container's usual 64 MiB.
+        add_named(pod, "volumes", {"name": "weightcache-shm", "emptyDir": {"medium": "Memory"}})
+        add_once(container, "volumeMounts", {"name": "weightcache-shm", "mountPath": SHARED_MEMORY})
     pod["containers"] = [container]
     if wiring.access is Access.DRA:
-        gpus.use_claim(pod, [container], resourceClaimName=gpus.claim_name(name, index))
+        gpus.use_claim(pod, [container], resourceClaimName=gpus.claim_name(name, index, node_rank))
     elif wiring.access:
         gpus.reserve(container, spec.gpus)
     sockets.add_volume(pod, name)
@@ -56,6 +89,28 @@ def daemon_pod(
     body = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
     wiring.apply_to(body)
     return body
+
+
+def _join_group(
+    metadata: Object, pod: Object, container: Object, cache: WeightCache, following: Following | None
+) -> None:
+    if following:
+        group = following.leader["metadata"]["labels"][names.GROUP_LABEL]
+        leader, node_rank = keeper.status_address(following.leader["status"]["podIP"]), following.node_rank
+        metadata["annotations"][names.LEADER_ANNOTATION] = leader_mark(following.leader)
+        metadata["annotations"][names.NODE_RANK_ANNOTATION] = str(node_rank)
+    else:
+        group = metadata["annotations"][names.REPLICA_ANNOTATION]
+        leader, node_rank = f"$({_IP_VARIABLE}):{names.STATUS_PORT}", 0
+        add_named(
+            container, "env", {"name": _IP_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+        )
+    container["args"][:0] = [f"--nodes={cache.spec.nodes}", f"--node-rank={node_rank}", f"--leader={leader}"]
+    metadata["labels"][names.GROUP_LABEL] = group
+    members = {names.OWNER_LABEL: cache.metadata.name, names.GROUP_LABEL: group}
+    apart = {"topologyKey": names.HOSTNAME_LABEL, "labelSelector": {"matchLabels": members}}
+    terms = pod.setdefault("affinity", {}).setdefault("podAntiAffinity", {})
+    add_once(terms, "requiredDuringSchedulingIgnoredDuringExecution", apart)
 
 
 def _groups(spec: Spec) -> Object:

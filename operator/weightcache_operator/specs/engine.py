@@ -5,14 +5,21 @@ from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.specs import gpus, packages, sidecar, sockets
-from weightcache_operator.specs.parts import UnwirableError, add_named, add_once
+from weightcache_operator.specs import gpus, launch, packages, sidecar, sockets
+from weightcache_operator.specs.parts import (
+    UNPRIVILEGED_UID,
+    UnwirableError,
+    add_named,
+    add_once,
+    shared_memory_mount,
+)
 from weightcache_operator.specs.wiring import Wiring
 
 _ATTACH_SECONDS = 3600  # an engine may start long before its keeper listens
 _OPERATORS_OWN = (
     names.ACCESS_ANNOTATION,
     names.DAEMON_UID_ANNOTATION,
+    names.ENGINE_ANNOTATION,
     names.GPUS_ANNOTATION,
     names.REPLICA_ANNOTATION,
     names.SPEC_HASH_ANNOTATION,
@@ -40,6 +47,7 @@ def inject(
     own_keeper = cache if wiring.sidecar else None
     host = _host(engines) if own_keeper and wiring.access is Access.SAME_CONTAINER else None
     users, warnings = _take_gpu_requests(spec, [host] if host else engines, wiring)
+    servers = launch.wire(pod, engines, cache, wiring, warnings) if cache and wiring.engine else []
 
     sockets.add_volume(spec, None if own_keeper else metadata["labels"][names.CACHE_LABEL])
     packages.add_copier(spec, operator_image, for_keeper=bool(own_keeper))
@@ -61,7 +69,7 @@ def inject(
     if own_keeper:
         annotations |= {names.SPEC_HASH_ANNOTATION: wiring.sidecar, names.REPLICA_ANNOTATION: "own"}
         if not host:
-            _add_sidecar(spec, own_keeper, users, wiring, operator_image)
+            _add_sidecar(spec, own_keeper, users, servers, wiring, operator_image)
     elif claim:
         gpus.use_claim(spec, users, resourceClaimName=claim)
     if wiring.access is Access.DEVICE_PLUGIN:
@@ -108,9 +116,18 @@ def _take_gpu_requests(spec: Object, engines: list[Object], wiring: Wiring) -> t
 
 
 def _add_sidecar(
-    spec: Object, cache: WeightCache, users: list[Object], wiring: Wiring, operator_image: str
+    spec: Object,
+    cache: WeightCache,
+    users: list[Object],
+    servers: list[Object],
+    wiring: Wiring,
+    operator_image: str,
 ) -> None:
-    container = sidecar.sidecar(spec, cache)
+    """An engine's own daemon must have its servers' user, and with `ipc` their /dev/shm."""
+    first = servers[0] if servers and cache.spec.is_native else None
+    container = sidecar.sidecar(spec, cache, launch.uid_in(spec, first) if first else UNPRIVILEGED_UID)
+    if first and (mount := shared_memory_mount(first)) and not shared_memory_mount(container):
+        add_once(container, "volumeMounts", mount)
     if wiring.access is Access.DRA:
         template = gpus.template_name(cache.metadata.name, cache.spec.gpus)
         gpus.use_claim(spec, [container, *users], resourceClaimTemplateName=template)

@@ -3,7 +3,7 @@
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.specs.ownership import owned_metadata
+from weightcache_operator.specs.ownership import owned_metadata, ranked
 from weightcache_operator.specs.parts import add_named, from_annotation
 
 VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
@@ -11,8 +11,8 @@ _API = "resource.k8s.io/v1"
 _CLAIM_IN_POD = "weightcache-gpus"
 
 
-def claim_name(cache_name: str, index: int) -> str:
-    return f"{cache_name}-gpus-{index}"
+def claim_name(cache_name: str, index: int, node_rank: int = 0) -> str:
+    return ranked(f"{cache_name}-gpus-{index}", node_rank)
 
 
 def template_name(cache_name: str, count: int) -> str:
@@ -20,8 +20,8 @@ def template_name(cache_name: str, count: int) -> str:
     return f"{cache_name}-gpus-x{count}"
 
 
-def claim(cache: WeightCache, index: int, device_class: str) -> Object:
-    metadata = owned_metadata(cache, claim_name(cache.metadata.name, index), names.GPUS_ROLE)
+def claim(cache: WeightCache, name: str, device_class: str) -> Object:
+    metadata = owned_metadata(cache, name, names.GPUS_ROLE)
     spec = _devices(cache, device_class)
     return {"apiVersion": _API, "kind": "ResourceClaim", "metadata": metadata, "spec": spec}
 

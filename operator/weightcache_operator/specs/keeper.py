@@ -1,7 +1,11 @@
 """What a keeper needs, in whichever container it runs."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
+from weightcache.errors import SettingsError
+from weightcache.protocol.command_lines.dialects import DIALECTS, TENSOR
+from weightcache.protocol.command_lines.options import Options
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
@@ -9,10 +13,9 @@ from weightcache_operator.api.spec import PVC_SCHEME, Component, Spec
 from weightcache_operator.api.template import Resources
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.specs import seeding
-from weightcache_operator.specs.parts import add_named, add_once, restricted
+from weightcache_operator.specs.parts import UNPRIVILEGED_UID, add_named, add_once, give_home, restricted
 
 PROGRAM = ["python3", "-m", "weightcache_daemon"]
-_HOME = "/var/cache/weightcache"
 _MODELS_PATH = "/mnt/weightcache-model"
 _DOWNLOADS_PATH = "/mnt/weightcache-downloads"
 _REQUESTS = {"cpu": "100m", "memory": "256Mi"}
@@ -22,10 +25,24 @@ def status_address(ip: str) -> str:
     return f"[{ip}]:{names.STATUS_PORT}" if ":" in ip else f"{ip}:{names.STATUS_PORT}"
 
 
+def uid_of(spec: Spec) -> int:
+    context = spec.pod_template.security_context
+    return UNPRIVILEGED_UID if context is None or context.run_as_user is None else context.run_as_user
+
+
+def engine_options(spec: Spec) -> Options:
+    """For vLLM or SGLang. GPUs that no other parallelism takes go to tensor parallelism."""
+    options = Options.parse(DIALECTS[spec.engine.name], spec.engine.args)
+    with suppress(SettingsError):  # the keeper will report it
+        if options.get(TENSOR) is None and (size := spec.gpus * spec.nodes // options.ranks) > 1:
+            return options.plus(f"{TENSOR}={size}")
+    return options
+
+
 def serve_arguments(spec: Spec, *more: str) -> list[str]:
     main, *others = _components(spec)
     arguments = [
-        *(f"--component={each.name}={_locate(spec, each.model)}" for each in others),
+        *(f"--component={each.name}={locate(spec, each.model)}" for each in others),
         *(flag for each in (main, *others) for flag in _flags(each)),
         f"--device={'cuda' if spec.gpus else 'cpu'}",
         f"--transport={spec.transport}",
@@ -39,12 +56,12 @@ def serve_arguments(spec: Spec, *more: str) -> list[str]:
         f"--http-address=[::]:{names.HTTP_PORT}",
         *more,
         "--",
-        _locate(spec, main.model),
+        locate(spec, main.model),
     ]
     return [argument.replace("$", "$$") for argument in arguments]  # the kubelet expands $(NAME)
 
 
-def own_container(pod: Object, cache: WeightCache, name: str) -> Object:
+def own_container(pod: Object, cache: WeightCache, name: str, uid: int) -> Object:
     """For a keeper alone. The caller adds its command and puts it in the pod."""
     given = cache.spec.pod_template.resources or Resources()
     requests = {kind: amount for kind, amount in _REQUESTS.items() if kind not in given.limits}
@@ -52,14 +69,11 @@ def own_container(pod: Object, cache: WeightCache, name: str) -> Object:
         "name": name,
         "image": cache.spec.engine.image,
         "resources": {"requests": requests | given.requests, "limits": dict(given.limits)},
-        "securityContext": restricted(),
+        "securityContext": restricted(uid),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     equip(pod, container, cache)
-    add_named(pod, "volumes", {"name": "weightcache-home", "emptyDir": {}})
-    add_once(container, "volumeMounts", {"name": "weightcache-home", "mountPath": _HOME})
-    # The uid has no entry in the image's passwd file, and torch asks for a user name.
-    add_named(container, "env", {"name": "HOME", "value": _HOME}, {"name": "USER", "value": "weightcache"})
+    give_home(pod, container)
     return container
 
 
@@ -76,21 +90,36 @@ def equip(pod: Object, container: Object, cache: WeightCache) -> None:
     if spec.hub.download_claim:
         _mount(pod, container, spec.hub.download_claim, _DOWNLOADS_PATH, read_only=False)
         add_named(container, "env", {"name": "HF_HUB_CACHE", "value": _DOWNLOADS_PATH})
+    mount_models(pod, container, spec)
+
+
+def mount_models(pod: Object, container: Object, spec: Spec) -> None:
     for claim, path in _claim_paths(spec).items():
         _mount(pod, container, claim, path, read_only=True)
 
 
 def _components(spec: Spec) -> list[Component]:
-    sharding = [f"--tensor-parallel={spec.gpus}"] * (spec.gpus > 1)  # a later flag wins
+    if spec.engine.name in DIALECTS:
+        arguments = engine_options(spec).words
+    else:
+        arguments = [
+            *[f"--tensor-parallel={spec.gpus}"] * (spec.gpus > 1),
+            *spec.engine.args,
+        ]  # the later wins
     main = Component.model_construct(
-        name=DEFAULT_COMPONENT, model=spec.model, engine=spec.engine.name, args=[*sharding, *spec.engine.args]
+        name=DEFAULT_COMPONENT, model=spec.model, engine=spec.engine.name, args=arguments
     )
     return [main, *spec.components]
 
 
 def _flags(component: Component) -> Iterator[str]:
     named = [f"--name={component.model}"] * component.model.startswith(PVC_SCHEME)
-    for argument in (*named, f"--engine={component.engine}", *component.args):
+    given = (
+        [f"--engine-arg={each}" for each in component.args]
+        if component.engine in DIALECTS
+        else component.args
+    )
+    for argument in (*named, f"--engine={component.engine}", *given):
         flag, has_value, value = argument.partition("=")
         yield f"{flag}={component.name}={value}" if has_value else flag
 
@@ -101,7 +130,7 @@ def _claim_paths(spec: Spec) -> dict[str, str]:
     return {claim: f"{_MODELS_PATH}-{index}" if index else _MODELS_PATH for index, claim in enumerate(claims)}
 
 
-def _locate(spec: Spec, model: str) -> str:
+def locate(spec: Spec, model: str) -> str:
     if not model.startswith(PVC_SCHEME):
         return model
     claim, _, path = model.removeprefix(PVC_SCHEME).partition("/")

@@ -15,6 +15,11 @@ def owned_metadata(cache: WeightCache, name: str, role: str) -> Object:
     }
 
 
+def ranked(name: str, node_rank: int) -> str:
+    """What a follower has in place of its leader's pod or claim."""
+    return f"{name}-node-{node_rank}" if node_rank else name
+
+
 def controller_of(owned: Object) -> Object:
     references = owned["metadata"].get("ownerReferences", [])
     return next((reference for reference in references if reference.get("controller")), {})

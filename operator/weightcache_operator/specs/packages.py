@@ -29,7 +29,7 @@ def supply(spec: Object, container: Object, engine_image: str | None) -> None:
         for variable in own:  # renamed and then referred to, which works for a valueFrom too
             variable["name"] = "WEIGHTCACHE_OWN_PYTHONPATH"
         rest = ":$(WEIGHTCACHE_OWN_PYTHONPATH)"
-    elif engine_image and _repository(container.get("image", "")) == _repository(engine_image):
+    elif engine_image and runs_image(container, engine_image):
         _save_image_path(spec, container)
     elif container.get("envFrom"):
         rest = ":$(PYTHONPATH)"  # if that is not set it stays as text, which names no folder
@@ -48,6 +48,11 @@ def _save_image_path(spec: Object, container: Object) -> None:
     reader["env"] = [*path, {"name": VISIBLE_GPUS, "value": "void"}]
     add_named(spec, "initContainers", reader)
     container["env"].append({"name": _SAVED_PATH_VARIABLE, "value": command[-1]})
+
+
+def runs_image(container: Object, image: str) -> bool:
+    """At any tag."""
+    return _repository(container.get("image", "")) == _repository(image)
 
 
 def _repository(image: str) -> str:

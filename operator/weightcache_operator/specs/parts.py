@@ -5,18 +5,20 @@ import copy
 from weightcache_operator.api.names import Object
 
 UNPRIVILEGED_UID = 65532
+SHARED_MEMORY = "/dev/shm"
+_HOME = "/var/cache/weightcache"
 
 
 class UnwirableError(Exception):
     """The message tells the pod's author what to change."""
 
 
-def restricted() -> Object:
-    """A container's security context that passes Pod Security `restricted` whatever its pod's is."""
+def restricted(uid: int = UNPRIVILEGED_UID) -> Object:
+    """A container's security context that, but for root, passes Pod Security `restricted` in any pod."""
     return {
-        "runAsNonRoot": True,
-        "runAsUser": UNPRIVILEGED_UID,
-        "runAsGroup": UNPRIVILEGED_UID,
+        "runAsNonRoot": uid != 0,
+        "runAsUser": uid,
+        "runAsGroup": uid,
         "allowPrivilegeEscalation": False,
         "capabilities": {"drop": ["ALL"]},
         "seccompProfile": {"type": "RuntimeDefault"},
@@ -33,6 +35,18 @@ def add_once(parent: Object, field: str, *items: Object) -> None:
     for item in items:
         if item not in parent.setdefault(field, []):
             parent[field].append(copy.deepcopy(item))
+
+
+def give_home(pod: Object, container: Object) -> None:
+    """The uid has no entry in the image's passwd file, and torch asks for a user name."""
+    add_named(pod, "volumes", {"name": "weightcache-home", "emptyDir": {}})
+    add_once(container, "volumeMounts", {"name": "weightcache-home", "mountPath": _HOME})
+    add_named(container, "env", {"name": "HOME", "value": _HOME}, {"name": "USER", "value": "weightcache"})
+
+
+def shared_memory_mount(container: Object) -> Object | None:
+    mounts = container.get("volumeMounts", ())
+    return next((each for each in mounts if each.get("mountPath", "").rstrip("/") == SHARED_MEMORY), None)
 
 
 def annotation_field(annotation: str) -> Object:

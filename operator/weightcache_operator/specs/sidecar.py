@@ -14,10 +14,10 @@ _GPUS_VOLUME = "weightcache-gpus"
 _AWAIT_GPUS = f"trap 'exit 1' TERM; until test -s /{_GPUS_VOLUME}/uuids; do sleep 0.2; done"
 
 
-def sidecar(pod: Object, cache: WeightCache) -> Object:
+def sidecar(pod: Object, cache: WeightCache, uid: int) -> Object:
     """Add it to the pod. It has no probes and never exits, as either would make a serving pod unready."""
     _check_volumes(pod, cache.spec)
-    container = keeper.own_container(pod, cache, "weightcache-keeper")
+    container = keeper.own_container(pod, cache, "weightcache-keeper", uid)
     container |= {"restartPolicy": "Always", "command": _supervisor(cache.spec), "ports": [_METRICS_PORT]}
     sockets.mount(container, writable=True)
     packages.supply(pod, container, cache.spec.engine.image)

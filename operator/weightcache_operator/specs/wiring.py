@@ -4,9 +4,11 @@ import hashlib
 import json
 from dataclasses import dataclass
 
+from weightcache.protocol.command_lines.dialects import DIALECTS
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
+from weightcache_operator.specs.keeper import uid_of
 from weightcache_operator.specs.parts import add_once
 
 
@@ -24,14 +26,21 @@ class Wiring:
     runtime_class: str | None = None
     # The hash of the spec that a keeper in the engine's own pod runs.
     sidecar: str | None = None
+    # For vLLM and SGLang.
+    engine: str | None = None
+    # The user that the engine must run as.
+    uid: int | None = None
 
     @classmethod
-    def of(cls, spec: Spec, access: Access | None) -> "Wiring":
+    def of(cls, spec: Spec, access: Access | None, transport: str | None = None) -> "Wiring":
+        """`transport` is what `auto` has come to, which for an engine's own daemon depends on its version."""
         return cls(
             access,
-            host_namespaces=spec.transport == "ipc" and not spec.in_engine_pod,
+            host_namespaces="ipc" in (spec.transport, transport) and not spec.in_engine_pod,
             runtime_class=spec.runtime_class_name,
             sidecar=spec_hash(spec) if spec.in_engine_pod else None,
+            engine=spec.engine.name if spec.engine.name in DIALECTS else None,
+            uid=uid_of(spec) if spec.is_native and not spec.in_engine_pod else None,
         )
 
     @property
@@ -44,6 +53,8 @@ class Wiring:
             self.host_namespaces and "host namespaces",
             self.runtime_class and f"runtime class {self.runtime_class}",
             self.sidecar and f"sidecar {self.sidecar}",
+            self.engine,
+            self.uid is not None and f"uid {self.uid}",
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
 

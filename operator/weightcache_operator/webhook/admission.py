@@ -12,6 +12,7 @@ from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube
 from weightcache_operator.specs import gpus
 from weightcache_operator.specs.engine import inject
+from weightcache_operator.specs.ownership import ranked
 from weightcache_operator.specs.parts import UnwirableError
 from weightcache_operator.specs.wiring import Wiring
 
@@ -32,10 +33,24 @@ async def admit(kube: Kube, installation: Installation, namespace: str, pod: Obj
     is_current = cache and cache.status.observed_generation == cache.metadata.generation
     resolved = cache.status.resolved if cache and is_current else None
     access = await resolve_access(kube, installation, spec, resolved.gpu_access if resolved else None)
-    claim = guess_claim(name, cache) if access is Access.DRA and not spec.in_engine_pod else None
-    warnings = inject(pod, cache, Wiring.of(spec, access), installation.operator_image, claim)
+    claim = None
+    if access is Access.DRA and not spec.in_engine_pod:
+        claim = _workers_claim(name, cache, pod) if cache and spec.nodes > 1 else guess_claim(name, cache)
+    wiring = Wiring.of(spec, access, resolved.transport if resolved else None)
+    warnings = inject(pod, cache, wiring, installation.operator_image, claim)
     missing = f"there is no WeightCache {name} in this namespace; the pod will wait for it"
     return warnings if cache else [missing, *warnings]
+
+
+def _workers_claim(name: str, cache: WeightCache, pod: Object) -> str:
+    """LeaderWorkerSet's own webhook may come after this one, and only then does a worker have its index."""
+    labels, leader = (
+        pod["metadata"]["labels"],
+        pod["metadata"].get("annotations", {}).get(names.LEADER_NAME_ANNOTATION),
+    )
+    index = labels.get(names.WORKER_LABEL) or (leader and labels.get("apps.kubernetes.io/pod-index")) or ""
+    taken = (each.resource_claim for each in cache.status.replica_statuses if leader in (each.engines or ()))
+    return ranked(next(taken, None) or guess_claim(name, cache), int(index) if index.isdecimal() else 0)
 
 
 def guess_claim(name: str, cache: WeightCache | None) -> str:

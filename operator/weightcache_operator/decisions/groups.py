@@ -1,0 +1,73 @@
+"""Replicas that span nodes. The first daemon pod, the leader, stands for the replica everywhere else."""
+
+from collections.abc import Iterator
+
+from weightcache_operator.api import names
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.decisions.actions import Action, Delete, Wake
+from weightcache_operator.decisions.binding import bind, remake
+from weightcache_operator.decisions.fit import objection
+from weightcache_operator.decisions.gates import hold
+from weightcache_operator.decisions.pods import EnginePod, Replica
+from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.specs.daemon import Following
+
+
+def end_together(snapshot: Snapshot) -> Iterator[Action]:
+    led = set()
+    for leader in (each for each in snapshot.own_replicas if each.live):
+        followers = snapshot.followers(leader)
+        led |= {each.uid for each in followers}
+        if lost := next((each for each in followers if not each.live), None):
+            left = 0 if lost.terminating else lost.seconds_until_replaced(snapshot.taken)
+            yield Wake(left) if left > 0 else Delete(leader.body, "GroupBroken", f"{lost.name} has ended")
+    for each in snapshot.replicas:
+        if each.node_rank and each.uid not in led and not each.terminating:
+            yield Delete(each.body, "GroupBroken", "its leader has gone")
+
+
+def vacancies(snapshot: Snapshot, cache: WeightCache, leader: Replica) -> list[Following]:
+    """Followers are told the leader's address, so they come once it has one."""
+    if not leader.status.get("podIP"):
+        return []
+    taken = {each.node_rank for each in snapshot.replicas if each.index == leader.index}
+    return [Following(rank, leader.body) for rank in range(1, cache.spec.nodes) if rank not in taken]
+
+
+def place_worker(snapshot: Snapshot, cache: WeightCache, worker: EnginePod) -> Iterator[Action]:
+    """Beside the follower of its rank, in the replica that its own leader has been bound to."""
+    if worker.node_rank >= cache.spec.nodes:
+        message = f"it is worker {worker.node_rank}, and a replica has only {cache.spec.nodes} nodes"
+        return (yield from hold(worker, "NoMatchingReplica", message))
+    daemon = _daemon_for(snapshot, worker)
+    if daemon is None:
+        message = (
+            f"it waits for its leader to be bound, and for that replica's node {worker.node_rank} to start"
+        )
+        yield from hold(worker, "NoReplica", message)
+    elif why := objection(worker.body, snapshot.nodes[str(daemon.node)], ()):
+        yield from hold(worker, "NoMatchingReplica", f"{why} rules out node {daemon.node} of {daemon.name}")
+    elif len(snapshot.occupants(daemon)) >= (cache.spec.slots or 1):
+        yield from hold(worker, "SlotFreeing", f"it goes to {daemon.name} once an engine there has ended")
+    elif worker.claim != daemon.claim:
+        message = (
+            f"it was admitted with the claim {worker.claim}, and its leader's replica has {daemon.claim}"
+        )
+        yield from remake(worker, snapshot, message)
+    else:
+        yield bind(worker, daemon, snapshot)
+
+
+def _daemon_for(snapshot: Snapshot, worker: EnginePod) -> Replica | None:
+    key = worker.label(names.GROUP_KEY_LABEL)
+    for replica in snapshot.current_replicas:
+        if any(each.label(names.GROUP_KEY_LABEL) == key for each in snapshot.engines_of(replica)):
+            for each in snapshot.followers(replica):
+                if (
+                    each.node_rank == worker.node_rank
+                    and each.live
+                    and each.gpus
+                    and each.node in snapshot.nodes
+                ):
+                    return each
+    return None

@@ -1,0 +1,106 @@
+"""Finds where a container starts vLLM or SGLang: in its command and arguments, or in a shell script there."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from weightcache.protocol.command_lines.dialects import Dialect
+from weightcache.protocol.command_lines.options import Options
+from weightcache_operator.api.names import Object
+
+_SHELLS = ("sh", "bash", "dash", "ash", "zsh")
+_RUNS_A_SCRIPT = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
+_ONLY_MENTIONS = ("echo", "printf", "grep", "pgrep", "pkill")
+_TOKEN = re.compile(
+    r"""
+    (?P<blank>[ \t\r]+|\\\n|\#[^\n]*)
+    |(?P<end>\d*[<>]+&?|[\n;&|()])
+    |(?P<word>(?:\\[^\n]|'[^']*'|"(?:\\.|[^"\\])*+"|\$\([^()]*\)|[^\s;&|()<>'"\\])++)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Invocation:
+    options: Options
+    # Which word of the command and then the arguments starts it, or holds the script that does.
+    word: int
+    # Where in that script.
+    offset: int | None
+    is_launched: bool
+
+
+def words_of(container: Object) -> list[str]:
+    return [str(word) for field in ("command", "args") for word in container.get(field) or ()]
+
+
+def find(container: Object, dialect: Dialect) -> list[Invocation]:
+    words = words_of(container)
+    if found := dialect.find(words):
+        start, end = found
+        return [Invocation(Options.parse(dialect, words[end:]), start, None, _launches(words[:start]))]
+    return [each for at in _scripts(words) for each in _in_script(words[at], at, dialect)]
+
+
+def put_before(container: Object, invocation: Invocation, prefix: Sequence[str]) -> None:
+    """Later invocations in the same script move, so go from the last."""
+    in_command = len(container.get("command") or ())
+    field, at = (
+        ("command", invocation.word)
+        if invocation.word < in_command
+        else ("args", invocation.word - in_command)
+    )
+    if invocation.offset is None:
+        container[field][at:at] = prefix
+    else:
+        script = container[field][at]
+        container[field][at] = (
+            f"{script[: invocation.offset]}{shlex.join(prefix)} {script[invocation.offset :]}"
+        )
+
+
+def _launches(before: Sequence[str]) -> bool:
+    return any(
+        os.path.basename(first) in ("weightcache", "weightcache_daemon") and second == "launch"
+        for first, second in pairwise(before)
+    )
+
+
+def _scripts(words: Sequence[str]) -> Iterator[int]:
+    shell = next((at for at, word in enumerate(words) if os.path.basename(word) in _SHELLS), len(words))
+    flag = next(
+        (at for at in range(shell + 1, len(words)) if _RUNS_A_SCRIPT.fullmatch(words[at])), len(words)
+    )
+    return iter(range(flag + 1, len(words)))
+
+
+def _in_script(script: str, word: int, dialect: Dialect) -> Iterator[Invocation]:
+    for command in _commands(script):
+        words = [_unquoted(token[0]) for token in command]
+        if (found := dialect.find(words)) and not set(words[: found[0]]).intersection(_ONLY_MENTIONS):
+            start, end = found
+            yield Invocation(
+                Options.parse(dialect, words[end:]), word, command[start].start(), _launches(words[:start])
+            )
+
+
+def _commands(script: str) -> Iterator[list[re.Match[str]]]:
+    command: list[re.Match[str]] = []
+    for token in _TOKEN.finditer(script):
+        if token.lastgroup == "word":
+            command.append(token)
+        elif token.lastgroup == "end":
+            yield command
+            command = []
+    yield command
+
+
+def _unquoted(word: str) -> str:
+    try:
+        return " ".join(shlex.split(word))
+    except ValueError:
+        return word
