@@ -1,0 +1,46 @@
+# vLLM with its own weight daemon. The Deployment is an ordinary one, but for one label.
+apiVersion: weightcache.io/v1alpha1
+kind: WeightCache
+metadata:
+  name: vllm
+spec:
+  model: hf://Qwen/Qwen3-8B
+  engine:
+    name: vllm # or vllm-plugin
+    image: vllm/vllm-openai:v0.35.0
+    args: [--max-model-len=8192]
+  gpus: 1
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: vllm
+spec:
+  selector:
+    matchLabels: {app: vllm}
+  template:
+    metadata:
+      labels:
+        app: vllm
+        weightcache.io/cache: vllm
+    spec:
+      enableServiceLinks: false # or the Service would set VLLM_PORT, which vLLM reads
+      containers:
+        - name: engine
+          image: vllm/vllm-openai:v0.35.0
+          args: [Qwen/Qwen3-8B, --max-model-len, "8192", --host, 0.0.0.0]
+          ports:
+            - {name: http, containerPort: 8000}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+          resources:
+            limits: {nvidia.com/gpu: 1}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: vllm
+spec:
+  selector: {app: vllm}
+  ports:
+    - {name: http, port: 80, targetPort: http}

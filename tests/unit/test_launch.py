@@ -1,0 +1,214 @@
+"""What admission does to pods that run vLLM or SGLang."""
+
+import copy
+import json
+import shlex
+import subprocess
+
+import pytest
+
+from tests.support.snapshots import NOW, cache, engine_body, wiring_of
+from weightcache_daemon.cli.components import settings_from
+from weightcache_daemon.cli.main import build_parser
+from weightcache_operator.api.spec import Access
+from weightcache_operator.api.status import Resolved, Status
+from weightcache_operator.specs.daemon import daemon_pod
+from weightcache_operator.specs.engine import inject
+from weightcache_operator.specs.parts import UnwirableError
+
+LAUNCH = ["python3", "-m", "weightcache_daemon", "launch", "--started-port=7470", "--"]
+SERVE = ["vllm", "serve", "org/llama"]
+SGLANG = ["python3", "-u", "-m", "sglang.launch_server", "--model-path", "org/llama"]
+
+
+def owner(name="vllm", args=(), **spec):
+    made = cache(engine={"name": name, "image": "engine:1", "args": [*args]}, **{"gpus": 1, **spec})
+    resolved = Resolved(placement=made.spec.placement, dtype="bfloat16", revision="c" * 40)
+    return made.model_copy(update={"status": Status(observed_generation=3, resolved=resolved)})
+
+
+def pod_with(**container):
+    pod = engine_body("a")
+    pod["spec"]["containers"][0] |= {"image": "engine:2", **copy.deepcopy(container)}
+    return pod
+
+
+def admit(pod, of=None, access=None):
+    of = of or owner()
+    inject(pod, of, wiring_of(of, access), "operator")
+    return pod["spec"]["containers"][0]
+
+
+def words(container):
+    return [*container.get("command", ()), *container.get("args", ())]
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "before", "after"),
+    [
+        ("vllm", {"command": SERVE}, [], SERVE),
+        ("vllm", {"command": ["vllm"], "args": SERVE[1:]}, [], SERVE),
+        ("vllm", {"args": ["org/llama"]}, [], SERVE),
+        ("vllm", {"args": ["--model=org/llama"]}, [], ["vllm", "serve", "--model=org/llama"]),
+        ("vllm", {"args": SERVE[1:]}, [], SERVE),
+        ("vllm", {"command": ["tini", "--"], "args": SERVE}, ["tini", "--"], SERVE),
+        ("sglang", {"command": SGLANG}, [], SGLANG),
+        ("sglang", {"args": SGLANG}, [], SGLANG),
+    ],
+)
+def test_the_launcher_goes_right_before_the_engine_and_only_once(name, written, before, after):
+    pod = pod_with(**written)
+    container = admit(pod, owner(name))
+    assert words(container) == [*before, *LAUNCH, *after]
+    assert container["startupProbe"]["tcpSocket"] == {"port": 7470}
+    once = copy.deepcopy(pod)
+    admit(pod, owner(name))
+    assert pod == once
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "vllm serve org/llama --port=1",
+        "exec vllm serve 'org/llama' \\\n  --port=1",
+        "set -e; M=org/llama\n# vllm serve other\necho vllm serve other >&2 && A=b vllm serve $M --port=1 | cat",
+        'if true; then\n  (vllm serve "org/llama" --port=$(echo 1) 2>/dev/null) & wait\nfi',
+    ],
+)
+def test_a_real_shell_runs_the_launcher_where_it_would_have_run_the_engine(tmp_path, script):
+    echo = tmp_path / "python3"
+    echo.write_text('#!/bin/sh\necho python3 "$@"\n')
+    echo.chmod(0o755)
+    container = admit(pod_with(command=["/bin/sh", "-ec"], args=[script]))
+    done = subprocess.run(
+        words(container), env={"PATH": f"{tmp_path}:/usr/bin"}, capture_output=True, text=True
+    )
+    assert shlex.split(done.stdout) == [*LAUNCH, *SERVE, "--port=1"]
+
+
+def test_each_branch_of_a_script_gets_it():
+    script = "if [ $R = 0 ]; then vllm serve org/llama; else vllm serve org/llama --headless; fi"
+    (rewritten,) = admit(pod_with(command=["bash", "-c"], args=[script]))["args"]
+    assert rewritten == script.replace("vllm serve", f"{shlex.join(LAUNCH)} vllm serve")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("vllm", "--load-format ipc_cache"),
+        ("sglang", "--weight-cache-mode client"),
+        ("vllm-plugin", "--load-format weightcache"),
+    ],
+)
+def test_a_script_that_cannot_be_seen_is_refused_with_what_to_add(name, flags):
+    pod = pod_with(command=["/start.sh"])
+    with pytest.raises(UnwirableError, match=f"weightcache_daemon launch.*{flags}.*launch: manual"):
+        admit(copy.deepcopy(pod), owner(name))
+    pod["metadata"]["annotations"] = {"weightcache.io/launch": "manual"}
+    assert words(admit(pod, owner(name))) == ["/start.sh"]
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "why"),
+    [
+        ("vllm", ["vllm", "serve", "org/other"], "the model org/other and the cache holds hf://org/llama"),
+        ("vllm", ["vllm", "serve", "--port=1"], "give the model"),
+        ("vllm", [*SERVE, "--revision=v2"], "revision v2"),
+        ("vllm", [*SERVE, "--dtype", "half"], "--dtype half and the cache bfloat16"),
+        ("vllm", [*SERVE, "-tp", "2"], "--tensor-parallel-size 2 and the cache 1"),
+        ("vllm", [*SERVE, "--pipeline_parallel_size=2"], "--pipeline-parallel-size 2"),
+        ("vllm", ["sh", "-c", "vllm serve org/llama -q fp8"], "--quantization fp8"),
+        ("vllm", [*SERVE, "--enable-sleep-mode"], "does not support --enable-sleep-mode"),
+        ("vllm", [*SERVE, "--load-format=gguf"], "would go past the cache"),
+        ("vllm", [*SERVE, "-sc", json.dumps({"method": "eagle", "model": "d"})], "draft model"),
+        ("sglang", [*SGLANG, "--tp=2"], "--tensor-parallel-size 2"),
+        ("sglang", [*SGLANG, "--speculative-algorithm", "EAGLE"], "holds no draft model"),
+    ],
+)
+def test_what_would_miss_is_refused(name, command, why):
+    with pytest.raises(UnwirableError, match=why):
+        admit(pod_with(command=command), owner(name))
+
+
+@pytest.mark.parametrize(
+    "more", [["--dtype=bfloat16"], ["--dtype=auto"], ["-tp", "$(SIZE)"], ["--revision", "c" * 40], []]
+)
+def test_what_agrees_or_is_left_out_or_not_yet_known_is_let_in(more):
+    assert words(admit(pod_with(command=[*SERVE, *more]), owner(gpus=2)))[:6] == LAUNCH
+
+
+def test_the_plugins_engine_inherits_nothing_and_keeps_its_user():
+    with pytest.raises(UnwirableError, match="--tensor-parallel-size 1 and the cache 2"):
+        admit(pod_with(command=SERVE), owner("vllm-plugin", gpus=2))
+    container = admit(pod_with(command=SERVE), owner("vllm-plugin"))
+    assert ("--plugin" in container["command"], container.get("securityContext")) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("path", "fits"), [("/data/llama/", True), ("/data/other", False), ("/llama", False)]
+)
+def test_a_model_on_a_claim_is_known_wherever_the_engine_mounts_it(path, fits):
+    mount = {"name": "own", "mountPath": "/data", "subPath": "all"}
+    pod = pod_with(command=["vllm", "serve", path], volumeMounts=[mount])
+    pod["spec"]["volumes"] = [{"name": "own", "persistentVolumeClaim": {"claimName": "store"}}]
+    if fits:
+        assert admit(pod, owner(model="pvc://store/all/llama"))["volumeMounts"][1]["name"] == "own"
+    else:
+        with pytest.raises(UnwirableError, match="asks for the model"):
+            admit(pod, owner(model="pvc://store/all/llama"))
+
+
+def test_engine_and_daemon_get_one_user():
+    assert admit(pod_with(command=SERVE))["securityContext"] == {"runAsUser": 65532}
+    pod = pod_with(command=SERVE)
+    pod["spec"]["securityContext"] = {"runAsUser": 0}
+    with pytest.raises(UnwirableError, match=r"set the WeightCache's podTemplate.*runAsUser to 0"):
+        admit(copy.deepcopy(pod))
+    of = owner(podTemplate={"securityContext": {"runAsUser": 0}})
+    admit(pod, of)
+    (keeper,) = daemon_pod(of, 0, wiring_of(of), "operator", NOW)["spec"]["containers"]
+    assert (keeper["securityContext"]["runAsUser"], keeper["securityContext"]["runAsNonRoot"]) == (0, False)
+
+
+def test_a_sidecar_takes_its_engines_user_and_shared_memory():
+    shared = {"name": "shm", "mountPath": "/dev/shm"}
+    pod = pod_with(command=SERVE, securityContext={"runAsUser": 7}, volumeMounts=[shared])
+    admit(pod, owner(placement="Sidecar"), Access.DRA)
+    keeper = pod["spec"]["initContainers"][-1]
+    assert (keeper["securityContext"]["runAsUser"], shared in keeper["volumeMounts"]) == (7, True)
+
+
+@pytest.mark.parametrize(("transport", "kept"), [("vmm", True), ("ipc", False)])
+def test_with_ipc_an_engine_sees_the_nodes_shared_memory(transport, kept):
+    shared = {"name": "shm", "mountPath": "/dev/shm"}
+    container = admit(pod_with(command=SERVE, volumeMounts=[shared]), owner(transport=transport))
+    assert (shared in container["volumeMounts"]) == kept
+
+
+def test_a_proxy_and_the_pods_own_startup_probe_are_left_alone():
+    probe = {"httpGet": {"port": 8000}}
+    pod = pod_with(command=SERVE, startupProbe=probe)
+    pod["spec"]["containers"].append(proxy := {"name": "proxy", "image": "envoy", "args": ["org/llama"]})
+    assert admit(pod)["startupProbe"] == probe
+    assert proxy.keys().isdisjoint({"command", "securityContext", "startupProbe"})
+
+
+def test_a_deployment_cannot_use_a_cache_that_spans_nodes():
+    with pytest.raises(UnwirableError, match="use a LeaderWorkerSet"):
+        admit(pod_with(command=SERVE), owner(nodes=2))
+
+
+@pytest.mark.parametrize(
+    ("args", "added"),
+    [
+        ([], ["--tensor-parallel-size=8"]),
+        (["-pp", "2", "--enable-expert-parallel"], ["--tensor-parallel-size=4"]),
+        (["-tp=2", "-dp=4", '--speculative-config={"method": "mtp"}'], []),
+    ],
+)
+def test_the_keeper_gets_the_engines_arguments_and_uses_every_gpu(args, added):
+    of = owner(args=args, gpus=4, nodes=2)
+    (keeper,) = daemon_pod(of, 0, wiring_of(of), "operator", NOW)["spec"]["containers"]
+    arguments = build_parser().parse_args([keeper["command"][-1], *keeper["args"]])
+    (settings,) = settings_from(arguments)
+    assert (settings.engine, settings.engine_args, arguments.nodes) == ("vllm", (*args, *added), 2)
