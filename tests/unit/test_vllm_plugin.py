@@ -1,5 +1,7 @@
 """The parts of the vLLM plugin that need no vLLM. tests/engines runs it in a real one."""
 
+import argparse
+import math
 import os
 import sys
 from types import SimpleNamespace
@@ -8,13 +10,15 @@ import pytest
 import torch
 
 from image import packages
-from tests.support.processes import run_engine
+from tests.support.processes import cli, run_engine
 from weightcache import CacheMissError, SettingsError, vllm_plugin
 from weightcache.adapters import blanks
 from weightcache.adapters.flashinfer import Activity
 from weightcache.adapters.slots import slots
+from weightcache.terms import patience
+from weightcache_daemon.cli import components
 from weightcache_daemon.engines.vllm_plugin import arguments_for
-from weightcache_daemon.settings import Config
+from weightcache_daemon.settings import Config, Settings
 from weightcache_daemon.warmup.vllm_tuning import judge
 
 
@@ -101,11 +105,83 @@ def test_the_builder_gives_vllm_the_model_and_the_ranks():
 
 @pytest.mark.parametrize(
     "word",
-    ["--load-format=dummy", "--pipeline_parallel_size=2", "-tp", "--trust-remote-code", "--dtype=half"],
+    ["--load-format=dummy", "--pipeline_parallel_size=2", "-dp=2", "--revision=main", "other/model"],
 )
 def test_the_builder_refuses_arguments_that_it_cannot_follow(word):
     with pytest.raises(SettingsError, match="does not take --engine-arg="):
-        arguments_for(config(word, dtype="float16"))
+        arguments_for(config(word))
+
+
+def settings(*words, own=()):
+    """With vLLM's words spelt as the operator spells them."""
+    parser = argparse.ArgumentParser()
+    components.add_arguments(parser)
+    flags = ["--engine=model=vllm-plugin", *(f"--engine-arg=model={each}" for each in words), *own]
+    return components.settings_from(parser.parse_args([*flags, "/m"]))
+
+
+@pytest.mark.parametrize(
+    ("words", "own", "fields"),
+    [
+        ("--tensor-parallel-size=2", "", dict(ranks=2)),
+        ("--tensor_parallel_size 2", "--tensor-parallel=2", dict(ranks=2)),
+        ("-tp 4 -tp 2", "", dict(ranks=2)),
+        ("--dtype=bfloat16", "", dict(dtype="bfloat16")),
+        ("--dtype bfloat16", "--dtype=auto", dict(dtype="bfloat16")),
+        ("--dtype half", "--dtype=float16", dict(dtype="float16")),
+        ("--dtype auto", "", {}),
+        ("--trust-remote-code", "", dict(trust_remote_code=True)),
+        ("--no-trust-remote-code", "", {}),
+        ("--seed 1 --dtype float -O2", "", dict(dtype="float32", engine_args=("--seed", "1", "-O2"))),
+    ],
+)
+def test_vllms_words_for_ranks_dtype_and_trust_become_settings(words, own, fields):
+    assert settings(*words.split(), own=own.split()) == [Settings("/m", engine="vllm-plugin", **fields)]
+
+
+@pytest.mark.parametrize(
+    ("words", "own", "said"),
+    [
+        ("-tp 2", "--tensor-parallel=4", "--tensor-parallel is 4, and --engine-arg gives"),
+        ("--dtype half", "--dtype=bfloat16", "--dtype is bfloat16, and --engine-arg gives"),
+        ("--no-trust-remote-code", "--trust-remote-code", "--trust-remote-code is true, and"),
+        ("-tp 0", "", "--tensor-parallel-size takes a number"),
+        ("--dtype int8", "", "--dtype takes one of"),
+        ("--trust-remote-code no", "", "takes no value"),
+    ],
+)
+def test_vllms_words_that_clash_or_mean_nothing_are_refused(words, own, said):
+    with pytest.raises(SettingsError, match=said):
+        settings(*words.split(), own=own.split())
+
+
+def test_vllms_words_reach_one_component_alone():
+    target, draft = settings("--trust-remote-code", own=["--component=d=/d", "--engine=d=vllm-plugin"])
+    assert (target.trust_remote_code, draft.trust_remote_code) == (True, False)
+
+
+def launched(folder, flags="", words=()):
+    """The arguments and the timeout that `launch --plugin` gives to a script that stands in for vLLM."""
+    program = folder / "vllm"
+    program.write_text('#!/bin/sh\nprintf "%s\\n" "$@" "$WEIGHTCACHE_TIMEOUT"\n')
+    program.chmod(0o755)
+    command = [program, "serve", "/m", f"--uds={folder}/http", *words]
+    done = cli("launch", "--plugin", "--socket-dir", folder, *flags.split(), "--", *command)
+    assert done.returncode == 0, done.stderr
+    *arguments, timeout = done.stdout.splitlines()
+    return arguments[3:], patience(timeout)
+
+
+@pytest.mark.parametrize(("flags", "seconds"), [("", math.inf), ("--timeout=0", 0), ("--timeout=5", 5)])
+def test_a_launched_engine_waits_for_its_keeper_as_long_as_it_is_told(socket_dir, flags, seconds):
+    assert launched(socket_dir, flags) == (["--load-format=weightcache"], seconds)
+
+
+def test_a_launch_replaces_another_loader_and_its_config(socket_dir):
+    words = ["--load-format", "safetensors", "--model-loader-extra-config", '{"num_threads": 8}', "--seed=1"]
+    assert launched(socket_dir, "--fallback", words)[0] == [
+        *("--seed=1", "--load-format=weightcache", "--model-loader-extra-config.fallback=true")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
     )
     watch, timeout = Watch(command.options, arguments.started_port), terms.patience(arguments.timeout)
     if arguments.plugin:
-        environment = {SOCKET_DIR_VARIABLE: str(folder.path), TIMEOUT_VARIABLE: str(timeout or "")}
+        seconds_to_wait = math.inf if timeout is None else timeout  # unset, the loader would soon give up
+        environment = {SOCKET_DIR_VARIABLE: str(folder.path), TIMEOUT_VARIABLE: str(seconds_to_wait)}
         return watch.run(_for_plugin(command, fallback), environment, (), lambda: None, fallback)
 
     link = Link(folder)
@@ -92,6 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _for_plugin(command: Command, fallback: bool) -> list[str]:
     if command.options.dialect is not VLLM:
         raise SettingsError("--plugin is for vLLM alone")
-    kept = command.written.only(lambda flag: flag != "--load-format")
-    extra = [f"{LOADER_CONFIG}.fallback=true"] * (fallback and command.options.get(LOADER_CONFIG) is None)
+    # Any other key of the loader's config was for the loader that this one replaces.
+    kept = command.written.only(lambda flag: flag not in ("--load-format", LOADER_CONFIG))
+    extra = [f"{LOADER_CONFIG}.fallback=true"] * fallback
     return [*command.program, *kept.words, "--load-format=weightcache", *extra]
