@@ -36,7 +36,7 @@ def release(version: str) -> tuple[int, ...]:
 class Engine(ABC):
     """`folder` is for the sockets, as this process sees it."""
 
-    # The first releases with a daemon that we can drive, and with the descriptor transport.
+    # The oldest release whose daemon we drive, and the first with the descriptor transport.
     OLDEST: tuple[int, ...]
     DESCRIPTORS: tuple[int, ...]
     # The starts of the flags that the keeper chooses.

@@ -2,10 +2,12 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from weightcache.caches import CacheDir
 from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines.dialects import TENSOR
 from weightcache.protocol.status import ConditionType, Untuned, untuned
 from weightcache_daemon.native.base import RENDEZVOUS_PORT, Engine, Start
 
@@ -15,7 +17,15 @@ _LONGEST_WAIT = 1 << 30
 class Sglang(Engine):
     OLDEST = (0, 5, 23)
     DESCRIPTORS = (1, 0, 1)
-    OWN_FLAGS = ("--weight-cache-", "--dist-init-", "--gpu-id", "--tp-rank", "--base-gpu-id")
+    OWN_FLAGS = (
+        "--weight-cache-",
+        "--dist-init-",
+        "--gpu-id",
+        "--tp-rank",
+        "--pp-rank",
+        "--base-gpu-id",
+        "--timeout",
+    )
     LONGEST_SOCKET_NAME = len(f"GPU-{'0' * 36}.sock")
     CLEAN_UP = pb.Condition(
         type=ConditionType.WORKSPACE_RELEASED,
@@ -43,7 +53,8 @@ class Sglang(Engine):
             f"--dist-init-method=tcp://{host}:{RENDEZVOUS_PORT}",
         ]
         return [
-            *(sys.executable, "-m", "sglang.srt.weight_cache.daemon", *self.model_flags, *launch.arguments),
+            *(sys.executable, "-m", "sglang.srt.weight_cache.daemon", *self.model_flags),
+            *self._spelt_out(),
             *["--weight-cache-transport=vmm_fd"] * (launch.transport == "vmm"),
             f"--timeout={seconds}",
             f"--weight-cache-timeout={seconds}",
@@ -63,6 +74,13 @@ class Sglang(Engine):
         return untuned(
             Untuned.LEFT_TO_ENGINE, "SGLang's daemon does not autotune; each engine does as it starts"
         )
+
+    def _spelt_out(self) -> Iterator[str]:
+        """The daemon would take `--tp 2` for `--tp-rank 2`, and start that rank alone."""
+        for option in self.options.given:
+            _, equals, value = option.words[0].partition("=")
+            yield TENSOR + equals + value if option.flag == TENSOR else option.words[0]
+            yield from option.words[1:]
 
 
 def _names_a_live_process(ready_file: Path) -> bool:

@@ -23,7 +23,14 @@ _HOPPER = 90
 class Vllm(Engine):
     OLDEST = (0, 33)
     DESCRIPTORS = (0, 35)
-    OWN_FLAGS = ("--weight-cache-", "--seed-", "--master-", "--data-parallel-address")
+    OWN_FLAGS = (
+        "--weight-cache-",
+        "--seed-",
+        "--master-",
+        "--data-parallel-address",
+        "--data-parallel-size-local",
+        "--data-parallel-start-rank",
+    )
     LONGEST_SOCKET_NAME = len(f"vllm_weight_cache_{'0' * 32}_draft.sock")
     CLEAN_UP = pb.Condition(
         type=ConditionType.WORKSPACE_RELEASED,
@@ -44,7 +51,7 @@ class Vllm(Engine):
             f"--weight-cache-socket-dir={self.folder}",
             "--weight-cache-health-host=127.0.0.1",
             f"--weight-cache-health-port={start.health_port}",
-            *[_TUNE.replace("--", "--no-")] * (not start.autotune),
+            *[_TUNE.replace("--", "--no-")] * (not start.autotune and not self._is_told_not_to_tune()),
             *self._rendezvous(start.leader_host),
             *self._seeding(start),
         ]
@@ -58,7 +65,7 @@ class Vllm(Engine):
         return None if code is None else code == 200 and self.has_sockets()
 
     def skips_tuning(self, capability: int) -> pb.Condition | None:
-        if self.options.get(_TUNE) == OFF:
+        if self._is_told_not_to_tune():
             return untuned(Untuned.OFF, "the daemon's arguments turn autotuning off")
         if not find_spec("flashinfer"):
             return untuned(Untuned.NO_FLASHINFER, "the package flashinfer-python is not installed")
@@ -74,6 +81,15 @@ class Vllm(Engine):
         root = Path(environment[_TABLES])
         tables = map(entries_in, root.glob("*/autotune_configs*.json"))
         return max([*tables, sum(1 for _ in root.glob("**/entries/*.json"))])
+
+    def _is_told_not_to_tune(self) -> bool:
+        """By its own flag, or else by the kernels' config, or else by the lowest optimization level."""
+        get = self.options.get
+        if (flag := get(_TUNE)) is not None:
+            return flag == OFF
+        if (key := self.options.mapping("--kernel-config").get("enable_flashinfer_autotune")) is not None:
+            return not key
+        return get("-O0") is not None or "0" in (get("-O"), get("--optimization-level"))
 
     def _rendezvous(self, host: str) -> list[str]:
         launch, size = self.launch, self.options.size
