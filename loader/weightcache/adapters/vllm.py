@@ -9,7 +9,7 @@ import gc
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
@@ -60,7 +60,9 @@ def register(load_format: str, source_for: Callable[[Any], Source]) -> None:
             self._source = source_for(load_config.model_loader_extra_config)
 
         def get_external_weight_memory(self, vllm_config: Any) -> int:
-            return self._source.external_bytes(Load(vllm_config, vllm_config.model_config))
+            held = self._source.external_bytes(Load(vllm_config, vllm_config.model_config))
+            _charge(load_format, held)
+            return held
 
         def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
             return self._source.model(Load(vllm_config, model_config, prefix))
@@ -258,6 +260,14 @@ class Load:
                     del table[key]
             del compilation.static_all_moe_layers[experts:]
             raise
+
+
+def _charge(name: str, held: int) -> None:
+    """0.35 works out its budget again from this account if it gives up its extensible KV cache."""
+    with suppress(ImportError):  # 0.32 has none
+        from vllm.model_executor.model_loader.weight_cache.utils import record_external_weight_charge
+
+        record_external_weight_charge(name, held)
 
 
 def _ranks() -> Any:
