@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from weightcache import identity, rpc
@@ -97,7 +97,8 @@ class Plugin:
         from weightcache.adapters import vllm
 
         load.check_supported()
-        wanted = Wanted(**asdict(load.traits()) | {"engine": PLUGIN}, model=load.name, revision=load.revision)
+        traits = replace(load.traits(), engine=PLUGIN)
+        wanted = Wanted(**asdict(traits), model=load.name, revision=load.revision)
 
         def check(reply: pb.ManifestReply, on_copy: identity.OnCopy) -> list[str]:
             return (
