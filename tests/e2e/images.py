@@ -34,7 +34,7 @@ def _stand_in_engines_layers():
 
 
 STAND_IN_ENGINES = Image(
-    "weightcache-stand-in-engines:dev",
+    "weightcache-stand-in-vllm-openai:dev",
     _SUPPORT / "stand_in_engines/Dockerfile",
     _stand_in_engines_layers,
     entrypoint=("vllm", "serve"),

@@ -1,6 +1,7 @@
 """Kubernetes objects for the tests, and waits on them."""
 
 import json
+import os
 import time
 from pathlib import Path
 
@@ -72,6 +73,9 @@ def write_models(cluster, nodes, paths, size=4):
         form = {"dtype": "BF16", "shape": [1, 2]} if is_matrix else {"dtype": "U8", "shape": [4]}
         header = json.dumps({"weight": {**form, "data_offsets": [0, 4]}}).encode()
         content = len(header).to_bytes(8, "little") + header + bytes(weights_of(path)[:size])
+        if folder := os.path.dirname(path):
+            script += f"os.mkdir('/models/{folder}')\n"
+            script += f"""open('/models/{folder}/config.json', 'w').write('{{"dtype": "bfloat16"}}')\n"""
         script += f"open('/models/{path}', 'wb').write({content!r})\n"
     writer = {
         "name": "writer",

@@ -7,6 +7,8 @@ import pytest
 from sandbox.cluster import Cluster, CommandError
 from tests.e2e.objects import change
 
+VLLM = {"name": "vllm", "image": "any"}
+
 
 @pytest.fixture
 def dry_run(system):
@@ -42,6 +44,12 @@ def pod(labels, **spec):
         ({"placement": "Sidecar", "podTemplate": {"nodeSelector": {"a": "b"}}}, "the pod is the engine's"),
         ({"enginesPerReplica": 0}, "spec.enginesPerReplica"),
         ({"engine": {"image": "any", "args": ["--failure-file=/x"]}}, "must be --dtype="),
+        ({"engine": VLLM}, "daemons need a GPU"),
+        ({"gpus": 1, "engine": VLLM, "components": [{"name": "a", "model": "/x"}]}, "take no components"),
+        ({"gpus": 1, "engine": VLLM, "warmup": {"function": "a:b"}}, "run no warmup.function"),
+        ({"gpus": 1, "nodes": 2}, "nodes needs the engine vllm or sglang"),
+        ({"gpus": 1, "nodes": 2, "engine": VLLM, "placement": "Sidecar"}, "and placement Pod"),
+        ({"components": [{"name": "a", "model": "/x", "args": ["-tp=2"]}]}, "must be --dtype="),
         ({"components": [{"name": "model", "model": "/x"}]}, "is spec.model's"),
         ({"components": [{"name": "a=b", "model": "/x"}]}, "must be letters"),
         ({"components": [{"name": "a", "model": "/x"}] * 2}, "Duplicate value"),
@@ -65,6 +73,20 @@ def test_a_senseless_spec_is_refused(system, dry_run, nonsense, message):
 
 def test_the_production_example_is_accepted(system, dry_run):
     assert dry_run(system.example("production.yaml")[0])["spec"]["components"][0]["engine"] == "auto"
+
+
+@pytest.mark.parametrize("name", ["vllm.yaml", "sglang.yaml", "vllm-two-nodes.yaml"])
+def test_an_engines_example_is_accepted_and_its_pods_get_the_launcher(namespace, name):
+    cluster = namespace("baseline")
+    cache, workload, _ = cluster.example(name)
+    cache["spec"]["replicas"] = 0
+    cluster.apply(cache)
+    template = workload["spec"].get("template") or workload["spec"]["leaderWorkerTemplate"]["workerTemplate"]
+    labels = {**template["metadata"]["labels"], "leaderworkerset.sigs.k8s.io/name": "any"}
+    body = json.dumps(pod(labels, **template["spec"]))
+    admitted = json.loads(cluster.kubectl("create", "--dry-run=server", "-ojson", "-f-", stdin=body))
+    (engine,) = admitted["spec"]["containers"]
+    assert "weightcache_daemon launch" in " ".join([*engine["command"], *engine["args"]])
 
 
 def test_only_labelled_pods_are_changed(dry_run):

@@ -349,6 +349,7 @@ def test_each_module_serves_and_a_copy_keeps_its_name(name, wheel, node, model, 
     engine = here.engine(program=[sys.executable, "-m", module, "--model", copy])
     assert engine["parsed"][MODEL_FIELD[name]] == str(model)
     assert engine["parsed"]["served_model_name"] in (str(copy), [str(copy)])
+    assert engine["parsed"]["tokenizer" if name == "vllm" else "tokenizer_path"] == str(copy)
     assert engine["parsed"]["port"] == NATIVE[name].port
 
 
@@ -386,12 +387,11 @@ def test_aliases_mean_what_we_say_and_none_is_missing(name, wheel):
         assert field_of(table, alias) == table[flag]["field"], alias
     read = {*dialect.shaping, *dialect.unsupported, *dialect.aliases.values(), "--model", "--revision"}
     for flag in read | {"--host", "--port", "--nnodes", "--node-rank", "--served-model-name"}:
-        for spelling in filter(lambda each: not each.startswith("--disable-"), table[flag]["spellings"]):
+        for spelling in table[flag]["spellings"]:
             assert Options.parse(dialect, [spelling]).get(flag) is not None, spelling
 
 
 @only_vllm
-@pytest.mark.xfail(strict=True, reason="Options takes --disable-X for a flag of its own")
 def test_disable_is_the_opposite_of_enable(name, wheel):
     flag, opposite = "--enable-expert-parallel", "--disable-expert-parallel"
     assert opposite in wheel.call("flags", "engine")[flag]["spellings"]
@@ -446,7 +446,8 @@ KEYS = {
         "the model": "checkpoint revision is_draft",
         "the rank": "tp_rank pp_rank dp_rank",
         "the image": "vllm_version",
-        "a part of a flag": "linear_backend_per_quant mm_disabled_modalities indexer_kv_dtype",
+        "--limit-mm-per-prompt": "mm_disabled_modalities",
+        "a part of a flag": "linear_backend_per_quant indexer_kv_dtype",
     },
     "sglang": {
         "--tensor-parallel-size": "tp_size",

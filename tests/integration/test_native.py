@@ -5,7 +5,11 @@ import os
 import shutil
 import signal
 import socket
+import socketserver
+import threading
 from contextlib import ExitStack
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
@@ -20,6 +24,7 @@ from tests.support.processes import (
     is_running,
 )
 from weightcache.protocol.status import condition
+from weightcache_daemon.probing import unix_http_status
 
 EAGLE = '--speculative-config={"method": "eagle", "model": "org/draft"}'
 
@@ -110,7 +115,10 @@ def test_a_copy_or_a_touch_costs_no_load(machine, tmp_path):
     copy = shutil.copytree(machine.model, tmp_path / "copy")
     words = machine.launch(model=copy).answer()["words"]
     assert words[0].endswith(str(machine.model))  # SGLang compares paths
-    assert f"--served-model-name={copy}" in words
+    tokenizer = {"vllm": "--tokenizer", "sglang": "--tokenizer-path"}[machine.engine]
+    assert {f"--served-model-name={copy}", f"{tokenizer}={copy}"} < {*words}
+    (copy / "config.json").write_text('{"torch_dtype": "bfloat16", "rope_theta": 1}')
+    assert "another config" in machine.launch(model=copy).finished()[1]
     write_model(machine.model)
     assert machine.launch().weights() == b"base"
     assert len(machine.records("daemon")) == 1
@@ -126,14 +134,34 @@ def test_a_half_written_model_holds_new_engines_back_and_keeps_the_daemon(vllm):
     assert engine.weights() == b"next"
 
 
-@pytest.mark.parametrize("victim", ["rank", "daemon"])
+def test_every_file_that_an_engine_might_read_is_in_the_key(vllm, tmp_path):
+    def consolidate(weights):
+        (write_model(tmp_path / "other", weights) / "model.safetensors").rename(
+            vllm.model / "consolidated.safetensors"
+        )
+
+    consolidate(b"base")
+    keeper = vllm.serve().ready()
+    digests = []
+    for change in (
+        lambda: None,
+        lambda: consolidate(b"tune"),
+        (vllm.model / "consolidated.safetensors").unlink,
+    ):
+        change()
+        vllm.launch().weights()
+        digests += [each.digest for each in keeper.status().shards if not each.retired]
+    assert len(set(digests)) == len(vllm.records("daemon")) == 3
+
+
+@pytest.mark.parametrize("victim", ["rank", "daemon", "guard"])
 def test_one_death_ends_every_rank_and_all_start_again(machine, victim):
     keeper = machine.serve("--tensor-parallel", 2).ready()
     engine = machine.launch()
     engine.answer()
     eventually(lambda: tallies(keeper))
     old = [*machine.running("daemon"), *machine.running("rank")]
-    os.kill(machine.running(victim)[-1], signal.SIGKILL)
+    os.kill((keeper.children() if victim == "guard" else machine.running(victim))[-1], signal.SIGKILL)
     eventually(lambda: len(machine.records("rank")) == 4)
     assert not any(os.path.exists(f"/proc/{pid}") for pid in old)  # nor as zombies
     keeper.ready()
@@ -193,6 +221,15 @@ def test_a_load_that_fails_beside_an_old_engine_is_tried_without_it(vllm):
     assert engine.finished()[0] == 75
 
 
+def test_a_load_that_fails_for_another_reason_costs_no_engine(vllm):
+    keeper = vllm.serve().ready()
+    (engine,) = serving(vllm, keeper, 1)
+    vllm.set("fail-load", "cannot reach the hub")
+    os.kill(vllm.running("daemon")[0], signal.SIGKILL)
+    assert_one_line_failure(keeper.finished(), "DaemonFailed", "cannot reach the hub")
+    assert engine.weights() == b"base"
+
+
 def test_an_engine_whose_daemon_dies_while_it_starts_is_not_left_to_read_the_disk(make):
     machine = make("sglang")
     machine.serve().ready()
@@ -240,11 +277,37 @@ def test_with_no_keeper_the_launcher_gives_up_at_its_timeout(vllm):
     assert (code, "no keeper answers" in said) == (1, True)
 
 
+def test_a_waiting_launcher_stops_when_it_is_told_to(vllm):
+    vllm.set("hold-load")
+    vllm.serve()
+    engine = vllm.launch()
+    assert "waiting for the daemon" in engine.process.stderr.readline()
+    engine.process.terminate()
+    assert engine.finished()[0] == 128 + signal.SIGTERM  # by a handler, which PID 1 needs
+
+
+def test_an_engine_that_sees_every_gpu_is_left_with_its_daemons(vllm):
+    vllm.serve(NVIDIA_VISIBLE_DEVICES=GPUS[1]).ready()
+    for given, wanted in [({}, "1"), ({"CUDA_VISIBLE_DEVICES": "4,6"}, "6")]:
+        assert vllm.launch(**given).weights() == b"base"
+        assert vllm.records("engine")[-1]["environment"]["CUDA_VISIBLE_DEVICES"] == wanted
+
+
+def test_health_can_be_asked_over_a_unix_socket(socket_dir):
+    path = str(socket_dir / "http")
+    assert unix_http_status(path) is None
+    with socketserver.UnixStreamServer(path, BaseHTTPRequestHandler) as server:
+        server.get_request = lambda: (server.socket.accept()[0], ("local", 0))
+        server.handle_error = lambda *_: None  # the probe does not wait for the body
+        threading.Thread(target=server.handle_request).start()
+        assert unix_http_status(path) == HTTPStatus.NOT_IMPLEMENTED
+
+
 def test_the_started_port_opens_only_after_the_engines_own_warm_up(machine):
     machine.serve().ready()
     machine.set("hold-warm-up")
     port = int(free_address().rpartition(":")[2])
-    engine = machine.launch(own=["--started-port", port])
+    engine = machine.launch(WEIGHTCACHE_STARTED_PORT=str(port))
 
     def listens(number):
         with socket.socket() as probe:
@@ -386,6 +449,13 @@ def test_nodes_are_ready_only_together_and_restart_together(make, engine):
 def test_a_node_with_other_weights_cannot_join(make):
     first, second, address = make("vllm", "a"), make("vllm", "b"), free_address()
     write_model(second.model, b"tune")
-    node(first, 0, address)
+    leader = node(first, 0, address)
     assert_one_line_failure(node(second, 1, address).finished(), "NodesDiffer", "other weights")
     assert first.records("daemon") == []
+
+    write_model(first.model, b"tune")  # while it waits
+    follower = node(second, 1, address)
+    eventually(lambda: follower.process.poll() or leader.status().ready)
+    if follower.process.poll():  # as a kubelet would
+        node(second, 1, address)
+    assert first.launch().weights() == b"tune"

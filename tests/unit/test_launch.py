@@ -16,20 +16,20 @@ from weightcache_operator.specs.daemon import daemon_pod
 from weightcache_operator.specs.engine import inject
 from weightcache_operator.specs.parts import UnwirableError
 
-LAUNCH = ["python3", "-m", "weightcache_daemon", "launch", "--started-port=7470", "--"]
+LAUNCH = ["python3", "-m", "weightcache_daemon", "launch", "--"]
 SERVE = ["vllm", "serve", "org/llama"]
 SGLANG = ["python3", "-u", "-m", "sglang.launch_server", "--model-path", "org/llama"]
 
 
 def owner(name="vllm", args=(), **spec):
-    made = cache(engine={"name": name, "image": "engine:1", "args": [*args]}, **{"gpus": 1, **spec})
+    made = cache(engine={"name": name, "image": "vllm/vllm-openai:1", "args": [*args]}, **{"gpus": 1, **spec})
     resolved = Resolved(placement=made.spec.placement, dtype="bfloat16", revision="c" * 40)
     return made.model_copy(update={"status": Status(observed_generation=3, resolved=resolved)})
 
 
 def pod_with(**container):
     pod = engine_body("a")
-    pod["spec"]["containers"][0] |= {"image": "engine:2", **copy.deepcopy(container)}
+    pod["spec"]["containers"][0] |= {"image": "vllm/vllm-openai:2", **copy.deepcopy(container)}
     return pod
 
 
@@ -37,6 +37,12 @@ def admit(pod, of=None, access=None):
     of = of or owner()
     inject(pod, of, wiring_of(of, access), "operator")
     return pod["spec"]["containers"][0]
+
+
+def probed_port(container):
+    port = container["startupProbe"]["tcpSocket"]["port"]
+    assert {"name": "WEIGHTCACHE_STARTED_PORT", "value": str(port)} in container["env"]
+    return port
 
 
 def words(container):
@@ -60,7 +66,7 @@ def test_the_launcher_goes_right_before_the_engine_and_only_once(name, written, 
     pod = pod_with(**written)
     container = admit(pod, owner(name))
     assert words(container) == [*before, *LAUNCH, *after]
-    assert container["startupProbe"]["tcpSocket"] == {"port": 7470}
+    assert probed_port(container) == 7470
     once = copy.deepcopy(pod)
     admit(pod, owner(name))
     assert pod == once
@@ -71,7 +77,7 @@ def test_the_launcher_goes_right_before_the_engine_and_only_once(name, written, 
     [
         "vllm serve org/llama --port=1",
         "exec vllm serve 'org/llama' \\\n  --port=1",
-        "set -e; M=org/llama\n# vllm serve other\necho vllm serve other >&2 && A=b vllm serve $M --port=1 | cat",
+        "set -e; M=org/llama\n# vllm serve other\necho vllm serve >&2 && A=b vllm serve $M --port=1 | cat",
         'if true; then\n  (vllm serve "org/llama" --port=$(echo 1) 2>/dev/null) & wait\nfi',
     ],
 )
@@ -105,7 +111,48 @@ def test_a_script_that_cannot_be_seen_is_refused_with_what_to_add(name, flags):
     with pytest.raises(UnwirableError, match=f"weightcache_daemon launch.*{flags}.*launch: manual"):
         admit(copy.deepcopy(pod), owner(name))
     pod["metadata"]["annotations"] = {"weightcache.io/launch": "manual"}
-    assert words(admit(pod, owner(name))) == ["/start.sh"]
+    container = admit(pod, owner(name))
+    assert (words(container), probed_port(container)) == (["/start.sh"], 7470)
+
+
+def test_another_images_entrypoint_is_never_guessed():
+    of = cache(engine={"name": "vllm", "image": "acme/own:1"}, gpus=1)
+    with pytest.raises(UnwirableError, match="write it out as `command`"):
+        admit(pod_with(image="acme/own:1", args=["org/llama"]), of)
+
+
+def test_a_launcher_of_the_users_own_is_kept_and_probed():
+    command = ["weightcache", "launch", "--fallback", "--", *SERVE]
+    container = admit(pod_with(command=command))
+    assert (words(container), probed_port(container)) == (command, 7470)
+
+
+def test_pods_on_the_nodes_network_do_not_all_take_one_port():
+    pods = [pod_with(command=SERVE) for _ in range(5)]
+    for pod in pods:
+        pod["spec"]["hostNetwork"] = True
+    assert len({probed_port(admit(pod)) for pod in pods}) > 1
+
+
+def test_a_variable_that_the_pod_spells_out_is_checked():
+    written = {"args": ["$(MODEL)"], "env": [{"name": "MODEL", "value": "org/other"}]}
+    with pytest.raises(UnwirableError, match="the model org/other"):
+        admit(pod_with(**written))
+
+
+@pytest.mark.parametrize(
+    ("written", "sign"),
+    [
+        ({"env": [{"name": "HF_HOME", "value": "/root/.cache/huggingface"}]}, "a path under /root"),
+        ({"args": ["--download-dir=/root"]}, "a path under /root"),
+        ({"securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}}, "privileges"),
+    ],
+)
+def test_a_pod_that_counts_on_root_is_not_quietly_given_another_user(written, sign):
+    with pytest.raises(UnwirableError, match=f"{sign}.*podTemplate.securityContext.runAsUser to 0"):
+        admit(pod_with(command=SERVE, **written))
+    of = owner(podTemplate={"securityContext": {"runAsUser": 0}})
+    assert admit(pod_with(command=SERVE, **written), of)["securityContext"]["runAsUser"] == 0
 
 
 @pytest.mark.parametrize(
@@ -118,6 +165,8 @@ def test_a_script_that_cannot_be_seen_is_refused_with_what_to_add(name, flags):
         ("vllm", [*SERVE, "-tp", "2"], "--tensor-parallel-size 2 and the cache 1"),
         ("vllm", [*SERVE, "--pipeline_parallel_size=2"], "--pipeline-parallel-size 2"),
         ("vllm", ["sh", "-c", "vllm serve org/llama -q fp8"], "--quantization fp8"),
+        ("vllm", [*SERVE, '--limit-mm-per-prompt={"image": 0}'], "--limit-mm-per-prompt"),
+        ("vllm", [*SERVE, "--limit-mm-per-prompt.video.count", "0"], "--limit-mm-per-prompt"),
         ("vllm", [*SERVE, "--enable-sleep-mode"], "does not support --enable-sleep-mode"),
         ("vllm", [*SERVE, "--load-format=gguf"], "would go past the cache"),
         ("vllm", [*SERVE, "-sc", json.dumps({"method": "eagle", "model": "d"})], "draft model"),
@@ -131,10 +180,23 @@ def test_what_would_miss_is_refused(name, command, why):
 
 
 @pytest.mark.parametrize(
-    "more", [["--dtype=bfloat16"], ["--dtype=auto"], ["-tp", "$(SIZE)"], ["--revision", "c" * 40], []]
+    "more",
+    [
+        ["--dtype=bfloat16"],
+        ["--dtype=auto"],
+        ["--limit-mm-per-prompt.image=4"],
+        ["-tp", "$(SIZE)"],
+        ["--revision", "c" * 40],
+        [],
+    ],
 )
 def test_what_agrees_or_is_left_out_or_not_yet_known_is_let_in(more):
-    assert words(admit(pod_with(command=[*SERVE, *more]), owner(gpus=2)))[:6] == LAUNCH
+    assert words(admit(pod_with(command=[*SERVE, *more]), owner(gpus=2)))[:5] == LAUNCH
+
+
+def test_turning_off_what_the_daemon_has_on_is_a_miss():
+    with pytest.raises(UnwirableError, match="--enable-expert-parallel false and the cache true"):
+        admit(pod_with(command=[*SERVE, "--disable-expert-parallel"]), owner(args=["-ep"]))
 
 
 def test_the_plugins_engine_inherits_nothing_and_keeps_its_user():
@@ -159,7 +221,10 @@ def test_a_model_on_a_claim_is_known_wherever_the_engine_mounts_it(path, fits):
 
 
 def test_engine_and_daemon_get_one_user():
-    assert admit(pod_with(command=SERVE))["securityContext"] == {"runAsUser": 65532}
+    pod = pod_with(command=SERVE)
+    (warning,) = inject(pod, owner(), wiring_of(owner()), "operator")
+    assert pod["spec"]["containers"][0]["securityContext"] == {"runAsUser": 65532}
+    assert "will run as uid 65532" in warning
     pod = pod_with(command=SERVE)
     pod["spec"]["securityContext"] = {"runAsUser": 0}
     with pytest.raises(UnwirableError, match=r"set the WeightCache's podTemplate.*runAsUser to 0"):

@@ -26,17 +26,20 @@ from weightcache_operator.decisions.pods import EnginePod, Heard, Replica
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.specs.daemon import Following, daemon_pod
 from weightcache_operator.specs.engine import inject
+from weightcache_operator.webhook.admission import group_claim
 
 LWS = "leaderworkerset.sigs.k8s.io"
 
 
-def vllm(**spec):
-    return cache(engine={"name": "vllm", "image": "engine"}, gpus=1, **spec)
+def vllm(name="vllm", image="engine", **spec):
+    return cache(engine={"name": name, "image": image}, gpus=1, **spec)
 
 
 def client(name, of, bound_to=None, holds=(), group=None, rank=0):
     body = engine_body(name)
-    body["spec"]["containers"][0]["command"] = ["vllm", "serve", of.spec.model.removeprefix("hf://")]
+    model, _, revision = of.spec.model.removeprefix("hf://").partition("@")
+    command = [of.spec.engine.name, "serve", model, f"--revision={revision or 'main'}"]
+    body["spec"]["containers"][0] |= {"image": of.spec.engine.image, "command": command}
     if group:
         body["metadata"]["labels"] |= {f"{LWS}/group-key": group, f"{LWS}/worker-index": str(rank)}
     inject(body, of, wiring_of(of), "operator")
@@ -73,13 +76,23 @@ def test_the_gate_waits_for_the_engines_own_warm_up(holds, reason):
     assert (gate.verdict.holds, gate.verdict.reason) == (reason == "Ready", reason)
 
 
-def test_a_new_model_evicts_no_engine_until_one_that_fits_it_waits():
-    old, new = vllm(), vllm(model="hf://org/next")
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"model": "hf://org/next"}, "asks for the model org/llama"),
+        ({"model": "hf://org/llama@v2"}, "asks for revision main"),
+        ({"image": "engine:2"}, "the image is not engine:2"),
+        ({"name": "sglang"}, "no container runs SGLang"),
+        ({"nodes": 2}, "use a LeaderWorkerSet"),
+    ],
+)
+def test_a_new_spec_evicts_no_engine_until_one_that_fits_it_waits(change, why):
+    old, new = vllm(), vllm(**change)
     serving = client("a", old, "daemon-0", ["Ready", "weightcache.io/ready"])
     seen = snapshot(new, [leader(old)], [serving])
     assert of_kind(Replace, seen) == []
-    assert "asks for the model org/llama" in conditions(seen)["Ready"].message
-    assert len(of_kind(Replace, snapshot(new, [leader(old)], [serving, client("b", new)]))) == 1
+    assert why in conditions(seen)["Ready"].message
+    assert len(of_kind(Replace, snapshot(new, [leader(old)], [serving, client("b", new, group="g")]))) == 1
 
 
 def test_an_engine_with_no_descriptors_has_its_daemon_made_again_with_host_namespaces():
@@ -100,6 +113,25 @@ class TestGroups:
         assert made.body["metadata"]["name"] == "llama-daemon-0-node-1"
         (keeper,) = made.body["spec"]["containers"]
         assert keeper["args"][:3] == ["--nodes=2", "--node-rank=1", "--leader=10.0.0.0:7480"]
+
+    def test_the_next_group_starts_once_the_last_has_its_nodes(self):
+        owner = vllm(nodes=2, replicas=3)
+        first = leader(owner)
+        assert named(Create, snapshot(owner)) == ["llama-daemon-0"]
+        assert named(Create, snapshot(owner, [first])) == ["llama-daemon-0-node-1"]
+        assert named(Create, snapshot(owner, [first, follower(owner, first)])) == ["llama-daemon-1"]
+
+    def test_a_groups_pods_guess_one_replicas_claims(self):
+        owner, guesses = vllm(nodes=2, replicas=8), set()
+        for name in "abcdefgh":
+            worker = {
+                "labels": {"apps.kubernetes.io/pod-index": "1"},
+                "annotations": {f"{LWS}/leader-name": name},
+            }
+            first = group_claim("llama", owner, {"metadata": {"name": name, "labels": {}}})
+            assert group_claim("llama", owner, {"metadata": worker}) == f"{first}-node-1"
+            guesses.add(first)
+        assert len(guesses) > 1
 
     def test_with_dra_each_node_has_a_claim(self):
         made = named(Create, snapshot(self.owner, access=Access.DRA))

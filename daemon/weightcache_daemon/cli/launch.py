@@ -6,7 +6,9 @@ import logging
 import math
 import os
 import shlex
+import signal
 import sys
+from collections.abc import Sequence
 
 from weightcache import caches, terms
 from weightcache.errors import CacheMissError, SettingsError, UnavailableError
@@ -14,7 +16,13 @@ from weightcache.lease import tally
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines import matching
 from weightcache.protocol.command_lines.dialects import VLLM
-from weightcache.protocol.sockets import FALLBACK_VARIABLE, SOCKET_DIR_VARIABLE, TIMEOUT_VARIABLE, SocketDir
+from weightcache.protocol.sockets import (
+    FALLBACK_VARIABLE,
+    SOCKET_DIR_VARIABLE,
+    STARTED_PORT_VARIABLE,
+    TIMEOUT_VARIABLE,
+    SocketDir,
+)
 from weightcache.protocol.status import Result
 from weightcache_daemon.cli import log_to
 from weightcache_daemon.cli.arguments import add_socket_dir, seconds
@@ -27,6 +35,7 @@ from weightcache_daemon.native.engines import engine_for
 log = logging.getLogger(__name__)
 
 NAME = "launch"
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 EXAMPLE = "weightcache launch --socket-dir /tmp/weightcache -- vllm serve /models/llama --port 8000"
 
 
@@ -44,12 +53,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help=f"load from disk after a miss or the timeout (default: if ${FALLBACK_VARIABLE} is 1)",
     )
-    add("--started-port", type=int, metavar="PORT", help="listen here once the engine's /health has passed")
+    add(
+        "--started-port",
+        type=int,
+        metavar="PORT",
+        default=os.environ.get(STARTED_PORT_VARIABLE) or None,
+        help=f"listen here once the engine's /health has passed (default: ${STARTED_PORT_VARIABLE})",
+    )
     add("--plugin", action="store_true", help="for a keeper with --engine vllm-plugin")
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the engine's usual command")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # PID 1 has no default
     log_to(sys.stderr)
     command = Command.parse(arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command)
     for problem in matching.unsupported(command.options):
@@ -70,7 +86,8 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         launch = link.await_launch(command.options.dialect.name, math.inf if timeout is None else timeout)
         engine = engine_for(launch, folder)
-        words = command.attaching(engine, asyncio.run(worker.visible_gpus()), fallback)
+        gpus, narrowed = _daemons_first(launch.gpus, asyncio.run(worker.visible_gpus()))
+        words = command.attaching(engine, gpus, fallback)
     except (CacheMissError, UnavailableError) as error:
         link.close()
         if isinstance(error, CacheMissError):
@@ -83,11 +100,20 @@ def run(arguments: argparse.Namespace) -> int:
     preparation = pb.Preparation(cache_dir=launch.cache_dir)
     caches.follow(preparation)
     shared = caches.locate(preparation)
-    environment = engine.environment(shared)
+    environment = engine.environment(shared) | narrowed
     log.info("weightcache: attaching with %s", shlex.join(engine.client_flags(fallback)))
     return watch.run(
         words, environment, link.news(launch.key), lambda: tally(folder, Result.HIT, ""), fallback
     )
+
+
+def _daemons_first(wanted: Sequence[str], visible: list[str]) -> tuple[Sequence[str], dict[str, str]]:
+    """What the engine will see, and the environment for that. A privileged container sees every GPU."""
+    if visible[: len(wanted)] == list(wanted) or not set(wanted) <= set(visible):
+        return visible, {}
+    given = os.environ.get(_VISIBLE)
+    names = given.split(",") if given else list(map(str, range(len(visible))))
+    return wanted, {_VISIBLE: ",".join(names[visible.index(gpu)] for gpu in wanted)}
 
 
 def _for_plugin(command: Command, fallback: bool) -> list[str]:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import tempfile
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from itertools import chain, groupby
 from typing import TypeVar
@@ -29,6 +29,19 @@ from weightcache_daemon.settings import Autotune, WarmUp, to_json
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+def _is_vllms(shard: Shard) -> bool:
+    return Traits.of(shard.manifest.fingerprint).engine == PLUGIN
+
+
+def _turns(shards: Sequence[Shard]) -> Iterator[list[list[Shard]]]:
+    """Queues that run side by side. Shards that share a GPU would spoil each other's timings."""
+    for _, ranks in groupby(filter(_is_vllms, shards), lambda shard: shard.key.component):
+        yield [[each] for each in ranks]  # vLLM's ranks wait for each other
+    rest = [shard for shard in shards if not _is_vllms(shard)]
+    devices = {shard.manifest.device for shard in rest}
+    yield [[each for each in rest if each.manifest.device == at] for at in devices]
 
 
 class Preparer:
@@ -63,13 +76,9 @@ class Preparer:
         for shard in shards:
             cache_dir = os.fsencode(self._settings.cache_dir)
             shard.manifest.preparation.CopyFrom(pb.Preparation(recipe=recipe, cache_dir=cache_dir))
-        # Shards that share a GPU take turns, or each would spoil the other's timings.
-        devices = {shard.manifest.device for shard in shards}
         with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
-            await all_of(
-                self._tune(crew, [each for each in shards if each.manifest.device == at], scratch)
-                for at in devices
-            )
+            for queues in _turns(shards):
+                await all_of(self._tune(crew, queue, scratch) for queue in queues)
         if self._settings.function:
             state.enter(Stage.WARMING)
             for _, ranks in groupby(shards, lambda shard: shard.key.component):
@@ -95,8 +104,7 @@ class Preparer:
                 action=Action.TUNE, details=to_json(self._settings), rendezvous=rendezvous
             )
             # vLLM's worker wants a process to itself, and leaves its own process groups there.
-            is_vllm = Traits.of(shard.manifest.fingerprint).engine == PLUGIN
-            if is_vllm:
+            if _is_vllms(shard):
                 await crew.dismiss(crew.workers_of(shard))
             try:
                 report = await self._in_time(crew.work(shard, order), "tuning", Untuned.TIMED_OUT)
@@ -107,7 +115,7 @@ class Preparer:
                 self._require(autotuned([shard]))
                 log.info("Going on with %s untuned: %s", shard_name(shard.manifest.key), error)
                 await crew.dismiss(crew.workers_of(shard))  # it may hang, or have a broken context
-            if is_vllm and self._settings.function:
+            if _is_vllms(shard) and self._settings.function:
                 await crew.dismiss(crew.workers_of(shard))
 
     async def _warm(self, crew: Crew, ranks: Sequence[Shard]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module, metadata
 from pathlib import Path
 
-from weightcache.checkpoints.checkpoint import open_checkpoint
+from weightcache.checkpoints.checkpoint import digest_of_files, open_checkpoint
 from weightcache.checkpoints.files import local_path, select
 from weightcache.errors import CacheMissError, SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
@@ -15,6 +15,7 @@ from weightcache.protocol.command_lines import matching
 from weightcache.protocol.command_lines.dialects import MODEL, NATIVE
 from weightcache.protocol.command_lines.options import Options
 from weightcache_daemon.errors import summary
+from weightcache_daemon.native import identity
 from weightcache_daemon.native.base import Engine
 
 LOADER_CONFIG = "--model-loader-extra-config"
@@ -65,13 +66,15 @@ class Command:
         kept = self.written.only(
             lambda flag: flag not in _REPLACED and not flag.startswith("--weight-cache-")
         )
+        # What an engine takes from its model's name, and no digest covers.
+        stay = [_SERVED_NAME, *[engine.TOKENIZER_FLAG] * os.path.isdir(asked)]
         return [
             *self.program,
             model if self.program[-1] == "serve" else f"{MODEL}={model}",
             *kept.words,
             *inherited.words,
             *engine.revision,
-            *[f"{_SERVED_NAME}={asked}"] * (model != asked and self.options.get(_SERVED_NAME) is None),
+            *(f"{flag}={asked}" for flag in stay if model != asked and self.options.get(flag) is None),
             *engine.client_flags(fallback),
         ]
 
@@ -80,7 +83,9 @@ def _check_model(asked: str, revision: str | None, engine: Engine) -> None:
     source = engine.launch.source
     if os.path.isdir(asked):
         if not _holds(asked, engine.launch):
-            raise CacheMissError(f"{asked} has other weights than the cache's {source.names[0]}")
+            raise CacheMissError(
+                f"{asked} has other weights or another config than the cache's {source.names[0]}"
+            )
     elif asked not in source.names:
         raise CacheMissError(f"the engine asks for {asked} and the cache holds {source.names[0]}")
     elif revision and source.revisions and revision not in source.revisions:
@@ -93,10 +98,15 @@ def _holds(folder: str, launch: pb.Launch) -> bool:
     """Reads the weights only if they are other files than the daemon's."""
     try:
         files = select(local_path(folder))
-        if files.weights_stamp == launch.source.stamp:
+        configs = files.companions.keys() - files.code
+        if launch.source.companions not in (
+            digest_of_files(files.folder, each) for each in (configs, files.companions)
+        ):
+            return False
+        if identity.stamp(files) == launch.source.stamp:
             return True
-        checkpoint = open_checkpoint(files)
-        return checkpoint.stored_bytes == launch.source.stored_bytes and checkpoint.digest() == launch.digest
+        is_as_large = open_checkpoint(files).stored_bytes == launch.source.stored_bytes
+        return is_as_large and identity.digest(files) == launch.digest
     except WeightCacheError:
         return False
 

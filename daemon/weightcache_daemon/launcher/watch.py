@@ -4,16 +4,17 @@ import logging
 import os
 import signal
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.options import Options
+from weightcache.protocol.command_lines.options import ON, Options
 from weightcache.terms import LOSS_EXIT_STATUS
 from weightcache_daemon.errors import cannot_listen
-from weightcache_daemon.probing import http_status
+from weightcache_daemon.probing import accepts, http_status, unix_http_status
 from weightcache_daemon.supervisor import processes, tree
 
 log = logging.getLogger(__name__)
@@ -74,13 +75,21 @@ class Watch:
                 self._announcer.accept()[0].close()
 
     def _is_healthy(self) -> bool:
-        """Both engines tune and warm up before `/health` passes. One with no port cannot be asked."""
+        """Both engines tune and warm up before `/health` passes. A headless one takes no traffic."""
         get = self._options.get
-        if get("--headless") == "true" or get("--uds"):
+        if get("--headless") == ON:
             return True
+        if path := get("--uds"):
+            return unix_http_status(path) == 200
         host, port = get("--host") or "0.0.0.0", get("--port") or str(self._options.dialect.port)
-        tls = bool(get("--ssl-certfile"))
-        return port.isdecimal() and http_status(_ANY_HOST.get(host, host), int(port), tls=tls) == 200
+        if not port.isdecimal():
+            return False
+        address = _ANY_HOST.get(host, host), int(port)
+        if ON in (get("--grpc"), get("--grpc-mode")) or get("--ssl-cert-reqs") == str(
+            ssl.CERT_REQUIRED.value
+        ):
+            return accepts(*address)  # all that can be seen of it from here
+        return http_status(*address, tls=bool(get("--ssl-certfile"))) == 200
 
 
 def _bound(port: int) -> socket.socket:

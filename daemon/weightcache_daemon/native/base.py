@@ -41,6 +41,7 @@ class Engine(ABC):
     DESCRIPTORS: tuple[int, ...]
     # The starts of the flags that the keeper chooses.
     OWN_FLAGS: tuple[str, ...]
+    TOKENIZER_FLAG: str
     LONGEST_SOCKET_NAME: int
     CLEAN_UP: pb.Condition
 

@@ -23,8 +23,8 @@ from weightcache_daemon.keeper.tasks import cancel, first_of
 from weightcache_daemon.native import folders, worker
 from weightcache_daemon.native.base import Engine, Start
 from weightcache_daemon.native.engines import engine_for
-from weightcache_daemon.native.group import Follower, Leader, Round, RoundEndedError
-from weightcache_daemon.native.process import Process, running
+from weightcache_daemon.native.group import NODES_DIFFER, Follower, Leader, Round, RoundEndedError
+from weightcache_daemon.native.process import OUT_OF_MEMORY, Process, running
 from weightcache_daemon.native.room import Room
 from weightcache_daemon.settings import Autotune, Settings, Span, WarmUp
 from weightcache_daemon.sources.changes import changed_file
@@ -96,18 +96,21 @@ class NativeCache:
         self._adopt(await self._plan())
         delay = 0.0
         while self.state.stage != Stage.DRAINING:
-            began, self._has_served = time.monotonic(), False
+            began, self._has_served, may_be_behind = time.monotonic(), False, False
             try:
                 await self._round()
             except RoundEndedError as error:
                 log.info("Starting the daemon again with the other nodes: %s", error)
+                may_be_behind = error.reason == NODES_DIFFER  # a branch on the hub can move
             except DaemonError as error:
-                # An estimate of the room can be wrong, so a failed load gets another try with more.
-                if not (self._has_served or await self.room.stop_one(str(error))):
+                # An estimate of the room can be wrong. No other failure is worth a serving engine.
+                is_full = error.reason == OUT_OF_MEMORY
+                if not (self._has_served or (is_full and await self.room.stop_one(str(error)))):
                     raise
                 log.info("Starting the daemon again: %s", error)
             await asyncio.sleep(delay := next_delay(delay, time.monotonic() - began))
-            if await asyncio.to_thread(changed_file, self._launch.source):
+            changed = await asyncio.to_thread(changed_file, self._launch.source)
+            if changed or may_be_behind:
                 self._adopt(await self._plan_until_whole())
         await asyncio.Future()
 

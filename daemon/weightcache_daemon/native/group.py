@@ -17,6 +17,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHANNEL_OPTIONS, MEET
 from weightcache_daemon.settings import Span
 
+NODES_DIFFER = "NodesDiffer"
 _PACE_SECONDS = 0.25
 _SILENT_SECONDS = 20.0
 _RECONNECT = (("grpc.initial_reconnect_backoff_ms", 200), ("grpc.max_reconnect_backoff_ms", 1000))
@@ -45,16 +46,16 @@ class Leader:
         self._name = ""
         # What each other node last said, and when.
         self._heard: dict[int, tuple[pb.MeetRequest, float]] = {}
-        self._ending = ""
+        self._ending: RoundEndedError | None = None
 
     async def attend(self, this: Round) -> None:
         """Raises when the round ends."""
-        self._round, self._name, self._heard, self._ending = this, "", {}, ""
+        self._round, self._name, self._heard, self._ending = this, "", {}, None
         try:
             while not self._ending:
                 self._advance(this)
                 await asyncio.sleep(_PACE_SECONDS / 5)
-            raise RoundEndedError(self._ending)
+            raise self._ending
         finally:
             self._round = None
 
@@ -65,9 +66,10 @@ class Leader:
         if this is None or request.round not in ("", self._name):
             return pb.MeetReply()
         if self._name and self._heard[rank][0].attempt != request.attempt:
-            self._ending = f"node {rank} has started over"
+            self._ending = RoundEndedError(f"node {rank} has started over")
             return pb.MeetReply()
         if request.key != this.key:
+            self._ending = RoundEndedError(f"node {rank} differs, and may be right", reason=NODES_DIFFER)
             return pb.MeetReply(refusal="the leader has other weights, arguments or engine version")
         self._heard[rank] = request, time.monotonic()
         return pb.MeetReply(round=self._name, loaded=this.loaded_everywhere.is_set())
@@ -76,7 +78,7 @@ class Leader:
         for rank, (_, when) in list(self._heard.items()):
             if time.monotonic() - when > _SILENT_SECONDS:
                 if self._name:
-                    self._ending = f"node {rank} has fallen silent"
+                    self._ending = RoundEndedError(f"node {rank} has fallen silent")
                     return
                 del self._heard[rank]
         if not self._name and len(self._heard) == self._nodes - 1:
@@ -111,7 +113,7 @@ class Follower:
         if request.round not in ("", reply.round):
             raise RoundEndedError("the leader has ended the round")
         if reply.refusal:
-            raise SettingsError(f"cannot join {self._span.leader}: {reply.refusal}", reason="NodesDiffer")
+            raise SettingsError(f"cannot join {self._span.leader}: {reply.refusal}", reason=NODES_DIFFER)
         request.round = reply.round
         if reply.round:
             this.started.set()

@@ -11,7 +11,8 @@ from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines import matching
 from weightcache.protocol.command_lines.dialects import DTYPE, MODEL, NATIVE, TENSOR
-from weightcache.protocol.command_lines.options import Options
+from weightcache.protocol.command_lines.options import ON, Options
+from weightcache_daemon.native import identity
 from weightcache_daemon.native.base import release
 from weightcache_daemon.native.engines import ENGINES
 from weightcache_daemon.settings import AUTO, Settings, Span
@@ -33,13 +34,14 @@ def plan(settings: Settings, span: Span, enter: Callable[[str], None]) -> pb.Lau
         nodes=span.nodes,
         node_rank=span.rank,
     )
-    checkpoint, source = examine(settings.model, settings.name, options.get(_TRUST) is not None, enter)
+    with_code, also = options.get(_TRUST) == ON, ["*.safetensors", identity.MISTRAL_CONFIG]
+    checkpoint, source = examine(settings.model, settings.name, with_code, enter, also)
     if not os.path.isdir(source.path):
         raise SettingsError(
             f"{settings.engine} loads a folder with a {CONFIG_FILE}, not the file {settings.model}"
         )
     launch.source.CopyFrom(source)
-    launch.digest = checkpoint.digest()
+    launch.source.stamp, launch.digest = identity.stamp(checkpoint.files), identity.digest(checkpoint.files)
     launch.dtype = _own_dtype(checkpoint.files)
     capability = int(str(devices.facts(launch.gpus[0]).architecture).removeprefix("sm_"))
     if skipped := ENGINES[settings.engine](launch, Path()).skips_tuning(capability):

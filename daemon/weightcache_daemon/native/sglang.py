@@ -26,6 +26,7 @@ class Sglang(Engine):
         "--base-gpu-id",
         "--timeout",
     )
+    TOKENIZER_FLAG = "--tokenizer-path"
     LONGEST_SOCKET_NAME = len(f"GPU-{'0' * 36}.sock")
     CLEAN_UP = pb.Condition(
         type=ConditionType.WORKSPACE_RELEASED,

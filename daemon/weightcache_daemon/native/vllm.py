@@ -31,6 +31,7 @@ class Vllm(Engine):
         "--data-parallel-size-local",
         "--data-parallel-start-rank",
     )
+    TOKENIZER_FLAG = "--tokenizer"
     LONGEST_SOCKET_NAME = len(f"vllm_weight_cache_{'0' * 32}_draft.sock")
     CLEAN_UP = pb.Condition(
         type=ConditionType.WORKSPACE_RELEASED,

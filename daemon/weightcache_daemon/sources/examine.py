@@ -1,7 +1,7 @@
 """Finds a model, checks its files, and records which they were."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from weightcache.checkpoints.checkpoint import Checkpoint, digest_of_files, open_checkpoint
 from weightcache.checkpoints.files import select
@@ -13,11 +13,14 @@ from weightcache_daemon.sources.locate import locate
 
 
 def examine(
-    model: str, name: str | None, with_code: bool, enter: Callable[[str], None]
+    model: str, name: str | None, with_code: bool, enter: Callable[[str], None], also: Sequence[str] = ()
 ) -> tuple[Checkpoint, pb.Source]:
-    place = locate(model, with_code, lambda: enter(Stage.DOWNLOADING))
+    """`also` has names of more files to fetch and watch. Every safetensors file is watched anyway."""
+    place = locate(model, with_code, lambda: enter(Stage.DOWNLOADING), also)
     files = select(place.path)
-    surveyed = survey(place.path, [*files.weights, *(files.code if with_code else []), *place.pointers])
+    surveyed = survey(
+        place.path, [*files.weights, *(files.code if with_code else []), *place.pointers, *also]
+    )
     files = select(place.path)  # again, after the survey, so that any later change shows
     checkpoint = open_checkpoint(files)
     if claims := checksums.claims(files):

@@ -1,7 +1,7 @@
 """Turns a model's name into a path on this machine."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,18 +24,19 @@ class Place:
     pointers: tuple[str, ...] = ()
 
 
-def locate(model: str, with_code: bool, on_download: Callable[[], None]) -> Place:
+def locate(model: str, with_code: bool, on_download: Callable[[], None], also: Sequence[str] = ()) -> Place:
+    """`also` has patterns for more files to download."""
     path = local_path(model)
     if model and os.path.exists(path):
         snapshot = hub.snapshot_in(path)
         return Place(snapshot, (str(path),), pointers=() if snapshot == path else ("../../refs/main",))
     if model.startswith(HUB_SCHEME) or (hub.NAME.fullmatch(model) and not model.endswith(".safetensors")):
         on_download()
-        return _download(model, with_code)
+        return _download(model, [*also, *["*.py"] * with_code])
     raise ModelNotFoundError(f"{model!r} is no folder or file that this user can see; check the path")
 
 
-def _download(model: str, with_code: bool) -> Place:
+def _download(model: str, also: Sequence[str]) -> Place:
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
@@ -45,7 +46,7 @@ def _download(model: str, with_code: bool) -> Place:
     name, revision = split_hub_name(model)
     try:
         for weights in _WEIGHT_PATTERNS:
-            wanted = [*weights, "*config.json", "*.safetensors.index.json", *(["*.py"] if with_code else [])]
+            wanted = [*weights, "*config.json", "*.safetensors.index.json", *also]
             path = Path(
                 snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
             )

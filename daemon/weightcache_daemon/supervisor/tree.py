@@ -17,12 +17,17 @@ def see_out(child: subprocess.Popen[bytes], signals: processes.Signals, stop: Ca
             stop(number)
     processes.kill_group(child.pid)
     code = child.wait()
-    # Those that left the group become ours as their parents die.
+    kill_children()
+    return 128 - code if code < 0 else code
+
+
+def kill_children() -> None:
+    """And so every descendant, as each becomes ours when its parent dies."""
     while strays := _children():
         for pid in strays:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-    return 128 - code if code < 0 else code
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
 
 
 def _has_ended(child: subprocess.Popen[bytes]) -> bool:

@@ -26,6 +26,16 @@ def end_together(snapshot: Snapshot) -> Iterator[Action]:
             yield Delete(each.body, "GroupBroken", "its leader has gone")
 
 
+def may_start(snapshot: Snapshot, cache: WeightCache, missing: int) -> int:
+    """One group at a time takes its nodes, or the leaders could take them all and no group ever form."""
+    if cache.spec.nodes == 1:
+        return missing
+    for leader in snapshot.current_replicas:
+        if sum(bool(each.node) for each in (leader, *snapshot.followers(leader))) < cache.spec.nodes:
+            return 0
+    return min(missing, 1)
+
+
 def vacancies(snapshot: Snapshot, cache: WeightCache, leader: Replica) -> list[Following]:
     """Followers are told the leader's address, so they come once it has one."""
     if not leader.status.get("podIP"):

@@ -54,7 +54,7 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
             yield Replace(each, pod(each.index), tuple(() if each.keeper else snapshot.occupants(each)))
 
     # A terminating pod still counts, as it still has its GPUs.
-    missing = max(cache.spec.replicas - len(snapshot.own_replicas), 0)
+    missing = groups.may_start(snapshot, cache, max(cache.spec.replicas - len(snapshot.own_replicas), 0))
     indices = list(itertools.islice(_free_indices(snapshot, cache), missing))
     if snapshot.access is Access.DRA:
         yield from _gpu_claims(snapshot, cache, indices, installation.device_class)

@@ -3,9 +3,9 @@
 from weightcache.protocol.command_lines.dialects import DIALECTS
 from weightcache_operator.api.status import Replacing
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.pods import Replica
+from weightcache_operator.decisions.pods import EnginePod, Replica
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.specs.launch import objection
+from weightcache_operator.specs.misses import objection
 
 
 def is_serving(snapshot: Snapshot, replica: Replica) -> bool:
@@ -54,16 +54,30 @@ def _open_step(snapshot: Snapshot, cache: WeightCache) -> Replacing | None:
 
 
 def _misfit(snapshot: Snapshot, cache: WeightCache) -> str | None:
-    """Admission would refuse an evicted engine's replacement, so wait for one that it has let in."""
+    """An evicted engine's replacement would be refused or would miss, so wait for a pod that fits."""
     if cache.spec.engine.name not in DIALECTS:
         return None
-    if any(each.live and each.gated and not objection(each.body["spec"], cache) for each in snapshot.engines):
+    old_images = {image for each in snapshot.outdated_replicas for image in _keeper_images(each)}
+    old_images.discard(cache.spec.engine.image)
+
+    def problem_of(engine: EnginePod) -> str | None:
+        if any(each.get("image") in old_images for each in engine.body["spec"]["containers"]):
+            return f"the image is not {cache.spec.engine.image}, and the versions must agree"
+        return objection(engine.body, cache)
+
+    if any(each.live and each.gated and not problem_of(each) for each in snapshot.engines):
         return None
     for replica in snapshot.outdated_replicas:
         for engine in snapshot.engines_of(replica):
-            if problem := objection(engine.body["spec"], cache):
+            if problem := problem_of(engine):
                 return f"engine pods that fit it, as for {engine.name} {problem}"
     return None
+
+
+def _keeper_images(replica: Replica) -> list[str]:
+    spec = replica.body["spec"]
+    containers = (*spec.get("initContainers", ()), *spec["containers"])
+    return [each["image"] for each in containers if each["name"] in ("keeper", "weightcache-keeper")]
 
 
 def awaited(snapshot: Snapshot, cache: WeightCache) -> str | None:

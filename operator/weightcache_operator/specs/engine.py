@@ -13,6 +13,7 @@ from weightcache_operator.specs.parts import (
     add_once,
     shared_memory_mount,
 )
+from weightcache_operator.specs.users import uid_in
 from weightcache_operator.specs.wiring import Wiring
 
 _ATTACH_SECONDS = 3600  # an engine may start long before its keeper listens
@@ -125,7 +126,7 @@ def _add_sidecar(
 ) -> None:
     """An engine's own daemon must have its servers' user, and with `ipc` their /dev/shm."""
     first = servers[0] if servers and cache.spec.is_native else None
-    container = sidecar.sidecar(spec, cache, launch.uid_in(spec, first) if first else UNPRIVILEGED_UID)
+    container = sidecar.sidecar(spec, cache, uid_in(spec, first) if first else UNPRIVILEGED_UID)
     if first and (mount := shared_memory_mount(first)) and not shared_memory_mount(container):
         add_once(container, "volumeMounts", mount)
     if wiring.access is Access.DRA:

@@ -14,6 +14,8 @@ from weightcache_operator.api.names import Object
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _RUNS_A_SCRIPT = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
 _ONLY_MENTIONS = ("echo", "printf", "grep", "pgrep", "pkill")
+_REFERENCE = re.compile(r"\$\$|\$\([^()]*\)")
+_PLAIN = re.compile(r"[\w@%+=:,./-]+")
 _TOKEN = re.compile(
     r"""
     (?P<blank>[ \t\r]+|\\\n|\#[^\n]*)
@@ -39,11 +41,22 @@ def words_of(container: Object) -> list[str]:
 
 
 def find(container: Object, dialect: Dialect) -> list[Invocation]:
-    words = words_of(container)
+    words, literals = words_of(container), _literals(container)
+
+    def parse(arguments: Sequence[str]) -> Options:
+        expanded = (
+            _REFERENCE.sub(lambda found: literals.get(found[0], found[0]), each) for each in arguments
+        )
+        return Options.parse(dialect, expanded)
+
     if found := dialect.find(words):
         start, end = found
-        return [Invocation(Options.parse(dialect, words[end:]), start, None, _launches(words[:start]))]
-    return [each for at in _scripts(words) for each in _in_script(words[at], at, dialect)]
+        return [Invocation(parse(words[end:]), start, None, _launches(words[:start]))]
+    return [
+        Invocation(parse(arguments), at, offset, _launches(before))
+        for at in _scripts(words)
+        for before, offset, arguments in _in_script(words[at], dialect)
+    ]
 
 
 def put_before(container: Object, invocation: Invocation, prefix: Sequence[str]) -> None:
@@ -78,14 +91,19 @@ def _scripts(words: Sequence[str]) -> Iterator[int]:
     return iter(range(flag + 1, len(words)))
 
 
-def _in_script(script: str, word: int, dialect: Dialect) -> Iterator[Invocation]:
+def _literals(container: Object) -> dict[str, str]:
+    """What the kubelet will put for each `$(NAME)`, where that is one plain word."""
+    values = {f"$({each.get('name')})": str(each.get("value") or "") for each in container.get("env") or ()}
+    return {reference: value for reference, value in values.items() if _PLAIN.fullmatch(value)}
+
+
+def _in_script(script: str, dialect: Dialect) -> Iterator[tuple[list[str], int, list[str]]]:
+    """The words before each server's program, where that starts, and its arguments."""
     for command in _commands(script):
         words = [_unquoted(token[0]) for token in command]
         if (found := dialect.find(words)) and not set(words[: found[0]]).intersection(_ONLY_MENTIONS):
             start, end = found
-            yield Invocation(
-                Options.parse(dialect, words[end:]), word, command[start].start(), _launches(words[:start])
-            )
+            yield words[:start], command[start].start(), words[end:]
 
 
 def _commands(script: str) -> Iterator[list[re.Match[str]]]:

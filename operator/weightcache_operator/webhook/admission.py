@@ -35,25 +35,25 @@ async def admit(kube: Kube, installation: Installation, namespace: str, pod: Obj
     access = await resolve_access(kube, installation, spec, resolved.gpu_access if resolved else None)
     claim = None
     if access is Access.DRA and not spec.in_engine_pod:
-        claim = _workers_claim(name, cache, pod) if cache and spec.nodes > 1 else guess_claim(name, cache)
+        claim = group_claim(name, cache, pod) if cache and spec.nodes > 1 else guess_claim(name, cache)
     wiring = Wiring.of(spec, access, resolved.transport if resolved else None)
     warnings = inject(pod, cache, wiring, installation.operator_image, claim)
     missing = f"there is no WeightCache {name} in this namespace; the pod will wait for it"
     return warnings if cache else [missing, *warnings]
 
 
-def _workers_claim(name: str, cache: WeightCache, pod: Object) -> str:
+def group_claim(name: str, cache: WeightCache, pod: Object) -> str:
     """LeaderWorkerSet's own webhook may come after this one, and only then does a worker have its index."""
-    labels, leader = (
-        pod["metadata"]["labels"],
-        pod["metadata"].get("annotations", {}).get(names.LEADER_NAME_ANNOTATION),
-    )
+    metadata = pod["metadata"]
+    labels, leader = metadata["labels"], metadata.get("annotations", {}).get(names.LEADER_NAME_ANNOTATION)
     index = labels.get(names.WORKER_LABEL) or (leader and labels.get("apps.kubernetes.io/pod-index")) or ""
     taken = (each.resource_claim for each in cache.status.replica_statuses if leader in (each.engines or ()))
-    return ranked(next(taken, None) or guess_claim(name, cache), int(index) if index.isdecimal() else 0)
+    # A group's pods are admitted at once, and must guess alike.
+    seed = f"{leader or metadata.get('name')} {cache.metadata.resource_version}"
+    return ranked(next(taken, None) or guess_claim(name, cache, seed), int(index) if index.isdecimal() else 0)
 
 
-def guess_claim(name: str, cache: WeightCache | None) -> str:
+def guess_claim(name: str, cache: WeightCache | None, seed: str | None = None) -> str:
     """At random among the best, as many pods may be admitted on one status."""
     if cache is None:
         return gpus.claim_name(name, 0)
@@ -62,7 +62,8 @@ def guess_claim(name: str, cache: WeightCache | None) -> str:
         for each in cache.status.replica_statuses
         if each.resource_claim and each.up_to_date
     }
+    chance = random.Random(seed)
     if not ranks:
-        return gpus.claim_name(name, random.randrange(cache.spec.replicas or 1))
+        return gpus.claim_name(name, chance.randrange(cache.spec.replicas or 1))
     best = max(ranks.values())
-    return random.choice([claim for claim, rank in ranks.items() if rank == best])
+    return chance.choice([claim for claim, rank in ranks.items() if rank == best])

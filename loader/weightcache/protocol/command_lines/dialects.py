@@ -11,6 +11,7 @@ DATA = "--data-parallel-size"
 MODEL = "--model"
 DTYPE = "--dtype"
 DRAFT = "--speculative-config"
+MEDIA = "--limit-mm-per-prompt"
 OFF = "false"
 PLUGIN = "vllm-plugin"
 
@@ -81,6 +82,7 @@ VLLM = Dialect(
         "--linear-backend": "auto",
         "--language-model-only": OFF,
         "--mm-encoder-only": OFF,
+        MEDIA: "{}",
         "--hf-overrides": "{}",
         "--engram-config": "",
     },

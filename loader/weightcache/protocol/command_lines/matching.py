@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from weightcache.protocol.command_lines.dialects import DRAFT, DTYPE, VLLM
+from weightcache.protocol.command_lines.dialects import DRAFT, DTYPE, MEDIA, VLLM
 from weightcache.protocol.command_lines.options import Options, json_or_text
 
 _DTYPES = {"half": "float16", "float": "float32"}
@@ -54,4 +54,10 @@ def cached_draft(options: Options) -> tuple[str, str] | None:
 def _meaning(flag: str, value: str, dtype: str | None) -> Any:
     if flag == DTYPE:
         return dtype if value == "auto" else _DTYPES.get(value, value)
-    return json_or_text(value) if value.startswith("{") else value
+    parsed = json_or_text(value) if value.startswith("{") else value
+    if flag == MEDIA and isinstance(parsed, dict):  # only a limit of 0 leaves weights out
+        counts = {
+            kind: each.get("count") if isinstance(each, dict) else each for kind, each in parsed.items()
+        }
+        return {kind.removesuffix(".count"): 0 for kind, count in counts.items() if count == 0}
+    return parsed

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from weightcache.errors import SettingsError
-from weightcache.protocol.command_lines.dialects import DATA, MODEL, OFF, PIPELINE, TENSOR, Dialect
+from weightcache.protocol.command_lines.dialects import DATA, MODEL, OFF, PIPELINE, TENSOR, VLLM, Dialect
 
 ON = "true"
 _FLAG = re.compile(r"--?[A-Za-z]")
@@ -87,5 +87,13 @@ def _option(dialect: Dialect, words: list[str]) -> Option:
     flag = flag.replace("_", "-")
     values = (*[value] * bool(has_value), *words[1:])
     if not values:
-        flag, values = (f"--{flag[5:]}", (OFF,)) if flag.startswith("--no-") else (flag, (ON,))
+        flag, values = _switch(dialect, flag)
     return Option(dialect.aliases.get(flag, flag), key, values, tuple(words))
+
+
+def _switch(dialect: Dialect, flag: str) -> tuple[str, tuple[str]]:
+    if flag.startswith("--no-"):
+        return flag.replace("--no-", "--", 1), (OFF,)
+    if dialect is VLLM and flag.startswith("--disable-"):
+        return flag.replace("--disable-", "--enable-", 1), (OFF,)
+    return flag, (ON,)

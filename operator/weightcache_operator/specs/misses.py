@@ -1,0 +1,81 @@
+"""Why a pod that runs vLLM or SGLang would miss a cache, as far as its words show."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+from weightcache.protocol.command_lines import matching
+from weightcache.protocol.command_lines.dialects import MODEL
+from weightcache.protocol.command_lines.options import Options
+from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
+from weightcache_operator.api import names
+from weightcache_operator.api.names import Object
+from weightcache_operator.api.spec import PVC_SCHEME, Spec
+from weightcache_operator.api.status import Resolved
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.specs import invocations, keeper
+
+MANUAL = "manual"
+_COMMIT = re.compile("[0-9a-f]{40}")
+
+
+def is_manual(pod: Object) -> bool:
+    return bool(pod["metadata"].get("annotations", {}).get(names.LAUNCH_ANNOTATION) == MANUAL)
+
+
+def objection(pod: Object, cache: WeightCache) -> str | None:
+    spec, status = cache.spec, cache.status
+    resolved = status.resolved if status.observed_generation == cache.metadata.generation else None
+    held = keeper.engine_options(spec)
+    if spec.nodes > 1 and pod["metadata"]["labels"].keys().isdisjoint({names.SET_LABEL, names.WORKER_LABEL}):
+        return f"the cache spans {spec.nodes} nodes, so use a LeaderWorkerSet of that size"
+    found = [(at, each) for at in pod["spec"]["containers"] for each in invocations.find(at, held.dialect)]
+    for container, each in found:
+        problems = (
+            *_other_model(each.options, pod["spec"], container, spec, resolved),
+            *matching.unsupported(each.options),
+            *matching.misses(
+                each.options, held, resolved.dtype if resolved else None, inherits=spec.is_native
+            ),
+        )
+        if problems:
+            return "; ".join(problems)
+    return None if found or is_manual(pod) else f"no container runs {held.dialect.title}"
+
+
+def _may_be(revision: str, held: str, commit: str | None) -> bool:
+    """A name can be any commit, until a keeper has said which."""
+    is_open = not commit and _COMMIT.fullmatch(revision) and not _COMMIT.fullmatch(held)
+    return revision in (held, commit) or bool(is_open) or not matching.is_known(revision)
+
+
+def _other_model(
+    options: Options, pod: Object, container: Object, spec: Spec, resolved: Resolved | None
+) -> Iterator[str]:
+    asked, revision = options.get(MODEL), options.get("--revision")
+    if asked is None:
+        if options.get("--config") is None and all(map(matching.is_known, options.words)):
+            yield "give the model right after `serve`, or with --model"
+    elif matching.is_known(asked):
+        if spec.model.startswith(HUB_SCHEME):
+            name, pinned = split_hub_name(spec.model)
+            is_same, pinned = asked == name, pinned or "main"
+            if revision and not _may_be(revision, pinned, resolved.revision if resolved else None):
+                yield f"the engine asks for revision {revision} and the cache holds {pinned}"
+        else:
+            held = map(posixpath.normpath, (spec.model, keeper.locate(spec, spec.model)))
+            is_same = not {posixpath.normpath(asked), _on_claim(pod, container, asked)}.isdisjoint(held)
+        if not is_same:
+            yield f"the engine asks for the model {asked} and the cache holds {spec.model}"
+
+
+def _on_claim(pod: Object, container: Object, path: str) -> str | None:
+    """As `pvc://CLAIM/PATH`, normalised."""
+    claims = {each.get("name"): each.get("persistentVolumeClaim") for each in pod.get("volumes", ())}
+    for mount in sorted(container.get("volumeMounts", ()), key=lambda each: -len(each.get("mountPath", ""))):
+        root = mount.get("mountPath", "").rstrip("/")
+        if f"{path}/".startswith(f"{root}/"):
+            claim = claims.get(mount.get("name"))
+            inside = f"{mount.get('subPath', '')}/{path[len(root) :]}"
+            return posixpath.normpath(f"{PVC_SCHEME}{claim.get('claimName')}/{inside}") if claim else None
+    return None
