@@ -349,7 +349,8 @@ def test_experts_give_the_same_tokens(keep, vllm, dtype, tmp_path):
 def test_a_stand_in_autotuner_runs_on_each_rank_and_engines_find_its_tables(keep, vllm, llama):
     stand_ins = [ROOT / "tests/support" / name for name in ("stand_in_vllm_tuner", "stand_in_flashinfer")]
     env = {"PYTHONPATH": python_path(*stand_ins)}
-    keeper = keep(llama, "--tensor-parallel", 2, "--autotune", "Required", env=env).ready()
+    eager = "--engine-arg=--enforce-eager"  # as the engine is, and torch.compile cannot trace the stand-in
+    keeper = keep(llama, eager, "--tensor-parallel", 2, "--autotune", "Required", env=env).ready()
     assert verdicts(keeper.status())["Autotuned"] == (True, "Tuned")
     assert keeper.children() == []
     process = vllm(VLLM_CPU_OMP_THREADS_BIND="nobind")

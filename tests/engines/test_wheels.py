@@ -191,6 +191,13 @@ def await_serving(here, pid):
     eventually(serves, 300)
 
 
+def has_ended(pid):
+    """A process shows as a zombie before its other threads have gone, and its parent hears only then."""
+    with suppress(FileNotFoundError):
+        return not is_running(pid) and len(os.listdir(f"/proc/{pid}/task")) == 1
+    return True
+
+
 def column(daemon, field):
     return [rank[field] for rank in daemon["ranks"]]
 
@@ -633,7 +640,7 @@ def test_a_daemon_serves_once_every_rank_has_loaded_and_until_one_dies(name, nod
 
     ranks = children_of(pid)
     os.kill(ranks[0], signal.SIGKILL)
-    eventually(lambda: not is_running(ranks[0]))
+    eventually(lambda: has_ended(ranks[0]))
     assert not here.serves()
     eventually(lambda: not any(map(is_running, [pid, *ranks])))
     assert any(here.ours.folder.glob("*.sock"))  # the killed rank's stays

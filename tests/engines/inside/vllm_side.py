@@ -110,6 +110,18 @@ def start_daemon(words, hold):
         setattr(ranks.WeightCacheDaemon, step, lambda _: None)
     forking = multiprocessing.get_context("fork")  # which keeps the stand-ins
     multiprocessing.get_context = lambda _=None: forking
+    preload = import_module("vllm.entrypoints.cli.preload")
+    start_health_server = preload._start_health_server
+
+    def settled_health_server(*arguments):
+        """A fork is not safe while its thread still imports."""
+        server, thread = start_health_server(*arguments)
+        while not server.started:
+            assert thread.is_alive()
+            time.sleep(0.05)
+        return server, thread
+
+    preload._start_health_server = settled_health_server
     return programs.in_background(words)
 
 
