@@ -380,8 +380,14 @@ class Rank:
         return Tuner(config, worker.model_runner)
 
     @property
+    def _meeting(self) -> Path:
+        """A CPU worker names shared memory after this file, so the name alone must be unique."""
+        path = Path(self.rendezvous)
+        return path.with_name(path.parent.name + path.name)
+
+    @property
     def _address(self) -> str:
-        return f"file://{self.rendezvous}"
+        return f"file://{self._meeting}"
 
     @property
     def _local_rank(self) -> int:
@@ -402,7 +408,7 @@ class Rank:
             torch.cuda.set_device(self.device)
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         os.environ["VLLM_HOST_IP"] = "127.0.0.1"
-        os.environ["VLLM_DIST_IDENT"] = Path(self.rendezvous).parent.name + Path(self.rendezvous).name
+        os.environ["VLLM_DIST_IDENT"] = self._meeting.name
 
         class Parser(FlexibleArgumentParser):  # type: ignore[misc]
             def error(self, message: str) -> NoReturn:
