@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -41,6 +42,12 @@ class Machine:
             "STAND_IN_SCRIPT": str(self.script),
             "WEIGHTCACHE_SOCKET_DIR": str(folder),
         }
+
+    def use_real_gpu(self):
+        site = self.script.parent / "site"
+        shutil.rmtree(site / "cuda")
+        (site / "pynvml.py").unlink()
+        del self.env["NVIDIA_VISIBLE_DEVICES"]
 
     def serve(self, *flags, model=None, **env):
         keeper = Keeper(model or self.model, self.folder, "--engine", self.engine, *flags, env=self.env | env)
