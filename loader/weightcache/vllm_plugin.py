@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from weightcache import identity, rpc
+from weightcache import devices, identity, rpc
 from weightcache.attachment import Attachment, attaching
+from weightcache.devices.host import HOST_ID
 from weightcache.errors import CacheMissError, SettingsError, WeightCacheError
 from weightcache.lease import Lease, tally
 from weightcache.pretrained import note_fallback, remember
@@ -69,7 +70,7 @@ class Plugin:
         return load.from_disk()  # outside the handler, whose traceback would keep the mapping
 
     def external_bytes(self, load: Load) -> int:
-        """What the keeper holds for this rank. It counts after a miss too, as it is still on the GPU."""
+        """What the keeper holds for this rank. It counts after a miss too, if it is on this GPU."""
         try:
             load.check_supported()
         except WeightCacheError:
@@ -89,9 +90,9 @@ class Plugin:
                 tally(folder, Result.MISS, "NotCached")
             raise
         used = (DEFAULT_COMPONENT, DRAFT_COMPONENT) if load.has_standalone_draft else (DEFAULT_COMPONENT,)
-        return sum(
-            at.resident_bytes for at in shards if at.key.component in used and at.key.rank == load.rank
-        )
+        here = devices.current_id() if load.device.type == "cuda" else HOST_ID
+        ours = (at for at in shards if at.key.component in used and at.key.rank == load.rank)
+        return sum(at.resident_bytes for at in ours if at.device == here)
 
     def _attached(self, load: Load, component: str) -> torch.nn.Module:
         from weightcache.adapters import vllm

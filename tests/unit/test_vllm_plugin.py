@@ -13,6 +13,7 @@ from image import packages
 from tests.support.processes import cli, run_engine
 from weightcache import CacheMissError, SettingsError, vllm_plugin
 from weightcache.adapters import blanks
+from weightcache.adapters import vllm as adapter
 from weightcache.adapters.flashinfer import Activity
 from weightcache.adapters.slots import slots
 from weightcache.terms import patience
@@ -29,6 +30,7 @@ class Model(torch.nn.Module):
         self.tied = self.weight
         self.register_buffer("table", torch.arange(3), persistent=False)
         self.scale = torch.tensor(2.0)
+        self.kv_cache = (torch.tensor([]),)  # as in vLLM's Mamba layers
         self.backend = SimpleNamespace(slopes=[torch.ones(4)], owner=self)
 
 
@@ -80,6 +82,15 @@ def test_a_weight_that_is_transformed_again_is_a_miss():
     model.weight.data = model.weight.data.t()
     with pytest.raises(CacheMissError, match="has replaced the cached weight"):
         blanks.check_filled(model, tensors, is_part)
+
+
+def test_a_layer_that_cannot_use_cached_weights_is_refused_in_our_terms():
+    model = Model()
+    model.quant_method = SimpleNamespace(supports_pre_processed_weights=True)
+    adapter._check_methods(model)
+    model.quant_method.supports_pre_processed_weights = False
+    with pytest.raises(SettingsError, match="cannot use cached weights"):
+        adapter._check_methods(model)
 
 
 def test_a_weight_that_is_loaded_in_part_shows():

@@ -83,7 +83,7 @@ def check_filled(model: torch.nn.Module, tensors: Tensors, is_part: IsPart) -> N
     """Call last. Also catches a step that has transformed a cached parameter a second time."""
     found = {slot.name: slot.tensor for slot in slots(model)}
     found |= {nook.name: nook.content for nook in nooks(model, is_part)}
-    if blank := [name for name, tensor in found.items() if tensor.is_meta]:
+    if blank := [name for name, tensor in found.items() if tensor.is_meta and tensor.numel()]:
         raise _unfilled(model, blank)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name in tensors and parameter.numel() and _place(parameter) != _place(tensors[name]):

@@ -27,8 +27,9 @@ RELEASES = ("0.32", "0.35")
 TUNING_VARIABLE = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"
 _CHOICES, _OUTLINE = "vllm.choices", "vllm.outline"  # keys of a manifest's engine_data
 _PLAIN_KV_CACHES = ("auto", "bfloat16", "float16")
-# The one buffer that is both large and only ever read. Attention, for one, writes to its own.
+# The one buffer that is large and, in most models, only read. Attention, for one, writes to its own.
 _SHARED_BUFFER = ".cos_sin_cache"
+_REWRITTEN = ".wk_weights_proj.weight"  # an indexer fuses into it again as it is set up
 _MAX_NAMED = 5
 
 
@@ -186,6 +187,7 @@ class Load:
                 )
             if found := _differences("layers", _outline(model), engine_data[_OUTLINE]):
                 raise CacheMissError(f"these arguments give {self.name} other layers: {'; '.join(found)}")
+            _check_methods(model)
             blanks.fill(model, tensors, _is_part)
             with weights_already_processed():  # so this only chooses kernels, and derives working state
                 process_weights_after_loading(model, self.model_config, self.device)
@@ -209,7 +211,9 @@ class Load:
                 blanks.marking(False)
                 engine_data[_OUTLINE] = json.dumps(_outline(model))
                 nooks.extend(blanks.nooks(model, _is_part))
+                _check_methods(model)
                 super().load_weights(model, model_config)
+                _zero_padding(model)
                 # vLLM's own check passes over linear layers.
                 if missed := blanks.unloaded(model):
                     raise InvalidModelError(
@@ -224,8 +228,14 @@ class Load:
         # What vLLM keeps on the host beside a GPU, an engine makes for itself.
         tensors = {name: each for name, each in found.items() if getattr(each, "device", None) == self.device}
         parameters = dict(model.named_parameters(remove_duplicate=False))
-        private = (name for name in tensors if not (name in parameters or name.endswith(_SHARED_BUFFER)))
-        publication = publish(tensors, traits=traits, engine_data=engine_data)
+        tables = {
+            slot.name
+            for slot in slots(model)
+            if slot.name.endswith(_SHARED_BUFFER) and not hasattr(slot.module, "update_cache")
+        }
+        private = tensors.keys() - parameters.keys() - tables
+        rewritten = [name for name in tensors if name.endswith(_REWRITTEN)]
+        publication = publish(tensors, writable=rewritten, traits=traits, engine_data=engine_data)
         for tensor in tensors.values():
             if tensor.is_cuda:  # the segments need the room, and vLLM's globals keep the model alive
                 tensor.untyped_storage().resize_(0)
@@ -260,6 +270,27 @@ class Load:
                     del table[key]
             del compilation.static_all_moe_layers[experts:]
             raise
+
+
+def _check_methods(model: torch.nn.Module) -> None:
+    """vLLM's own refusal is a RuntimeError, which would allow no fallback."""
+    for name, module in model.named_modules():
+        method = getattr(module, "quant_method", None)
+        if not getattr(method, "supports_pre_processed_weights", True):
+            raise SettingsError(
+                f"{type(method).__name__} of {name} cannot use cached weights; do without the plugin",
+                reason="Unsupported",
+            )
+
+
+def _zero_padding(model: torch.nn.Module) -> None:
+    """Some back ends pad the experts. No checkpoint fills that, and vLLM clears it only later."""
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized
+
+    if zero := getattr(unquantized, "_zero_intermediate_padding", None):  # 0.32 has none
+        for module in model.modules():
+            if hasattr(module, "w13_weight") and hasattr(module, "moe_config"):
+                zero(module.moe_config, module.w13_weight.data, module.w2_weight.data)
 
 
 def _charge(name: str, held: int) -> None:
@@ -397,6 +428,7 @@ class Rank:
         check_version()
         from vllm.engine.arg_utils import EngineArgs
         from vllm.platforms import current_platform
+        from vllm.usage.usage_lib import UsageContext
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
         if current_platform.device_type != self.device.type:
@@ -417,7 +449,8 @@ class Rank:
         parser = EngineArgs.add_cli_args(Parser(allow_abbrev=False))
         given = EngineArgs.from_cli_args(parser.parse_args(list(self.arguments)))
         # A draft is a component of its own.
-        return replace(given, speculative_config=None, **own).create_engine_config()
+        given = replace(given, speculative_config=None, **own)
+        return given.create_engine_config(UsageContext.OPENAI_API_SERVER)  # for a server's batch sizes
 
 
 @dataclass(frozen=True)
