@@ -15,6 +15,7 @@ from weightcache.errors import (
 from weightcache.pretrained import attachment_of, fallback_counts, from_pretrained, use_tuned_kernels
 from weightcache.protocol.fingerprint import Traits, Wanted
 from weightcache.publication import BuildRequest, Publication, publish
+from weightcache.runner import await_turn, listen
 from weightcache.warmup import WarmUpRequest
 
 __all__ = [
@@ -34,9 +35,11 @@ __all__ = [
     "WeightCacheError",
     "attach",
     "attachment_of",
+    "await_turn",
     "external_bytes",
     "fallback_counts",
     "from_pretrained",
+    "listen",
     "publish",
     "use_tuned_kernels",
 ]

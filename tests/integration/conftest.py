@@ -1,4 +1,5 @@
 import threading
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.pauses import Pause
+from tests.support.runners import Logged, run_command, write_script
 
 
 @pytest.fixture
@@ -33,3 +35,17 @@ def empty_hub():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Starts `weightcache run` on that code, with nothing preloaded unless `preload` says so."""
+    with ExitStack() as stack:
+
+        def start(code, *flags, preload="", words=None, prefix=(), env=None):
+            script = write_script(tmp_path / "app" / "engine.py", code)
+            flags = flags if preload is None else [f"--preload={preload}", *flags]
+            command = [*prefix, *run_command(flags, *(words or [script]))]
+            return stack.enter_context(Logged(command, tmp_path / "run.log", env, cwd=tmp_path))
+
+        yield start

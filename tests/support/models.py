@@ -3,6 +3,7 @@
 import json
 import math
 
+import tokenizers
 import torch
 import transformers
 import xxhash
@@ -87,6 +88,15 @@ def save_small_llama(folder, seed=0, **options):
     config = transformers.LlamaConfig(**SMALL_DECODER, tie_word_embeddings=True)
     transformers.LlamaForCausalLM(config).save_pretrained(folder, **options)
     return folder
+
+
+def byte_tokenizer():
+    """256 tokens, so it fits any model here."""
+    splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    vocabulary = {letter: index for index, letter in enumerate(sorted(splitter.alphabet()))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = splitter
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 def save_llama_8b(folder, layers=32):

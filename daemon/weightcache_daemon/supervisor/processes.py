@@ -22,8 +22,8 @@ def adopt_orphans() -> None:
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
-def die_with_parent(parent: int) -> None:
-    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
     if os.getppid() != parent:
         os._exit(1)
 
@@ -45,14 +45,28 @@ def ended_children() -> Iterator[int]:
             yield ended.si_pid
 
 
+def reap(pid: int) -> int:
+    """Its status, with 128 + N for signal N."""
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return 128 - code if code < 0 else code
+
+
 def kill_group(group: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
 
 
+def has_children() -> bool:
+    return _has_any(os.P_ALL, 0)
+
+
 def has_children_in(group: int) -> bool:
+    return _has_any(os.P_PGID, group)
+
+
+def _has_any(kind: int, number: int) -> bool:
     try:
-        os.waitid(os.P_PGID, group, _PEEK)
+        os.waitid(kind, number, _PEEK)
     except ChildProcessError:
         return False
     return True
@@ -61,14 +75,22 @@ def has_children_in(group: int) -> bool:
 class Signals:
     """Arrive through a pipe, so that none is lost between a check and a wait."""
 
-    def __init__(self) -> None:
-        self._pipe, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        for number in (*_STOP_SIGNALS, signal.SIGCHLD):
-            signal.signal(number, lambda *_: None)
+    def __init__(self, numbers: Sequence[int] = _STOP_SIGNALS) -> None:
+        self._numbers = numbers
+        self._pipe, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        self._before = {each: signal.signal(each, lambda *_: None) for each in (*numbers, signal.SIGCHLD)}
 
-    def wait(self, seconds: float | None) -> list[int]:
-        """Until any signal, such as a child's end. Returns those that ask us to stop."""
-        if not select.select([self._pipe], [], [], seconds)[0]:
+    def wait(self, seconds: float | None, readers: Sequence[int] = ()) -> list[int]:
+        """Until any signal, such as a child's end, or input for a reader. Returns those of `numbers`."""
+        if self._pipe not in select.select([self._pipe, *readers], [], [], seconds)[0]:
             return []
-        return [number for number in os.read(self._pipe, 4096) if number in _STOP_SIGNALS]
+        return [number for number in os.read(self._pipe, 4096) if number in self._numbers]
+
+    def close(self) -> None:
+        """Put the earlier handlers back."""
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        os.close(self._pipe)
+        os.close(self._writer)

@@ -1,6 +1,6 @@
 """Whether a child that has ended starts again, and how soon."""
 
-_LONG_RUN_SECONDS = 30.0
+LONG_RUN_SECONDS = 30.0
 _FIRST_DELAY_SECONDS = 0.25
 _LAST_DELAY_SECONDS = 10.0
 
@@ -18,6 +18,6 @@ def starts_again(policy: str, status: int) -> bool:
 
 
 def next_delay(last_delay: float, ran_seconds: float) -> float:
-    if ran_seconds >= _LONG_RUN_SECONDS:
+    if ran_seconds >= LONG_RUN_SECONDS:
         return 0.0
     return min(max(2 * last_delay, _FIRST_DELAY_SECONDS), _LAST_DELAY_SECONDS)

@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from weightcache_daemon.supervisor import processes
 
 def see_out(child: subprocess.Popen[bytes], signals: processes.Signals, stop: Callable[[int], None]) -> int:
     """Its status, with 128 + N for signal N, once nothing is left of it. `stop` gets our signals."""
-    while not _has_ended(child):
+    while not has_ended(child.pid):
         for number in signals.wait(None):
             stop(number)
     processes.kill_group(child.pid)
@@ -21,24 +21,31 @@ def see_out(child: subprocess.Popen[bytes], signals: processes.Signals, stop: Ca
     return 128 - code if code < 0 else code
 
 
-def kill_children() -> None:
+def kill_children(sparing: Collection[int] = ()) -> None:
     """And so every descendant, as each becomes ours when its parent dies."""
-    while strays := _children():
+    spared = set(sparing)
+    while strays := [pid for pid in children() if pid not in spared]:
         for pid in strays:
-            with suppress(ProcessLookupError, ChildProcessError):
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+            try:
+                with suppress(ProcessLookupError, ChildProcessError):
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+            except PermissionError:  # it has become another user
+                spared.add(pid)
 
 
-def _has_ended(child: subprocess.Popen[bytes]) -> bool:
+def has_ended(child: int) -> bool:
+    """Reaps any other child that has."""
     for pid in processes.ended_children():
-        if pid == child.pid:
+        if pid == child:
             return True
         os.waitpid(pid, 0)
     return False
 
 
-def _children() -> list[int]:
+def children() -> list[int]:
+    if not processes.has_children():  # the usual case, which a restart should not wait for
+        return []
     found = []
     for path in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError, IndexError):

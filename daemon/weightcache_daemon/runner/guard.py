@@ -1,0 +1,59 @@
+"""The process between the runner and one engine. It adopts that engine's orphans, so they are known apart."""
+
+import os
+import signal
+import sys
+import traceback
+
+from weightcache_daemon.supervisor import processes, tree
+
+STOPPING = (signal.SIGTERM, signal.SIGINT)
+PASSED_ON = (*STOPPING, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+KILL = signal.SIGRTMIN  # asks a guard to kill its engine
+_AWAITED = {*PASSED_ON, KILL, signal.SIGCHLD}
+
+
+def fork(signals: processes.Signals) -> int:
+    """Returns the guard's id in the runner, and 0 in the engine.
+
+    The guard exits with the engine's status, or 128 + N for signal N, once all its descendants have gone.
+    """
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    runner = os.getpid()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    try:
+        if not (guard := os.fork()):
+            _become_guard(runner)
+            signals.close()
+        return guard
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _become_guard(runner: int) -> None:
+    """Returns only in the engine."""
+    try:
+        os.setsid()  # a terminal's signals come once, through the runner
+        processes.adopt_orphans()
+        processes.die_with_parent(runner, KILL)
+        guard = os.getpid()
+        if engine := os.fork():
+            last = max(map(int, os.listdir("/proc/self/fd")))
+            os.closerange(3, last + 1)  # or it would keep the runner's sockets open
+            os._exit(_see_out(engine))
+        os.setsid()
+        processes.die_with_parent(guard)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(processes.CANNOT_START)
+
+
+def _see_out(engine: int) -> int:
+    while not tree.has_ended(engine):
+        if (number := signal.sigwait(_AWAITED)) != signal.SIGCHLD:
+            os.kill(engine, signal.SIGKILL if number == KILL else number)
+    processes.kill_group(engine)
+    status = processes.reap(engine)
+    tree.kill_children()
+    return status

@@ -1,0 +1,81 @@
+"""The imports that all engines share, and what makes them safe to fork."""
+
+import ctypes
+import gc
+import logging
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+
+from weightcache.errors import SettingsError
+
+log = logging.getLogger(__name__)
+
+# Each group is used where its package is installed. transformers imports little until asked.
+_DEFAULTS = {
+    "torch": ("torch",),
+    "transformers": (
+        "transformers.modeling_layers",
+        "transformers.modeling_utils",
+        "transformers.models.auto.modeling_auto",
+        "transformers.models.auto.tokenization_auto",
+        "weightcache.adapters.transformers",
+    ),
+}
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # or torch.cuda.is_available() initialises CUDA
+
+
+def defaults() -> list[str]:
+    return [name for package, names in _DEFAULTS.items() if find_spec(package) for name in names]
+
+
+def import_all(names: Sequence[str]) -> None:
+    given = _NVML_CHECK in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")
+    for name in names:
+        _import(name)
+    if not given:
+        os.environ.pop(_NVML_CHECK, None)
+    gc.freeze()  # or each engine's first collection would copy every page of these objects
+
+
+def after_fork() -> None:
+    # Such as a temporary folder's removal: the runner does that, as the next engine needs it too.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    # Or every engine would draw the same numbers. `random` sees to itself.
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _import(name: str) -> None:
+    threads = set(threading.enumerate())
+    try:
+        import_module(name)
+    except (Exception, SystemExit) as error:
+        raise SettingsError(
+            f"cannot preload {name!r} ({type(error).__name__}: {error}); name other modules with --preload"
+        ) from None
+    if _cuda_is_initialised():
+        raise SettingsError(
+            f"importing {name!r} initialised CUDA, which a forked engine then cannot use; "
+            "name other modules with --preload",
+            reason="CudaInitialised",
+        )
+    for thread in set(threading.enumerate()) - threads:
+        log.warning("Importing %r started the thread %r, which engines will not have", name, thread.name)
+
+
+def _cuda_is_initialised() -> bool:
+    """Asks the driver, as any library may have done it. Before `cuInit` this call only fails."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)

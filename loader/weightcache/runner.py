@@ -1,0 +1,78 @@
+"""An engine's two calls to `weightcache run`. Both also work without it."""
+
+import json
+import os
+import socket
+from typing import Any
+
+from weightcache.errors import SettingsError, UnavailableError
+
+# Set for a standby. A new interpreter inherits this, but not the channel.
+STANDBY_VARIABLE = "WEIGHTCACHE_FORKED_AS_STANDBY"
+MAX_MESSAGE = 4096
+_BACKLOG = 4096  # connections queue here while no engine accepts
+
+_channel: socket.socket | None = None
+
+
+def await_turn() -> None:
+    """Return once this is the active engine. Call it when warm, before anything that only one may do."""
+    if _is_connected():
+        _ask({})
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A listening TCP socket, which under `weightcache run` outlives this engine. A standby waits here."""
+    if not (isinstance(host, str) and len(host) < 256 and isinstance(port, int) and 0 <= port < 1 << 16):
+        raise SettingsError(f"cannot listen on {host!r}, port {port!r}; give a host and a port up to 65535")
+    if not _is_connected():
+        return open_listener(host, port)
+    answer, descriptors = _ask({"listen": [host, port]})
+    if not descriptors:
+        raise SettingsError(answer["error"])
+    listener = socket.socket(fileno=descriptors[0])
+    listener.set_inheritable(False)
+    return listener
+
+
+def open_listener(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, TypeError, ValueError) as error:
+        raise SettingsError(f"cannot listen on {host!r}, port {port}: {error}") from None
+
+
+def connect(channel: socket.socket, standby: bool) -> None:
+    """For `weightcache run`, in an engine that it has just forked."""
+    global _channel
+    _channel = channel
+    if standby:
+        os.environ[STANDBY_VARIABLE] = "1"
+
+
+def _is_connected() -> bool:
+    if _channel is None and STANDBY_VARIABLE in os.environ:
+        raise SettingsError(
+            "this process cannot tell whose turn it is; "
+            "call from the script that `weightcache run` started, or from a fork of it"
+        )
+    return _channel is not None
+
+
+def _ask(request: dict[str, Any]) -> tuple[dict[str, Any], list[int]]:
+    """Each request brings a socket for its answer, so threads and forks can share the channel."""
+    assert _channel
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours:
+        ours.setblocking(True)  # whatever default timeout the engine has set
+        try:
+            with theirs:
+                socket.send_fds(_channel, [json.dumps(request).encode()], [theirs.fileno()])
+            answer, descriptors, _, _ = socket.recv_fds(ours, MAX_MESSAGE, 1)
+        except ConnectionError:
+            answer = b""
+    if not answer:
+        raise UnavailableError("`weightcache run` has stopped, so this engine gets no turn")
+    os.environ.pop(STANDBY_VARIABLE, None)  # only the active engine is answered
+    return json.loads(answer), descriptors
