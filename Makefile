@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test lint e2e kind-e2e test-gpu test-engines test-vllm-cpu bench bench-operator generate image
+.PHONY: help setup demo test lint e2e kind-e2e test-gpu test-engines test-vllm-cpu bench bench-restart bench-operator generate image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -62,6 +62,9 @@ $(VLLM_CPU_VENV)/.installed: tests/engines/vllm-cpu.txt
 
 bench: setup ## Measure attach, fill and overhead on a GPU
 	$(RUN) -m tests.bench $(ARGS)
+
+bench-restart: setup ## Measure the time from a kill to the first token
+	$(RUN) -m tests.bench.restart $(ARGS)
 
 bench-operator: setup ## Measure the operator with 500 caches, in a local cluster
 	$(RUN) -m tests.scale $(ARGS)
