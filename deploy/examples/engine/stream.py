@@ -1,6 +1,7 @@
 """A streaming engine for `weightcache run`: GET /generate?prompt=TEXT&tokens=N gives a JSON line a token."""
 
 import argparse
+import inspect
 import json
 import os
 import signal
@@ -31,12 +32,15 @@ class Engine:
             self.model = weightcache.from_pretrained(AutoModelForCausalLM, name)
 
     def generate(self, prompt: str, count: int) -> Iterator[int]:
-        tokens, past = self.tokenizer(prompt).input_ids, None
+        tokens = self.tokenizer(prompt).input_ids
+        # Its name depends on the release of transformers.
+        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        past = {name: transformers.DynamicCache(config=self.model.config)}
         for _ in range(count):
             with torch.inference_mode():
                 given = torch.tensor([tokens], device=self.model.device)
-                output = self.model(given, past_key_values=past, use_cache=True, logits_to_keep=1)
-            tokens, past = [int(output.logits[0, -1].argmax())], output.past_key_values
+                output = self.model(given, **past, use_cache=True, logits_to_keep=1)
+            tokens = [int(output.logits[0, -1].argmax())]
             yield tokens[0]
 
 
