@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import assert_one_line_failure, children_of, cli, eventually, is_running
+from tests.support.processes import assert_one_line_failure, children_of, cli, eventually, exists, is_running
 from tests.support.runners import write_script
 
 STAYING = "report('up', parent=os.getppid()); stay()"
@@ -27,10 +27,6 @@ STAND_IN_DRIVER = """
     int cuInit(unsigned flags) { return status = 0; }
     int cuDeviceGetCount(int *count) { return status; }
 """
-
-
-def exists(pid):
-    return os.path.exists(f"/proc/{pid}")
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import weightcache
-from tests.support.processes import assert_one_line_failure, children_of, cli, eventually, is_running
+from tests.support.processes import assert_one_line_failure, children_of, cli, eventually, exists, is_running
 from tests.support.supervisors import Supervisor
 from tests.support.transports import IPC, descriptor_transports, every_transport
 from weightcache_daemon.supervisor.restarts import next_delay
@@ -48,11 +48,6 @@ def supervise(socket_dir, tmp_path, assorted_file):
 def kill_keeper(supervisor, number=signal.SIGKILL):
     os.kill(keeper := supervisor.keeper(), number)
     eventually(lambda: keeper not in supervisor.children())
-
-
-def exists(pid):
-    """A zombie does."""
-    return os.path.exists(f"/proc/{pid}")
 
 
 class TestKeeper:

@@ -74,6 +74,11 @@ def children_of(pid):
     return sorted(found)
 
 
+def exists(pid):
+    """A zombie does."""
+    return os.path.exists(f"/proc/{pid}")
+
+
 def is_running(pid):
     """A zombie is not."""
     with suppress(OSError):

@@ -30,6 +30,11 @@ def function_name(text: str) -> str | None:
     return f"{os.path.abspath(place)}:{function}" if place.endswith(".py") else text
 
 
+def after_dashes(words: list[str]) -> list[str]:
+    """argparse leaves the `--` at the head of a remainder."""
+    return words[1:] if words[:1] == ["--"] else words
+
+
 def add_socket_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--socket-dir", metavar="DIR", help=f"the keeper's socket folder (default: ${SOCKET_DIR_VARIABLE})"

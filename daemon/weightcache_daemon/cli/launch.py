@@ -25,7 +25,7 @@ from weightcache.protocol.sockets import (
 )
 from weightcache.protocol.status import Result
 from weightcache_daemon.cli import log_to
-from weightcache_daemon.cli.arguments import add_socket_dir, seconds
+from weightcache_daemon.cli.arguments import add_socket_dir, after_dashes, seconds
 from weightcache_daemon.launcher.command import LOADER_CONFIG, Command
 from weightcache_daemon.launcher.link import Link
 from weightcache_daemon.launcher.watch import Watch
@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # PID 1 has no default
     log_to(sys.stderr)
-    command = Command.parse(arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command)
+    command = Command.parse(after_dashes(arguments.command))
     for problem in matching.unsupported(command.options):
         raise SettingsError(problem)
     folder = SocketDir.locate(arguments.socket_dir)

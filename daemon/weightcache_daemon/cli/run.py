@@ -10,6 +10,7 @@ import time
 from weightcache import runner
 from weightcache.errors import SettingsError
 from weightcache_daemon.cli import ENVIRONMENT, log_to
+from weightcache_daemon.cli.arguments import after_dashes
 from weightcache_daemon.runner import preload
 from weightcache_daemon.runner.loop import Forked, Runner
 from weightcache_daemon.runner.script import Script
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     logging.getLogger("weightcache_daemon").propagate = False  # a preloaded module may set up logging
     if "GRPC_VERBOSITY" not in ENVIRONMENT:
         os.environ.pop("GRPC_VERBOSITY", None)
-    script = Script.locate(arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words)
+    script = Script.locate(after_dashes(arguments.words))
     if names := preload.defaults() if arguments.preload is None else arguments.preload:
         start = time.monotonic()
         preload.import_all(names)

@@ -7,8 +7,7 @@ import traceback
 
 from weightcache_daemon.supervisor import processes, tree
 
-STOPPING = (signal.SIGTERM, signal.SIGINT)
-PASSED_ON = (*STOPPING, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+PASSED_ON = (*processes.STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 KILL = signal.SIGRTMIN  # asks a guard to kill its engine
 _AWAITED = {*PASSED_ON, KILL, signal.SIGCHLD}
 

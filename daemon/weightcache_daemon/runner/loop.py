@@ -68,7 +68,7 @@ class Runner:
     def _attend(self, active: _Engine) -> None:
         channels = [active.channel.fileno()] if active.channel.is_open else []
         for number in self._signals.wait(self._seconds_to_standby(), channels):
-            if number in guard.STOPPING:
+            if number in processes.STOP_SIGNALS:
                 self._stop()
             os.kill(active.guard, number)
         active.channel.answer()

@@ -65,7 +65,7 @@ class Child:
         processes.kill_group(self._process.pid)
         code, self._strays, self._process = self._process.wait(), self._process.pid, None
         if code < 0:
-            self._end(128 - code, f"died of signal {-code}")
+            self._end(processes.status_of(code), f"died of signal {-code}")
         else:
             self._end(code, f"exited with status {code}")
 

@@ -13,7 +13,7 @@ CANNOT_START = 127  # as in a shell
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _libc = ctypes.CDLL(None)
 
 
@@ -45,10 +45,13 @@ def ended_children() -> Iterator[int]:
             yield ended.si_pid
 
 
-def reap(pid: int) -> int:
-    """Its status, with 128 + N for signal N."""
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+def status_of(code: int) -> int:
+    """As in a shell, 128 + N for signal N."""
     return 128 - code if code < 0 else code
+
+
+def reap(pid: int) -> int:
+    return status_of(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def kill_group(group: int) -> None:
@@ -75,7 +78,7 @@ def _has_any(kind: int, number: int) -> bool:
 class Signals:
     """Arrive through a pipe, so that none is lost between a check and a wait."""
 
-    def __init__(self, numbers: Sequence[int] = _STOP_SIGNALS) -> None:
+    def __init__(self, numbers: Sequence[int] = STOP_SIGNALS) -> None:
         self._numbers = numbers
         self._pipe, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)

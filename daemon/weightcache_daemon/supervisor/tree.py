@@ -18,7 +18,7 @@ def see_out(child: subprocess.Popen[bytes], signals: processes.Signals, stop: Ca
     processes.kill_group(child.pid)
     code = child.wait()
     kill_children()
-    return 128 - code if code < 0 else code
+    return processes.status_of(code)
 
 
 def kill_children(sparing: Collection[int] = ()) -> None:

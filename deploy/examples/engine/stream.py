@@ -30,12 +30,12 @@ class Engine:
             self.model: Any = AutoModelForCausalLM.from_pretrained(name, device_map=device)
         else:
             self.model = weightcache.from_pretrained(AutoModelForCausalLM, name)
+        parameters = inspect.signature(self.model.forward).parameters  # they vary with transformers' release
+        self.cache_argument = "cache" if "cache" in parameters else "past_key_values"
 
     def generate(self, prompt: str, count: int) -> Iterator[int]:
         tokens = self.tokenizer(prompt).input_ids
-        # Its name depends on the release of transformers.
-        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
-        past = {name: transformers.DynamicCache(config=self.model.config)}
+        past = {self.cache_argument: transformers.DynamicCache(config=self.model.config)}
         for _ in range(count):
             with torch.inference_mode():
                 given = torch.tensor([tokens], device=self.model.device)
