@@ -148,6 +148,10 @@ def hurry(cluster, namespace):
     return not found
 
 
+def volumes(cluster):
+    return cluster.get("pv", "-l", f"weightcache.io/owner-namespace={cluster.namespace}")["items"]
+
+
 def is_going(body):
     return "deletionTimestamp" in body["metadata"]
 

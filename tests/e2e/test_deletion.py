@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox.cluster import until
-from tests.e2e.objects import ATTACH, bare_pod, hurry, name_of, pod_spec, serving, tiny_example
+from tests.e2e.objects import ATTACH, bare_pod, hurry, name_of, pod_spec, serving, tiny_example, volumes
 
 ORDERS = [
     ("namespace",),
@@ -14,16 +14,12 @@ ORDERS = [
 ]
 
 
-def volumes(system, cluster):
-    return system.get("pv", "-l", f"weightcache.io/owner-namespace={cluster.namespace}")["items"]
-
-
 @pytest.mark.parametrize("order", ORDERS, ids="-".join)
 def test_no_order_of_deletion_leaves_a_volume_a_claim_or_a_finalizer(system, reinstall, models, order):
     cluster = models("restricted", "a.safetensors")
     cluster.apply(*tiny_example(cluster))
     serving(cluster)
-    assert len(volumes(system, cluster)) == 1
+    assert len(volumes(cluster)) == 1
     what = {
         "pods": ["deployments,pods", "--all"],
         "cache": ["weightcache", "smollm"],
@@ -41,12 +37,12 @@ def test_no_order_of_deletion_leaves_a_volume_a_claim_or_a_finalizer(system, rei
 
     def left():
         owned = cluster.get("pods,pvc,secrets", "-l", "weightcache.io/role")["items"]
-        return [*owned, *cluster.get("weightcaches")["items"], *volumes(system, cluster)]
+        return [*owned, *cluster.get("weightcaches")["items"], *volumes(cluster)]
 
     until(lambda: not left(), "everything to go")
 
 
-def test_a_finished_engine_keeps_its_log_and_not_the_claim(system, models):
+def test_a_finished_engine_keeps_its_log_and_not_the_claim(models):
     cluster = models("restricted", "a.safetensors")
     cache, deployment = tiny_example(cluster)
     spec = pod_spec(deployment) | {"restartPolicy": "Never"}
@@ -55,6 +51,6 @@ def test_a_finished_engine_keeps_its_log_and_not_the_claim(system, models):
     cluster.apply(cache, job)
     cluster.wait("--for=jsonpath={.status.phase}=Succeeded", "pod/job")
     cluster.kubectl("delete", "weightcache", "smollm")
-    until(lambda: not volumes(system, cluster), "the volume to go")
+    until(lambda: not volumes(cluster), "the volume to go")
     assert [name_of(claim) for claim in cluster.get("pvc")["items"]] == ["models"]
     assert cluster.kubectl("logs", "job").startswith("[")

@@ -104,7 +104,10 @@ def test_a_new_model_replaces_daemon_and_engine_and_deletion_leaves_nothing(mode
     assert folders() == agents
     cluster.kubectl("delete", "weightcache", "smollm")
     until(lambda: volume not in cluster.kubectl("get", "pv,pvc") and not folders(), "the volume to go")
-    assert cluster.get("pods", "-l", DAEMONS)["items"] == []
+    # The claim is let go once the pod has finished, which is before the kubelet removes the pod.
+    phases = {pod["status"]["phase"] for pod in cluster.get("pods", "-l", DAEMONS)["items"]}
+    assert phases <= {"Succeeded", "Failed"}
+    until(lambda: not cluster.get("pods", "-l", DAEMONS)["items"], "the daemon pod to go")
 
 
 def test_a_deleted_claim_is_made_again_and_the_engine_keeps_its_python_path(models):

@@ -19,6 +19,7 @@ from tests.e2e.objects import (
     serving,
     tiny_example,
     uid_of,
+    volumes,
     weights_of,
 )
 
@@ -75,11 +76,23 @@ def test_with_a_list_of_namespaces_it_has_no_rights_and_no_effect_elsewhere(syst
     # Its rights there go with the namespace, and the volume must go all the same.
     doomed.kubectl("delete", "namespace", doomed.namespace, "--wait=false")
     until(lambda: hurry(system, doomed.namespace), "the namespace to go")
-    ours = f"weightcache.io/owner-namespace={doomed.namespace}"
-    until(lambda: not system.get("pv", "-l", ours)["items"], "the volume to go")
+    until(lambda: not volumes(doomed), "the volume to go")
     system.kubectl("delete", "pod", "-l", CONTROLLERS)
     watched.kubectl("delete", "pod", name_of(first[0]))
     serving(watched, other_than=first)
+
+
+def test_a_volume_that_was_never_bound_goes_with_its_watched_namespace(system, reinstall, namespace):
+    """As when the claim is deleted first, and the volume is made again just before the rights go."""
+    cluster = namespace("restricted")
+    system.release(f"namespaces={{{cluster.namespace}}}")
+    cluster.kubectl("create", "quota", "no-claims", "--hard=persistentvolumeclaims=0")
+    cluster.apply(tiny_example(cluster)[0])
+    until(lambda: [each["status"]["phase"] for each in volumes(cluster)] == ["Available"], "the volume")
+
+    cluster.kubectl("delete", "rolebindings", "--all")
+    cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false")
+    until(lambda: not volumes(cluster), "the volume to go")
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ from weightcache_operator.decisions.actions import (
 )
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import decide_replicas
-from weightcache_operator.decisions.storage import decide_storage
+from weightcache_operator.decisions.storage import decide_storage, unbound_volumes
 from weightcache_operator.specs import gpus
 
 
@@ -94,6 +94,12 @@ def test_a_deleted_caches_volume_goes_only_after_its_claim():
     seen = replace(snapshot(cache()), cache=None)
     assert changes(seen) == []
     assert changes(replace(seen, claim=None)) == [(Delete, "weightcache-cache-uid")]
+
+
+@pytest.mark.parametrize("phase", ["Pending", "Available", "Bound", "Released", "Failed"])
+def test_of_a_namespace_that_cannot_be_read_only_a_bound_volume_stays(phase):
+    volume = snapshot(cache()).volumes[0] | {"status": {"phase": phase}}
+    assert [each.body for each in unbound_volumes([volume])] == [volume] * (phase != "Bound")
 
 
 def test_an_earlier_caches_claim_is_waited_out_and_its_holders_are_named():

@@ -20,7 +20,7 @@ from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.snapshot import CacheKey, Snapshot
 from weightcache_operator.decisions.status import decide_status, wanted_replicas
-from weightcache_operator.decisions.storage import decide_storage, unused_volumes
+from weightcache_operator.decisions.storage import decide_storage, unbound_volumes
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import ApiError, Kube
 
@@ -77,7 +77,7 @@ class Controller:
         """Our rights in a watched namespace are deleted with it, and its volumes are not."""
         volumes = await list_volumes(self._kube, key)
         applier = Applier(self._kube, timestamp(datetime.now(UTC)))
-        for action in unused_volumes(volumes, *(volume["metadata"]["name"] for volume in volumes)):
+        for action in unbound_volumes(volumes):
             await applier.apply(action)
         if not volumes:
             await self._keepers.follow(key, {}, set())

@@ -1,6 +1,6 @@
 """Which socket volumes and claims to make and to remove."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from weightcache_operator.api.names import Object
 from weightcache_operator.decisions.actions import Action, Create, Delete, Unprotect
@@ -12,7 +12,7 @@ def decide_storage(snapshot: Snapshot, node_root: str, release: Object | None) -
     """A deleted cache's claim is the garbage collector's to remove, so the cache needs no finalizer."""
     cache, claim = snapshot.cache, snapshot.claim
     wanted = cache and sockets.volume_name(cache)
-    yield from unused_volumes(snapshot.volumes, wanted, claim and claim["spec"].get("volumeName"))
+    yield from _unused(snapshot.volumes, wanted, claim and claim["spec"].get("volumeName"))
     if claim and is_going(claim):
         # Kubernetes keeps a claim for finished pods too, and deleting those would lose their logs.
         holders = [
@@ -29,8 +29,17 @@ def decide_storage(snapshot: Snapshot, node_root: str, release: Object | None) -
         yield Create(sockets.claim(cache))
 
 
-def unused_volumes(volumes: Iterable[Object], *in_use: object) -> Iterator[Delete]:
+def unbound_volumes(volumes: Sequence[Object]) -> Iterator[Delete]:
+    """For a namespace that cannot be read. Any that is still wanted is made again once it can."""
+    return _unused(volumes, *(each["metadata"]["name"] for each in volumes if _phase(each) == "Bound"))
+
+
+def _unused(volumes: Iterable[Object], *in_use: object) -> Iterator[Delete]:
     for volume in volumes:
-        released = volume.get("status", {}).get("phase") == "Released"  # and so never bound again
+        released = _phase(volume) == "Released"  # and so never bound again
         if not is_going(volume) and (released or volume["metadata"]["name"] not in in_use):
             yield Delete(volume, "Unused", "its claim is gone")
+
+
+def _phase(volume: Object) -> object:
+    return volume.get("status", {}).get("phase")
