@@ -481,6 +481,10 @@ spec:
                     type: string
                     description: With `vllm` and `sglang`, what the dtype `auto` comes to, if the model's config
                       settles it.
+                  pythonPath:
+                    type: string
+                    description: The `PYTHONPATH` of `spec.engine.image`, once a daemon pod has said and while all
+                      agree.
                 required:
                 - placement
                 type: object

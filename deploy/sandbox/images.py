@@ -10,6 +10,7 @@ from image import packages
 from sandbox import ROOT, layers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_EXAMPLE = ROOT / "deploy/examples/engine"
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,12 @@ class Image:
     env: Mapping[str, str] = field(default_factory=dict)
 
 
-def _operator_layers() -> list[Path]:
+def operator_layers(pythons: Sequence[str] = (layers.PYTHON,)) -> list[Path]:
+    """A local cluster's images have one Python, so by default only that gets packages."""
+
     def add_requirements(folder: Path) -> None:
-        packages.add_requirements(folder / "opt/weightcache/packages", layers.PYTHON)
+        for python in pythons:
+            packages.add_requirements(folder / "opt/weightcache/packages", python)
         packages.add_hub(folder / "opt/weightcache/packages")
 
     def add_own_code(folder: Path) -> None:
@@ -37,9 +41,9 @@ def _operator_layers() -> list[Path]:
             "operator", [*project["dependencies"], *project["optional-dependencies"]["operator"]]
         ),
         layers.staged(
-            "requirements",
+            f"requirements{len(pythons)}",
             add_requirements,
-            key=[layers.PYTHON, *packages.REQUIREMENTS, *packages.HUB_REQUIREMENTS],
+            key=[*pythons, *packages.REQUIREMENTS, *packages.HUB_REQUIREMENTS],
         ),
         layers.staged("packages", add_own_code),
         layers.files("operator-code", {f"{layers.SITE}/{package.name}": package for package in own}),
@@ -50,19 +54,19 @@ def _engine_layers() -> list[Path]:
     return [
         layers.distributions("engine", ["torch", "transformers"]),
         layers.hub_cache(MODEL, "opt/hub"),
-        layers.files("engine-code", {"app/serve.py": ROOT / "deploy/examples/engine/serve.py"}),
+        layers.files("engine-code", {f"app/{at.name}": at for at in sorted(_EXAMPLE.glob("*.py"))}),
     ]
 
 
 OPERATOR = Image(
     "weightcache-operator:dev",
     ROOT / "deploy/Dockerfile",
-    _operator_layers,
+    operator_layers,
     entrypoint=("python3", "-m", "weightcache_operator"),
 )
 ENGINE = Image(
     "weightcache-example-engine:dev",
-    ROOT / "deploy/examples/engine/Dockerfile",
+    _EXAMPLE / "Dockerfile",
     _engine_layers,
     entrypoint=("python3", "/app/serve.py"),
     # A local cluster has no route to the hub, so the image brings a hub cache.

@@ -35,6 +35,9 @@ def _parse() -> argparse.Namespace:
     add("--volume-owner", metavar="CLUSTERROLE", help="socket volumes are deleted with this")
     add("--namespace", action="append", default=[], help="watch only these (default: all)")
     admission.add_argument("--tls-dir", type=Path, required=True, help="a folder with tls.crt and tls.key")
+    admission.add_argument(
+        "--image-volumes", action="store_true", help="mount our packages in engine pods, and copy none"
+    )
     agent.add_argument(
         "--folder-limit", type=parse_quantity, default="20Gi", help="prune a cache's folder to this size"
     )
@@ -56,6 +59,7 @@ def main() -> None:
         node_root=getattr(arguments, "node_root", ""),
         device_class=arguments.device_class,
         visible_devices=not arguments.no_visible_devices,
+        image_volumes=getattr(arguments, "image_volumes", False),
         volume_owner=getattr(arguments, "volume_owner", None),
         namespaces=tuple(getattr(arguments, "namespace", ())),
     )

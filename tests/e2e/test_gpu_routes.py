@@ -123,7 +123,12 @@ def test_with_the_device_plugin_each_engine_is_given_its_daemons_gpu(
     await_gate(cluster, "NoRoom")
     status = status_of(cluster)
     assert status["resolved"] == dict(
-        placement="Pod", gpuAccess="DevicePlugin", enginesPerReplica=1, engine="safetensors", transport="vmm"
+        placement="Pod",
+        gpuAccess="DevicePlugin",
+        enginesPerReplica=1,
+        engine="safetensors",
+        transport="vmm",
+        pythonPath="/opt/stand-in",
     )
     gpus = {each["pod"]: each["gpus"] for each in status["replicaStatuses"]}
     assert len(set(map(tuple, gpus.values()))) == 2

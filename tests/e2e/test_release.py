@@ -86,8 +86,17 @@ def test_a_volume_that_was_never_bound_goes_with_its_watched_namespace(system, r
     """As when the claim is deleted first, and the volume is made again just before the rights go."""
     cluster = namespace("restricted")
     system.release(f"namespaces={{{cluster.namespace}}}")
-    cluster.kubectl("create", "quota", "no-claims", "--hard=persistentvolumeclaims=0")
-    cluster.apply(tiny_example(cluster)[0])
+    in_the_way = {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {"name": "smollm-weightcache-sockets"},
+        "spec": {
+            "volumeName": "none",
+            "accessModes": ["ReadWriteMany"],
+            "resources": {"requests": {"storage": "1Mi"}},
+        },
+    }
+    cluster.apply(in_the_way, tiny_example(cluster)[0])
     until(lambda: [each["status"]["phase"] for each in volumes(cluster)] == ["Available"], "the volume")
 
     cluster.kubectl("delete", "rolebindings", "--all")

@@ -88,12 +88,22 @@ def test_components_arguments_and_the_template_reach_the_keeper_and_status_shows
         cluster.kubectl("exec", name_of(engine), "-c", name, "--", "python3", "-c", find) for name in "bc"
     ]
     assert found == ["True True\n", "True False\n"]
+
+    # The next pod gets that PYTHONPATH from the status, and needs no init container to find it.
+    cluster.wait("--for=jsonpath={.status.resolved.pythonPath}=/opt/stand-in", "weightcache/smollm")
+    cluster.kubectl("delete", "pod", name_of(engine))
+    (engine,) = serving(cluster, other_than=[engine])
+    assert [each["name"] for each in engine["spec"]["initContainers"]] == ["weightcache-packages"]
+    assert cluster.kubectl("exec", name_of(engine), "-c", "b", "--", "python3", "-c", find) == "True True\n"
+
     assert cluster.execute(name_of(daemon), "id", "-u") == "65532\n"
     assert daemon["spec"]["imagePullSecrets"] == template["imagePullSecrets"]
     assert daemon["spec"]["tolerations"][0] == template["tolerations"][0]
     assert daemon["spec"]["containers"][0]["resources"]["limits"] == {"memory": "200Mi"}
 
-    cluster.wait("--for=jsonpath={.status.replicaStatuses[0].enginePods}=1", "weightcache/smollm")
+    cluster.wait(
+        f"--for=jsonpath={{.status.replicaStatuses[0].engines[0]}}={name_of(engine)}", "weightcache/smollm"
+    )
     cache = cluster.get("weightcache", "smollm")
     (replica,) = cache["status"]["replicaStatuses"]
     own = json.loads(

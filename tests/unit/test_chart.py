@@ -89,6 +89,7 @@ def test_values_reach_every_container_that_needs_them():
     objects = render(
         'image={"repository":"example.test/op","tag":"7","pullPolicy":"Always"}',
         'imagePullSecrets=[{"name":"registry"}]',
+        "imageVolumes=true",
         'gpu={"deviceClass":"gpu.example.test","visibleDevices":false}',
         'nodeAgent={"root":"/mnt/weightcache","folderLimit":"1.5Gi"}',
     )
@@ -100,6 +101,7 @@ def test_values_reach_every_container_that_needs_them():
         wanted = {"--image=example.test/op:7", "--device-class=gpu.example.test", "--no-visible-devices"}
         assert wanted <= set(container(objects, name)["args"])
         assert ("*", "resource.k8s.io/deviceclasses/gpu.example.test", "get") in granted(objects, name)
+    assert "--image-volumes" in container(objects, "webhook")["args"]
     assert "--node-root=/mnt/weightcache" in container(objects, "controller")["args"]
     assert pod(objects, "node-agent")["spec"]["volumes"][0]["hostPath"]["path"] == "/mnt/weightcache"
     assert "--folder-limit=1.5Gi" in container(objects, "node-agent")["args"]

@@ -33,6 +33,9 @@ spec:
             - webhook
             - {{ print "--image=" (include "weightcache.image" .) | quote }}
             - --tls-dir=/tls
+            {{- if .Values.imageVolumes }}
+            - --image-volumes
+            {{- end }}
             {{- include "weightcache.gpuArgs" . | nindent 12 }}
           ports:
             - {name: https, containerPort: 9443}

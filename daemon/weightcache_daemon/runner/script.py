@@ -29,7 +29,7 @@ class Script:
         if not words or list(words) == ["-m"]:
             raise SettingsError(f"there is nothing to run; {_USAGE}")
         if words[0] == "-m":
-            sys.path.insert(0, os.getcwd())
+            _put_first(os.getcwd())
             package = words[1].partition(".")[0]  # looking any deeper would import it
             if not (package and find_spec(package)):
                 raise SettingsError(f"there is no module {words[1]!r}; {_USAGE}")
@@ -37,9 +37,9 @@ class Script:
         if not os.path.exists(words[0]) or _is_program(words[0]):
             raise SettingsError(f"there is no Python script {words[0]!r}; {_USAGE}")
         if get_importer(words[0]):  # a folder or a zip file
-            sys.path.insert(0, os.path.abspath(words[0]))
+            _put_first(os.path.abspath(words[0]), always=True)
             return cls(words[0], "__main__", words[1:])
-        sys.path.insert(0, os.path.dirname(os.path.realpath(words[0])))
+        _put_first(os.path.dirname(os.path.realpath(words[0])))
         return cls(words[0], None, words[1:])
 
     def run(self) -> int:
@@ -58,6 +58,14 @@ class Script:
             sys.excepthook(type(error), error, error.__traceback__)
             return 1
         return 0
+
+
+def _put_first(folder: str, always: bool = False) -> None:
+    """In place of the folder that Python put there for our own command, unless told to put none."""
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = folder
+    elif always:
+        sys.path.insert(0, folder)
 
 
 def _is_program(path: str) -> bool:

@@ -26,7 +26,7 @@ class Engine:
     def __init__(self, name: str, from_disk: bool) -> None:
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
         if from_disk:
-            device = "cuda" if torch.cuda.is_available() else "cpu"
+            device = "cuda" if torch.cuda.is_available() else None  # naming one needs accelerate
             self.model: Any = AutoModelForCausalLM.from_pretrained(name, device_map=device)
         else:
             self.model = weightcache.from_pretrained(AutoModelForCausalLM, name)

@@ -14,6 +14,8 @@ PLURAL = "weightcaches"
 CACHE_LABEL = f"{GROUP}/cache"
 CONTAINERS_ANNOTATION = f"{GROUP}/containers"
 LAUNCH_ANNOTATION = f"{GROUP}/launch"
+RUN_ANNOTATION = f"{GROUP}/run"
+PRELOAD_ANNOTATION = f"{GROUP}/preload"
 
 # LeaderWorkerSet puts these on the pods of an engine that spans nodes.
 _LWS = "leaderworkerset.sigs.k8s.io"

@@ -2,7 +2,7 @@
 
 from weightcache_operator.api.records import Record
 from weightcache_operator.api.spec import Spec
-from weightcache_operator.api.status import Status
+from weightcache_operator.api.status import Resolved, Status
 
 __all__ = ["Metadata", "Spec", "Status", "WeightCache"]
 
@@ -20,3 +20,8 @@ class WeightCache(Record):
     metadata: Metadata
     spec: Spec
     status: Status = Status()
+
+    @property
+    def resolved(self) -> Resolved | None:
+        """None while the status describes an earlier spec."""
+        return self.status.resolved if self.status.observed_generation == self.metadata.generation else None

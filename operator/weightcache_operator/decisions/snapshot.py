@@ -56,10 +56,7 @@ class Snapshot:
         cache = self.cache
         if cache is None or not cache.spec.is_native or cache.spec.transport != "auto":
             return False
-        said = (
-            cache.status.resolved if cache.status.observed_generation == cache.metadata.generation else None
-        )
-        wanted = spec_hash(cache.spec)
+        said, wanted = cache.resolved, spec_hash(cache.spec)
         return bool(said and said.transport == "ipc") or any(
             each.keeper.config.transport == "ipc" if each.keeper and each.gpus else _sees_host(each)
             for each in self.own_replicas

@@ -19,6 +19,7 @@ from weightcache_operator.decisions.health import failure_of, replica_verdict
 from weightcache_operator.decisions.pods import Replica
 from weightcache_operator.decisions.rollout import awaited, next_step
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.specs.packages import reported_path
 from weightcache_operator.specs.sockets import claim_name
 
 _REPLICA_CONDITIONS = (
@@ -79,6 +80,8 @@ def _resolved(snapshot: Snapshot, cache: WeightCache) -> Resolved:
         values = {getattr(config, field) for config in configs} - {""}
         return values.pop() if len(values) == 1 else None
 
+    daemons = (each for each in snapshot.current_replicas if not each.has_own_keeper)
+    paths = {reported_path(each.body) for each in daemons} - {None}
     return Resolved(
         placement=cache.spec.placement,
         gpu_access=snapshot.access.value if snapshot.access and snapshot.wiring(cache).possible else None,
@@ -87,6 +90,7 @@ def _resolved(snapshot: Snapshot, cache: WeightCache) -> Resolved:
         transport="ipc" if snapshot.falls_back_to_ipc else agreed("transport"),
         revision=agreed("revision"),
         dtype=agreed("dtype"),
+        python_path=paths.pop() if len(paths) == 1 else None,
     )
 
 

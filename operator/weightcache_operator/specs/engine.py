@@ -5,7 +5,7 @@ from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.specs import gpus, launch, packages, sidecar, sockets
+from weightcache_operator.specs import gpus, launch, packages, restarts, sidecar, sockets
 from weightcache_operator.specs.parts import (
     UNPRIVILEGED_UID,
     UnwirableError,
@@ -28,7 +28,12 @@ _OPERATORS_OWN = (
 
 
 def inject(
-    pod: Object, cache: WeightCache | None, wiring: Wiring, operator_image: str, claim: str | None = None
+    pod: Object,
+    cache: WeightCache | None,
+    wiring: Wiring,
+    operator_image: str,
+    claim: str | None = None,
+    image_volumes: bool = False,
 ) -> list[str]:
     """Change the pod in place, and return warnings for its author. `claim` is the guess at a shared one."""
     metadata, spec = pod["metadata"], pod["spec"]
@@ -36,7 +41,7 @@ def inject(
     annotations = metadata.setdefault("annotations", {})
     add_named(spec, "schedulingGates", {"name": names.SCHEDULING_GATE})
     add_once(spec, "readinessGates", {"conditionType": names.READINESS_GATE})
-    if any(each.get("name") == packages.COPIER for each in spec.get("initContainers", ())):
+    if any(each.get("name") == packages.VOLUME for each in spec.get("volumes", ())):
         annotations.pop(names.GPUS_ANNOTATION, None)
         return []  # a copy of a wired pod, whose wiring the operator will confirm like any other's
 
@@ -48,10 +53,14 @@ def inject(
     own_keeper = cache if wiring.sidecar else None
     host = _host(engines) if own_keeper and wiring.access is Access.SAME_CONTAINER else None
     users, warnings = _take_gpu_requests(spec, [host] if host else engines, wiring)
+    restarts.wire(pod, engines, has_launcher=bool(wiring.engine))
     servers = launch.wire(pod, engines, cache, wiring, warnings) if cache and wiring.engine else []
 
     sockets.add_volume(spec, None if own_keeper else metadata["labels"][names.CACHE_LABEL])
-    packages.add_copier(spec, operator_image, for_keeper=bool(own_keeper))
+    if image_volumes and not own_keeper:
+        packages.add_image_volume(spec, operator_image)
+    else:
+        packages.add_copier(spec, operator_image, for_keeper=bool(own_keeper))
     if own_keeper and host:
         if not host.get("command"):
             raise UnwirableError(
@@ -60,12 +69,13 @@ def inject(
             )
         sidecar.wrap(spec, host, own_keeper)
         gpus.reserve(host, own_keeper.spec.gpus)
+    image_path = cache.resolved.python_path if cache and cache.resolved else None
     for container in engines:
         if sockets.drop_own_folder(container):
             warnings.append(f"replaced {SOCKET_DIR_VARIABLE} in container {container['name']}")
         sockets.mount(container, writable=container is host)
         add_named(container, "env", {"name": TIMEOUT_VARIABLE, "value": str(_ATTACH_SECONDS)})
-        packages.supply(spec, container, cache.spec.engine.image if cache else None)
+        packages.supply(spec, container, cache.spec.engine.image if cache else None, image_path)
 
     if own_keeper:
         annotations |= {names.SPEC_HASH_ANNOTATION: wiring.sidecar, names.REPLICA_ANNOTATION: "own"}

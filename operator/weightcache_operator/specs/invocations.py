@@ -61,19 +61,22 @@ def find(container: Object, dialect: Dialect) -> list[Invocation]:
 
 def put_before(container: Object, invocation: Invocation, prefix: Sequence[str]) -> None:
     """Later invocations in the same script move, so go from the last."""
-    in_command = len(container.get("command") or ())
-    field, at = (
-        ("command", invocation.word)
-        if invocation.word < in_command
-        else ("args", invocation.word - in_command)
-    )
     if invocation.offset is None:
-        container[field][at:at] = prefix
+        insert(container, invocation.word, prefix)
     else:
-        script = container[field][at]
-        container[field][at] = (
-            f"{script[: invocation.offset]}{shlex.join(prefix)} {script[invocation.offset :]}"
-        )
+        words, at = _place(container, invocation.word)
+        words[at] = f"{words[at][: invocation.offset]}{shlex.join(prefix)} {words[at][invocation.offset :]}"
+
+
+def insert(container: Object, before: int, new: Sequence[str]) -> None:
+    """`before` is a place in `words_of`."""
+    words, at = _place(container, before)
+    words[at:at] = new
+
+
+def _place(container: Object, word: int) -> tuple[list[str], int]:
+    command = container.get("command") or []
+    return (command, word) if word < len(command) else (container["args"], word - len(command))
 
 
 def _launches(before: Sequence[str]) -> bool:

@@ -13,7 +13,14 @@ from weightcache_operator.api.spec import PVC_SCHEME, Component, Spec
 from weightcache_operator.api.template import Resources
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.specs import seeding
-from weightcache_operator.specs.parts import UNPRIVILEGED_UID, add_named, add_once, give_home, restricted
+from weightcache_operator.specs.parts import (
+    UNPRIVILEGED_UID,
+    add_named,
+    add_once,
+    give_home,
+    literal,
+    restricted,
+)
 
 PROGRAM = ["python3", "-m", "weightcache_daemon"]
 _MODELS_PATH = "/mnt/weightcache-model"
@@ -58,7 +65,7 @@ def serve_arguments(spec: Spec, *more: str) -> list[str]:
         "--",
         locate(spec, main.model),
     ]
-    return [argument.replace("$", "$$") for argument in arguments]  # the kubelet expands $(NAME)
+    return list(map(literal, arguments))
 
 
 def own_container(pod: Object, cache: WeightCache, name: str, uid: int) -> Object:

@@ -24,8 +24,7 @@ def is_manual(pod: Object) -> bool:
 
 
 def objection(pod: Object, cache: WeightCache) -> str | None:
-    spec, status = cache.spec, cache.status
-    resolved = status.resolved if status.observed_generation == cache.metadata.generation else None
+    spec, resolved = cache.spec, cache.resolved
     held = keeper.engine_options(spec)
     if spec.nodes > 1 and pod["metadata"]["labels"].keys().isdisjoint({names.SET_LABEL, names.WORKER_LABEL}):
         return f"the cache spans {spec.nodes} nodes, so use a LeaderWorkerSet of that size"

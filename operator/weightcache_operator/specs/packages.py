@@ -1,27 +1,44 @@
 """Brings our packages into somebody else's image. deploy/image lays them out."""
 
+import json
+
 from weightcache_operator.api.names import Object
 from weightcache_operator.specs.gpus import VISIBLE_GPUS
-from weightcache_operator.specs.parts import add_named, add_once, helper
+from weightcache_operator.specs.parts import add_named, add_once, helper, literal
 
-COPIER = "weightcache-packages"
+VOLUME = "weightcache-packages"
 _PATH = "/weightcache"
-_MOUNT = {"name": "weightcache-packages", "mountPath": _PATH}
+_MOUNT = {"name": VOLUME, "mountPath": _PATH}
 _IN_IMAGE = "/opt/weightcache"
+_READER_PREFIX = "weightcache-path-"
+_SAVED_MOUNT = {"name": "weightcache-paths", "mountPath": "/weightcache-paths"}
 _SAVED_PATH_VARIABLE = "WEIGHTCACHE_IMAGE_PYTHONPATH"
-_SAVE_PATH = "import os, sys; open(sys.argv[1], 'wb').write(os.environb.get(b'PYTHONPATH', b''))"
+# For its own pod, and through the pod's status for the operator.
+_SAVE_PATH = (
+    "import json, os, sys; path = os.environ.get('PYTHONPATH', '');"
+    " open(sys.argv[1], 'wb').write(os.fsencode(path)); open(sys.argv[2], 'w').write(json.dumps(path))"
+)
+_MESSAGE_FILE = "/dev/termination-log"
 
 
 def add_copier(spec: Object, operator_image: str, *, for_keeper: bool) -> None:
     sources = [f"{_IN_IMAGE}/packages/.", *[f"{_IN_IMAGE}/hub"] * for_keeper]
-    add_named(spec, "volumes", {"name": _MOUNT["name"], "emptyDir": {}})
+    add_named(spec, "volumes", {"name": VOLUME, "emptyDir": {}})
     add_named(
-        spec, "initContainers", helper(spec, COPIER, operator_image, ["cp", "-R", *sources, _PATH], _MOUNT)
+        spec, "initContainers", helper(spec, VOLUME, operator_image, ["cp", "-R", *sources, _PATH], _MOUNT)
     )
 
 
-def supply(spec: Object, container: Object, engine_image: str | None) -> None:
-    """Put our hook on the container's PYTHONPATH, and keep what that would otherwise have held."""
+def add_image_volume(spec: Object, operator_image: str) -> None:
+    """In place of the copier. The whole image, as a subPath needs a newer runtime."""
+    add_named(spec, "volumes", {"name": VOLUME, "image": {"reference": operator_image}})
+
+
+def supply(spec: Object, container: Object, engine_image: str | None, image_path: str | None = None) -> None:
+    """Put our hook on the container's PYTHONPATH, and keep what that would otherwise have held.
+
+    `image_path` is the PYTHONPATH of `engine_image`, if a daemon pod has reported it.
+    """
     add_once(container, "volumeMounts", {**_MOUNT, "readOnly": True})
     own = [variable for variable in container.setdefault("env", []) if variable["name"] == "PYTHONPATH"]
     rest = ""
@@ -29,25 +46,44 @@ def supply(spec: Object, container: Object, engine_image: str | None) -> None:
         for variable in own:  # renamed and then referred to, which works for a valueFrom too
             variable["name"] = "WEIGHTCACHE_OWN_PYTHONPATH"
         rest = ":$(WEIGHTCACHE_OWN_PYTHONPATH)"
+    elif image_path is not None and container.get("image") == engine_image and not container.get("envFrom"):
+        rest = image_path and f":{literal(image_path)}"
     elif engine_image and runs_image(container, engine_image):
         _save_image_path(spec, container)
     elif container.get("envFrom"):
         rest = ":$(PYTHONPATH)"  # if that is not set it stays as text, which names no folder
-    container["env"].append({"name": "PYTHONPATH", "value": f"{_PATH}/hook{rest}"})
+    is_image = any(each["name"] == VOLUME and "image" in each for each in spec["volumes"])
+    root = f"{_PATH}{_IN_IMAGE}/packages" if is_image else _PATH
+    container["env"].append({"name": "PYTHONPATH", "value": f"{root}/hook{rest}"})
 
 
 def _save_image_path(spec: Object, container: Object) -> None:
     """Only a run of the image shows its PYTHONPATH, and only the engine's is known to have python3."""
-    name = f"weightcache-path-{len(spec['initContainers'])}"
-    command = ["python3", "-I", "-S", "-c", _SAVE_PATH, f"{_PATH}/{name}"]
-    reader = helper(spec, name, container["image"], command, _MOUNT)
+    name = f"{_READER_PREFIX}{len(spec.get('initContainers', ()))}"
+    file = f"{_SAVED_MOUNT['mountPath']}/{name}"
+    command = ["python3", "-I", "-S", "-c", _SAVE_PATH, file, _MESSAGE_FILE]
+    reader = helper(spec, name, container["image"], command, _SAVED_MOUNT)
     del reader["securityContext"]  # its Python may be for its own user alone
     alike = ("envFrom", "imagePullPolicy", "securityContext")
     reader |= {field: container[field] for field in alike if field in container}
     path = [variable for variable in container["env"] if variable["name"] == "PATH" and "value" in variable]
     reader["env"] = [*path, {"name": VISIBLE_GPUS, "value": "void"}]
+    add_named(spec, "volumes", {"name": _SAVED_MOUNT["name"], "emptyDir": {}})
     add_named(spec, "initContainers", reader)
-    container["env"].append({"name": _SAVED_PATH_VARIABLE, "value": command[-1]})
+    add_once(container, "volumeMounts", {**_SAVED_MOUNT, "readOnly": True})
+    container["env"].append({"name": _SAVED_PATH_VARIABLE, "value": file})
+
+
+def reported_path(daemon_pod: Object) -> str | None:
+    """Its image's PYTHONPATH. None until its init container has said, or if the kubelet cut that short."""
+    for status in daemon_pod.get("status", {}).get("initContainerStatuses", ()):
+        if status["name"].startswith(_READER_PREFIX):
+            try:
+                path = json.loads(status.get("state", {}).get("terminated", {}).get("message", ""))
+            except (ValueError, RecursionError):
+                return None
+            return path if isinstance(path, str) and path.isprintable() else None
+    return None
 
 
 def runs_image(container: Object, image: str) -> bool:

@@ -6,6 +6,7 @@ from weightcache_operator.api.names import Object
 
 UNPRIVILEGED_UID = 65532
 SHARED_MEMORY = "/dev/shm"
+_RESTARTS = {"Always": "always", "OnFailure": "on-failure", "Never": "never"}
 _HOME = "/var/cache/weightcache"
 
 
@@ -47,6 +48,16 @@ def give_home(pod: Object, container: Object) -> None:
 def shared_memory_mount(container: Object) -> Object | None:
     mounts = container.get("volumeMounts", ())
     return next((each for each in mounts if each.get("mountPath", "").rstrip("/") == SHARED_MEMORY), None)
+
+
+def restart_policy(pod: Object, container: Object) -> str:
+    """As our `--restart` flags spell it."""
+    return _RESTARTS.get(container.get("restartPolicy") or pod.get("restartPolicy", ""), "always")
+
+
+def literal(text: str) -> str:
+    """For an argument or a variable, in which the kubelet expands $(NAME)."""
+    return text.replace("$", "$$")
 
 
 def annotation_field(annotation: str) -> Object:

@@ -5,11 +5,16 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.specs import keeper, packages, sockets
-from weightcache_operator.specs.parts import UnwirableError, add_named, annotation_field, helper
+from weightcache_operator.specs.parts import (
+    UnwirableError,
+    add_named,
+    annotation_field,
+    helper,
+    restart_policy,
+)
 
 _LINGER = "--linger=2"  # no container ends, so only the keeper itself can tell the operator why it failed
 _METRICS_PORT = {"name": "wc-metrics", "containerPort": names.HTTP_PORT}  # the engine may use `metrics`
-_RESTARTS = {"Always": "always", "OnFailure": "on-failure", "Never": "never"}
 _GPUS_VOLUME = "weightcache-gpus"
 _AWAIT_GPUS = f"trap 'exit 1' TERM; until test -s /{_GPUS_VOLUME}/uuids; do sleep 0.2; done"
 
@@ -39,7 +44,7 @@ def await_gpus(pod: Object, operator_image: str) -> None:
 def wrap(pod: Object, container: Object, cache: WeightCache) -> None:
     """Run the keeper and the engine's own command under one supervisor."""
     _check_volumes(pod, cache.spec)
-    restart = _RESTARTS.get(pod.get("restartPolicy", ""), "always")
+    restart = restart_policy(pod, container)
     container["command"] = [*_supervisor(cache.spec), f"--restart={restart}", "--", *container["command"]]
     add_named(container, "ports", _METRICS_PORT)
     keeper.equip(pod, container, cache)

@@ -30,14 +30,13 @@ async def admit(kube: Kube, installation: Installation, namespace: str, pod: Obj
     body = await kube.get(names.KIND, namespace, name)
     cache = WeightCache.model_validate(body) if body else None
     spec = cache.spec if cache else _DEFAULT_SPEC
-    is_current = cache and cache.status.observed_generation == cache.metadata.generation
-    resolved = cache.status.resolved if cache and is_current else None
+    resolved = cache.resolved if cache else None
     access = await resolve_access(kube, installation, spec, resolved.gpu_access if resolved else None)
     claim = None
     if access is Access.DRA and not spec.in_engine_pod:
         claim = group_claim(name, cache, pod) if cache and spec.nodes > 1 else guess_claim(name, cache)
     wiring = Wiring.of(spec, access, resolved.transport if resolved else None)
-    warnings = inject(pod, cache, wiring, installation.operator_image, claim)
+    warnings = inject(pod, cache, wiring, installation.operator_image, claim, installation.image_volumes)
     missing = f"there is no WeightCache {name} in this namespace; the pod will wait for it"
     return warnings if cache else [missing, *warnings]
 

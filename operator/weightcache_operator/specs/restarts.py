@@ -1,0 +1,74 @@
+"""Puts a container's Python script under `weightcache run`, where its pod asks for that."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+
+from weightcache_operator.api.names import (
+    CONTAINERS_ANNOTATION,
+    PRELOAD_ANNOTATION,
+    RUN_ANNOTATION,
+    Object,
+)
+from weightcache_operator.specs import invocations, keeper
+from weightcache_operator.specs.parts import UnwirableError, restart_policy
+
+_MODES = {"fork": [], "standby": ["--standby"]}
+_RUN = [*keeper.PROGRAM[1:], "run"]  # in the container's own interpreter
+_PYTHON = re.compile(r"python(3(\.\d+)?t?)?")
+_SWITCHES = re.compile(r"-[bBdOPqRsuvx]*([WX].*)?")
+_MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
+
+
+def wire(pod: Object, containers: list[Object], has_launcher: bool) -> None:
+    annotations = pod["metadata"]["annotations"]
+    if RUN_ANNOTATION not in annotations:
+        if PRELOAD_ANNOTATION in annotations:
+            raise UnwirableError(f"{PRELOAD_ANNOTATION} needs the annotation {RUN_ANNOTATION}: fork")
+        return
+    if (mode := annotations[RUN_ANNOTATION]) not in _MODES:
+        raise UnwirableError(f"{RUN_ANNOTATION} must be fork or standby, not {mode!r}")
+    if has_launcher:
+        raise UnwirableError(f"vLLM and SGLang start their own workers: remove {RUN_ANNOTATION}")
+    flags = [*_MODES[mode], *_preload(annotations.get(PRELOAD_ANNOTATION))]
+    for container in containers:
+        if (restart := restart_policy(pod["spec"], container)) == "never":
+            raise UnwirableError(f"{RUN_ANNOTATION} restarts the engine: set restartPolicy to OnFailure")
+        words = invocations.words_of(container)
+        if (at := _script_at(words)) is None:
+            raise UnwirableError(_how_to_run(container, flags, len(containers) > 1))
+        if words[at : at + len(_RUN)] == _RUN:
+            raise UnwirableError(f"its command already has `weightcache run`: remove {RUN_ANNOTATION}")
+        invocations.insert(container, at, [*_RUN, *flags, f"--restart={restart}", "--"])
+
+
+def _preload(given: str | None) -> list[str]:
+    if given is None:
+        return []
+    modules = given.replace(",", " ").split()
+    if wrong := [each for each in modules if not _MODULE.fullmatch(each)]:
+        raise UnwirableError(f"{PRELOAD_ANNOTATION} must list Python modules, and {wrong[0]!r} is none")
+    return [f"--preload={','.join(modules)}"]
+
+
+def _script_at(words: Sequence[str]) -> int | None:
+    """Where Python's own options end. It comes first, or behind the `--` of an init such as tini."""
+    starts = (at for at in range(len(words)) if at == 0 or words[at - 1] == "--")
+    at = next((at for at in starts if _PYTHON.fullmatch(posixpath.basename(words[at]))), len(words)) + 1
+    while at < len(words) and words[at] != "-" and (switches := _SWITCHES.fullmatch(words[at])):
+        at += 2 if switches[1] in ("W", "X") else 1
+    if at >= len(words):
+        return None
+    is_module = words[at] == "-m" and at + 1 < len(words)
+    return at if is_module or not words[at].startswith("-") else None
+
+
+def _how_to_run(container: Object, flags: Sequence[str], has_others: bool) -> str:
+    own = " ".join([*keeper.PROGRAM, "run", *flags, "-- SCRIPT"])
+    return (
+        f"{RUN_ANNOTATION} needs `python3 SCRIPT` or `python3 -m MODULE` as the command of container "
+        f"{container.get('name')}. If the image's entrypoint is that, write it out as `command`. "
+        f"In a shell script, write `exec {own}` and remove the annotation"
+        + f". If it is not the engine, name the one that is in {CONTAINERS_ANNOTATION}"
+        * has_others
+    )

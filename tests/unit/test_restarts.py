@@ -1,0 +1,138 @@
+"""The annotations that put an engine under `weightcache run`."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.snapshots import cache, engine_body, wiring_of
+from weightcache_daemon.cli.main import build_parser
+from weightcache_operator.api.spec import Access
+from weightcache_operator.specs.engine import inject
+from weightcache_operator.specs.invocations import words_of
+from weightcache_operator.specs.parts import UnwirableError
+
+RUN = "-m weightcache_daemon run --restart=always --"
+
+
+def pod_with(command="python3 app.py", args="", **annotations):
+    pod = engine_body("a")
+    given = {"run": "fork", **annotations}
+    pod["metadata"]["annotations"] = {f"weightcache.io/{k}": v for k, v in given.items() if v is not None}
+    pod["spec"]["containers"][0] |= {k: v.split() for k, v in (("command", command), ("args", args)) if v}
+    return pod
+
+
+def admit(pod, access=None, **spec):
+    inject(pod, cache(**spec), wiring_of(cache(**spec), access), "operator")
+    return words_of(pod["spec"]["containers"][0])
+
+
+@pytest.mark.parametrize(
+    ("command", "args", "expected"),
+    [
+        ("python3 app.py", "--port 1", f"python3 {RUN} app.py --port 1"),
+        ("python", "app.py -u", f"python {RUN} app.py -u"),
+        ("", "python3.12 -m app.main -m", f"python3.12 {RUN} -m app.main -m"),
+        (
+            "/venv/bin/python -uO -X dev",
+            "-Werror app.py",
+            f"/venv/bin/python -uO -X dev -Werror {RUN} app.py",
+        ),
+        ("tini --", "python3 app.py -- python x", f"tini -- python3 {RUN} app.py -- python x"),
+    ],
+)
+def test_run_goes_between_pythons_own_options_and_the_script_and_only_once(command, args, expected):
+    pod = pod_with(command, args)
+    assert admit(pod) == expected.split()
+    assert admit(copy.deepcopy(pod)) == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("annotations", "standby", "preload"),
+    [
+        ({}, False, None),
+        ({"run": "standby", "preload": "torch, my.kernels\nnumpy"}, True, ["torch", "my.kernels", "numpy"]),
+        ({"preload": ""}, False, []),
+    ],
+)
+def test_runs_own_parser_reads_the_annotations(annotations, standby, preload):
+    parsed = build_parser().parse_args(admit(pod_with(**annotations))[3:])
+    assert (parsed.standby, parsed.preload, parsed.words[-1]) == (standby, preload, "app.py")
+
+
+def test_the_script_sees_the_arguments_path_and_options_that_it_would_have(tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/main.py").write_text("import sys; print(sys.argv, sys.path, sys.flags.optimize)")
+    for script in ("app/main.py", "-m app.main", "-P app/main.py"):
+        pod = pod_with(f"{sys.executable} -O {script}", "--port -- 1", preload="")
+        pod["spec"]["restartPolicy"] = "OnFailure"
+        before = words_of(pod["spec"]["containers"][0])
+        plain, forked = (subprocess.check_output(each, cwd=tmp_path) for each in (before, admit(pod)))
+        assert forked == plain
+
+
+def test_a_containers_own_restart_policy_counts_before_its_pods():
+    pod = pod_with()
+    pod["spec"]["restartPolicy"] = "Never"
+    with pytest.raises(UnwirableError, match="set restartPolicy to OnFailure"):
+        admit(copy.deepcopy(pod))
+    pod["spec"]["containers"][0]["restartPolicy"] = "OnFailure"
+    assert "--restart=on-failure" in admit(pod)
+
+
+def test_with_the_keeper_in_the_same_container_the_supervisor_starts_run():
+    words = admit(pod_with(), Access.SAME_CONTAINER, gpus=1, placement="Sidecar")
+    assert words[3] == "supervise"
+    assert " ".join(words).endswith(f" -- python3 {RUN} app.py")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "",
+        "python3",
+        "python3 -m",
+        "python3 -X",
+        "python3 -",
+        "python3 -c pass",
+        "python3 -I app.py",
+        "sh -c python3 app.py",
+        "uvicorn app:app",
+        "serve --language python app.py",
+    ],
+)
+def test_a_command_that_shows_no_script_is_refused_with_what_to_write(command):
+    with pytest.raises(UnwirableError, match="exec python3 -m weightcache_daemon run --standby -- SCRIPT"):
+        admit(pod_with(command, run="standby"))
+
+
+@pytest.mark.parametrize(
+    ("written", "why"),
+    [
+        ({"run": "true"}, "must be fork or standby, not 'true'"),
+        ({"run": None, "preload": "torch"}, "needs the annotation weightcache.io/run"),
+        ({"preload": "torch,--standby"}, "'--standby' is none"),
+        ({"command": "python3 -m weightcache_daemon run -- app.py"}, "already has"),
+    ],
+)
+def test_an_annotation_that_cannot_be_meant_is_refused(written, why):
+    with pytest.raises(UnwirableError, match=why):
+        admit(pod_with(**written))
+
+
+def test_vllm_is_not_forked():
+    pod = pod_with("python3 -m vllm.entrypoints.openai.api_server")
+    with pytest.raises(UnwirableError, match="start their own workers"):
+        admit(pod, gpus=1, engine={"name": "vllm", "image": "other"})
+
+
+def test_a_proxy_beside_the_engine_must_be_left_out_by_name():
+    pod = pod_with()
+    pod["spec"]["containers"].append(proxy := {"name": "proxy", "image": "proxy", "command": ["envoy"]})
+    with pytest.raises(UnwirableError, match=r"container proxy\..*weightcache.io/containers"):
+        admit(copy.deepcopy(pod))
+    pod["metadata"]["annotations"]["weightcache.io/containers"] = "main"
+    assert admit(pod) == f"python3 {RUN} app.py".split()
+    assert proxy["command"] == ["envoy"]
