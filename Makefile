@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test lint e2e kind-e2e test-gpu test-engines test-vllm-cpu bench bench-restart bench-operator generate image
+.PHONY: help setup demo test lint e2e kind-e2e test-gpu test-engines test-vllm-cpu bench bench-restart bench-replacement bench-operator generate image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -12,7 +12,7 @@ RUN := $(WITH_SOURCES) $(PYTHON)
 VLLM_CPU_VENV ?= build/vllm-cpu
 
 help: ## List these targets. ARGS=... passes arguments on.
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 setup: $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/.installed) ## Create .venv
 
@@ -65,6 +65,9 @@ bench: setup ## Measure attach, fill and overhead on a GPU
 
 bench-restart: setup ## Measure the time from a kill to the first token
 	$(RUN) -m tests.bench.restart $(ARGS)
+
+bench-replacement: setup ## Measure the time from a pod's deletion to the first token, in a local cluster
+	$(RUN) -m tests.bench.replacement $(ARGS)
 
 bench-operator: setup ## Measure the operator with 500 caches, in a local cluster
 	$(RUN) -m tests.scale $(ARGS)

@@ -5,6 +5,7 @@
 #   STATE           an empty folder, but for images.tar
 #   DEBIAN          where containerd, runc, the CNI plugins and nftables are unpacked
 #   BINDER_SECONDS  how often the volume binder goes through every claim
+#   IMAGE_VOLUMES   true or false
 set -euo pipefail
 
 API_IP=10.200.0.1
@@ -109,7 +110,7 @@ control_plane() {
     --service-account-key-file="$PKI/accounts.key" --service-account-signing-key-file="$PKI/accounts.key" \
     --service-account-issuer=https://kubernetes.default.svc \
     --enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement \
-    --kubelet-preferred-address-types=InternalIP \
+    --kubelet-preferred-address-types=InternalIP --feature-gates="ImageVolume=$IMAGE_VOLUMES" \
     --kubelet-client-certificate="$PKI/admin.crt" --kubelet-client-key="$PKI/admin.key"
   for n in "${NODES[@]}"; do start_node "$n"; done
   ip route add 10.96.0.0/16 via 10.200.0.11 # the API server reaches Services through node1's proxy
@@ -190,6 +191,7 @@ kind: KubeletConfiguration
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 authentication: {x509: {clientCAFile: "$PKI/ca.crt"}}
 cgroupDriver: cgroupfs
+featureGates: {ImageVolume: $IMAGE_VOLUMES}
 failCgroupV1: false
 failSwapOn: false
 protectKernelDefaults: true

@@ -37,20 +37,23 @@ _UNSHARE = [
 
 
 @contextmanager
-def start(images: Sequence[Image], binder_seconds: int = 1) -> Iterator[Cluster]:
+def start(images: Sequence[Image], binder_seconds: int = 1, image_volumes: bool = False) -> Iterator[Cluster]:
     """The volume binder goes through every claim at that interval. Kubernetes' own is 15 s."""
     _check_machine()
     kubernetes = (f"kubernetes-{part}={tools.KUBERNETES}" for part in ("server", "node", "client"))
     servers = tools.install("kubernetes", "etcd", *kubernetes)
     debian = tools.unpack_debian(_DEBIAN_PACKAGES)
+    # Debian 12's containerd is too old for image volumes.
+    runtime = tools.unpack_debian("containerd", "forky") if image_volumes else debian
     with ExitStack() as stack:
         state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cluster-", dir=CACHE)))
         _write_archive(state / "images.tar", images, debian)
         env = {
-            "PATH": f"{servers}:{debian}/usr/bin:{os.environ['PATH']}",
+            "PATH": f"{servers}:{runtime}/usr/bin:{debian}/usr/bin:{os.environ['PATH']}",
             "STATE": str(state),
             "DEBIAN": str(debian),
             "BINDER_SECONDS": str(binder_seconds),
+            "IMAGE_VOLUMES": json.dumps(image_volumes),
         }
         stack.callback(lambda: subprocess.run([_SCRIPT, "remove-cgroups"], env=env))
         log = stack.enter_context((state / "start.log").open("w"))

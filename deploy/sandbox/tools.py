@@ -29,6 +29,7 @@ _RELEASES = {
     ),
     "kubectl": (f"https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{{arch}}/kubectl", ".sha256"),
 }
+_DEBIAN_SOURCE = "deb http://deb.debian.org/debian {suite} main\n"
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 
 
@@ -87,9 +88,9 @@ def install(name: str, *packages: str) -> Path:
     return prefix / "bin"
 
 
-def unpack_debian(packages: str) -> Path:
+def unpack_debian(packages: str, suite: str = "") -> Path:
     """Unpacked and not installed, with package lists of their own, so that the machine stays as it is."""
-    root = CACHE / "tools" / f"debian-{hashlib.sha256(packages.encode()).hexdigest()[:8]}"
+    root = CACHE / "tools" / f"debian-{hashlib.sha256((suite + packages).encode()).hexdigest()[:8]}"
     if not root.exists():
         if not shutil.which("apt-get"):
             raise CannotRunError(f"it needs apt-get, to fetch {packages}")
@@ -101,6 +102,9 @@ def unpack_debian(packages: str) -> Path:
                 f"Dir::Cache={scratch}",
                 "APT::Sandbox::User=root",
             ]
+            if suite:  # in place of the machine's own
+                Path(scratch, "sources.list").write_text(_DEBIAN_SOURCE.format(suite=suite))
+                options += [f"Dir::Etc::SourceList={scratch}/sources.list", "Dir::Etc::SourceParts=-"]
             apt = ["apt-get", "-qq", *(f"-o{option}" for option in options)]
             for step in (["update"], ["download", *packages.split()]):
                 if subprocess.run([*apt, *step], cwd=scratch).returncode:
