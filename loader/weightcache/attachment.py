@@ -118,7 +118,7 @@ def attaching(
         lease = _acquire(folder, component, rank, terms.timeout)
     try:
         with _counting_misses(folder, "OtherWeights"):
-            reply = rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(ticket=lease.ticket))
+            reply = lease.published or rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(ticket=lease.ticket))
             manifests.check(reply.manifest)
             if check and (found := check(reply, lease.note_copy)):
                 raise CacheMissError(
@@ -156,13 +156,14 @@ def _counting_misses(folder: SocketDir, reason: str) -> Iterator[None]:
 def _acquire(folder: SocketDir, component: str, rank: int | None, timeout: float | None) -> Lease:
     if rank is not None and not (isinstance(rank, int) and 0 <= rank < 1 << 32):
         raise SettingsError(f"the rank must be a whole number, 0 or more, not {rank!r}")
+    asking = partial(pb.Acquire, component=component, with_manifest=True)
     try:
-        return Lease(folder, pb.Acquire(component=component, rank=rank), timeout)
+        return Lease(folder, asking(rank=rank), timeout)
     except CacheMissError as error:
         if error.reason != RANK_NEEDED:
             raise
     # Only now, as asking torch for its GPU starts CUDA.
-    return Lease(folder, pb.Acquire(component=component, device=devices.current_id()), timeout)
+    return Lease(folder, asking(device=devices.current_id()), timeout)
 
 
 def map_shard(

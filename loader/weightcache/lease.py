@@ -14,7 +14,14 @@ from collections.abc import Callable
 
 from weightcache.errors import CacheMissError, ProtocolError, UnavailableError, WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, RANK_NEEDED, FrameSocket, close_all
+from weightcache.protocol.framing import (
+    LEASE_VERSION,
+    MAX_GRANT_FRAME,
+    MAX_LEASE_FRAME,
+    RANK_NEEDED,
+    FrameSocket,
+    close_all,
+)
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Result
 from weightcache.rpc import no_keeper
@@ -50,10 +57,12 @@ class Lease:
         self.close = weakref.finalize(self, link.hang_up)
         self.close.atexit = False
         try:
-            self.ticket = link.acquire(wanted, timeout)
+            grant = link.acquire(wanted, timeout)
         except BaseException:
             self.close()
             raise
+        self.ticket = grant.ticket
+        self.published = grant.published if grant.HasField("published") else None
         self.descriptors = link.descriptors
 
     def note_copy(self, stamp: str) -> None:
@@ -91,7 +100,7 @@ class _Link:
         self._held = self._closing = False
         _links.add(self)
 
-    def acquire(self, wanted: pb.Acquire, timeout: float | None) -> str:
+    def acquire(self, wanted: pb.Acquire, timeout: float | None) -> pb.Grant:
         start = time.monotonic()
         appear_by = start + (_APPEAR_SECONDS if timeout is None else timeout)
         ready_by = math.inf if timeout is None else start + timeout
@@ -104,7 +113,7 @@ class _Link:
                 time.sleep(_RETRY_SECONDS)
             else:
                 self._key = grant.key
-                return grant.ticket
+                return grant
 
     def send(self, frame: pb.LeaseFrame, descriptors: tuple[int, ...] = ()) -> FrameSocket[pb.LeaseFrame]:
         if not self._frames:
@@ -179,7 +188,7 @@ class _Link:
 
     def _connect(self, greeting: pb.LeaseFrame) -> FrameSocket[pb.LeaseFrame]:
         self._disconnect()
-        frames = self._frames = FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_LEASE_FRAME)
+        frames = self._frames = FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_GRANT_FRAME)
         frames.socket.settimeout(_ANSWER_SECONDS)
         frames.socket.connect(os.fspath(self._folder.lease))
         return self.send(greeting)

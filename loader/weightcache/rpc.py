@@ -4,8 +4,6 @@ import os
 import threading
 import time
 
-import grpc
-
 from weightcache.errors import UnavailableError
 from weightcache.protocol.services import CHANNEL_OPTIONS, Method, ReplyT, RequestT
 from weightcache.protocol.sockets import SocketDir
@@ -44,6 +42,8 @@ _fork_guard = _ForkGuard()
 
 
 def call(folder: SocketDir, method: Method[RequestT, ReplyT], request: RequestT) -> ReplyT:
+    import grpc  # here, as an attach seldom needs it
+
     with _fork_guard, grpc.insecure_channel(folder.grpc_target, CHANNEL_OPTIONS) as channel:
         try:
             reply: ReplyT = method.on(channel)(request, timeout=_CALL_SECONDS)

@@ -15,13 +15,8 @@ import weightcache
 
 def import_ahead():
     """What a first attach would import, as imports are not what is timed."""
-    for module in (
-        "grpc._channel",
-        "grpc._simple_stubs",
-        "weightcache.transports.ipc",
-        "weightcache.transports.vmm",
-    ):
-        importlib.import_module(module)
+    for transport in ("ipc", "vmm"):
+        importlib.import_module(f"weightcache.transports.{transport}")
 
 
 def _timed(step):

@@ -52,11 +52,11 @@ FORKS = """
     from weightcache.protocol import messages, services, sockets
 
     def attach_and_fork():
-        cache = weightcache.attach()
+        cache, folder = weightcache.attach(), sockets.SocketDir.locate(None)
+        rpc.call(folder, services.GET_STATUS, messages.StatusRequest())
         if not (pid := os.fork()):
             signal.alarm(60)  # ends a hang
             try:
-                folder = sockets.SocketDir.locate(None)
                 status = rpc.call(folder, services.GET_STATUS, messages.StatusRequest())
                 os._exit(0 if status.ready else 1)
             finally:
@@ -101,6 +101,6 @@ def test_1000_killed_engines_leak_nothing(keeper, engine, transport):
 
 
 @descriptor_transports
-def test_200_forks_straight_after_attach_can_use_grpc(keeper, engine):
+def test_200_forks_straight_after_an_attach_and_a_call_can_use_grpc(keeper, engine):
     parents = [engine(FORKS).begin("[attach_and_fork() for _ in range(50)]") for _ in range(4)]
     assert [status for parent in parents for status in parent.result()] == [0] * 200

@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 
 import weightcache
 from tests.support.processes import eventually, python, run_engine
+from weightcache import attachment
+from weightcache.lease import Lease
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import MAX_LEASE_FRAME, FrameSocket, close_all
 
@@ -133,7 +135,7 @@ def test_a_second_signal_ends_the_wait(keeper):
     assert cache.tensors["scalar"] == 2.5
 
 
-def test_a_forked_child_has_its_own_lease_and_can_use_grpc(keeper):
+def test_a_forked_child_has_its_own_lease_and_can_attach(keeper):
     engine = """
         import os, sys, weightcache
         cache = weightcache.attach(sys.argv[1])
@@ -152,15 +154,54 @@ def test_a_forked_child_has_its_own_lease_and_can_use_grpc(keeper):
 
 def test_a_fork_waits_for_grpc_to_settle(keeper):
     engine = """
-        import json, os, sys, time, torch, weightcache
-        weightcache.attach(sys.argv[1])
+        import json, os, sys, time
+        from weightcache import rpc
+        from weightcache.protocol import messages, services, sockets
+        call = sockets.SocketDir.locate(sys.argv[1]), services.GET_STATUS, messages.StatusRequest()
+        rpc.call(*call)
         start = time.monotonic()
-        weightcache.attach(sys.argv[1])
+        rpc.call(*call)
         if os.fork() == 0:
             os._exit(0)
         print(json.dumps(time.monotonic() - start))
     """
     assert run_engine(engine, keeper.folder) >= 0.2
+
+
+def test_an_attach_needs_no_grpc(keeper):
+    engine = """
+        import json, sys, weightcache
+        print(json.dumps([weightcache.attach(sys.argv[1]).tensors["scalar"].item(), "grpc" in sys.modules]))
+    """
+    assert run_engine(engine, keeper.folder) == [2.5, False]
+
+
+def test_a_manifest_that_the_grant_lacks_is_fetched(keeper, monkeypatch):
+    def unheard(folder, wanted, timeout):  # as by a keeper that does not know the field
+        wanted.ClearField("with_manifest")
+        lease = Lease(folder, wanted, timeout)
+        assert lease.published is None
+        return lease
+
+    granted = weightcache.attach(keeper.folder)
+    monkeypatch.setattr(attachment, "Lease", unheard)
+    fetched = weightcache.attach(keeper.folder)
+    assert (fetched.manifest, fetched.tensors["scalar"]) == (granted.manifest, 2.5)
+
+
+def test_a_large_grant_that_nobody_reads_holds_up_no_other(serve, tmp_path):
+    tensors = {f"{'layer.' * 20}{index}": torch.tensor(index) for index in range(10_000)}
+    save_file(tensors, tmp_path / "many.safetensors")
+    keeper = serve(tmp_path / "many.safetensors").ready()
+    with socket.socket(socket.AF_UNIX) as deaf:
+        deaf.connect(str(keeper.folder / "lease.sock"))
+        wanted = pb.Acquire(component="model", with_manifest=True)
+        FrameSocket(deaf, pb.LeaseFrame, 0).send(pb.LeaseFrame(version=1, acquire=wanted))
+        eventually(lambda: keeper.status().leases == 1)
+        cache = weightcache.attach(keeper.folder)
+        assert cache.manifest.ByteSize() > 4 * deaf.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+        assert cache.tensors == tensors
+    eventually(lambda: keeper.status().leases == 1)
 
 
 def test_another_protocol_version_is_refused(raw):

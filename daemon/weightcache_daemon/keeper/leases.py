@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,13 @@ async def serve_leases(
         await cancel(*sessions)
 
 
+def _grant_of(shard: Shard, ticket: str, with_manifest: bool) -> pb.LeaseFrame:
+    frame = pb.LeaseFrame(version=LEASE_VERSION, grant=pb.Grant(key=shard.manifest.key, ticket=ticket))
+    if with_manifest:
+        frame.grant.published.CopyFrom(shard.published)
+    return frame
+
+
 class Session:
     def __init__(self, connection: socket.socket, cache: Cache, access: Access) -> None:
         self._frames = FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
@@ -97,9 +104,7 @@ class Session:
     async def _grant(self, wanted: pb.Acquire) -> None:
         shard = self._shard = await self._cache.shard_for(wanted, self._tell)
         with self._state.lease(shard.key) as ticket:
-            self._send(
-                pb.LeaseFrame(grant=pb.Grant(key=shard.manifest.key, ticket=ticket)), shard.descriptors
-            )
+            await send(self._frames, _grant_of(shard, ticket, wanted.with_manifest), shard.descriptors)
             await first_of(self._warn_of_drain(), asyncio.wait([self._hand_off]))
         self._send(pb.LeaseFrame(released=self._hand_off.result().release and self._cache.release(shard.key)))
 
@@ -145,6 +150,6 @@ class Session:
             self._told = stage
             self._send(pb.LeaseFrame(waiting=stage))
 
-    def _send(self, frame: pb.LeaseFrame, descriptors: Sequence[int] = ()) -> None:
+    def _send(self, frame: pb.LeaseFrame) -> None:
         frame.version = LEASE_VERSION
-        self._frames.send(frame, descriptors)
+        self._frames.send(frame)

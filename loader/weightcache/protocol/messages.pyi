@@ -449,22 +449,26 @@ class LeaseFrame(_message.Message):
     def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., launching: _Optional[str] = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., superseded: _Optional[bool] = ..., make_room: _Optional[bool] = ...) -> None: ...
 
 class Acquire(_message.Message):
-    __slots__ = ("component", "rank", "device")
+    __slots__ = ("component", "rank", "device", "with_manifest")
     COMPONENT_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    WITH_MANIFEST_FIELD_NUMBER: _ClassVar[int]
     component: str
     rank: int
     device: str
-    def __init__(self, component: _Optional[str] = ..., rank: _Optional[int] = ..., device: _Optional[str] = ...) -> None: ...
+    with_manifest: bool
+    def __init__(self, component: _Optional[str] = ..., rank: _Optional[int] = ..., device: _Optional[str] = ..., with_manifest: _Optional[bool] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("key", "ticket")
+    __slots__ = ("key", "ticket", "published")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     key: ShardKey
     ticket: str
-    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., ticket: _Optional[str] = ...) -> None: ...
+    published: ManifestReply
+    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., ticket: _Optional[str] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ...) -> None: ...
 
 class HandOff(_message.Message):
     __slots__ = ("release",)
