@@ -128,7 +128,7 @@ def test_of_two_controllers_one_leads_and_the_other_takes_over(system, reinstall
     system.kubectl("delete", "pod", leader)
     cluster.kubectl("delete", "pod", name_of(first[0]))
     serving(cluster, other_than=first)
-    assert leading() == [standby]
+    assert until(leading, "the new pod's metrics") == [standby]
 
 
 def test_an_outage_of_the_webhook_stops_only_labelled_pods(system, bystander, namespace):

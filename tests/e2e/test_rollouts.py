@@ -2,7 +2,7 @@
 
 import json
 
-from sandbox.cluster import condition, until
+from sandbox.cluster import until
 from sandbox.images import ENGINE
 from tests.e2e.history import ready_engines, recording, with_role
 from tests.e2e.objects import (
@@ -111,7 +111,7 @@ def test_a_crash_looping_daemon_is_reported_and_its_engine_stays_ready(models):
     write_models(cluster, [node_of(engine)], ["a.safetensors"], size=3)
     cluster.execute("smollm-daemon-0", "sh", "-c", "kill -TERM 1; kill -INT 1")
     await_pod(cluster, DAEMONS, lambda pod: pod["status"]["containerStatuses"][0]["restartCount"] >= 2)
-    assert condition(cluster.get("weightcache", "smollm"), "Degraded")["reason"] == "InvalidModel"
+    assert await_reason(cluster, "smollm", "Degraded", "InvalidModel")["status"] == "True"
     write_models(cluster, [node_of(engine)], ["a.safetensors"])
     await_reason(cluster, "smollm", "Ready", "Ready")
     assert never_unready(cluster, engine)
