@@ -222,7 +222,7 @@ def test_where_the_cluster_allows_neither_they_share_a_container(
         ).split()
 
     (pid,) = {path.split("/")[2] for path in engine_pids()} - {"1"}
-    cluster.execute(name_of(pod), "kill", "-KILL", pid)
+    cluster.execute(name_of(pod), "sh", "-c", f"kill -KILL {pid}")
     until(lambda: {path.split("/")[2] for path in engine_pids()} - {"1", pid}, "the engine's next life")
     assert cluster.pods(ENGINES)[0]["status"]["containerStatuses"][0]["restartCount"] == 0
     assert loads(cluster, pod, "engine") == 1

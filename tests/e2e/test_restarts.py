@@ -33,7 +33,7 @@ def test_the_examples_standby_takes_over_and_kubernetes_sees_no_gap(namespace):
     before = until(lambda: tokens(cluster), "the Service")
     assert len(before) == 8
 
-    cluster.execute(name_of(pod), "kill", "-9", first)
+    cluster.execute(name_of(pod), "sh", "-c", f"kill -9 {first}")
     assert tokens(cluster) == before
     assert engines(cluster, pod, "serves", 2) == [first, standby]
     assert "memfd:weightcache" in cluster.execute(name_of(pod), "cat", f"/proc/{standby}/maps")
@@ -42,7 +42,7 @@ def test_the_examples_standby_takes_over_and_kubernetes_sees_no_gap(namespace):
     assert cluster.get("pod", name_of(pod))["status"]["containerStatuses"][0]["restartCount"] == 0
 
     # SIGTERM ends the container, well and not by the kubelet's kill.
-    cluster.execute(name_of(pod), "kill", "-TERM", "1")
+    cluster.execute(name_of(pod), "sh", "-c", "kill -TERM 1")
     ended = until(
         lambda: cluster.get("pod", name_of(pod))["status"]["containerStatuses"][0]["lastState"], "its end"
     )

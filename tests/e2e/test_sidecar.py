@@ -58,7 +58,7 @@ def test_the_weights_outlive_the_engines_container_and_the_engine_outlives_the_k
         )
 
     pid, _ = engine_says()
-    cluster.execute(name_of(pod), "kill", "-KILL", pid)
+    cluster.execute(name_of(pod), "sh", "-c", f"kill -KILL {pid}")
     pod = await_pod(
         cluster,
         ENGINES,

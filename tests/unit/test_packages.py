@@ -61,6 +61,7 @@ def test_what_a_daemon_pod_found_spares_engines_the_search(tmp_path, path, rest)
         (reporting('"/a"', '"/b"'), {}),
         (reporting('"/a"', generation=4), {}),
         (reporting('"/a"'), {"image": "engine:2"}),
+        (reporting('"/a"'), {"imagePullPolicy": "Always"}),
         (reporting('"/a"'), {"envFrom": [{"configMapRef": {"name": "paths"}}]}),
     ],
 )

@@ -1,6 +1,8 @@
 """The annotations that put an engine under `weightcache run`."""
 
 import copy
+import py_compile
+import re
 import subprocess
 import sys
 
@@ -65,12 +67,43 @@ def test_runs_own_parser_reads_the_annotations(annotations, standby, preload):
 def test_the_script_sees_the_arguments_path_and_options_that_it_would_have(tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app/main.py").write_text("import sys; print(sys.argv, sys.path, sys.flags.optimize)")
-    for script in ("app/main.py", "-m app.main", "-P app/main.py"):
+    py_compile.compile(tmp_path / "app/main.py", tmp_path / "app/built.pyc")
+    for script in ("app/main.py", "app/built.pyc", "-m app.main", "-P app/main.py"):
         pod = pod_with(f"{sys.executable} -O {script}", "--port -- 1", preload="")
         pod["spec"]["restartPolicy"] = "OnFailure"
         before = words_of(pod["spec"]["containers"][0])
         plain, forked = (subprocess.check_output(each, cwd=tmp_path) for each in (before, admit(pod)))
         assert forked == plain
+
+
+def test_the_working_folder_hides_nothing_from_run_and_what_run_hides_is_named(tmp_path):
+    (tmp_path / "app").mkdir()
+    for file in ("http.py", "app/secrets.py", "app/own.py", "app/main.py"):
+        (tmp_path / file).touch()
+    pod = pod_with(f"{sys.executable} app/main.py", preload="")
+    pod["spec"]["restartPolicy"] = "OnFailure"
+    done = subprocess.run(admit(pod), cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert re.findall(r"`import (\w+)` will give", done.stderr) == ["secrets"]
+
+
+def test_a_default_preload_that_fails_is_left_out(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('broken')")
+    (tmp_path / "transformers.py").touch()  # as an old release, it has none of the modules
+    (tmp_path / "app.py").write_text("print('served')")
+    pod = pod_with(f"{sys.executable} app.py")
+    pod["spec"]["restartPolicy"] = "OnFailure"
+    done = subprocess.run(admit(pod), cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout == "served\n"
+    assert "cannot preload 'torch' (OSError: broken)" in done.stderr
+
+
+@pytest.mark.parametrize("first", [None, "fork", "standby"])
+@pytest.mark.parametrize("then", ["fork", "standby", "true"])
+def test_a_copy_of_a_wired_pod_is_warned_that_another_annotation_changes_nothing(first, then):
+    pod = pod_with(args="--standby", run=first)
+    admit(pod)
+    pod["metadata"]["annotations"]["weightcache.io/run"] = then
+    assert len(inject(pod, cache(), wiring_of(cache()), "operator")) == (first != then)
 
 
 def test_a_containers_own_restart_policy_counts_before_its_pods():

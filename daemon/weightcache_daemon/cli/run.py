@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     script = Script.locate(after_dashes(arguments.words))
     if names := preload.defaults() if arguments.preload is None else arguments.preload:
         start = time.monotonic()
-        preload.import_all(names)
+        preload.import_all(names, optional=arguments.preload is None)
         log.info("Preloaded in %.1f s", time.monotonic() - start)
     if arguments.standby:
         log.info("A standby follows once the engine has called weightcache.await_turn()")

@@ -33,11 +33,11 @@ def defaults() -> list[str]:
     return [name for package, names in _DEFAULTS.items() if find_spec(package) for name in names]
 
 
-def import_all(names: Sequence[str]) -> None:
+def import_all(names: Sequence[str], optional: bool) -> None:
     given = _NVML_CHECK in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")
     for name in names:
-        _import(name)
+        _import(name, optional)
     if not given:
         os.environ.pop(_NVML_CHECK, None)
     gc.freeze()  # or each engine's first collection would copy every page of these objects
@@ -54,14 +54,15 @@ def after_fork() -> None:
         numpy_random.seed()
 
 
-def _import(name: str) -> None:
+def _import(name: str, optional: bool) -> None:
     threads = set(threading.enumerate())
     try:
         import_module(name)
     except (Exception, SystemExit) as error:
-        raise SettingsError(
-            f"cannot preload {name!r} ({type(error).__name__}: {error}); name other modules with --preload"
-        ) from None
+        problem = f"cannot preload {name!r} ({type(error).__name__}: {error})"
+        if not optional:
+            raise SettingsError(f"{problem}; name other modules with --preload") from None
+        log.warning("Going on, though it %s", problem)  # the engine may not use that package
     if _cuda_is_initialised():
         raise SettingsError(
             f"importing {name!r} initialised CUDA, which a forked engine then cannot use; "

@@ -1,18 +1,21 @@
 """The engine's script or module, run as Python itself would."""
 
 import builtins
+import logging
 import os
 import runpy
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from importlib.util import find_spec
 from pathlib import Path
-from pkgutil import get_importer
+from pkgutil import get_importer, iter_modules
 from types import ModuleType
 
 from weightcache.errors import SettingsError
+
+log = logging.getLogger(__name__)
 
 _USAGE = "after `--` give SCRIPT or `-m MODULE` and its arguments, with no `python` before them"
 
@@ -50,6 +53,10 @@ class Script:
         try:
             if self.module:
                 runpy._run_module_as_main(self.module, self.target == "-m")  # type: ignore[attr-defined]
+            elif self.target.endswith(".pyc"):
+                main.__file__ = os.path.abspath(self.target)
+                main.__loader__ = SourcelessFileLoader("__main__", main.__file__)
+                main.__loader__.exec_module(main)
             else:
                 path = main.__file__ = os.path.abspath(self.target)
                 main.__loader__ = SourceFileLoader("__main__", path)
@@ -66,6 +73,12 @@ def _put_first(folder: str, always: bool = False) -> None:
         sys.path[0] = folder
     elif always:
         sys.path.insert(0, folder)
+    else:
+        return
+    for name in {each.name for each in iter_modules([folder])} - {"__main__"}:
+        taken = getattr(sys.modules.get(name), "__file__", None)
+        if taken and not Path(taken).is_relative_to(folder):
+            log.warning("`import %s` will give %s, which is loaded, not the one in %s", name, taken, folder)
 
 
 def _is_program(path: str) -> bool:

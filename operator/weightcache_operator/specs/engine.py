@@ -43,7 +43,7 @@ def inject(
     add_once(spec, "readinessGates", {"conditionType": names.READINESS_GATE})
     if any(each.get("name") == packages.VOLUME for each in spec.get("volumes", ())):
         annotations.pop(names.GPUS_ANNOTATION, None)
-        return []  # a copy of a wired pod, whose wiring the operator will confirm like any other's
+        return restarts.unheeded(pod)  # a copy, whose wiring the operator will confirm like any other's
 
     for stale in _OPERATORS_OWN:
         annotations.pop(stale, None)

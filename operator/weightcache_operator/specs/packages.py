@@ -46,7 +46,7 @@ def supply(spec: Object, container: Object, engine_image: str | None, image_path
         for variable in own:  # renamed and then referred to, which works for a valueFrom too
             variable["name"] = "WEIGHTCACHE_OWN_PYTHONPATH"
         rest = ":$(WEIGHTCACHE_OWN_PYTHONPATH)"
-    elif image_path is not None and container.get("image") == engine_image and not container.get("envFrom"):
+    elif image_path is not None and _has_daemons_path(container, engine_image):
         rest = image_path and f":{literal(image_path)}"
     elif engine_image and runs_image(container, engine_image):
         _save_image_path(spec, container)
@@ -55,6 +55,12 @@ def supply(spec: Object, container: Object, engine_image: str | None, image_path
     is_image = any(each["name"] == VOLUME and "image" in each for each in spec["volumes"])
     root = f"{_PATH}{_IN_IMAGE}/packages" if is_image else _PATH
     container["env"].append({"name": "PYTHONPATH", "value": f"{root}/hook{rest}"})
+
+
+def _has_daemons_path(container: Object, engine_image: str | None) -> bool:
+    image = container.get("image", "")
+    may_be_newer = container.get("imagePullPolicy") == "Always" and "@" not in image
+    return image == engine_image and not (may_be_newer or container.get("envFrom"))
 
 
 def _save_image_path(spec: Object, container: Object) -> None:

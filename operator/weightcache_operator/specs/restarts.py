@@ -16,7 +16,7 @@ from weightcache_operator.specs.parts import UnwirableError, restart_policy
 _MODES = {"fork": [], "standby": ["--standby"]}
 _RUN = [*keeper.PROGRAM[1:], "run"]  # in the container's own interpreter
 _PYTHON = re.compile(r"python(3(\.\d+)?t?)?")
-_SWITCHES = re.compile(r"-[bBdOPqRsuvx]*([WX].*)?")
+_SWITCHES = re.compile(r"-[bBdOPqRsuv]*([WX].*)?")
 _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 
 
@@ -40,6 +40,16 @@ def wire(pod: Object, containers: list[Object], has_launcher: bool) -> None:
         if words[at : at + len(_RUN)] == _RUN:
             raise UnwirableError(f"its command already has `weightcache run`: remove {RUN_ANNOTATION}")
         invocations.insert(container, at, [*_RUN, *flags, f"--restart={restart}", "--"])
+
+
+def unheeded(pod: Object) -> list[str]:
+    """Warnings for a copy of a wired pod, whose commands stay as they are."""
+    commands = [" ".join(invocations.words_of(each)) for each in pod["spec"].get("containers") or ()]
+    runs = [each.partition(" ".join(_RUN))[2].partition(" -- ")[0].split() for each in commands]
+    modes = {"standby" if "--standby" in flags else "fork" for flags in runs if flags}
+    mode = pod["metadata"]["annotations"].get(RUN_ANNOTATION)
+    warning = f"{RUN_ANNOTATION} does not change a copy of a wired pod: make it from its template"
+    return [] if mode is None or mode in modes else [warning]
 
 
 def _preload(given: str | None) -> list[str]:
@@ -66,8 +76,9 @@ def _script_at(words: Sequence[str]) -> int | None:
 def _how_to_run(container: Object, flags: Sequence[str], has_others: bool) -> str:
     own = " ".join([*keeper.PROGRAM, "run", *flags, "-- SCRIPT"])
     return (
-        f"{RUN_ANNOTATION} needs `python3 SCRIPT` or `python3 -m MODULE` as the command of container "
-        f"{container.get('name')}. If the image's entrypoint is that, write it out as `command`. "
+        f"{RUN_ANNOTATION} needs `python3 SCRIPT` or `python3 -m MODULE`, with each a word of its own, as "
+        f"the command of container {container.get('name')}. "
+        "If the image's entrypoint is that, write it out as `command`. "
         f"In a shell script, write `exec {own}` and remove the annotation"
         + f". If it is not the engine, name the one that is in {CONTAINERS_ANNOTATION}"
         * has_others
