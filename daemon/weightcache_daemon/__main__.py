@@ -1,7 +1,9 @@
 import sys
 
 # `python -m` puts the working folder first, where an engine's own modules could hide ones that we import.
-_working = [] if getattr(sys.flags, "safe_path", sys.flags.isolated) else [sys.path.pop(0)]
+# It is not there with -P or -I, nor when `module_command` runs this through -c.
+_is_there = not getattr(sys.flags, "safe_path", sys.flags.isolated) and "-c" not in sys.orig_argv[1:2]
+_working = [sys.path.pop(0)] if _is_there else []
 from weightcache_daemon.cli.main import main  # noqa: E402
 
 sys.path[:0] = _working
