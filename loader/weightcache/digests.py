@@ -1,9 +1,9 @@
 """Digests of runs of bytes. A run is cut into chunks from its own start, so threads can share the work."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import xxhash
 
@@ -11,7 +11,6 @@ from weightcache.parallel import spread
 
 CHUNK_BYTES = 8 << 20  # smaller ones lose to contention for the GIL
 _SLICE_BYTES = 2 << 20  # about a core's own cache; at half this, contention for the GIL can double a fill
-ToolT = TypeVar("ToolT")
 
 
 class Reader(Protocol):
@@ -64,19 +63,11 @@ def from_chunks(sizes: Iterable[int], chunk_digests: Iterable[bytes]) -> list[by
     return [combine(islice(rest, -(-size // CHUNK_BYTES))) for size in sizes]
 
 
-def of_runs(
-    sizes: Sequence[int],
-    open_tool: Callable[[], AbstractContextManager[ToolT]],
-    read: Callable[[ToolT, Chunk], memoryview],
-) -> list[bytes]:
-    return from_chunks(sizes, spread(chunks(sizes), open_tool, lambda tool, at: combine([read(tool, at)])))
-
-
 def of_spans(spans: Sequence[Span]) -> list[bytes]:
-    def read(buffer: memoryview, chunk: Chunk) -> memoryview:
-        span, window = spans[chunk.run], buffer[: chunk.size]
-        span.reader.read_into(window, span.offset + chunk.start)
-        return window
+    def digest(buffer: memoryview, chunk: Chunk) -> bytes:
+        reader, offset, _ = spans[chunk.run]
+        return read_digesting(Span(reader, offset + chunk.start, chunk.size), buffer)
 
     sizes = [span.size for span in spans]
-    return of_runs(sizes, lambda: nullcontext(memoryview(bytearray(CHUNK_BYTES))), read)
+    found = spread(chunks(sizes), lambda: nullcontext(memoryview(bytearray(CHUNK_BYTES))), digest)
+    return from_chunks(sizes, found)

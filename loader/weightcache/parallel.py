@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
-MAX_THREADS = 12  # more lose their gain to contention for the GIL
+MAX_THREADS = 16  # more lose their gain to contention for the GIL
 _REPORT_SECONDS = 0.1
 
 

@@ -6,11 +6,10 @@ import threading
 
 import pytest
 import torch
-import transformers
 
 import weightcache
 from tests.support.gpu import MIB, used_bytes
-from tests.support.models import save_sparse
+from tests.support.models import save_sparse, save_sparse_llama_60gb
 from tests.support.pauses import Pause
 from tests.support.processes import assert_one_line_failure, eventually
 
@@ -26,18 +25,7 @@ def needs(gib):
 @pytest.mark.parametrize(("autotune", "spare"), [("off", GIB), ("required", 2 * GIB)])
 def test_a_60_gb_model_fills_with_little_more_than_its_size(serve, tmp_path, autotune, spare):
     needs(70)
-    sizes = dict(hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_key_value_heads=8)
-    config = transformers.LlamaConfig(
-        **sizes, num_hidden_layers=35, architectures=["LlamaForCausalLM"], dtype="bfloat16"
-    )
-    config.save_pretrained(tmp_path)
-    with torch.device("meta"):
-        shapes = {name: each.shape for name, each in transformers.LlamaForCausalLM(config).named_parameters()}
-    starts = save_sparse(tmp_path / "model.safetensors", shapes)
-    with (tmp_path / "model.safetensors").open("r+b") as file:
-        for index, (name, start) in enumerate(starts.items()):
-            os.pwrite(file.fileno(), (index + 1).to_bytes(2, "little"), start + shapes[name].numel() * 2 - 2)
-
+    names = save_sparse_llama_60gb(tmp_path)
     samples, done = [used_bytes()], threading.Event()
 
     def sample():
@@ -54,8 +42,8 @@ def test_a_60_gb_model_fills_with_little_more_than_its_size(serve, tmp_path, aut
     assert size > 60e9
     assert size <= max(samples) - samples[0] <= size + spare
     tensors = weightcache.attach(keeper.folder).tensors
-    marks = [tensors[name].view(torch.int16).flatten()[-1].item() for name in starts]
-    assert marks == list(range(1, len(starts) + 1))
+    marks = [tensors[name].view(torch.int16).flatten()[-1].item() for name in names]
+    assert marks == list(range(1, len(names) + 1))
     del tensors
     keeper.stop()
     eventually(lambda: used_bytes() <= samples[0] + GIB)

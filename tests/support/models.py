@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import tokenizers
 import torch
@@ -13,6 +15,14 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = torch.arange(10, 18)[None]
 SMALL = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 SMALL_DECODER = {**SMALL, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+class BytesReader:
+    def __init__(self, data):
+        self.data = data
+
+    def read_into(self, target, offset):
+        target[:] = self.data[offset : offset + len(target)]
 
 
 def assorted_tensors():
@@ -75,7 +85,7 @@ def save_sparse(path, shapes, dtype="BF16"):
     for name, shape in shapes.items():
         start, end = end, end + math.prod(shape) * {"BF16": 2, "F32": 4}[dtype]
         header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
+    text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
@@ -99,32 +109,53 @@ def byte_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
-def save_llama_8b(folder, layers=32):
-    """Llama-3.1-8B's shapes in bf16: 291 tensors, 16 GB, four shards. Drawn on the GPU."""
+def save_many_tensors(path, count):
+    rows = torch.randn(count, 16, 512, generator=torch.Generator().manual_seed(0)).bfloat16()
+    save_file({f"model.layers.{index}.mlp.up_proj.weight": row for index, row in enumerate(rows)}, path)
+
+
+def _save_llama_config(folder, **sizes):
+    """Returns its tensors' shapes."""
     config = transformers.LlamaConfig(
-        architectures=["LlamaForCausalLM"],
-        dtype="bfloat16",
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
+        architectures=["LlamaForCausalLM"], dtype="bfloat16", num_key_value_heads=8, **sizes
     )
     config.save_pretrained(folder)
     with torch.device("meta"):
-        shapes = {name: each.shape for name, each in transformers.LlamaForCausalLM(config).named_parameters()}
-    torch.manual_seed(0)
-    names, files = list(shapes), {}
-    step = math.ceil(len(names) / 4)
-    for shard, start in enumerate(range(0, len(names), step), 1):
-        file = f"model-{shard:05}-of-00004.safetensors"
-        tensors = {}
-        for name in names[start : start + step]:
-            blank = torch.empty(shapes[name], dtype=torch.bfloat16, device="cuda")
-            tensors[name] = blank.normal_(mean=float("norm" in name), std=0.02).cpu()
-            files[name] = file
-        save_file(tensors, folder / file, {"format": "pt"})
+        return {name: each.shape for name, each in transformers.LlamaForCausalLM(config).named_parameters()}
+
+
+def save_sparse_llama_60gb(folder):
+    """Zeros, but for each tensor's last element, whose bits count from 1. Returns the names in that order."""
+    sizes = dict(hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_hidden_layers=35)
+    shapes = _save_llama_config(folder, **sizes)
+    starts = save_sparse(folder / "model.safetensors", shapes)
+    with (folder / "model.safetensors").open("r+b") as file:
+        for mark, (name, start) in enumerate(starts.items(), 1):
+            os.pwrite(file.fileno(), mark.to_bytes(2, "little"), start + shapes[name].numel() * 2 - 2)
+    return list(starts)
+
+
+def save_llama_8b(folder, layers=32):
+    """Llama-3.1-8B's shapes in bf16: 291 tensors, 16 GB, four shards. Drawn on the GPU."""
+    sizes = dict(vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_attention_heads=32)
+    shapes = _save_llama_config(folder, **sizes, num_hidden_layers=layers)
+    step = math.ceil(len(shapes) / 4)
+    files = {name: f"model-{place // step + 1:05}-of-00004.safetensors" for place, name in enumerate(shapes)}
+
+    def save(seed, shard):
+        generator = torch.Generator("cuda").manual_seed(seed)
+        staging = torch.empty(1 << 24, dtype=torch.bfloat16, pin_memory=True)
+        starts = save_sparse(folder / shard, {name: shapes[name] for name in shapes if files[name] == shard})
+        with (folder / shard).open("r+b") as file:
+            for name, start in starts.items():
+                file.seek(start)
+                drawn = torch.empty(shapes[name].numel(), dtype=torch.bfloat16, device="cuda")
+                drawn.normal_(mean=float("norm" in name), std=0.02, generator=generator)
+                for part in drawn.split(len(staging)):
+                    file.write(staging[: len(part)].copy_(part).view(torch.uint8).numpy())
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(save, range(4), sorted(set(files.values()))))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     torch.cuda.empty_cache()
     return folder

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.models import raw_bytes, run_digest
+from tests.support.models import BytesReader, raw_bytes, run_digest
 from weightcache import digests, publish
 from weightcache.devices.host import Host
 from weightcache.digests import Span
@@ -17,14 +17,6 @@ from weightcache_daemon.engines.base import Extent, View
 from weightcache_daemon.engines.tensors import extents_of
 
 seeded = settings(derandomize=True, deadline=None, database=None)
-
-
-class BytesReader:
-    def __init__(self, data):
-        self.data = data
-
-    def read_into(self, target, offset):
-        target[:] = self.data[offset : offset + len(target)]
 
 
 def filled(segments, junk=0xFF):

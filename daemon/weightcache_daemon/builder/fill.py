@@ -1,4 +1,4 @@
-"""Copies extents into segments, and digests them on the way.
+"""Copies extents into segments, and digests them.
 
 Each thread reads a block into its lane's window while the lane sends its last one to the device.
 """
@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 from weightcache import digests
-from weightcache.devices import Device, Lane
+from weightcache.devices import Device, Digester, Lane, Place
 from weightcache.digests import Span
 from weightcache.parallel import spread
+from weightcache_daemon.builder import held
 from weightcache_daemon.builder.layout import Block, SegmentLayout, blocks
 
 
@@ -21,16 +22,22 @@ def fill(
     on_progress: Callable[[int], None],
 ) -> dict[Span, bytes]:
     """Return each extent's digest. `on_progress` gets the bytes done, on the calling thread."""
+    digester = device.digester(sum(segment.size for segment in segments))
 
-    def copy(lane: Lane, block: Block) -> list[bytes]:
-        with lane.window(addresses[block.segment] + block.offset, block.size) as window:
-            return _read(block, window)
+    def copy(lane: Lane, block: Block) -> list[bytes | Place]:
+        address = addresses[block.segment] + block.offset
+        with lane.window(address, block.size) as window:
+            return _read(block, window, address, digester)
 
     work = list(blocks(segments))
     largest = max(block.size for block in work)
-    found = spread(work, lambda: device.lane(largest + -largest % mmap.PAGESIZE), copy, on_progress)
+    found = [
+        *chain(*spread(work, lambda: device.lane(largest + -largest % mmap.PAGESIZE), copy, on_progress))
+    ]
+    late = iter(held.digest(device, digester, [each for each in found if isinstance(each, Place)]))
+    whole = (next(late) if isinstance(each, Place) else each for each in found)
     spans = [extent.span for segment in segments for _, extent in segment.extents]
-    return dict(zip(spans, digests.from_chunks([span.size for span in spans], chain(*found)), strict=True))
+    return dict(zip(spans, digests.from_chunks([span.size for span in spans], whole), strict=True))
 
 
 def segment_digest(run_digests: Iterable[bytes]) -> str:
@@ -38,12 +45,17 @@ def segment_digest(run_digests: Iterable[bytes]) -> str:
     return digests.combine(run_digests).hex()
 
 
-def _read(block: Block, window: memoryview) -> list[bytes]:
-    """Padding is zeroed, as the window still holds an earlier block."""
-    found, end = [], 0
+def _read(block: Block, window: memoryview, address: int, digester: Digester | None) -> list[bytes | Place]:
+    """Each piece's digest, or its place if that is left to the device."""
+    found: list[bytes | Place] = []
+    end = 0
     for start, span in block.pieces:
-        window[end:start] = bytes(start - end)
+        window[end:start] = bytes(start - end)  # padding, where the window still holds an earlier block
         end = start + span.size
-        found.append(digests.read_digesting(span, window[start:end]))
+        if digester and digester.takes(place := Place(address + start, span.size)):
+            span.reader.read_into(window[start:end], span.offset)
+            found.append(place)
+        else:
+            found.append(digests.read_digesting(span, window[start:end]))
     window[end:] = bytes(block.size - end)
     return found

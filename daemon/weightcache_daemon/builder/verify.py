@@ -11,6 +11,7 @@ from weightcache.errors import ProtocolError, WeightCacheError
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import printable
+from weightcache_daemon.builder import held
 from weightcache_daemon.builder.build import Loaded
 from weightcache_daemon.builder.fill import segment_digest
 from weightcache_daemon.builder.plan import recipe
@@ -54,12 +55,12 @@ def compare(fresh: Loaded, shard: pb.ManifestReply, descriptors: Sequence[int]) 
     }
     fresh.checkpoint.check_unchanged()
     with _digester(shard, descriptors) as digester:
-        held = digester(
+        found = digester(
             [(view.segment, view.offset, manifests.view_bytes(view)) for view in manifest.tensors]
         )
         resident = {
             view.name: (_form(view.dtype, view.shape, view.strides), digest)
-            for view, digest in zip(manifest.tensors, held, strict=True)
+            for view, digest in zip(manifest.tensors, found, strict=True)
         }
         names = sorted(expected.keys() | resident.keys())
         differing = [name for name in names if expected.get(name) != resident.get(name)]
@@ -109,13 +110,12 @@ def _digester(shard: pb.ManifestReply, descriptors: Sequence[int]) -> Iterator[D
             mapping = transport.map(handle, segment.size)
             stack.callback(mapping.close)
             bases.append(mapping.address)
+        own = device.digester(manifests.resident_bytes(manifest))
 
         def digest(stretches: Sequence[tuple[int, int, int]]) -> list[bytes]:
             starts = [bases[segment] + offset for segment, offset, _ in stretches]
-            return digests.of_runs(
-                [size for _, _, size in stretches],
-                lambda: device.lane(digests.CHUNK_BYTES),
-                lambda lane, chunk: lane.read(starts[chunk.run] + chunk.start, chunk.size),
-            )
+            sizes = [size for _, _, size in stretches]
+            places = [devices.Place(starts[at.run] + at.start, at.size) for at in digests.chunks(sizes)]
+            return digests.from_chunks(sizes, held.digest(device, own, places))
 
         yield digest

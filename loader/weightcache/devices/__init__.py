@@ -1,21 +1,27 @@
 """Where weights live. Only this package and the transports ask whether there is a GPU."""
 
 import os
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
-from weightcache.devices.base import Device, Facts, Lane
+from weightcache.devices.base import Device, Digester, Facts, Lane, Place
 from weightcache.devices.host import HOST_ID, Host, host_facts
+from weightcache.errors import DeviceError
 
 __all__ = [
     "Device",
+    "Digester",
     "Facts",
     "Lane",
+    "Place",
     "choose",
     "current_id",
     "facts",
     "find",
     "gpu_ids",
     "present_kind",
+    "starting",
     "torch_name",
 ]
 
@@ -76,3 +82,23 @@ def find(device_id: str) -> Device:
     from weightcache.devices.gpu import Gpu
 
     return Gpu(device_id)
+
+
+@contextmanager
+def starting(device_id: str) -> Iterator[None]:
+    """Make a GPU's context, a long wait for the driver, while the block runs. `find` reports any failure."""
+    import torch
+
+    def start() -> None:
+        with suppress(DeviceError):
+            find(device_id)
+
+    thread = threading.Thread(target=start, name="weightcache-context")
+    thread.start()
+    try:
+        yield
+        if device_id != HOST_ID:
+            with suppress(Exception):
+                torch.cuda.init()
+    finally:
+        thread.join()

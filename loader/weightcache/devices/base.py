@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import torch
@@ -17,6 +17,20 @@ class Facts:
     capacity_bytes: int
     # Such as "sm_90". None for host memory.
     architecture: str | None
+
+
+class Place(NamedTuple):
+    address: int
+    size: int
+
+
+class Digester(Protocol):
+    """A device's own way to digest its memory."""
+
+    def takes(self, place: Place) -> bool: ...
+
+    def digest(self, places: Sequence[Place]) -> list[bytes]:
+        """XXH3-128 of each. There is at least one, and it takes them all."""
 
 
 class Lane(Protocol):
@@ -36,6 +50,9 @@ class Device(Protocol):
 
     def lane(self, window_bytes: int) -> AbstractContextManager[Lane]:
         """A lane for the calling thread."""
+
+    def digester(self, total_bytes: int) -> Digester | None:
+        """None where the host would digest that much sooner."""
 
     def wrap(self, address: int, size: int, release: Callable[[], None]) -> torch.Tensor:
         """Mapped memory as a byte tensor. `release` is called when its last view has gone."""

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU, through the CUDA driver. Importing this module is what first touches CUDA."""
+"""An NVIDIA GPU, through the CUDA driver. Importing this module does not start CUDA."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
-from weightcache.devices.base import Facts, Lane, memory_at
+from weightcache.devices.base import Digester, Facts, Lane, memory_at
 from weightcache.errors import DeviceError
 
 try:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = ["Gpu", "call", "driver", "gpu_facts", "index_of", "visible_gpus"]
 
 _BUFFERS_PER_LANE = 2  # one is filled while the other is on its way
+_KERNEL_FROM_BYTES = 4 << 30  # the host digests less in the time that the kernel takes to compile
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14  # some builds of Python lack the name
 
@@ -101,6 +102,11 @@ class Gpu:
                 cleanup.callback(call, driver.cuStreamSynchronize, stream)
                 buffers.append((pinned + index * window_bytes, stream))
             yield _PinnedLane(buffers)
+
+    def digester(self, total_bytes: int) -> Digester | None:
+        from weightcache.devices.xxh3 import Xxh3
+
+        return Xxh3(self) if total_bytes >= _KERNEL_FROM_BYTES else None
 
     def wrap(self, address: int, size: int, release: Callable[[], None]) -> torch.Tensor:
         import torch

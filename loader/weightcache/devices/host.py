@@ -40,6 +40,9 @@ class Host:
     def read(self, address: int, size: int) -> memoryview:
         return memory_at(address, size)
 
+    def digester(self, total_bytes: int) -> None:
+        return None
+
     def wrap(self, address: int, size: int, release: Callable[[], None]) -> torch.Tensor:
         import torch
 
