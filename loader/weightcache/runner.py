@@ -1,8 +1,10 @@
 """An engine's two calls to `weightcache run`. Both also work without it."""
 
+import fcntl
 import json
 import os
 import socket
+from contextlib import suppress
 from typing import Any
 
 from weightcache.errors import SettingsError, UnavailableError
@@ -15,10 +17,14 @@ _BACKLOG = 4096  # connections queue here while no engine accepts
 _channel: socket.socket | None = None
 
 
-def await_turn() -> None:
-    """Return once this is the active engine. Call it when warm, before anything that only one may do."""
+def await_turn(*, early: bool = False) -> None:
+    """Return once this is the active engine. Call it when warm, before anything that only one may do.
+
+    With `early`, this engine's successor starts once this one has crashed and can run no more code, while
+    the kernel may still be freeing its GPU memory, locks and ports.
+    """
     if _is_connected():
-        _ask({})
+        _ask({"early": True} if early else {})
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -72,7 +78,15 @@ def _ask(request: dict[str, Any]) -> tuple[dict[str, Any], list[int]]:
             answer, descriptors, _, _ = socket.recv_fds(ours, MAX_MESSAGE, 1)
         except ConnectionError:
             answer = b""
+        if "early" in request:
+            _keep_until_death(ours)
     if not answer:
         raise UnavailableError("`weightcache run` has stopped, so this engine gets no turn")
     os.environ.pop(STANDBY_VARIABLE, None)  # only the active engine is answered
     return json.loads(answer), descriptors
+
+
+def _keep_until_death(witness: socket.socket) -> None:
+    """Linux closes a dead process's descriptors from the highest down, so this one goes before the GPU's."""
+    with suppress(OSError):
+        fcntl.fcntl(witness, fcntl.F_DUPFD_CLOEXEC, max(map(int, os.listdir("/proc/self/fd"))))

@@ -1,9 +1,11 @@
 """`weightcache run --standby`, the socket that outlives an engine, and the streaming example."""
 
+import ctypes
 import os
 import signal
 import socket
 import time
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -11,10 +13,11 @@ from transformers import AutoModelForCausalLM
 
 import weightcache
 from tests.support.models import byte_tokenizer
-from tests.support.processes import children_of, eventually, is_running
+from tests.support.processes import children_of, eventually, exists, is_running
 from tests.support.runners import STREAMING_ENGINE, stream, write_script
 from tests.support.transports import descriptor_transports
 
+PTRACE_SEIZE = 0x4206
 WAITING = "report('warm'); weightcache.await_turn(); report('active'); stay()"
 # The lock is a witness: an engine and its daemon both hold it, so the next gets it only if both have gone.
 EXCLUSIVE = """
@@ -167,6 +170,66 @@ class TestStandby:
         assert [each["parent"] for each in runner.reports("fork")] == [first["pid"]]
         kill(first["pid"])
         assert runner.reports("fork", 2)[1]["parent"] == second["pid"]
+
+
+@contextmanager
+def slow_to_go(pid):
+    """A stand-in for a GPU driver's teardown: a process's parent hears of its end after its tracer."""
+    assert ctypes.CDLL(None).ptrace(PTRACE_SEIZE, pid, None, None) == 0
+    try:
+        yield
+    finally:
+        kill(pid)
+        os.waitpid(pid, 0)
+
+
+class TestAnEarlyTurn:
+    CODE = WAITING.replace("await_turn()", "await_turn(early=True)")
+
+    @pytest.mark.parametrize("flags", [[], ["--standby"]], ids=["fork", "standby"])
+    def test_it_comes_before_the_last_engine_has_gone(self, run, flags):
+        runner = run(self.CODE, *flags)
+        for count in (1, 2):
+            runner.reports("warm", count + len(flags))
+            with slow_to_go(engine := runner.pids("active", count)[-1]):
+                kill(engine)
+                assert len(runner.found("ended with status 137", count)) == count
+                assert runner.pids("active", count + 1)[-1] != engine
+            eventually(lambda engine=engine: not exists(engine))
+
+    @pytest.mark.parametrize(
+        "code",
+        [
+            WAITING,
+            f"subprocess.Popen(['sleep', '600']); {CODE}",
+            f"subprocess.run('setsid sleep 600 &', shell=True); {CODE}",
+        ],
+        ids=["not asked for", "a child", "a daemon"],
+    )
+    def test_otherwise_the_next_engine_waits(self, run, code):
+        runner = run(code, "--standby")
+        first, second = runner.pids("warm", 2)
+        with slow_to_go(first):
+            kill(first)
+            time.sleep(1)
+            assert runner.pids("active") == [first]
+        assert runner.pids("active", 2) == [first, second]
+
+    @pytest.mark.parametrize("deed", ["os.closerange(3, 999)", "os.execvp('sleep', ['sleep', '600'])"])
+    def test_an_engine_that_only_looks_dead_keeps_its_turn(self, run, deed):
+        runner = run(self.CODE.replace("stay()", f"{deed}; stay()"), "--standby")
+        first, _ = runner.pids("warm", 2)
+        time.sleep(1)
+        assert runner.pids("active") == [first]
+        assert is_running(first)
+
+    @pytest.mark.parametrize("status", [0, 3])
+    def test_the_status_is_kept(self, run, status):
+        runner = run(
+            f"weightcache.await_turn(early=True); report('up'); os._exit({status})", "--max-crashes=2"
+        )
+        assert runner.status() == status
+        assert len(runner.reports("up")) == (2 if status else 1)
 
 
 class TestListening:

@@ -9,13 +9,15 @@ from weightcache_daemon.supervisor import processes, tree
 
 PASSED_ON = (*processes.STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 KILL = signal.SIGRTMIN  # asks a guard to kill its engine
-_AWAITED = {*PASSED_ON, KILL, signal.SIGCHLD}
+LOOK = signal.SIGRTMIN + 1  # asks it not to wait for the last of an engine that has crashed
+_AWAITED = {*PASSED_ON, KILL, LOOK, signal.SIGCHLD}
 
 
 def fork(signals: processes.Signals) -> int:
     """Returns the guard's id in the runner, and 0 in the engine.
 
-    The guard exits with the engine's status, or 128 + N for signal N, once all its descendants have gone.
+    The guard exits with the engine's status, or 128 + N for signal N, once all its descendants have gone,
+    or sooner on `LOOK`.
     """
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()
@@ -50,7 +52,11 @@ def _become_guard(runner: int) -> None:
 
 def _see_out(engine: int) -> int:
     while not tree.has_ended(engine):
-        if (number := signal.sigwait(_AWAITED)) != signal.SIGCHLD:
+        number = signal.sigwait(_AWAITED)
+        if number == LOOK:
+            if (status := tree.dying_status(engine)) and tree.children(engine) == [engine]:
+                return status  # the runner adopts what is left of it
+        elif number != signal.SIGCHLD:
             os.kill(engine, signal.SIGKILL if number == KILL else number)
     processes.kill_group(engine)
     status = processes.reap(engine)

@@ -66,12 +66,13 @@ class Runner:
         return self._status
 
     def _attend(self, active: _Engine) -> None:
-        channels = [active.channel.fileno()] if active.channel.is_open else []
-        for number in self._signals.wait(self._seconds_to_standby(), channels):
+        for number in self._signals.wait(self._seconds_to_standby(), active.channel.descriptors()):
             if number in processes.STOP_SIGNALS:
                 self._stop()
             os.kill(active.guard, number)
         active.channel.answer()
+        if active.channel.lost_witness():
+            os.kill(active.guard, guard.LOOK)
         # Until a script has shown that it waits, a second copy of it might not.
         is_wanted = self._wants_standby and active.channel.has_awaited_turn
         if is_wanted and not self._standby and self._standby_due is None:

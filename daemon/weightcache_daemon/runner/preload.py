@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 # Each group is used where its package is installed. transformers imports little until asked.
 _DEFAULTS = {
     "torch": ("torch",),
+    "cuda.bindings": ("weightcache.transports.ipc", "weightcache.transports.vmm"),
     "transformers": (
         "transformers.modeling_layers",
         "transformers.modeling_utils",
@@ -30,7 +31,7 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # or torch.cuda.is_available() in
 
 
 def defaults() -> list[str]:
-    return [name for package, names in _DEFAULTS.items() if find_spec(package) for name in names]
+    return [name for package, names in _DEFAULTS.items() if _is_installed(package) for name in names]
 
 
 def import_all(names: Sequence[str], optional: bool) -> None:
@@ -52,6 +53,13 @@ def after_fork() -> None:
         torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        return find_spec(package) is not None
+    except ImportError:  # its parent is not
+        return False
 
 
 def _import(name: str, optional: bool) -> None:

@@ -1,6 +1,7 @@
 """The runner's side of `weightcache.await_turn` and `weightcache.listen`."""
 
 import json
+import select
 import socket
 from contextlib import suppress
 from typing import Any
@@ -41,30 +42,47 @@ class Channel:
         self._connection = connection
         self._connection.setblocking(False)
         self._listeners = listeners
-        self.is_open = True
+        self._is_open = True
+        self._witness: socket.socket | None = None  # the engine holds its other end until it dies
         self.has_awaited_turn = False
 
-    def fileno(self) -> int:
-        return self._connection.fileno()
+    def descriptors(self) -> list[int]:
+        """Those to wait for."""
+        return [each.fileno() for each in (self._is_open and self._connection, self._witness) if each]
+
+    def lost_witness(self) -> bool:
+        """True once, if the engine has allowed an early successor and may have died."""
+        if not (self._witness and select.select([self._witness], [], [], 0)[0]):
+            return False
+        self._drop_witness()
+        return True
 
     def answer(self) -> None:
-        while self.is_open:
+        while self._is_open:
             try:
                 request, descriptors, _, _ = socket.recv_fds(self._connection, MAX_MESSAGE, 1)
             except BlockingIOError:
                 return
             if not descriptors:
-                self.close()
+                self._is_open = False
                 return
             with socket.socket(fileno=descriptors[0]) as asker, suppress(ConnectionError):
-                answer, given = self._answer(json.loads(request))
+                answer, given = self._answer(json.loads(request), asker)
                 socket.send_fds(asker, [json.dumps(answer).encode()], given)
 
     def close(self) -> None:
-        self.is_open = False
+        self._is_open = False
         self._connection.close()
+        self._drop_witness()
 
-    def _answer(self, request: dict[str, Any]) -> tuple[dict[str, str], list[int]]:
+    def _drop_witness(self) -> None:
+        if self._witness:
+            self._witness.close()
+        self._witness = None
+
+    def _answer(self, request: dict[str, Any], asker: socket.socket) -> tuple[dict[str, str], list[int]]:
+        if "early" in request and not self._witness:
+            self._witness = asker.dup()
         if "listen" not in request:
             self.has_awaited_turn = True
             return {}, []

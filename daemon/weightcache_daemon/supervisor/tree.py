@@ -5,9 +5,11 @@ import signal
 import subprocess
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from pathlib import Path
 
 from weightcache_daemon.supervisor import processes
+
+_PARENT, _FLAGS, _EXIT_CODE = 1, 6, 49  # in /proc/PID/stat, after the name
+_PF_EXITING = 4
 
 
 def see_out(child: subprocess.Popen[bytes], signals: processes.Signals, stop: Callable[[int], None]) -> int:
@@ -43,12 +45,27 @@ def has_ended(child: int) -> bool:
     return False
 
 
-def children() -> list[int]:
+def children(*others: int) -> list[int]:
+    """Ours, and those of the `others`, which are among ours."""
     if not processes.has_children():  # the usual case, which a restart should not wait for
         return []
-    found = []
-    for path in Path("/proc").glob("[0-9]*/stat"):
+    parents, found = {os.getpid(), *others}, []
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         with suppress(OSError, IndexError):
-            if int(path.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(path.parent.name))
+            if int(_stat(pid)[_PARENT]) in parents:
+                found.append(pid)
     return found
+
+
+def dying_status(pid: int) -> int | None:
+    """That of a process which has begun to exit. It reads as 0 where the kernel hides it."""
+    with suppress(OSError, IndexError):
+        fields = _stat(pid)
+        if int(fields[_FLAGS]) & _PF_EXITING:
+            return processes.status_of(os.waitstatus_to_exitcode(int(fields[_EXIT_CODE])))
+    return None
+
+
+def _stat(pid: int) -> list[bytes]:
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        return file.read().rpartition(b")")[2].split()

@@ -88,7 +88,7 @@ def main() -> None:
         list(engine.generate(PROMPT, 2))
         print(f"engine {os.getpid()} is warm", flush=True)
 
-    weightcache.await_turn()
+    weightcache.await_turn(early=True)  # it needs nothing that the last engine held
     server = HTTPServer((arguments.host, arguments.port), handler_for(engine), bind_and_activate=False)
     server.socket.close()
     server.socket = weightcache.listen(arguments.host, arguments.port)
