@@ -111,20 +111,24 @@ def attaching(
     rank: int | None,
     terms: Terms,
     check: Check | None,
+    prepare: Callable[[pb.Manifest], None] | None = None,
 ) -> Iterator[Attachment]:
-    """The cache is released only if the block ends well."""
+    """`prepare` runs while the device starts. The cache is released only if the block ends well."""
     folder = SocketDir.locate(socket_dir)
     with _counting_misses(folder, "NotCached"):
         lease = _acquire(folder, component, rank, terms.timeout)
     try:
         with _counting_misses(folder, "OtherWeights"):
             reply = lease.published or rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(ticket=lease.ticket))
-            manifests.check(reply.manifest)
+            manifests.check_outline(reply.manifest)
             if check and (found := check(reply, lease.note_copy)):
                 raise CacheMissError(
                     f"component {component!r} at {folder.path} holds other weights: {'; '.join(found)}"
                 )
         with _counting_misses(folder, "Incompatible"):
+            if prepare:
+                with devices.starting(reply.manifest.device):
+                    prepare(reply.manifest)
             attachment = map_shard(reply, lease.descriptors, lease, terms.copy)
             yield attachment
     except BaseException:
@@ -158,7 +162,7 @@ def _acquire(folder: SocketDir, component: str, rank: int | None, timeout: float
         raise SettingsError(f"the rank must be a whole number, 0 or more, not {rank!r}")
     asking = partial(pb.Acquire, component=component, with_manifest=True)
     try:
-        return Lease(folder, asking(rank=rank), timeout)
+        return Lease(folder, asking(rank=rank), timeout, caches.software_key)
     except CacheMissError as error:
         if error.reason != RANK_NEEDED:
             raise

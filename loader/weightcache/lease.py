@@ -52,12 +52,19 @@ def tally(folder: SocketDir, result: str, reason: str) -> None:
 class Lease:
     """Closes once nothing refers to it. Every mapping does, so it lasts as long as any tensor."""
 
-    def __init__(self, folder: SocketDir, wanted: pb.Acquire, timeout: float | None) -> None:
+    def __init__(
+        self,
+        folder: SocketDir,
+        wanted: pb.Acquire,
+        timeout: float | None,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`meanwhile` is called while the keeper works on its answer."""
         link = self._link = _Link(folder)
         self.close = weakref.finalize(self, link.hang_up)
         self.close.atexit = False
         try:
-            grant = link.acquire(wanted, timeout)
+            grant = link.acquire(wanted, timeout, meanwhile)
         except BaseException:
             self.close()
             raise
@@ -100,13 +107,15 @@ class _Link:
         self._held = self._closing = False
         _links.add(self)
 
-    def acquire(self, wanted: pb.Acquire, timeout: float | None) -> pb.Grant:
+    def acquire(self, wanted: pb.Acquire, timeout: float | None, meanwhile: Callable[[], object]) -> pb.Grant:
         start = time.monotonic()
         appear_by = start + (_APPEAR_SECONDS if timeout is None else timeout)
         ready_by = math.inf if timeout is None else start + timeout
         while True:
             try:
-                grant = self._await_grant(self._connect(pb.LeaseFrame(acquire=wanted)), ready_by)
+                frames = self._connect(pb.LeaseFrame(acquire=wanted))
+                meanwhile()
+                grant = self._await_grant(frames, ready_by)
             except OSError as error:
                 if time.monotonic() >= appear_by:
                     raise no_keeper(self._folder.lease, error.strerror or str(error)) from None

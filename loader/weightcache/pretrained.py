@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from weightcache.attachment import Attachment, attaching
 from weightcache.errors import CacheMissError, SettingsError, WeightCacheError
 from weightcache.lease import tally
+from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Result
@@ -54,8 +55,15 @@ def from_pretrained(
     request = Request.parse(name, options)
 
     def attached() -> Any:
-        with attaching(socket_dir, component, request.rank, terms, request.differences) as attachment:
-            built = adapter.build(model_class, request, attachment)
+        blanks = []
+
+        def prepare(manifest: pb.Manifest) -> None:
+            blanks.append(adapter.blank_model(model_class, request, manifest))
+
+        with attaching(
+            socket_dir, component, request.rank, terms, request.differences, prepare
+        ) as attachment:
+            built = adapter.complete(blanks.pop(), request, attachment)
         return remember(built, attachment)
 
     def allow_fallback(error: WeightCacheError) -> None:

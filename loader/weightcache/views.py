@@ -1,13 +1,14 @@
-"""Makes a checked manifest's tensors from its mapped segments."""
+"""Makes a manifest's tensors from its mapped segments."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from weightcache.errors import CacheMissError, DeviceError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.manifest import ITEM_BYTES, WIDEST_ITEM, runs_by_segment
+from weightcache.protocol.manifest import ITEM_BYTES, WIDEST_ITEM, check, runs_by_segment
 
 if TYPE_CHECKING:
     import torch
@@ -17,6 +18,16 @@ def make_tensors(
     manifest: pb.Manifest, segments: Sequence[torch.Tensor], copy_all: bool
 ) -> dict[str, torch.Tensor]:
     """Views of the segments, or of private copies: one for each run of tensors that share bytes."""
+    try:
+        return _make(manifest, segments, copy_all)
+    except Exception:
+        check(
+            manifest
+        )  # only to name the fault: the keeper has checked it, and torch checks each view's bounds
+        raise
+
+
+def _make(manifest: pb.Manifest, segments: Sequence[torch.Tensor], copy_all: bool) -> dict[str, torch.Tensor]:
     tensors = _views(manifest.tensors, segments, 0)
     private = [view for view in manifest.tensors if copy_all or view.writable]
     for index, runs in runs_by_segment(private).items():
@@ -43,14 +54,25 @@ def _views(
 ) -> dict[str, torch.Tensor]:
     import torch
 
-    typed: dict[tuple[int, str], torch.Tensor] = {}
+    typed: dict[tuple[int, str], tuple[torch.Tensor, int]] = {}
     tensors = {}
-    for view in views:
-        key = view.segment, view.dtype
-        if key not in typed:
-            if not hasattr(torch, view.dtype):
-                raise CacheMissError(f"{view.name} is {view.dtype}, which torch {torch.__version__} lacks")
-            typed[key] = memories[view.segment].view(getattr(torch, view.dtype))
-        start = (view.offset - first_byte) // ITEM_BYTES[view.dtype]
-        tensors[view.name] = typed[key].as_strided(view.shape[:], view.strides[:], start)
+    # Tracking each as a view, for autograd, would take most of the time.
+    with getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext)():
+        for view in views:
+            key = view.segment, view.dtype
+            if key not in typed:
+                typed[key] = _typed(memories[view.segment], view), ITEM_BYTES[view.dtype]
+            memory, width = typed[key]
+            start, odd = divmod(view.offset - first_byte, width)
+            if odd:
+                raise ValueError("a tensor is not aligned")
+            tensors[view.name] = memory.as_strided(view.shape[:], view.strides[:], start)
     return tensors
+
+
+def _typed(memory: torch.Tensor, view: pb.TensorView) -> torch.Tensor:
+    import torch
+
+    if view.dtype in ITEM_BYTES and not hasattr(torch, view.dtype):
+        raise CacheMissError(f"{view.name} is {view.dtype}, which torch {torch.__version__} lacks")
+    return memory.view(getattr(torch, view.dtype))

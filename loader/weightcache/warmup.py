@@ -33,4 +33,6 @@ class WarmUpRequest:
         if self.ranks > 1:
             options.setdefault("distributed_config", {"tp_size": self.ranks})
         name = self.cache.manifest.fingerprint.source.names[0]
-        return remember(adapter.build(model_class, Request.parse(name, options), self.cache), self.cache)
+        request = Request.parse(name, options)
+        blank = adapter.blank_model(model_class, request, self.cache.manifest)
+        return remember(adapter.complete(blank, request, self.cache), self.cache)

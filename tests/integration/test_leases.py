@@ -177,9 +177,9 @@ def test_an_attach_needs_no_grpc(keeper):
 
 
 def test_a_manifest_that_the_grant_lacks_is_fetched(keeper, monkeypatch):
-    def unheard(folder, wanted, timeout):  # as by a keeper that does not know the field
+    def unheard(folder, wanted, *rest):  # as by a keeper that does not know the field
         wanted.ClearField("with_manifest")
-        lease = Lease(folder, wanted, timeout)
+        lease = Lease(folder, wanted, *rest)
         assert lease.published is None
         return lease
 

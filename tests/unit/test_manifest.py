@@ -16,6 +16,11 @@ def manifest(size=512, version=1, **view):
     return pb.Manifest(version=version, segments=[pb.Segment(size=size)], tensors=[pb.TensorView(**view)])
 
 
+def as_a_loader(received, copy=False):
+    manifests.check_outline(received)
+    return make_tensors(received, [torch.zeros(512, dtype=torch.uint8)], copy)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -34,6 +39,8 @@ def test_a_manifest_that_breaks_a_rule_is_refused(change, message):
     manifests.check(manifest(**EXACT))
     with pytest.raises(ProtocolError, match=message):
         manifests.check(manifest(**EXACT | change))
+    with pytest.raises(ProtocolError, match=message):
+        as_a_loader(manifest(**EXACT | change))
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=1500)
@@ -47,12 +54,12 @@ def test_any_view_is_refused_or_lies_within_its_memory(dtype, axes, offset, copy
     shape, strides = [size for size, _ in axes], [stride for _, stride in axes]
     sent = manifest(name="a", dtype=dtype, shape=shape, strides=strides, offset=offset)
     received = pb.Manifest.FromString(sent.SerializeToString())
-    memory = torch.zeros(512, dtype=torch.uint8)
     try:
-        manifests.check(received)
+        tensor = as_a_loader(received, copy)["a"]
     except ProtocolError:
+        with pytest.raises(ProtocolError):
+            manifests.check(received)
         return
-    tensor = make_tensors(received, [memory], copy)["a"]
     assert (list(tensor.shape), list(tensor.stride())) == (shape, strides)
     if tensor.numel():
         last = tensor[(-1,) * len(shape)].data_ptr() + tensor.itemsize

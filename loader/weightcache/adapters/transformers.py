@@ -21,11 +21,12 @@ from weightcache.adapters.slots import assign
 from weightcache.attachment import Attachment
 from weightcache.checkpoints.files import GENERATION_FILE, read_json
 from weightcache.errors import CacheMissError
-from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
+from weightcache.protocol import messages as pb
+from weightcache.protocol.fingerprint import HUB_SCHEME, Traits, split_hub_name
 
 
 def describe(model: transformers.PreTrainedModel, own_dtype: str, has_adapter: bool) -> dict[str, str]:
-    """The manifest's engine data: all that `build` needs beside the tensors."""
+    """The manifest's engine data: all that a model needs beside the tensors."""
     config = {key: value for key, value in model.config.to_dict().items() if key != "distributed_config"}
     data = {"class": type(model).__name__, "config": json.dumps(config), "own_dtype": own_dtype}
     if has_adapter:
@@ -35,9 +36,9 @@ def describe(model: transformers.PreTrainedModel, own_dtype: str, has_adapter: b
     return data
 
 
-def build(model_class: Any, request: Request, attachment: Attachment) -> Any:
+def complete(model: Any, request: Request, attachment: Attachment) -> Any:
+    """Give a blank model its tensors."""
     _check_device(request.options.get("device_map"), attachment.device)
-    model = _blank_model(model_class, request, attachment)
     if request.parallel:
         model = ranks.distribute(model, request.parallel, attachment.device)
     try:
@@ -57,8 +58,8 @@ def load_from_disk(model_class: Any, model: str, options: Mapping[str, Any]) -> 
     return model_class.from_pretrained(model, **options)
 
 
-def _blank_model(model_class: Any, request: Request, attachment: Attachment) -> Any:
-    manifest, traits = attachment.manifest, attachment.traits
+def blank_model(model_class: Any, request: Request, manifest: pb.Manifest) -> Any:
+    traits = Traits.of(manifest.fingerprint)
     source, settings = manifest.fingerprint.source, json.loads(manifest.engine_data["config"])
     name = request.wanted.model or source.names[0]
     options = {"dtype": getattr(torch, str(traits.dtype)), **request.pick(KERNEL_OPTIONS)}

@@ -81,17 +81,22 @@ def resident_bytes(manifest: pb.Manifest) -> int:
 
 def check(manifest: pb.Manifest) -> None:
     """Raise unless every tensor lies aligned and whole inside its segment."""
+    check_outline(manifest)
+    sizes = [segment.size for segment in manifest.segments]
+    for view in manifest.tensors:
+        if problem := _problem(view, sizes):
+            raise ProtocolError(f"the manifest's tensor {view.name!r} {problem}; restart the keeper")
+
+
+def check_outline(manifest: pb.Manifest) -> None:
+    """All but the tensors."""
     if manifest.version != MANIFEST_VERSION:
         raise ProtocolError(
             f"the keeper's manifest has version {manifest.version} and this loader reads version "
             f"{MANIFEST_VERSION}; use one release of weightcache for both"
         )
-    sizes = [segment.size for segment in manifest.segments]
-    if not all(0 < size < _INDEX_LIMIT and size % WIDEST_ITEM == 0 for size in sizes):
+    if not all(0 < each.size < _INDEX_LIMIT and each.size % WIDEST_ITEM == 0 for each in manifest.segments):
         raise ProtocolError("the manifest has a segment of an impossible size; restart the keeper")
-    for view in manifest.tensors:
-        if problem := _problem(view, sizes):
-            raise ProtocolError(f"the manifest's tensor {view.name!r} {problem}; restart the keeper")
 
 
 def problem_with_shape(shape: Sequence[int]) -> str | None:
