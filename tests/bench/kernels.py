@@ -1,4 +1,4 @@
-"""A model's speed through the tuned kernels and through torch's, on the same attached weights."""
+"""A model's speed in two ways at a time: tuned or not, and attached or private."""
 
 import time
 from collections import defaultdict
@@ -14,22 +14,31 @@ CASES = {
     "graph64": "Linear layers as a CUDA graph, 64 tokens",
 }
 ROWS = {
-    f"{case}_{kind}_ms": f"{label}, tuned (ms)" if kind == "tuned" else "  torch's kernels (ms)"
+    f"{case}_{kind}_ms": f"{label}, {kind} (ms)"
     for case, label in CASES.items()
-    for kind in ("tuned", "torch")
+    for kind in ("attached", "private", "tuned", "torch")
 }
-NEW_TOKENS = 32
+NEW_TOKENS = 16
+
+
+def tuned_and_torchs(socket_dir, runs):
+    models = {kind: _model(socket_dir) for kind in ("tuned", "torch")}
+    assert weightcache.use_tuned_kernels(models["tuned"]) == 225
+    return _compare(models, runs)
+
+
+def attached_and_private(socket_dir, runs):
+    return _compare({"attached": _model(socket_dir), "private": _model(socket_dir, "copy")}, runs)
+
+
+def _model(socket_dir, mode="share"):
+    from transformers import AutoModelForCausalLM
+
+    return weightcache.from_pretrained(AutoModelForCausalLM, socket_dir=socket_dir, mode=mode)
 
 
 @torch.no_grad()
-def compare(socket_dir, runs):
-    from transformers import AutoModelForCausalLM
-
-    models = {
-        kind: weightcache.from_pretrained(AutoModelForCausalLM, socket_dir=socket_dir)
-        for kind in ("tuned", "torch")
-    }
-    assert weightcache.use_tuned_kernels(models["tuned"]) == 225
+def _compare(models, runs):
     steps = {kind: _steps(model) for kind, model in models.items()}
     samples = defaultdict(list)
     for run in range(runs + 1):

@@ -19,14 +19,23 @@ def import_ahead():
         importlib.import_module(f"weightcache.transports.{transport}")
 
 
-def _timed(step):
+def timed(step):
     torch.zeros(1, device="cuda").cpu()
     start = time.perf_counter()
-    tensors = step()
+    result = step()
     torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
-    # Read every tensor, so that both sides are shown to have got the same weights.
-    return seconds, {name: tensor.view(torch.int16).sum().item() for name, tensor in tensors.items()}
+    return time.perf_counter() - start, result
+
+
+def checksums(tensors):
+    """Reads every tensor, so that both sides are shown to have got the same weights."""
+    sums = torch.stack([tensor.view(torch.int16).sum() for tensor in tensors.values()])
+    return dict(zip(tensors, sums.tolist(), strict=True))
+
+
+def checked(step):
+    seconds, tensors = timed(step)
+    return seconds, checksums(tensors)
 
 
 def _load_files(model):
@@ -35,11 +44,11 @@ def _load_files(model):
 
 
 def load_files(model):
-    return _timed(lambda: _load_files(model))
+    return checked(lambda: _load_files(model))
 
 
 def attach(socket_dir):
-    return _timed(lambda: weightcache.attach(socket_dir).tensors)
+    return checked(lambda: weightcache.attach(socket_dir).tensors)
 
 
 def torch_import(address):
@@ -47,7 +56,7 @@ def torch_import(address):
         with Client(address) as connection:
             return pickle.loads(connection.recv_bytes())
 
-    return _timed(receive)
+    return checked(receive)
 
 
 def torch_export(model, address, count):

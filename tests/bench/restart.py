@@ -1,7 +1,6 @@
 """From `kill -9` to the first streamed token: a new process, a fork and a standby."""
 
 import argparse
-import json
 import multiprocessing
 import os
 import signal
@@ -11,23 +10,16 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from statistics import median
 
 import torch
 from huggingface_hub import snapshot_download
 
+from tests.bench import report
 from tests.support.models import SMOLLM, byte_tokenizer, save_llama_8b
 from tests.support.processes import Keeper, free_address
 from tests.support.runners import STREAMING_ENGINE, Logged, run_command, stream
 
-ROWS = {
-    "disk": "A new process, from disk",
-    "attached": "A new process, attached",
-    "fork": "weightcache run",
-    "standby": "weightcache run --standby",
-    "running": "No kill",
-}
-QUIET_SECONDS = 1.0
+QUIET_SECONDS = 0.5
 
 
 class Restarts:
@@ -35,11 +27,11 @@ class Restarts:
         self.model, self.scratch, self.runs = model, scratch, runs
         self.port = int(free_address().rpartition(":")[2])
         self.engine = [STREAMING_ENGINE, model, "--host=127.0.0.1", f"--port={self.port}"]
-        self.tokens = set()
+        self.sockets, self.tokens = tempfile.mkdtemp(dir=scratch), set()
 
     def start(self, command):
         log = Path(tempfile.mkdtemp(dir=self.scratch)) / "log"
-        return Logged(command, log, {"WEIGHTCACHE_SOCKET_DIR": str(self.scratch / "sockets")})
+        return Logged(command, log, {"WEIGHTCACHE_SOCKET_DIR": self.sockets})
 
     def first_token(self, process):
         """The engine that gave it, and when. Asks again at once if the connection fails."""
@@ -87,13 +79,18 @@ class Restarts:
             runner.stop()
         return samples, running
 
-    def measure(self, samples):
-        with Keeper(self.model, self.scratch / "sockets", "--autotune=off") as keeper:
+    def measure(self, *ways):
+        """Yields each row with its samples."""
+        with Keeper(self.model, self.sockets, "--autotune=off") as keeper:
             keeper.ready()
-            samples["fork"], _ = self.forks(standby=False)
-            samples["standby"], samples["running"] = self.forks(standby=True)
-            samples["attached"] = self.new_processes()
-        samples["disk"] = self.new_processes("--from-disk")
+            if "fork" in ways:
+                yield "fork_s", self.forks(standby=False)[0]
+            if "standby" in ways:
+                yield from zip(("standby_s", "running_s"), self.forks(standby=True), strict=True)
+            if "attached" in ways:
+                yield "attached_s", self.new_processes()
+        if "disk" in ways:
+            yield "disk_s", self.new_processes("--from-disk")
 
 
 def make_model(scratch):
@@ -106,43 +103,22 @@ def make_model(scratch):
     return model
 
 
-def targets(samples):
-    disk, fork, standby = (median(samples[name]) for name in ("disk", "fork", "standby"))
-    return {
-        f"a fork takes {fork:.2f} s (target: 1 or less)": fork <= 1,
-        f"a fork is {disk / fork:.1f} times as fast as a new process (target: 15)": disk / fork >= 15,
-        f"a standby takes {standby * 1e3:.0f} ms (target: 100 or less)": standby <= 0.1,
-    }
-
-
-def show(samples, path):
-    device = f"{torch.cuda.get_device_name()}, 8B" if torch.cuda.is_available() else f"No GPU, {SMOLLM}"
-    machine = f"{device}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"machine": machine, "samples": samples}, indent=2))
-    print(f"{machine}\n{'Seconds to the first token':<30}{'median':>9}{'least':>9}{'most':>9}")
-    for name, label in ROWS.items():
-        if name in samples:
-            print(f"{label:<30}" + "".join(f"{pick(samples[name]):>9.3f}" for pick in (median, min, max)))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--json", type=Path, default=Path("build/bench-restart.json"))
     arguments, samples = parser.parse_args(), {}
     with tempfile.TemporaryDirectory(prefix="wc") as scratch:
+        restarts = Restarts(make_model(Path(scratch)), Path(scratch), arguments.runs)
         try:
-            Restarts(make_model(Path(scratch)), Path(scratch), arguments.runs).measure(samples)
+            for row, found in restarts.measure("fork", "standby", "attached", "disk"):
+                samples[f"restart.{row}"] = found
         finally:  # a step that fails loses no earlier figure
-            show(samples, arguments.json)
-    if not torch.cuda.is_available():
-        print("not judged: the targets are for an 8B model on a GPU")
-        return
-    results = targets(samples)
-    for text, met in results.items():
-        print("met:   " if met else "MISSED:", text)
-    sys.exit(not all(results.values()))
+            report.show(samples, "restart")
+            report.save(samples, arguments.json)
+    if torch.cuda.is_available():
+        sys.exit(not report.judge(samples))
+    print(f"not judged: this is {SMOLLM}, and the targets are for an 8B model on a GPU")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,232 @@
+"""The parts of `make bench`. Each measures WeightCache in turns with its peers."""
+
+import multiprocessing
+import os
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import cached_property
+from importlib.util import find_spec
+
+from tests.bench import fills, kernels, probes
+from tests.bench.restart import Restarts
+from tests.support import models
+from tests.support.gpu import MIB, used_bytes
+from tests.support.processes import Keeper, eventually, free_address, memory_mib
+from weightcache.checkpoints.checkpoint import open_checkpoint
+from weightcache.checkpoints.files import select
+from weightcache.protocol.status import stage_seconds
+
+PARTS = ("fill", "attach", "many", "restart", "tokens", "cold", "large", "start", "tuning")
+SPAWN = multiprocessing.get_context("spawn")
+FORK = multiprocessing.get_context("forkserver")
+FORK.set_forkserver_preload([fills.__name__])
+# InstantTensor's settings, of which each part takes the fastest.
+WARM = [
+    ("MMAP", {}),
+    ("MMAP", {"concurrency": 16}),
+    ("MMAP", {"chunk_size": 4 * MIB}),
+    ("URING_BUFFERED", {}),
+]
+COLD = [("URING", {}), ("AIO", {}), ("URING_BUFFERED", {})]
+
+
+def in_a_fork(function, *arguments):
+    with ProcessPoolExecutor(1, FORK) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+class NewProcesses:
+    """Each runs one function. All start ahead and then sleep, as their imports take most of the time."""
+
+    def __init__(self, count):
+        self._pools = [ProcessPoolExecutor(1, SPAWN, probes.import_ahead) for _ in range(count)]
+        for started in [pool.submit(os.getpid) for pool in self._pools]:
+            started.result()
+
+    def run(self, function, *arguments):
+        pool = self._pools.pop()
+        try:
+            return pool.submit(function, *arguments).result()
+        finally:
+            pool.shutdown()
+
+
+class Model:
+    def __init__(self, path):
+        self.path, checkpoint = path, open_checkpoint(select(path))
+        self.size = checkpoint.stored_bytes
+        self.digest = checkpoint.digest()  # on the host; also warms the page cache
+        self._sums = None
+
+    def check(self, seconds, sums):
+        self._sums = self._sums or sums
+        assert sums == self._sums, "two loaders disagree on the weights"
+        return seconds
+
+
+class Bench:
+    def __init__(self, scratch, runs):
+        self.scratch, self.runs = scratch, runs
+        self.idle_bytes = used_bytes()
+        self.samples = defaultdict(list)
+        self.peer_settings = {}
+        self._part = None
+
+    def run(self, part):
+        self._part = part
+        getattr(self, part)()
+        self._settle()
+
+    @cached_property
+    def model(self):
+        path = in_a_fork(models.save_llama_8b, self.scratch / "8b")
+        models.byte_tokenizer().save_pretrained(path)
+        os.sync()  # or writing it back would compete with the first runs
+        return Model(path)
+
+    def fill(self):
+        model = self.model
+        self._fills(model, WARM)
+        for _ in range(self.runs):
+            self._fill("fill_transformers_s", model, "transformers")
+            self._note("from_pretrained_s", model.check(*in_a_fork(fills.from_pretrained, model.path)))
+            self._note("load_file_s", model.check(*in_a_fork(probes.load_files, model.path)))
+            self._note("pinned_s", in_a_fork(fills.pinned, model.size))
+
+    def cold(self):
+        model = Model(min(self.model.path.glob("*.safetensors")))
+
+        def evict():
+            with model.path.open() as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+        self._fills(model, COLD, evict)
+        Model(model.path)
+
+    def attach(self):
+        self._attaches(self.model, "vmm", "ipc", "torch")
+
+    def many(self):
+        (folder := self.scratch / "many").mkdir()
+        in_a_fork(models.save_many_tensors, folder / "model.safetensors", 20_000)
+        self._attaches(Model(folder), "vmm", "torch")
+
+    def restart(self):
+        self._extend(Restarts(self.model.path, self.scratch, self.runs).measure("fork", "standby", "disk"))
+
+    def tokens(self):
+        with self._keeper(self.model, "transformers") as keeper:
+            self._extend(
+                in_a_fork(kernels.attached_and_private, keeper.ready().folder, 3 * self.runs).items()
+            )
+
+    def large(self):
+        models.save_sparse_llama_60gb(path := self.scratch / "large")
+        models.byte_tokenizer().save_pretrained(path)
+        model = Model(path)
+        self._fills(model, WARM[:2])
+        self._fill("fill_transformers_s", model, "transformers")
+        self._attaches(model, "vmm")
+        self._extend(Restarts(path, self.scratch, self.runs).measure("fork", "standby"))
+        (path / "model.safetensors").unlink()
+
+    def start(self):
+        for _ in range(self.runs):
+            for engine in ("safetensors", "transformers"):
+                with self._keeper(self.model, engine) as keeper:
+                    times = stage_seconds(keeper.ready().status())
+                    self._note_overhead(self.model, "vmm")
+                self._note("stage_s", times["Filling"])
+                self._note(f"ready_{engine}_s", sum(times.values()))
+                self._settle()
+
+    def tuning(self):
+        """Once each, as the first two compile."""
+        if not find_spec("flashinfer"):
+            print("skipped: tuning, for want of flashinfer-python")
+            return
+        first, second = (tempfile.mkdtemp(dir=self.scratch) for _ in range(2))
+        address, env = free_address(), {"WEIGHTCACHE_SEED_TOKEN": "bench"}
+
+        def tuned(engine, *flags):
+            return self._keeper(self.model, engine, "--autotune=required", "--cache-dir", *flags, env=env)
+
+        def note(keeper, reason):
+            status = keeper.ready().status()
+            assert status.shards[0].tuning.verdict.reason == reason
+            self._note(f"{reason.lower()}_s", stage_seconds(status)["Tuning"])
+            return status
+
+        with tuned("safetensors", first, "--status-address", address) as keeper:
+            self._note("workspace_mib", note(keeper, "Tuned").shards[0].clean_up.before_bytes / MIB)
+            self._note_overhead(self.model, "vmm")
+            with tuned("safetensors", second, "--seed-from", address) as seeded:
+                note(seeded, "Seeded")
+        with tuned("safetensors", first) as keeper:
+            note(keeper, "Cached")
+        with tuned("transformers", first) as keeper:
+            folder = keeper.ready().folder
+            self._extend(NewProcesses(1).run(kernels.tuned_and_torchs, folder, self.runs).items())
+
+    def _fills(self, model, candidates, before=lambda: None):
+        def peer(settings):
+            before()
+            return model.check(*in_a_fork(fills.instant, model.path, *settings))
+
+        best = self.peer_settings[self._part] = min(candidates, key=peer)
+        for _ in range(self.runs):
+            before()
+            self._fill("fill_s", model, "safetensors")
+            self._note("peer_s", peer(best))
+
+    def _fill(self, row, model, engine):
+        seconds, sums, digest, peak = in_a_fork(fills.ours, model.path, engine)
+        assert digest == model.digest, "the fill's digest is not the host's"
+        self._note(row, model.check(seconds, sums))
+        self._note("builder_mib", peak)
+
+    def _attaches(self, model, *ways):
+        processes = NewProcesses(len(ways) * self.runs)
+
+        def measure(way, probe, address):
+            self._note_overhead(model, way)
+            for _ in range(self.runs):
+                self._note(f"{way}_ms", 1e3 * model.check(*processes.run(probe, address)))
+
+        for way in ways:
+            self._settle()
+            if way != "torch":
+                with self._keeper(model, "safetensors", transport=way) as keeper:
+                    measure(way, probes.attach, keeper.ready().folder)
+                    self._note("keeper_mib", memory_mib(keeper.process.pid, "VmRSS"))
+                continue
+            address = os.path.join(tempfile.mkdtemp(dir=self.scratch), "peer.sock")
+            exporter = FORK.Process(target=probes.torch_export, args=(model.path, address, self.runs))
+            exporter.start()
+            try:
+                eventually(lambda address=address: os.path.exists(address))
+                measure(way, probes.torch_import, address)
+            finally:
+                exporter.kill()
+                exporter.join()
+        self._settle()
+
+    def _keeper(self, model, engine, *flags, transport="vmm", **options):
+        # A new folder, or it would first wait for engines of the last keeper to hand their weights back.
+        folder = tempfile.mkdtemp(dir=self.scratch)
+        flags = "--engine", engine, "--transport", transport, *(flags or ["--autotune=off"])
+        return Keeper(model.path, folder, *flags, **options)
+
+    def _note(self, row, value):
+        self.samples[f"{self._part}.{row}"].append(value)
+
+    def _extend(self, rows):
+        for row, values in rows:
+            self.samples[f"{self._part}.{row}"] += values
+
+    def _note_overhead(self, model, way):
+        self._note(f"overhead_{way}_mib", (used_bytes() - self.idle_bytes - model.size) / MIB)
+
+    def _settle(self):
+        eventually(lambda: used_bytes() <= self.idle_bytes)
