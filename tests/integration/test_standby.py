@@ -223,6 +223,32 @@ class TestAnEarlyTurn:
         assert runner.pids("active") == [first]
         assert is_running(first)
 
+    def test_so_does_one_whose_first_thread_alone_has_ended(self, run):
+        code = f"""
+            import ctypes, platform, threading
+            {self.CODE.removesuffix("; stay()")}
+            threading.Thread(target=lambda: (time.sleep(0.3), os.closerange(3, 999), stay())).start()
+            ctypes.CDLL(None).syscall(dict(x86_64=60, aarch64=93)[platform.machine()], 3)  # one thread's exit
+        """
+        runner = run(code, "--standby")
+        first, _ = runner.pids("warm", 2)
+        time.sleep(1)
+        assert runner.pids("active") == [first]
+
+    @pytest.mark.parametrize("has_child", [False, True])
+    def test_a_child_counts_while_it_is_still_the_dying_engines(self, run, tmp_path, has_child):
+        """A stand-in calls the engine dying, as only a GPU's driver holds one up at that point."""
+        patch = "from weightcache_daemon.supervisor import tree; tree.dying_status = lambda pid: 137"
+        write_script(tmp_path / "app" / "dying.py", patch)
+        deed = "subprocess.Popen(['sleep', '600']); " * has_child + "os.closerange(3, 999); stay()"
+        runner = run(self.CODE.replace("stay()", deed), "--restart=never", preload="dying")
+        (engine,) = runner.pids("active", 1)
+        if has_child:
+            time.sleep(1)
+            assert is_running(engine)
+        else:
+            assert runner.status() == 137
+
     @pytest.mark.parametrize("status", [0, 3])
     def test_the_status_is_kept(self, run, status):
         runner = run(

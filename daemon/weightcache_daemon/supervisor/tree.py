@@ -58,14 +58,20 @@ def children(*others: int) -> list[int]:
 
 
 def dying_status(pid: int) -> int | None:
-    """That of a process which has begun to exit. It reads as 0 where the kernel hides it."""
+    """That of a process whose threads have all begun to exit. It reads as 0 where the kernel hides it."""
     with suppress(OSError, IndexError):
-        fields = _stat(pid)
-        if int(fields[_FLAGS]) & _PF_EXITING:
-            return processes.status_of(os.waitstatus_to_exitcode(int(fields[_EXIT_CODE])))
+        if all(map(_is_exiting, map(int, os.listdir(f"/proc/{pid}/task")))):
+            return processes.status_of(os.waitstatus_to_exitcode(int(_stat(pid)[_EXIT_CODE])))
     return None
 
 
-def _stat(pid: int) -> list[bytes]:
-    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+def _is_exiting(thread: int) -> bool:
+    try:
+        return bool(int(_stat(f"{thread}/task/{thread}")[_FLAGS]) & _PF_EXITING)
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def _stat(entry: int | str) -> list[bytes]:
+    with open(f"/proc/{entry}/stat", "rb", buffering=0) as file:
         return file.read().rpartition(b")")[2].split()
