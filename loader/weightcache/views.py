@@ -21,14 +21,16 @@ def make_tensors(
     try:
         return _make(manifest, segments, copy_all)
     except Exception:
-        check(
-            manifest
-        )  # only to name the fault: the keeper has checked it, and torch checks each view's bounds
+        check(manifest)  # only to name the fault, as torch checks each view's bounds
         raise
 
 
 def _make(manifest: pb.Manifest, segments: Sequence[torch.Tensor], copy_all: bool) -> dict[str, torch.Tensor]:
-    tensors = _views(manifest.tensors, segments, 0)
+    import torch
+
+    # Tracking views for autograd would take most of the time, and matters only where they are written to.
+    with getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext)():
+        tensors = _views(manifest.tensors, segments, 0)
     private = [view for view in manifest.tensors if copy_all or view.writable]
     for index, runs in runs_by_segment(private).items():
         for run in runs:
@@ -52,21 +54,17 @@ def _copy(memory: torch.Tensor) -> torch.Tensor:
 def _views(
     views: Iterable[pb.TensorView], memories: Sequence[torch.Tensor], first_byte: int
 ) -> dict[str, torch.Tensor]:
-    import torch
-
     typed: dict[tuple[int, str], tuple[torch.Tensor, int]] = {}
     tensors = {}
-    # Tracking each as a view, for autograd, would take most of the time.
-    with getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext)():
-        for view in views:
-            key = view.segment, view.dtype
-            if key not in typed:
-                typed[key] = _typed(memories[view.segment], view), ITEM_BYTES[view.dtype]
-            memory, width = typed[key]
-            start, odd = divmod(view.offset - first_byte, width)
-            if odd:
-                raise ValueError("a tensor is not aligned")
-            tensors[view.name] = memory.as_strided(view.shape[:], view.strides[:], start)
+    for view in views:
+        key = view.segment, view.dtype
+        if key not in typed:
+            typed[key] = _typed(memories[view.segment], view), ITEM_BYTES[view.dtype]
+        memory, width = typed[key]
+        start, odd = divmod(view.offset - first_byte, width)
+        if odd:
+            raise ValueError("a tensor is not aligned")
+        tensors[view.name] = memory.as_strided(view.shape[:], view.strides[:], start)
     return tensors
 
 

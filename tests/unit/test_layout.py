@@ -93,6 +93,16 @@ def test_any_views_keep_their_values_strides_and_sharing(drawn, copy):
     assert not copy or all(map(torch.equal, memory, before))
 
 
+def test_autograd_sees_a_write_to_a_copy_through_its_other_name():
+    base = torch.ones(4)
+    segments = layout.plan(extents_of(publish({"base": base, "tied": base})))
+    found = make_tensors(manifest_of(segments), filled(segments)[0], copy_all=True)
+    loss = (torch.ones(4, requires_grad=True) * found["base"]).sum()
+    found["tied"].fill_(5)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_ties_are_stored_once():
     base = torch.arange(4096.0).reshape(64, 64)
     tensors = {"base": base, "tied": base, "turned": base.T, "wide": torch.ones(1).expand(9000)}
