@@ -20,6 +20,7 @@ _DEFAULTS = {
     "torch": ("torch",),
     "cuda.bindings": ("weightcache.transports.ipc", "weightcache.transports.vmm"),
     "transformers": (
+        "transformers.generation.utils",
         "transformers.modeling_layers",
         "transformers.modeling_utils",
         "transformers.models.auto.modeling_auto",

@@ -83,6 +83,7 @@ def main() -> None:
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     transformers.logging.disable_progress_bar()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # its start would delay the first token
     engine = Engine(arguments.model, arguments.from_disk)
     if arguments.warm_up:
         list(engine.generate(PROMPT, 2))
