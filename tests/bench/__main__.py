@@ -24,9 +24,10 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"))
+    parser.add_argument("--model", type=Path, help="a folder of its own, to keep the 8B-shaped model in")
     arguments, failed = parser.parse_args(), []
     with tempfile.TemporaryDirectory(prefix="wc") as scratch:
-        bench = Bench(Path(scratch), arguments.runs)
+        bench = Bench(Path(scratch), arguments.runs, arguments.model)
         for part in arguments.parts:
             try:
                 bench.run(part)

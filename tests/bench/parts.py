@@ -1,5 +1,6 @@
 """The parts of `make bench`. Each measures WeightCache in turns with its peers."""
 
+import math
 import multiprocessing
 import os
 import tempfile
@@ -28,7 +29,7 @@ WARM = [
     ("MMAP", {"chunk_size": 4 * MIB}),
     ("URING_BUFFERED", {}),
 ]
-COLD = [("URING", {}), ("AIO", {}), ("URING_BUFFERED", {})]
+COLD = [("URING", {}), ("URING", {"io_depth": 32}), ("AIO", {"io_depth": 32}), ("URING_BUFFERED", {})]
 
 
 def in_a_fork(function, *arguments):
@@ -66,8 +67,10 @@ class Model:
 
 
 class Bench:
-    def __init__(self, scratch, runs):
+    def __init__(self, scratch, runs, model_folder=None):
         self.scratch, self.runs = scratch, runs
+        self._model_folder = model_folder or scratch / "8b"
+        in_a_fork(fills.pinned, MIB)  # in case a first context leaves anything behind
         self.idle_bytes = used_bytes()
         self.samples = defaultdict(list)
         self.peer_settings = {}
@@ -80,8 +83,10 @@ class Bench:
 
     @cached_property
     def model(self):
-        path = in_a_fork(models.save_llama_8b, self.scratch / "8b")
-        models.byte_tokenizer().save_pretrained(path)
+        path = self._model_folder
+        if not (path / "tokenizer.json").exists():  # which is written last
+            in_a_fork(models.save_llama_8b, path)
+            models.byte_tokenizer().save_pretrained(path)
         os.sync()  # or writing it back would compete with the first runs
         return Model(path)
 
@@ -174,7 +179,16 @@ class Bench:
             before()
             return model.check(*in_a_fork(fills.instant, model.path, *settings))
 
-        best = self.peer_settings[self._part] = min(candidates, key=peer)
+        def trial(settings):
+            try:
+                seconds = peer(settings)
+            except RuntimeError as error:  # not every kernel has every back end
+                print(f"InstantTensor cannot use {settings}: {error}")
+                return math.inf
+            print(f"InstantTensor takes {seconds:.3f} s with {settings}")
+            return seconds
+
+        best = self.peer_settings[self._part] = min(candidates, key=trial)
         for _ in range(self.runs):
             before()
             self._fill("fill_s", model, "safetensors")
@@ -229,4 +243,4 @@ class Bench:
         self._note(f"overhead_{way}_mib", (used_bytes() - self.idle_bytes - model.size) / MIB)
 
     def _settle(self):
-        eventually(lambda: used_bytes() <= self.idle_bytes)
+        eventually(lambda: used_bytes() <= self.idle_bytes + 2 * MIB)
