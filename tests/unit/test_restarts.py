@@ -42,11 +42,20 @@ def admit(pod, access=None, **spec):
             "-Werror app.py",
             f"/venv/bin/python -uO -X dev -Werror {RUN} app.py",
         ),
+        ("python3 -um", "app -um", f"python3 -u {RUN} -m app -um"),
+        ("python3", "-mapp.main", f"python3 {RUN} -m app.main"),
+        ("python3 -B -uOmapp", "1", f"python3 -B -uO {RUN} -m app 1"),
+        ("python3 -Wmodule app.py", "", f"python3 -Wmodule {RUN} app.py"),
+        ("python3 $(FLAGS) app.py", "", f"python3 $(FLAGS) {RUN} app.py"),
+        ("$(PYTHON) $(SCRIPT)", "$(FLAGS)", f"$(PYTHON) {RUN} $(SCRIPT) $(FLAGS)"),
+        ("python3 $(UNKNOWN) 1", "", f"python3 {RUN} $(UNKNOWN) 1"),
         ("tini --", "python3 app.py -- python x", f"tini -- python3 {RUN} app.py -- python x"),
     ],
 )
 def test_run_goes_between_pythons_own_options_and_the_script_and_only_once(command, args, expected):
     pod = pod_with(command, args)
+    variables = {"FLAGS": "-u", "PYTHON": "/venv/bin/python", "SCRIPT": "app.py"}
+    pod["spec"]["containers"][0]["env"] = [{"name": k, "value": v} for k, v in variables.items()]
     assert admit(pod) == expected.split()
     assert admit(copy.deepcopy(pod)) == expected.split()
 
@@ -68,7 +77,7 @@ def test_the_script_sees_the_arguments_path_and_options_that_it_would_have(tmp_p
     (tmp_path / "app").mkdir()
     (tmp_path / "app/main.py").write_text("import sys; print(sys.argv, sys.path, sys.flags.optimize)")
     py_compile.compile(tmp_path / "app/main.py", tmp_path / "app/built.pyc")
-    for script in ("app/main.py", "app/built.pyc", "-m app.main", "-P app/main.py"):
+    for script in ("app/main.py", "app/built.pyc", "-m app.main", "-Omapp.main", "-P app/main.py"):
         pod = pod_with(f"{sys.executable} -O {script}", "--port -- 1", preload="")
         pod["spec"]["restartPolicy"] = "OnFailure"
         before = words_of(pod["spec"]["containers"][0])
@@ -127,6 +136,8 @@ def test_with_the_keeper_in_the_same_container_the_supervisor_starts_run():
         "",
         "python3",
         "python3 -m",
+        "python3 -um",
+        "python3 -Im app",
         "python3 -X",
         "python3 -",
         "python3 -c pass",

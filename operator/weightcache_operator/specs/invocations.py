@@ -40,14 +40,17 @@ def words_of(container: Object) -> list[str]:
     return [str(word) for field in ("command", "args") for word in container.get(field) or ()]
 
 
+def expanded(container: Object, words: Sequence[str]) -> list[str]:
+    """As the kubelet will pass them, as far as the pod shows its variables."""
+    literals = _literals(container)
+    return [_REFERENCE.sub(lambda found: literals.get(found[0], found[0]), each) for each in words]
+
+
 def find(container: Object, dialect: Dialect) -> list[Invocation]:
-    words, literals = words_of(container), _literals(container)
+    words = words_of(container)
 
     def parse(arguments: Sequence[str]) -> Options:
-        expanded = (
-            _REFERENCE.sub(lambda found: literals.get(found[0], found[0]), each) for each in arguments
-        )
-        return Options.parse(dialect, expanded)
+        return Options.parse(dialect, expanded(container, arguments))
 
     if found := dialect.find(words):
         start, end = found
@@ -72,6 +75,11 @@ def insert(container: Object, before: int, new: Sequence[str]) -> None:
     """`before` is a place in `words_of`."""
     words, at = _place(container, before)
     words[at:at] = new
+
+
+def replace(container: Object, word: int, new: Sequence[str]) -> None:
+    words, at = _place(container, word)
+    words[at : at + 1] = new
 
 
 def _place(container: Object, word: int) -> tuple[list[str], int]:

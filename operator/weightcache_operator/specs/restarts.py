@@ -17,6 +17,7 @@ _MODES = {"fork": [], "standby": ["--standby"]}
 _RUN = [*keeper.PROGRAM[1:], "run"]  # in the container's own interpreter
 _PYTHON = re.compile(r"python(3(\.\d+)?t?)?")
 _SWITCHES = re.compile(r"-[bBdOPqRsuv]*([WX].*)?")
+_MODULE_SWITCH = re.compile(r"(-[bBdOPqRsuv]*)m(.*)")
 _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 
 
@@ -34,10 +35,9 @@ def wire(pod: Object, containers: list[Object], has_launcher: bool) -> None:
     for container in containers:
         if (restart := restart_policy(pod["spec"], container)) == "never":
             raise UnwirableError(f"{RUN_ANNOTATION} restarts the engine: set restartPolicy to OnFailure")
-        words = invocations.words_of(container)
-        if (at := _script_at(words)) is None:
+        if (at := _find_script(container)) is None:
             raise UnwirableError(_how_to_run(container, flags, len(containers) > 1))
-        if words[at : at + len(_RUN)] == _RUN:
+        if invocations.words_of(container)[at : at + len(_RUN)] == _RUN:
             raise UnwirableError(f"its command already has `weightcache run`: remove {RUN_ANNOTATION}")
         invocations.insert(container, at, [*_RUN, *flags, f"--restart={restart}", "--"])
 
@@ -61,16 +61,27 @@ def _preload(given: str | None) -> list[str]:
     return [f"--preload={','.join(modules)}"]
 
 
-def _script_at(words: Sequence[str]) -> int | None:
-    """Where Python's own options end. It comes first, or behind the `--` of an init such as tini."""
+def _find_script(container: Object) -> int | None:
+    """Where the script or `-m` stands, once `-um` or `-mapp` has been split into its words."""
+    words = invocations.expanded(container, invocations.words_of(container))
+    if (at := _after_switches(words)) >= len(words):
+        return None
+    if not (joined := _MODULE_SWITCH.fullmatch(words[at])):
+        return None if words[at].startswith("-") else at
+    switches, module = [joined[1]] * (joined[1] != "-"), [joined[2]] * bool(joined[2])
+    if not module and at + 1 == len(words):
+        return None
+    invocations.replace(container, at, [*switches, "-m", *module])
+    return at + len(switches)
+
+
+def _after_switches(words: Sequence[str]) -> int:
+    """Python comes first, or behind the `--` of an init such as tini."""
     starts = (at for at in range(len(words)) if at == 0 or words[at - 1] == "--")
     at = next((at for at in starts if _PYTHON.fullmatch(posixpath.basename(words[at]))), len(words)) + 1
     while at < len(words) and words[at] != "-" and (switches := _SWITCHES.fullmatch(words[at])):
         at += 2 if switches[1] in ("W", "X") else 1
-    if at >= len(words):
-        return None
-    is_module = words[at] == "-m" and at + 1 < len(words)
-    return at if is_module or not words[at].startswith("-") else None
+    return at
 
 
 def _how_to_run(container: Object, flags: Sequence[str], has_others: bool) -> str:
