@@ -16,8 +16,8 @@ from weightcache.errors import CacheMissError, ProtocolError, UnavailableError, 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import (
     LEASE_VERSION,
-    MAX_GRANT_FRAME,
     MAX_LEASE_FRAME,
+    MAX_MANIFEST_FRAME,
     RANK_NEEDED,
     FrameSocket,
     close_all,
@@ -197,7 +197,7 @@ class _Link:
 
     def _connect(self, greeting: pb.LeaseFrame) -> FrameSocket[pb.LeaseFrame]:
         self._disconnect()
-        frames = self._frames = FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_GRANT_FRAME)
+        frames = self._frames = FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_MANIFEST_FRAME)
         frames.socket.settimeout(_ANSWER_SECONDS)
         frames.socket.connect(os.fspath(self._folder.lease))
         return self.send(greeting)

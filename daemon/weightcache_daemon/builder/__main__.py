@@ -11,10 +11,10 @@ import traceback
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.framing import FrameSocket, close_all
+from weightcache.protocol.framing import MAX_MANIFEST_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import as_failure, printable
 from weightcache_daemon.builder import build, verify
-from weightcache_daemon.builder.orders import MAX_FRAME_BYTES, Action
+from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.builder.plan import plan
 from weightcache_daemon.engines import functions
 from weightcache_daemon.errors import BuilderError, WarmUpError, out_of_memory, summary
@@ -83,7 +83,7 @@ def _listen(keeper: FrameSocket[pb.BuilderOrder], orders: queue.SimpleQueue[Orde
 
 
 def main() -> None:
-    keeper = FrameSocket(socket.socket(fileno=int(sys.argv[1])), pb.BuilderOrder, MAX_FRAME_BYTES)
+    keeper = FrameSocket(socket.socket(fileno=int(sys.argv[1])), pb.BuilderOrder, MAX_MANIFEST_FRAME)
     keeper.socket.set_inheritable(False)
     orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(keeper, orders), daemon=True).start()

@@ -1,6 +1,5 @@
 """What a keeper can tell a builder to do. Each order ends with one report."""
 
-MAX_FRAME_BYTES = 1 << 30
 # Its value tells a builder, and all that it starts, from the GPU's other users.
 MARK_VARIABLE = "WEIGHTCACHE_BUILDER"
 

@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.framing import FrameSocket
-from weightcache_daemon.builder.orders import MARK_VARIABLE, MAX_FRAME_BYTES
+from weightcache.protocol.framing import MAX_MANIFEST_FRAME, FrameSocket
+from weightcache_daemon.builder.orders import MARK_VARIABLE
 from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.keeper.frames import receive, send
 from weightcache_daemon.launch import module_command
@@ -52,7 +52,7 @@ class Builder:
         except OSError as error:
             raise BuilderError(f"cannot start a builder: {error.strerror}; check the limits") from None
         ours.setblocking(False)
-        return cls(process, FrameSocket(ours, pb.BuilderReport, MAX_FRAME_BYTES), mark)
+        return cls(process, FrameSocket(ours, pb.BuilderReport, MAX_MANIFEST_FRAME), mark)
 
     async def ask(
         self,

@@ -13,7 +13,7 @@ FrameT = TypeVar("FrameT", bound=Message)
 
 LEASE_VERSION = 1
 MAX_LEASE_FRAME = 1 << 16
-MAX_GRANT_FRAME = 1 << 30  # a manifest grows with its tensor count
+MAX_MANIFEST_FRAME = 1 << 30  # a manifest grows with its tensor count
 RANK_NEEDED = "RankNeeded"  # the reason for a refusal that a rank or a device would mend
 MAX_DESCRIPTORS = 253  # the kernel's limit for one message
 _LENGTH = struct.Struct("!I")
