@@ -4,7 +4,6 @@ Each command goes through the wheel's own entry point, parser and checks, up to 
 The stand-ins for GPUs, kernels and weights are in inside/.
 """
 
-import asyncio
 import json
 import os
 import re
@@ -12,32 +11,26 @@ import shutil
 import signal
 import sys
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
-from safetensors.torch import save_file
 
 from tests.support import wheels
-from tests.support.processes import children_of, eventually, free_address, is_running
+from tests.support.processes import children_of, eventually, is_running
 from tests.support.stand_in_engines.engines import vllm_socket
+from tests.support.wheel_nodes import LEADER, SHAPE, Node, await_serving, has_ended, save_model
 from tests.support.wheels import WheelError
 from weightcache import caches
 from weightcache.errors import CacheMissError, SettingsError
-from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines import matching
 from weightcache.protocol.command_lines.dialects import DRAFT, NATIVE
 from weightcache.protocol.command_lines.options import Options
 from weightcache.protocol.sockets import SocketDir
-from weightcache_daemon.launcher.command import Command
-from weightcache_daemon.native import folders, plan
-from weightcache_daemon.native.base import RENDEZVOUS_PORT, Start
-from weightcache_daemon.native.engines import ENGINES, engine_for
+from weightcache_daemon.native import folders
+from weightcache_daemon.native.base import RENDEZVOUS_PORT
+from weightcache_daemon.native.engines import ENGINES
 from weightcache_daemon.native.vllm import SEED_PORT
-from weightcache_daemon.settings import Settings, Span
-from weightcache_daemon.sources.examine import examine
 
 # The first test of an engine may install it.
 pytestmark = [pytest.mark.timeout(1800), pytest.mark.xdist_group("wheels")]
@@ -45,24 +38,12 @@ only_vllm = pytest.mark.parametrize("name", ["vllm"])
 only_sglang = pytest.mark.parametrize("name", ["sglang"])
 both = pytest.mark.parametrize("name", NATIVE)
 
-LEADER = "127.0.0.2"
 COMMIT = "c0ffee" + "0" * 34
-SHAPE = dict(vocab_size=256, hidden_size=512, num_attention_heads=8, num_key_value_heads=8, dtype="bfloat16")
 SIZES = {
     "vllm": ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     "sglang": ("tp_size", "pp_size", "dp_size"),
 }
 MODEL_FIELD = {"vllm": "model", "sglang": "model_path"}
-
-
-def save_model(folder, config=None, value=0.0):
-    """Experts, so that every kind of parallelism applies. Nothing here reads its weights."""
-    config = config or transformers.Qwen3MoeConfig(
-        architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=4, num_experts=8, **SHAPE
-    )
-    config.save_pretrained(folder)
-    save_file({"weight": torch.full([4], value)}, folder / "model.safetensors")
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -103,55 +84,6 @@ def draft(tmp_path):
     return save_model(tmp_path / "draft", config)
 
 
-class Node:
-    """What a keeper and a launcher would run there, and what the wheel makes of it."""
-
-    def __init__(self, wheel, model, folder, cache_dir, words, transport="vmm", nodes=1, rank=0, **start):
-        self.wheel, self.model = wheel, model
-        settings = Settings(str(model), engine=wheel.name, engine_args=words)
-        options = plan.arguments_of(settings, Span(nodes, rank))
-        checkpoint, source = examine(str(model), None, False, lambda _: None)
-        launch = pb.Launch(
-            engine=wheel.name,
-            version=wheels.PINNED[wheel.name],
-            transport=transport,
-            source=source,
-            digest=checkpoint.digest(),
-            arguments=options.words,
-            dtype="bfloat16",
-            gpus=[f"GPU-{index}" for index in range(options.ranks // nodes)],
-            nodes=nodes,
-            node_rank=rank,
-        )
-        self.ours = engine_for(launch, folder)
-        self.env = self.ours.environment(caches.CacheDir(cache_dir))
-        port = int(free_address().rpartition(":")[2])
-        self.start = replace(Start(port, LEADER, 600, True, b"", ()), **start)
-
-    def daemon_words(self):
-        return self.ours.daemon_command(self.start)
-
-    def engine_words(self, *words, program=None, fallback=False):
-        written = [*(program or [self.wheel.name, "serve", self.model]), *words]
-        return Command.parse([*map(str, written)]).attaching(self.ours, self.ours.launch.gpus, fallback)
-
-    def call(self, function, *arguments):
-        return self.wheel.call(function, *arguments, env=self.env)
-
-    def daemon(self):
-        return self.call("daemon", self.daemon_words())
-
-    def engine(self, *words, **options):
-        return self.call("engine", self.engine_words(*words, **options))
-
-    def attach(self, *unchecked, uid=None, fallback=False):
-        words = [*self.engine_words(fallback=fallback), *unchecked]
-        return self.call("attach", words, os.getuid() if uid is None else uid)
-
-    def serves(self):
-        return asyncio.run(self.ours.serves(self.start))
-
-
 @pytest.fixture
 def node(wheel, model, socket_dir, cache_dir):
     return lambda *words, model=model, **options: Node(
@@ -181,21 +113,6 @@ def start(socket_dir, hold):
             return pid
 
         yield run
-
-
-def await_serving(here, pid):
-    def serves():
-        assert is_running(pid)
-        return here.serves()
-
-    eventually(serves, 300)
-
-
-def has_ended(pid):
-    """A process shows as a zombie before its other threads have gone, and its parent hears only then."""
-    with suppress(FileNotFoundError):
-        return not is_running(pid) and len(os.listdir(f"/proc/{pid}/task")) == 1
-    return True
 
 
 def column(daemon, field):

@@ -1,0 +1,98 @@
+"""One node's daemon and engine, as an official wheel sees our command lines."""
+
+import asyncio
+import os
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from tests.support import wheels
+from tests.support.processes import eventually, free_address, is_running
+from weightcache import caches
+from weightcache.protocol import messages as pb
+from weightcache_daemon.launcher.command import Command
+from weightcache_daemon.native import plan
+from weightcache_daemon.native.base import Start
+from weightcache_daemon.native.engines import engine_for
+from weightcache_daemon.settings import Settings, Span
+from weightcache_daemon.sources.examine import examine
+
+LEADER = "127.0.0.2"
+SHAPE = dict(vocab_size=256, hidden_size=512, num_attention_heads=8, num_key_value_heads=8, dtype="bfloat16")
+
+
+def save_model(folder, config=None, value=0.0):
+    """Experts, so that every kind of parallelism applies. Nothing here reads its weights."""
+    config = config or transformers.Qwen3MoeConfig(
+        architectures=["Qwen3MoeForCausalLM"], num_hidden_layers=4, num_experts=8, **SHAPE
+    )
+    config.save_pretrained(folder)
+    save_file({"weight": torch.full([4], value)}, folder / "model.safetensors")
+    return folder
+
+
+class Node:
+    """What a keeper and a launcher would run there, and what the wheel makes of it."""
+
+    def __init__(self, wheel, model, folder, cache_dir, words, transport="vmm", nodes=1, rank=0, **start):
+        self.wheel, self.model = wheel, model
+        settings = Settings(str(model), engine=wheel.name, engine_args=words)
+        options = plan.arguments_of(settings, Span(nodes, rank))
+        checkpoint, source = examine(str(model), None, False, lambda _: None)
+        launch = pb.Launch(
+            engine=wheel.name,
+            version=wheels.PINNED[wheel.name],
+            transport=transport,
+            source=source,
+            digest=checkpoint.digest(),
+            arguments=options.words,
+            dtype="bfloat16",
+            gpus=[f"GPU-{index}" for index in range(options.ranks // nodes)],
+            nodes=nodes,
+            node_rank=rank,
+        )
+        self.ours = engine_for(launch, folder)
+        self.env = self.ours.environment(caches.CacheDir(cache_dir))
+        port = int(free_address().rpartition(":")[2])
+        self.start = replace(Start(port, LEADER, 600, True, b"", ()), **start)
+
+    def daemon_words(self):
+        return self.ours.daemon_command(self.start)
+
+    def engine_words(self, *words, program=None, fallback=False):
+        written = [*(program or [self.wheel.name, "serve", self.model]), *words]
+        return Command.parse([*map(str, written)]).attaching(self.ours, self.ours.launch.gpus, fallback)
+
+    def call(self, function, *arguments):
+        return self.wheel.call(function, *arguments, env=self.env)
+
+    def daemon(self):
+        return self.call("daemon", self.daemon_words())
+
+    def engine(self, *words, **options):
+        return self.call("engine", self.engine_words(*words, **options))
+
+    def attach(self, *unchecked, uid=None, fallback=False):
+        words = [*self.engine_words(fallback=fallback), *unchecked]
+        return self.call("attach", words, os.getuid() if uid is None else uid)
+
+    def serves(self):
+        return asyncio.run(self.ours.serves(self.start))
+
+
+def await_serving(here, pid):
+    def serves():
+        assert is_running(pid)
+        return here.serves()
+
+    eventually(serves, 300)
+
+
+def has_ended(pid):
+    """A process shows as a zombie before its other threads have gone, and its parent hears only then."""
+    with suppress(FileNotFoundError):
+        return not is_running(pid) and len(os.listdir(f"/proc/{pid}/task")) == 1
+    return True
