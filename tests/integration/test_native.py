@@ -97,7 +97,7 @@ def test_a_fine_tune_of_the_same_shape_is_never_served_the_old_weights(machine, 
     keeper = machine.serve().ready()
     old = machine.launch()
     assert old.weights() == b"base"
-    (before,) = machine.folder.glob("*/")
+    (before,) = (each for each in machine.folder.iterdir() if each.is_dir())
 
     code, said = machine.launch(model=write_model(tmp_path / "tuned", b"tune")).finished()
     assert (code, "has other weights" in said) == (1, True)
