@@ -16,8 +16,9 @@ from weightcache_operator.specs.parts import UnwirableError, restart_policy
 _MODES = {"fork": [], "standby": ["--standby"]}
 _RUN = [*keeper.PROGRAM[1:], "run"]  # in the container's own interpreter
 _PYTHON = re.compile(r"python(3(\.\d+)?t?)?")
-_SWITCHES = re.compile(r"-[bBdOPqRsuv]*([WX].*)?")
-_MODULE_SWITCH = re.compile(r"(-[bBdOPqRsuv]*)m(.*)")
+_PLAIN_SWITCHES = "[bBdOPqRsuv]*"
+_SWITCHES = re.compile(f"-{_PLAIN_SWITCHES}([WX].*)?")
+_MODULE_SWITCH = re.compile(f"-({_PLAIN_SWITCHES})m(.*)")
 _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 
 
@@ -35,9 +36,11 @@ def wire(pod: Object, containers: list[Object], has_launcher: bool) -> None:
     for container in containers:
         if (restart := restart_policy(pod["spec"], container)) == "never":
             raise UnwirableError(f"{RUN_ANNOTATION} restarts the engine: set restartPolicy to OnFailure")
-        if (at := _find_script(container)) is None:
+        _split_module_switch(container)
+        words = invocations.words_of(container)
+        if (at := _script_at(invocations.expanded(container, words))) is None:
             raise UnwirableError(_how_to_run(container, flags, len(containers) > 1))
-        if invocations.words_of(container)[at : at + len(_RUN)] == _RUN:
+        if words[at : at + len(_RUN)] == _RUN:
             raise UnwirableError(f"its command already has `weightcache run`: remove {RUN_ANNOTATION}")
         invocations.insert(container, at, [*_RUN, *flags, f"--restart={restart}", "--"])
 
@@ -61,18 +64,21 @@ def _preload(given: str | None) -> list[str]:
     return [f"--preload={','.join(modules)}"]
 
 
-def _find_script(container: Object) -> int | None:
-    """Where the script or `-m` stands, once `-um` or `-mapp` has been split into its words."""
+def _split_module_switch(container: Object) -> None:
+    """`-umapp` becomes `-u -m app`, so that `run` can go before the `-m`."""
     words = invocations.expanded(container, invocations.words_of(container))
+    at = _after_switches(words)
+    if at < len(words) and (joined := _MODULE_SWITCH.fullmatch(words[at])):
+        switches, module = joined.groups()
+        parts = [switches and f"-{switches}", "-m", module]
+        invocations.replace(container, at, list(filter(None, parts)))
+
+
+def _script_at(words: Sequence[str]) -> int | None:
     if (at := _after_switches(words)) >= len(words):
         return None
-    if not (joined := _MODULE_SWITCH.fullmatch(words[at])):
-        return None if words[at].startswith("-") else at
-    switches, module = [joined[1]] * (joined[1] != "-"), [joined[2]] * bool(joined[2])
-    if not module and at + 1 == len(words):
-        return None
-    invocations.replace(container, at, [*switches, "-m", *module])
-    return at + len(switches)
+    is_module = words[at] == "-m" and at + 1 < len(words)
+    return at if is_module or not words[at].startswith("-") else None
 
 
 def _after_switches(words: Sequence[str]) -> int:
