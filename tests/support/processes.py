@@ -91,6 +91,13 @@ def is_running(pid):
     return False
 
 
+def has_ended(pid):
+    """A process shows as a zombie before its other threads have gone, and its parent hears only then."""
+    with suppress(FileNotFoundError):
+        return not is_running(pid) and len(os.listdir(f"/proc/{pid}/task")) == 1
+    return True
+
+
 class Keeper:
     def __init__(self, model, folder, *flags, env=None, stderr=subprocess.PIPE, cwd=None, prefix=()):
         self.folder = Path(folder)

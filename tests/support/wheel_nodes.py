@@ -2,9 +2,9 @@
 
 import asyncio
 import os
-from contextlib import suppress
 from dataclasses import replace
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -13,12 +13,19 @@ from tests.support import wheels
 from tests.support.processes import eventually, free_address, is_running
 from weightcache import caches
 from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines.dialects import NATIVE
 from weightcache_daemon.launcher.command import Command
 from weightcache_daemon.native import plan
 from weightcache_daemon.native.base import Start
 from weightcache_daemon.native.engines import engine_for
 from weightcache_daemon.settings import Settings, Span
 from weightcache_daemon.sources.examine import examine
+
+# The first test of an engine may install it.
+WHEEL_MARKS = [pytest.mark.timeout(1800), pytest.mark.xdist_group("wheels")]
+only_vllm = pytest.mark.parametrize("name", ["vllm"])
+only_sglang = pytest.mark.parametrize("name", ["sglang"])
+both = pytest.mark.parametrize("name", NATIVE)
 
 LEADER = "127.0.0.2"
 SHAPE = dict(vocab_size=256, hidden_size=512, num_attention_heads=8, num_key_value_heads=8, dtype="bfloat16")
@@ -91,8 +98,16 @@ def await_serving(here, pid):
     eventually(serves, 300)
 
 
-def has_ended(pid):
-    """A process shows as a zombie before its other threads have gone, and its parent hears only then."""
-    with suppress(FileNotFoundError):
-        return not is_running(pid) and len(os.listdir(f"/proc/{pid}/task")) == 1
-    return True
+def column(daemon, field):
+    return [rank[field] for rank in daemon["ranks"]]
+
+
+def assert_agree(name, daemon, engine, wheel):
+    """On every flag that shapes the weights, and for vLLM on the very key and socket."""
+    table = wheel.call("flags", "engine")
+    fields = [table[flag]["field"] for flag in NATIVE[name].shaping]
+    assert {each: engine["parsed"][each] for each in fields} == {
+        each: daemon["parsed"][each] for each in fields
+    }
+    if name == "vllm":
+        assert (engine["key"], engine["socket"]) == (daemon["ranks"][0]["key"], daemon["ranks"][0]["socket"])

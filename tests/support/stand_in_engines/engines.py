@@ -1,6 +1,6 @@
 """A scripted stand-in for vLLM and SGLang, which need a GPU. It needs only the standard library.
 
-It has their processes, sockets, ready files and health, as tests/engines/test_wheels.py finds them in the
+It has their processes, sockets, ready files and health, as tests/engines/wheels finds them in the
 wheels, and none of their weights: a daemon serves the last four bytes of a checkpoint. Files in
 $STAND_IN_SCRIPT steer it.
 """

@@ -1,4 +1,4 @@
-"""What each engine calls things. tests/engines/test_wheels.py holds these tables to the engines' parsers."""
+"""What each engine calls things. tests/engines/wheels holds these tables to the engines' parsers."""
 
 import os
 import re
