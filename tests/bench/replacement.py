@@ -43,7 +43,7 @@ OPERATOR = replace(images.OPERATOR, layers=lambda: images.operator_layers(packag
 WITHOUT_LOADER = """
 import runpy, socket, sys, types
 listen = lambda *address: socket.create_server(address)
-sys.modules["weightcache"] = types.SimpleNamespace(await_turn=lambda: None, listen=listen)
+sys.modules["weightcache"] = types.SimpleNamespace(await_turn=lambda early: None, listen=listen)
 runpy.run_path("/app/stream.py", run_name="__main__")
 """
 
