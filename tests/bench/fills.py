@@ -1,7 +1,9 @@
 """Timed ways to bring a checkpoint to the GPU. Each runs in a fork of a process that has imported this."""
 
+import multiprocessing
 import os
 import time
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):  # or the forks could not use CUDA
@@ -22,6 +24,11 @@ from weightcache_daemon.settings import Config, Settings, from_json
 
 probes.import_ahead()
 logging.disable_progress_bar()
+
+
+def forked(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def ours(path, engine):

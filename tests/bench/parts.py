@@ -8,6 +8,7 @@ from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from functools import cached_property
 from importlib.util import find_spec
+from unittest import mock
 
 from tests.bench import fills, kernels, probes
 from tests.bench.restart import Restarts
@@ -17,6 +18,7 @@ from tests.support.processes import Keeper, eventually, free_address, memory_mib
 from weightcache.checkpoints.checkpoint import open_checkpoint
 from weightcache.checkpoints.files import select
 from weightcache.protocol.status import stage_seconds
+from weightcache_daemon.builder.orders import tunables
 
 PARTS = ("fill", "attach", "many", "restart", "tokens", "cold", "large", "start", "tuning")
 SPAWN = multiprocessing.get_context("spawn")
@@ -35,6 +37,18 @@ COLD = [("URING", {}), ("URING", {"io_depth": 32}), ("AIO", {"io_depth": 32}), (
 def in_a_fork(function, *arguments):
     with ProcessPoolExecutor(1, FORK) as pool:
         return pool.submit(function, *arguments).result()
+
+
+class BuilderForks:
+    """Forks of a process that has started with a builder's settings for glibc."""
+
+    def __init__(self):
+        self._pool = ProcessPoolExecutor(1, SPAWN)
+        with mock.patch.dict(os.environ, tunables()):
+            self._pool.submit(fills.forked, os.getpid)
+
+    def run(self, function, *arguments):
+        return self._pool.submit(fills.forked, function, *arguments).result()
 
 
 class NewProcesses:
@@ -70,6 +84,7 @@ class Bench:
     def __init__(self, scratch, runs, model_folder=None):
         self.scratch, self.runs = scratch, runs
         self._model_folder = model_folder or scratch / "8b"
+        self._as_builder = BuilderForks().run
         in_a_fork(fills.pinned, MIB)  # in case a first context leaves anything behind
         self.idle_bytes = used_bytes()
         self.samples = defaultdict(list)
@@ -94,6 +109,8 @@ class Bench:
         model = self.model
         self._fills(model, WARM)
         for _ in range(self.runs):
+            best = self.peer_settings[self._part]
+            self._note("peer_tuned_s", model.check(*self._as_builder(fills.instant, model.path, *best)))
             self._fill("fill_transformers_s", model, "transformers")
             self._note("from_pretrained_s", model.check(*in_a_fork(fills.from_pretrained, model.path)))
             self._note("load_file_s", model.check(*in_a_fork(probes.load_files, model.path)))
@@ -195,7 +212,7 @@ class Bench:
             self._note("peer_s", peer(best))
 
     def _fill(self, row, model, engine):
-        seconds, sums, digest, peak = in_a_fork(fills.ours, model.path, engine)
+        seconds, sums, digest, peak = self._as_builder(fills.ours, model.path, engine)
         assert digest == model.digest, "the fill's digest is not the host's"
         self._note(row, model.check(seconds, sums))
         self._note("builder_mib", peak)

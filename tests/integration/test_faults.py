@@ -122,6 +122,15 @@ def test_a_builder_killed_at_any_stage_stops_the_others(serve, file, tmp_path, s
     assert [path.name for path in keeper.folder.iterdir()] == ["keeper.lock"]
 
 
+def test_a_builder_whose_mapped_file_gets_shorter_is_explained(serve, file, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import os\ndef build(request):\n    os.truncate(request.path, 0)\n"
+        "    return {name: each + 1 for name, each in request.tensors.items()}"
+    )
+    keeper = serve(file, "--engine", f"{tmp_path}/own.py:build")
+    assert_one_line_failure(keeper.finished(), "BuilderFailed", "SIGBUS, as it does when a file gets shorter")
+
+
 @descriptor_transports
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_builder_killed_during_a_reload_costs_no_engine_its_weights(

@@ -12,6 +12,7 @@ from weightcache.devices import Device, Digester, Lane, Place
 from weightcache.digests import Span
 from weightcache.parallel import spread
 from weightcache_daemon.builder import held
+from weightcache_daemon.builder.bulk import BulkReader
 from weightcache_daemon.builder.layout import Block, SegmentLayout, blocks
 
 
@@ -27,16 +28,17 @@ def fill(
     def copy(lane: Lane, block: Block) -> list[bytes | Place]:
         address = addresses[block.segment] + block.offset
         with lane.window(address, block.size) as window:
-            return _read(block, window, address, digester)
+            return _read(block, window, address, digester, bulk)
 
     work = list(blocks(segments))
     largest = max(block.size for block in work)
-    found = [
-        *chain(*spread(work, lambda: device.lane(largest + -largest % mmap.PAGESIZE), copy, on_progress))
-    ]
+    spans = [extent.span for segment in segments for _, extent in segment.extents]
+    with BulkReader(spans if digester else ()) as bulk:
+        found = [
+            *chain(*spread(work, lambda: device.lane(largest + -largest % mmap.PAGESIZE), copy, on_progress))
+        ]
     late = iter(held.digest(device, digester, [each for each in found if isinstance(each, Place)]))
     whole = (next(late) if isinstance(each, Place) else each for each in found)
-    spans = [extent.span for segment in segments for _, extent in segment.extents]
     return dict(zip(spans, digests.from_chunks([span.size for span in spans], whole), strict=True))
 
 
@@ -45,7 +47,9 @@ def segment_digest(run_digests: Iterable[bytes]) -> str:
     return digests.combine(run_digests).hex()
 
 
-def _read(block: Block, window: memoryview, address: int, digester: Digester | None) -> list[bytes | Place]:
+def _read(
+    block: Block, window: memoryview, address: int, digester: Digester | None, bulk: BulkReader
+) -> list[bytes | Place]:
     """Each piece's digest, or its place if that is left to the device."""
     found: list[bytes | Place] = []
     end = 0
@@ -53,7 +57,7 @@ def _read(block: Block, window: memoryview, address: int, digester: Digester | N
         window[end:start] = bytes(start - end)  # padding, where the window still holds an earlier block
         end = start + span.size
         if digester and digester.takes(place := Place(address + start, span.size)):
-            span.reader.read_into(window[start:end], span.offset)
+            bulk.read(span, window[start:end])
             found.append(place)
         else:
             found.append(digests.read_digesting(span, window[start:end]))

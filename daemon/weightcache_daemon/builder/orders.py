@@ -1,7 +1,15 @@
 """What a keeper can tell a builder to do. Each order ends with one report."""
 
+import os
+
 # Its value tells a builder, and all that it starts, from the GPU's other users.
 MARK_VARIABLE = "WEIGHTCACHE_BUILDER"
+
+
+def tunables() -> dict[str, str]:
+    """A builder's settings for glibc, which `bulk` relies on. The user's own come last, and so win."""
+    ours = "glibc.cpu.x86_non_temporal_threshold=0x80000"
+    return {"GLIBC_TUNABLES": ":".join(filter(None, [ours, os.environ.get("GLIBC_TUNABLES")]))}
 
 
 class Action:

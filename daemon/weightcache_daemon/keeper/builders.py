@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import MAX_MANIFEST_FRAME, FrameSocket
-from weightcache_daemon.builder.orders import MARK_VARIABLE
+from weightcache_daemon.builder.orders import MARK_VARIABLE, tunables
 from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.keeper.frames import receive, send
 from weightcache_daemon.launch import module_command
@@ -81,6 +81,10 @@ class Builder:
         code = await self._process.wait()
         if code == -signal.SIGKILL:
             return BuilderError("the builder was killed (SIGKILL); check whether memory ran out")
+        if code == -signal.SIGBUS:
+            return BuilderError(
+                "the builder died of SIGBUS, as it does when a file gets shorter or cannot be read; try again"
+            )
         how = f"exited with status {code}" if code >= 0 else f"died of signal {-code}"
         return BuilderError(f"the builder {how}; see its output")
 
@@ -106,4 +110,4 @@ def _environment() -> dict[str, str]:
     }
     if not sys.stderr.isatty():
         defaults["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    return {**defaults, **os.environ}
+    return {**defaults, **os.environ, **tunables()}

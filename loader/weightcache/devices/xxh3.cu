@@ -70,6 +70,12 @@ extern "C" __global__ void digest(const Input* inputs, u64 count, Pair* results)
     Pair sums = FIRST_SUMS[thread % 4];
     u64 done = 0;
     for (; done + BLOCK < size; done += BLOCK) {
+#ifdef __CUDA_ARCH__
+        if (done + 5 * BLOCK < size) {  // each thread asks for its quarter of a later block
+            const u8* const later = start + done + 4 * BLOCK + 15 * share;
+            asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%0+128];" ::"l"(later));
+        }
+#endif
         Pair data[STRIPES_IN_BLOCK];  // all read first, so that the waits for memory overlap
 #pragma unroll
         for (int at = 0; at < STRIPES_IN_BLOCK; at++) data[at] = *(const Pair*)(start + done + STRIPE * at);

@@ -7,6 +7,7 @@ import mmap
 import os
 
 from weightcache.errors import DeviceError
+from weightcache.libc import libc
 from weightcache.transports.base import Allocation, Handle, Mapping
 
 # By number, and through libc: conda's Pythons are built without these names and os.memfd_create.
@@ -14,16 +15,10 @@ _ADD_SEALS, _GET_SEALS = 1033, 1034
 _SEALS = 0b1111  # against more seals, shrinking, growing and writing
 _CREATE_FLAGS = 0b11  # MFD_CLOEXEC and MFD_ALLOW_SEALING
 
-# Python's mmap does not tell where a read-only mapping is.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-
 
 class Memfd:
     def allocate(self, size: int) -> Allocation:
-        descriptor: int = _libc.memfd_create(b"weightcache", _CREATE_FLAGS)
+        descriptor: int = libc.memfd_create(b"weightcache", _CREATE_FLAGS)
         if descriptor < 0:
             raise DeviceError(f"cannot make a memfd: {os.strerror(ctypes.get_errno())}")
         os.ftruncate(descriptor, size)
@@ -49,11 +44,11 @@ class Memfd:
 
 
 def _map(descriptor: int, size: int, protection: int, flags: int) -> Mapping:
-    address = _libc.mmap(None, size, protection, flags, descriptor, 0)
+    address = libc.mmap(None, size, protection, flags, descriptor, 0)
     if address == -1:
         code = ctypes.get_errno()
         raise DeviceError(
             f"cannot map a segment of {size} bytes: {os.strerror(code)}",
             reason="OutOfMemory" if code == errno.ENOMEM else None,
         )
-    return Mapping(address, lambda: _libc.munmap(address, size))
+    return Mapping(address, lambda: libc.munmap(address, size))
