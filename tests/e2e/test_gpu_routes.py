@@ -2,6 +2,7 @@
 
 import pytest
 
+from sandbox import layers
 from sandbox.cluster import CommandError, until
 from sandbox.images import OPERATOR
 from tests.e2e.history import fullest_replica, recording
@@ -129,6 +130,7 @@ def test_with_the_device_plugin_each_engine_is_given_its_daemons_gpu(
         engine="safetensors",
         transport="vmm",
         pythonPath="/opt/stand-in",
+        pythonVersion=layers.PYTHON,
     )
     gpus = {each["pod"]: each["gpus"] for each in status["replicaStatuses"]}
     assert len(set(map(tuple, gpus.values()))) == 2

@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+from image.packages import PYTHONS
 from tests.support.snapshots import cache, engine_body, replica, snapshot, wiring_of
 from weightcache_operator.decisions.status import decide_status
+from weightcache_operator.specs import packages
 from weightcache_operator.specs.engine import inject
 
 COPIER, READER = "weightcache-packages", "weightcache-path-1"
@@ -33,6 +35,10 @@ def admit(owner, image_volumes=False, **container):
     return pod
 
 
+def copied(pod):
+    return [each.rpartition("/")[2] for each in pod["spec"]["initContainers"][0]["command"][2:-1]]
+
+
 def outcome(pod):
     (path,) = (each["value"] for each in pod["spec"]["containers"][0]["env"] if each["name"] == "PYTHONPATH")
     return [each["name"] for each in pod["spec"].get("initContainers", ())], path
@@ -47,7 +53,28 @@ def test_what_a_daemon_pod_found_spares_engines_the_search(tmp_path, path, rest)
     command = [sys.executable, *reader["command"][1:-2], saved, message]
     subprocess.run(command, env={"PYTHONPATH": path} if path else {}, check=True)
     assert saved.read_text() == path
-    assert outcome(admit(reporting(message.read_text(), None))) == ([COPIER], f"/weightcache/hook{rest}")
+    pod = admit(reporting(message.read_text(), None))
+    assert outcome(pod) == ([COPIER], f"/weightcache/hook{rest}")
+    assert copied(pod) == ["common", "hook", "python{}.{}".format(*sys.version_info)]
+
+
+@pytest.mark.parametrize(
+    ("messages", "container"),
+    [
+        (['"/a"'], {}),
+        (['["", "3.9"]'], {}),
+        (['["", ["3.12"]]'], {}),
+        (['["", "3.12"]', '["", "3.13"]'], {}),
+        (['["", "3.12"]'], {"image": "engine:2"}),
+        (['["", "3.12"]'], {"env": [{"name": "PATH", "value": "/opt/other/bin"}]}),
+    ],
+)
+def test_a_pod_that_may_have_another_python_gets_the_packages_for_all(messages, container):
+    assert copied(admit(reporting(*messages), **container)) == ["."]
+
+
+def test_the_operator_knows_which_pythons_its_image_has():
+    assert list(packages.PYTHONS) == PYTHONS
 
 
 @pytest.mark.parametrize(

@@ -487,6 +487,9 @@ spec:
                     type: string
                     description: The `PYTHONPATH` of `spec.engine.image`, once a daemon pod has said and while all
                       agree.
+                  pythonVersion:
+                    type: string
+                    description: Likewise, the version of its `python3`.
                 required:
                 - placement
                 type: object

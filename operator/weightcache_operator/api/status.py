@@ -81,6 +81,8 @@ class Resolved(Record):
     """With `vllm` and `sglang`, what the dtype `auto` comes to, if the model's config settles it."""
     python_path: str | None = None
     """The `PYTHONPATH` of `spec.engine.image`, once a daemon pod has said and while all agree."""
+    python_version: str | None = None
+    """Likewise, the version of its `python3`."""
 
 
 class Replacing(Record):

@@ -1,5 +1,7 @@
 """A WeightCache's status."""
 
+from collections.abc import Iterable
+
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import ConditionType, format_bytes, served_bytes
@@ -19,7 +21,7 @@ from weightcache_operator.decisions.health import failure_of, replica_verdict
 from weightcache_operator.decisions.pods import Replica
 from weightcache_operator.decisions.rollout import awaited, next_step
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.specs.packages import reported_path
+from weightcache_operator.specs.packages import reported
 from weightcache_operator.specs.sockets import claim_name
 
 _REPLICA_CONDITIONS = (
@@ -77,11 +79,9 @@ def _resolved(snapshot: Snapshot, cache: WeightCache) -> Resolved:
     configs = [each.keeper.config for each in snapshot.current_replicas if each.keeper]
 
     def agreed(field: str) -> str | None:
-        values = {getattr(config, field) for config in configs} - {""}
-        return values.pop() if len(values) == 1 else None
+        return _only(getattr(config, field) or None for config in configs)
 
-    daemons = (each for each in snapshot.current_replicas if not each.has_own_keeper)
-    paths = {reported_path(each.body) for each in daemons} - {None}
+    pythons = [reported(each.body) for each in snapshot.current_replicas if not each.has_own_keeper]
     return Resolved(
         placement=cache.spec.placement,
         gpu_access=snapshot.access.value if snapshot.access and snapshot.wiring(cache).possible else None,
@@ -90,8 +90,14 @@ def _resolved(snapshot: Snapshot, cache: WeightCache) -> Resolved:
         transport="ipc" if snapshot.falls_back_to_ipc else agreed("transport"),
         revision=agreed("revision"),
         dtype=agreed("dtype"),
-        python_path=paths.pop() if len(paths) == 1 else None,
+        python_path=_only(each.path for each in pythons),
+        python_version=_only(each.version for each in pythons),
     )
+
+
+def _only(said: Iterable[str | None]) -> str | None:
+    values = set(said) - {None}
+    return values.pop() if len(values) == 1 else None
 
 
 def _obstacle(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -> Verdict | None:

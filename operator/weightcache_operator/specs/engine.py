@@ -57,10 +57,13 @@ def inject(
     servers = launch.wire(pod, engines, cache, wiring, warnings) if cache and wiring.engine else []
 
     sockets.add_volume(spec, None if own_keeper else metadata["labels"][names.CACHE_LABEL])
+    resolved = cache.resolved if cache else None
     if image_volumes and not own_keeper:
         packages.add_image_volume(spec, operator_image)
     else:
-        packages.add_copier(spec, operator_image, for_keeper=bool(own_keeper))
+        is_alike = cache and packages.all_have_daemons_python(engines, cache.spec.engine.image)
+        python = resolved.python_version if resolved and is_alike else None
+        packages.add_copier(spec, operator_image, for_keeper=bool(own_keeper), python=python)
     if own_keeper and host:
         if not host.get("command"):
             raise UnwirableError(
@@ -69,7 +72,7 @@ def inject(
             )
         sidecar.wrap(spec, host, own_keeper)
         gpus.reserve(host, own_keeper.spec.gpus)
-    image_path = cache.resolved.python_path if cache and cache.resolved else None
+    image_path = resolved.python_path if resolved else None
     for container in engines:
         if sockets.drop_own_folder(container):
             warnings.append(f"replaced {SOCKET_DIR_VARIABLE} in container {container['name']}")

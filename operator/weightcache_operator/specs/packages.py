@@ -1,12 +1,15 @@
 """Brings our packages into somebody else's image. deploy/image lays them out."""
 
 import json
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from weightcache_operator.api.names import Object
 from weightcache_operator.specs.gpus import VISIBLE_GPUS
 from weightcache_operator.specs.parts import add_named, add_once, helper, literal
 
 VOLUME = "weightcache-packages"
+PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
 _PATH = "/weightcache"
 _MOUNT = {"name": VOLUME, "mountPath": _PATH}
 _IN_IMAGE = "/opt/weightcache"
@@ -16,13 +19,23 @@ _SAVED_PATH_VARIABLE = "WEIGHTCACHE_IMAGE_PYTHONPATH"
 # For its own pod, and through the pod's status for the operator.
 _SAVE_PATH = (
     "import json, os, sys; path = os.environ.get('PYTHONPATH', '');"
-    " open(sys.argv[1], 'wb').write(os.fsencode(path)); open(sys.argv[2], 'w').write(json.dumps(path))"
+    " open(sys.argv[1], 'wb').write(os.fsencode(path));"
+    " open(sys.argv[2], 'w').write(json.dumps([path, '%d.%d' % sys.version_info[:2]]))"
 )
 _MESSAGE_FILE = "/dev/termination-log"
 
 
-def add_copier(spec: Object, operator_image: str, *, for_keeper: bool) -> None:
-    sources = [f"{_IN_IMAGE}/packages/.", *[f"{_IN_IMAGE}/hub"] * for_keeper]
+class Reported(NamedTuple):
+    """Of an image's python3."""
+
+    path: str | None = None
+    version: str | None = None
+
+
+def add_copier(spec: Object, operator_image: str, *, for_keeper: bool, python: str | None = None) -> None:
+    """Copying for every Python takes half a second, so `python` is the only one, if that is known."""
+    folders = ["common", "hook", f"python{python}"] if python in PYTHONS else ["."]
+    sources = [*(f"{_IN_IMAGE}/packages/{each}" for each in folders), *[f"{_IN_IMAGE}/hub"] * for_keeper]
     add_named(spec, "volumes", {"name": VOLUME, "emptyDir": {}})
     add_named(
         spec, "initContainers", helper(spec, VOLUME, operator_image, ["cp", "-R", *sources, _PATH], _MOUNT)
@@ -57,6 +70,13 @@ def supply(spec: Object, container: Object, engine_image: str | None, image_path
     container["env"].append({"name": "PYTHONPATH", "value": f"{root}/hook{rest}"})
 
 
+def all_have_daemons_python(containers: Sequence[Object], engine_image: str) -> bool:
+    return all(
+        _has_daemons_path(each, engine_image) and all(at["name"] != "PATH" for at in each.get("env", ()))
+        for each in containers
+    )
+
+
 def _has_daemons_path(container: Object, engine_image: str | None) -> bool:
     image = container.get("image", "")
     may_be_newer = container.get("imagePullPolicy") == "Always" and "@" not in image
@@ -80,16 +100,18 @@ def _save_image_path(spec: Object, container: Object) -> None:
     container["env"].append({"name": _SAVED_PATH_VARIABLE, "value": file})
 
 
-def reported_path(daemon_pod: Object) -> str | None:
-    """Its image's PYTHONPATH. None until its init container has said, or if the kubelet cut that short."""
+def reported(daemon_pod: Object) -> Reported:
+    """Nothing until its init container has said, or if the kubelet cut that short."""
     for status in daemon_pod.get("status", {}).get("initContainerStatuses", ()):
         if status["name"].startswith(_READER_PREFIX):
             try:
-                path = json.loads(status.get("state", {}).get("terminated", {}).get("message", ""))
+                said = json.loads(status.get("state", {}).get("terminated", {}).get("message", ""))
             except (ValueError, RecursionError):
-                return None
-            return path if isinstance(path, str) and path.isprintable() else None
-    return None
+                break
+            path, version = said if isinstance(said, list) and len(said) == 2 else (said, None)
+            is_path = isinstance(path, str) and path.isprintable()
+            return Reported(path if is_path else None, version if version in PYTHONS else None)
+    return Reported()
 
 
 def runs_image(container: Object, image: str) -> bool:
