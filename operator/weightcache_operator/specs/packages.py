@@ -33,7 +33,7 @@ class Reported(NamedTuple):
 
 
 def add_copier(spec: Object, operator_image: str, *, for_keeper: bool, python: str | None = None) -> None:
-    """Copying for every Python takes half a second, so `python` is the only one, if that is known."""
+    """All Pythons take five times the room and CPU, so `python` is the only one, if that is known."""
     folders = ["common", "hook", f"python{python}"] if python in PYTHONS else ["."]
     sources = [*(f"{_IN_IMAGE}/packages/{each}" for each in folders), *[f"{_IN_IMAGE}/hub"] * for_keeper]
     add_named(spec, "volumes", {"name": VOLUME, "emptyDir": {}})
