@@ -7,8 +7,10 @@ from typing import TypeVar
 
 from weightcache import devices
 from weightcache.caches import CacheDir
+from weightcache.devices.host import HOST_ID
 from weightcache.errors import SettingsError
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
+from weightcache.protocol.status import Tier
 from weightcache.transports import DEVICE_KINDS
 
 AUTO = "auto"
@@ -31,6 +33,7 @@ class Settings:
     transport: str = AUTO
     # For vLLM's or SGLang's own parser.
     engine_args: tuple[str, ...] = ()
+    tier: str = Tier.GPU
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,12 @@ class Config:
     # One for each rank.
     devices: tuple[str, ...]
     engine_args: tuple[str, ...] = ()
+    # Its segments are host memory, though `devices` are GPUs.
+    on_host: bool = False
+
+    def memory_of(self, rank: int) -> str:
+        """The device that holds a rank's segments."""
+        return HOST_ID if self.on_host else self.devices[rank]
 
 
 class Autotune:
@@ -68,10 +77,27 @@ class WarmUp:
     function: str | None = None
     timeout: float = 1800.0
     seed_from: tuple[str, ...] = ()
+    # The largest size that engines run, and the one to measure, in the function's own unit.
+    workload: int | None = None
+    probe_size: int | None = None
+    may_promote: bool = True
+    # The most that the weights and an engine may take on each GPU.
+    gpu_bytes: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.probe_size or self.workload or self.max_tokens
 
     @property
     def folder(self) -> CacheDir:
         return CacheDir(Path(self.cache_dir))
+
+
+@dataclass(frozen=True)
+class Parking:
+    # Whether a component gives way to one that needs its memory.
+    takes_turns: bool = False
+    idle_seconds: float | None = None
 
 
 @dataclass(frozen=True)

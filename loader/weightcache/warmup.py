@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from weightcache.attachment import Attachment
@@ -20,6 +21,10 @@ class WarmUpRequest:
     ranks: int
     # The most tokens that engines put through the model at once.
     max_tokens: int
+    # What to run, in a unit of the function's choosing, in which memory grows about linearly.
+    size: int = 0
+    # This rank of every component that is resident, by name, for a function that runs them together.
+    caches: Mapping[str, Attachment] = field(default_factory=dict)
 
     def model(self, model_class: Any, **options: Any) -> Any:
         """The transformers model on these weights, as `from_pretrained` will give it to engines."""

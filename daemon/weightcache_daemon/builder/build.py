@@ -30,10 +30,14 @@ class Loaded:
     def device_id(self) -> str:
         return self.config.devices[self.key.rank]
 
+    @property
+    def memory_id(self) -> str:
+        return self.config.memory_of(self.key.rank)
+
     def demand(self) -> pb.Demand:
         return pb.Demand(
             needed_bytes=sum(segment.size for segment in self.segments),
-            capacity_bytes=devices.facts(self.device_id).capacity_bytes,
+            capacity_bytes=devices.facts(self.memory_id).capacity_bytes,
         )
 
 
@@ -49,8 +53,8 @@ def load(config: Config, key: pb.ShardKey, rendezvous: str) -> Loaded:
 def fill(loaded: Loaded, on_progress: Callable[[int], None]) -> tuple[pb.ManifestReply, list[int]]:
     """The shard and its descriptors. The keeper adds the source to its fingerprint."""
     config, segments = loaded.config, loaded.segments
-    device = devices.find(loaded.device_id)
-    transport = transports.create(config.transport, device)
+    device, transport_name = devices.find(loaded.memory_id), "memfd" if config.on_host else config.transport
+    transport = transports.create(transport_name, device)
     try:
         allocations = [transport.allocate(segment.size) for segment in segments]
     except DeviceError as error:
@@ -60,8 +64,9 @@ def fill(loaded: Loaded, on_progress: Callable[[int], None]) -> tuple[pb.Manifes
         version=manifests.MANIFEST_VERSION,
         key=loaded.key,
         fingerprint=pb.Fingerprint(traits=_traits(loaded, loaded.checkpoint.digest(found))),
-        transport=config.transport,
+        transport=transport_name,
         device=device.id,
+        runs_on=loaded.device_id if config.on_host else "",
         segments=[
             pb.Segment(
                 size=each.size,

@@ -13,6 +13,7 @@ from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import PLUGIN
 from weightcache.protocol.fingerprint import Traits
+from weightcache.protocol.status import Tier
 from weightcache_daemon import engines
 from weightcache_daemon.engines import functions
 from weightcache_daemon.settings import AUTO, Config, Settings, choose_transport, to_json
@@ -46,6 +47,7 @@ def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[
         transport=transport,
         devices=device_ids,
         engine_args=settings.engine_args,
+        on_host=settings.tier != Tier.GPU and kind != "cpu",
     )
     checkpoint.check_unchanged()
     return pb.Plan(config=to_json(config), source=source, unchanged=unchanged)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 
 from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE
@@ -12,6 +13,20 @@ def seconds(text: str) -> float:
     if not value >= 0:
         raise ValueError(text)
     return value
+
+
+def count(text: str) -> int:
+    if not 0 < (value := int(text)) < 1 << 62:
+        raise ValueError(text)
+    return value
+
+
+def size(text: str) -> int:
+    """Bytes, written as Kubernetes does or with a B: 20Gi, 20GiB, 1.5GB."""
+    if not (match := re.fullmatch(r"(\d{1,19}(?:\.\d+)?)(?:([KMGT])(i?))?B?", text, re.I | re.A)):
+        raise ValueError(text)
+    power = " KMGT".index((match[2] or " ").upper())
+    return count(f"{float(match[1]) * (1024 if match[3] else 1000) ** power:.0f}")
 
 
 def address(text: str, purpose: str) -> str:

@@ -9,6 +9,7 @@ from weightcache.errors import SettingsError
 from weightcache.protocol.command_lines.dialects import DIALECTS, DTYPE, NATIVE, OFF, PLUGIN, TENSOR, VLLM
 from weightcache.protocol.command_lines.options import ON, Options
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
+from weightcache.protocol.status import Tier
 from weightcache.transports import DEVICE_KINDS
 from weightcache_daemon import engines
 from weightcache_daemon.cli.arguments import function_name
@@ -51,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--dtype", "DTYPE", f"cast the weights: {', '.join(_DTYPES)}"),
         ("--tensor-parallel", "RANKS", "shard the model over this many ranks"),
         ("--writable", "PATTERN", "give engines private copies of the tensors whose names match"),
+        ("--tier", "TIER", "where it lives: gpu (the default), host, or auto to decide by measuring"),
         ("--name", "NAME", "another name for the model, which status shows and engines may ask for"),
     ):
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
@@ -79,10 +81,13 @@ def settings_from(arguments: argparse.Namespace) -> list[Settings]:
     apply("dtype", "dtype", lambda text, _: _dtype(text))
     apply("tensor-parallel", "ranks", lambda text, _: _ranks(text))
     apply("writable", "writable", lambda text, earlier: (*(earlier or ()), text))
+    apply("tier", "tier", lambda text, _: _tier(text))
     apply("name", "name", lambda text, _: text)
     for own in chosen.values():
         if "engine_args" in own and own.get("engine") not in DIALECTS:
             raise SettingsError(f"--engine-arg needs an --engine of {', '.join(DIALECTS)}")
+        if own.get("tier", Tier.GPU) != Tier.GPU and own.get("engine") in DIALECTS:
+            raise SettingsError(f"--engine {own['engine']} needs its weights on the GPU; drop --tier")
         if own.get("engine") in NATIVE and len(chosen) > 1:
             raise SettingsError(
                 f"{own['engine']}'s daemon takes no --component; give vLLM's a draft with --engine-arg"
@@ -130,6 +135,12 @@ def _dtype(text: str) -> str:
     if text not in _DTYPES:
         raise SettingsError(f"--dtype takes one of {', '.join(_DTYPES)}, not {text!r}")
     return text
+
+
+def _tier(text: str) -> str:
+    if not (tier := next((each for each in Tier.ALL if each.lower() == text.lower()), None)):
+        raise SettingsError(f"--tier takes gpu, host or auto, not {text!r}")
+    return tier
 
 
 def _ranks(text: str, flag: str = "--tensor-parallel") -> int:

@@ -17,7 +17,7 @@ from weightcache_daemon.cli.arguments import add_socket_dir, address, seconds
 from weightcache_daemon.cli.progress import ProgressBar
 from weightcache_daemon.keeper import lifecycle
 from weightcache_daemon.keeper.peers import Access
-from weightcache_daemon.settings import ONE_NODE, Span
+from weightcache_daemon.settings import ONE_NODE, Parking, Span
 
 NAME = "serve"
 EXAMPLE = "weightcache serve HuggingFaceTB/SmolLM2-135M-Instruct --socket-dir /tmp/weightcache"
@@ -41,6 +41,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--any-user", action="store_true", help="let in every user who can reach the socket folder")
     add("--no-release", action="store_true", help="keep the weights even if an engine asks to release them")
+    add(
+        "--parking",
+        action="store_true",
+        help="park the least recently used component when another needs room",
+    )
+    add(
+        "--park-after",
+        type=seconds,
+        metavar="SECONDS",
+        help="the same, and also park one that is idle so long",
+    )
     add("--status-address", metavar="HOST:PORT", help="also serve health and status, never weights, over TCP")
     add("--http-address", metavar="HOST:PORT", help="serve /health and /metrics")
     add(
@@ -106,6 +117,7 @@ def _options(arguments: argparse.Namespace, status_address: str | None) -> lifec
         linger_seconds=arguments.linger,
         warm_up=warmup.settings_from(arguments, folder),
         span=_span(arguments),
+        parking=Parking(arguments.parking or arguments.park_after is not None, arguments.park_after),
     )
 
 

@@ -12,7 +12,7 @@ from weightcache.protocol.sockets import (
     SEED_TOKEN_VARIABLE,
     SocketDir,
 )
-from weightcache_daemon.cli.arguments import address, function_name, seconds
+from weightcache_daemon.cli.arguments import address, count, function_name, seconds, size
 from weightcache_daemon.settings import Autotune, WarmUp
 from weightcache_daemon.warmup import seeding, sharing
 
@@ -56,6 +56,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"another keeper's --status-address, to take tuning tables from; needs ${SEED_TOKEN_VARIABLE}",
     )
 
+    add = parser.add_argument_group("placing the components whose tier is auto").add_argument
+    add(
+        "--workload",
+        type=count,
+        metavar="SIZE",
+        help="the largest size that engines run, in the warm-up function's unit, such as tokens or pixels",
+    )
+    add("--probe-size", type=count, metavar="SIZE", help="the size to warm up with (default: the workload)")
+    add("--no-promotion", action="store_true", help="measure nothing, and leave them on the host")
+    add(
+        "--gpu-memory",
+        type=size,
+        metavar="BYTES",
+        help="the most that the weights and an engine may take on each GPU, such as 20GiB (default: all)",
+    )
+
 
 def settings_from(arguments: argparse.Namespace, sockets: SocketDir) -> WarmUp:
     if not 1 <= arguments.max_tokens <= _MOST_TOKENS:
@@ -76,6 +92,10 @@ def settings_from(arguments: argparse.Namespace, sockets: SocketDir) -> WarmUp:
         function=function,
         timeout=arguments.warmup_timeout,
         seed_from=tuple(address(peer, "seed from") for peer in peers),
+        workload=arguments.workload,
+        probe_size=arguments.probe_size,
+        may_promote=not arguments.no_promotion,
+        gpu_bytes=arguments.gpu_memory,
         cache_dir=str(_cache_dir(arguments.cache_dir, sockets)),
     )
 

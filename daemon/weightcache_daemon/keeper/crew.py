@@ -35,7 +35,7 @@ class Loaded:
 
     @property
     def device(self) -> str:
-        return self.config.devices[self.rank]
+        return self.config.memory_of(self.rank)
 
 
 class Crew:

@@ -36,6 +36,11 @@ class Run(Generic[T]):
     members: tuple[T, ...]
 
 
+def home(manifest: pb.Manifest) -> str:
+    """The device on which engines run it."""
+    return manifest.runs_on or manifest.device
+
+
 def runs(spans: Iterable[tuple[int, int, T]]) -> Iterator[Run[T]]:
     """Group members whose bytes overlap, each given after its start and size. An empty one stands alone."""
     members: list[T] = []

@@ -18,7 +18,7 @@ class ShardKey(_message.Message):
     def __init__(self, generation: _Optional[str] = ..., component: _Optional[str] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("version", "key", "fingerprint", "transport", "device", "segments", "tensors", "engine_data", "preparation")
+    __slots__ = ("version", "key", "fingerprint", "transport", "device", "segments", "tensors", "engine_data", "preparation", "runs_on")
     class EngineDataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,7 @@ class Manifest(_message.Message):
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_DATA_FIELD_NUMBER: _ClassVar[int]
     PREPARATION_FIELD_NUMBER: _ClassVar[int]
+    RUNS_ON_FIELD_NUMBER: _ClassVar[int]
     version: int
     key: ShardKey
     fingerprint: Fingerprint
@@ -44,19 +45,47 @@ class Manifest(_message.Message):
     tensors: _containers.RepeatedCompositeFieldContainer[TensorView]
     engine_data: _containers.ScalarMap[str, str]
     preparation: Preparation
-    def __init__(self, version: _Optional[int] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., transport: _Optional[str] = ..., device: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[TensorView, _Mapping]]] = ..., engine_data: _Optional[_Mapping[str, str]] = ..., preparation: _Optional[_Union[Preparation, _Mapping]] = ...) -> None: ...
+    runs_on: str
+    def __init__(self, version: _Optional[int] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., transport: _Optional[str] = ..., device: _Optional[str] = ..., segments: _Optional[_Iterable[_Union[Segment, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[TensorView, _Mapping]]] = ..., engine_data: _Optional[_Mapping[str, str]] = ..., preparation: _Optional[_Union[Preparation, _Mapping]] = ..., runs_on: _Optional[str] = ...) -> None: ...
 
 class Preparation(_message.Message):
-    __slots__ = ("recipe", "cache_dir", "tuning", "clean_up")
+    __slots__ = ("recipe", "cache_dir", "tuning", "clean_up", "placement")
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
     TUNING_FIELD_NUMBER: _ClassVar[int]
     CLEAN_UP_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     recipe: str
     cache_dir: bytes
     tuning: Tuning
     clean_up: CleanUp
-    def __init__(self, recipe: _Optional[str] = ..., cache_dir: _Optional[bytes] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., clean_up: _Optional[_Union[CleanUp, _Mapping]] = ...) -> None: ...
+    placement: Placement
+    def __init__(self, recipe: _Optional[str] = ..., cache_dir: _Optional[bytes] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., clean_up: _Optional[_Union[CleanUp, _Mapping]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ...) -> None: ...
+
+class Placement(_message.Message):
+    __slots__ = ("reason", "message", "tiers", "capacity_bytes", "reserve_bytes", "estimated_bytes", "measured_bytes")
+    class TiersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESERVE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ESTIMATED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    message: str
+    tiers: _containers.ScalarMap[str, str]
+    capacity_bytes: int
+    reserve_bytes: int
+    estimated_bytes: int
+    measured_bytes: int
+    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., tiers: _Optional[_Mapping[str, str]] = ..., capacity_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., estimated_bytes: _Optional[int] = ..., measured_bytes: _Optional[int] = ...) -> None: ...
 
 class Tuning(_message.Message):
     __slots__ = ("verdict", "environment", "tables", "token_counts", "entries", "profiled")
@@ -293,7 +322,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("ready", "stage", "config", "conditions", "stage_times", "progress", "shards", "leases", "tallies")
+    __slots__ = ("ready", "stage", "config", "conditions", "stage_times", "progress", "shards", "leases", "tallies", "placement", "host_bytes")
     READY_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
@@ -303,6 +332,8 @@ class Status(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     TALLIES_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     stage: str
     config: RunningConfig
@@ -312,7 +343,9 @@ class Status(_message.Message):
     shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
     leases: int
     tallies: _containers.RepeatedCompositeFieldContainer[Tally]
-    def __init__(self, ready: _Optional[bool] = ..., stage: _Optional[str] = ..., config: _Optional[_Union[RunningConfig, _Mapping]] = ..., conditions: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., leases: _Optional[int] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ...) -> None: ...
+    placement: Placement
+    host_bytes: int
+    def __init__(self, ready: _Optional[bool] = ..., stage: _Optional[str] = ..., config: _Optional[_Union[RunningConfig, _Mapping]] = ..., conditions: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., leases: _Optional[int] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., host_bytes: _Optional[int] = ...) -> None: ...
 
 class Tally(_message.Message):
     __slots__ = ("result", "reason", "count")
@@ -369,7 +402,7 @@ class Progress(_message.Message):
     def __init__(self, done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ("key", "resident_bytes", "tensors", "segments", "model", "digest", "device", "leases", "retired", "tuning", "clean_up")
+    __slots__ = ("key", "resident_bytes", "tensors", "segments", "model", "digest", "device", "leases", "retired", "tuning", "clean_up", "tier", "parked")
     KEY_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -381,6 +414,8 @@ class ShardStatus(_message.Message):
     RETIRED_FIELD_NUMBER: _ClassVar[int]
     TUNING_FIELD_NUMBER: _ClassVar[int]
     CLEAN_UP_FIELD_NUMBER: _ClassVar[int]
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    PARKED_FIELD_NUMBER: _ClassVar[int]
     key: ShardKey
     resident_bytes: int
     tensors: int
@@ -392,7 +427,9 @@ class ShardStatus(_message.Message):
     retired: bool
     tuning: Tuning
     clean_up: CleanUp
-    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident_bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., segments: _Optional[int] = ..., model: _Optional[str] = ..., digest: _Optional[str] = ..., device: _Optional[str] = ..., leases: _Optional[int] = ..., retired: _Optional[bool] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., clean_up: _Optional[_Union[CleanUp, _Mapping]] = ...) -> None: ...
+    tier: str
+    parked: bool
+    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident_bytes: _Optional[int] = ..., tensors: _Optional[int] = ..., segments: _Optional[int] = ..., model: _Optional[str] = ..., digest: _Optional[str] = ..., device: _Optional[str] = ..., leases: _Optional[int] = ..., retired: _Optional[bool] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., clean_up: _Optional[_Union[CleanUp, _Mapping]] = ..., tier: _Optional[str] = ..., parked: _Optional[bool] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("reason", "message")
@@ -403,7 +440,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class LeaseFrame(_message.Message):
-    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done", "tally", "launching", "launch", "superseded", "make_room")
+    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done", "tally", "launching", "launch", "superseded", "make_room", "park", "wake")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ACQUIRE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -425,6 +462,8 @@ class LeaseFrame(_message.Message):
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
     MAKE_ROOM_FIELD_NUMBER: _ClassVar[int]
+    PARK_FIELD_NUMBER: _ClassVar[int]
+    WAKE_FIELD_NUMBER: _ClassVar[int]
     version: int
     acquire: Acquire
     resume: ShardKey
@@ -446,7 +485,15 @@ class LeaseFrame(_message.Message):
     launch: Launch
     superseded: bool
     make_room: bool
-    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., launching: _Optional[str] = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., superseded: _Optional[bool] = ..., make_room: _Optional[bool] = ...) -> None: ...
+    park: Components
+    wake: Components
+    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., launching: _Optional[str] = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., superseded: _Optional[bool] = ..., make_room: _Optional[bool] = ..., park: _Optional[_Union[Components, _Mapping]] = ..., wake: _Optional[_Union[Components, _Mapping]] = ...) -> None: ...
+
+class Components(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Acquire(_message.Message):
     __slots__ = ("component", "rank", "device", "with_manifest")
@@ -477,39 +524,57 @@ class HandOff(_message.Message):
     def __init__(self, release: _Optional[bool] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("key", "tensors", "differing", "differences", "damaged", "replaced")
+    __slots__ = ("key", "tensors", "differing", "differences", "damaged", "replaced", "move")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     DIFFERING_FIELD_NUMBER: _ClassVar[int]
     DIFFERENCES_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_FIELD_NUMBER: _ClassVar[int]
     REPLACED_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
     key: ShardKey
     tensors: int
     differing: int
     differences: _containers.RepeatedScalarFieldContainer[str]
     damaged: bool
     replaced: bool
-    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., tensors: _Optional[int] = ..., differing: _Optional[int] = ..., differences: _Optional[_Iterable[str]] = ..., damaged: _Optional[bool] = ..., replaced: _Optional[bool] = ...) -> None: ...
+    move: Move
+    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., tensors: _Optional[int] = ..., differing: _Optional[int] = ..., differences: _Optional[_Iterable[str]] = ..., damaged: _Optional[bool] = ..., replaced: _Optional[bool] = ..., move: _Optional[_Union[Move, _Mapping]] = ...) -> None: ...
+
+class Move(_message.Message):
+    __slots__ = ("bytes", "copy_seconds", "start_seconds")
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    COPY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    START_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    copy_seconds: float
+    start_seconds: float
+    def __init__(self, bytes: _Optional[int] = ..., copy_seconds: _Optional[float] = ..., start_seconds: _Optional[float] = ...) -> None: ...
 
 class BuilderOrder(_message.Message):
-    __slots__ = ("action", "details", "key", "resident", "rendezvous", "devices")
+    __slots__ = ("action", "details", "key", "resident", "rendezvous", "devices", "others", "size", "transport")
     ACTION_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     action: str
     details: str
     key: ShardKey
     resident: ManifestReply
     rendezvous: str
     devices: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, action: _Optional[str] = ..., details: _Optional[str] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident: _Optional[_Union[ManifestReply, _Mapping]] = ..., rendezvous: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ...) -> None: ...
+    others: _containers.RepeatedCompositeFieldContainer[ManifestReply]
+    size: int
+    transport: str
+    def __init__(self, action: _Optional[str] = ..., details: _Optional[str] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident: _Optional[_Union[ManifestReply, _Mapping]] = ..., rendezvous: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., others: _Optional[_Iterable[_Union[ManifestReply, _Mapping]]] = ..., size: _Optional[int] = ..., transport: _Optional[str] = ...) -> None: ...
 
 class BuilderReport(_message.Message):
-    __slots__ = ("stage", "done_bytes", "failure", "note", "plan", "demand", "published", "outcome", "digest", "tuning", "swept", "readings")
+    __slots__ = ("stage", "done_bytes", "failure", "note", "plan", "demand", "published", "outcome", "digest", "tuning", "swept", "readings", "moved", "probed")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -522,6 +587,8 @@ class BuilderReport(_message.Message):
     TUNING_FIELD_NUMBER: _ClassVar[int]
     SWEPT_FIELD_NUMBER: _ClassVar[int]
     READINGS_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
+    PROBED_FIELD_NUMBER: _ClassVar[int]
     stage: str
     done_bytes: int
     failure: Failure
@@ -534,7 +601,38 @@ class BuilderReport(_message.Message):
     tuning: Tuning
     swept: Swept
     readings: Readings
-    def __init__(self, stage: _Optional[str] = ..., done_bytes: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., note: _Optional[str] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., digest: _Optional[str] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., swept: _Optional[_Union[Swept, _Mapping]] = ..., readings: _Optional[_Union[Readings, _Mapping]] = ...) -> None: ...
+    moved: Moved
+    probed: Probed
+    def __init__(self, stage: _Optional[str] = ..., done_bytes: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., note: _Optional[str] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., digest: _Optional[str] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., swept: _Optional[_Union[Swept, _Mapping]] = ..., readings: _Optional[_Union[Readings, _Mapping]] = ..., moved: _Optional[_Union[Moved, _Mapping]] = ..., probed: _Optional[_Union[Probed, _Mapping]] = ...) -> None: ...
+
+class Moved(_message.Message):
+    __slots__ = ("ipc_handles", "seconds")
+    IPC_HANDLES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ipc_handles: _containers.RepeatedScalarFieldContainer[bytes]
+    seconds: float
+    def __init__(self, ipc_handles: _Optional[_Iterable[bytes]] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class Probed(_message.Message):
+    __slots__ = ("baseline_bytes", "peak_bytes", "moved_bytes", "capacity_bytes", "other_bytes")
+    class MovedBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    BASELINE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OTHER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    baseline_bytes: int
+    peak_bytes: int
+    moved_bytes: _containers.ScalarMap[str, int]
+    capacity_bytes: int
+    other_bytes: int
+    def __init__(self, baseline_bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., moved_bytes: _Optional[_Mapping[str, int]] = ..., capacity_bytes: _Optional[int] = ..., other_bytes: _Optional[int] = ...) -> None: ...
 
 class Swept(_message.Message):
     __slots__ = ("before_bytes", "after_bytes")

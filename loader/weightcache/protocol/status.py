@@ -18,6 +18,7 @@ class Stage:
     GATHERING = "Gathering"
     LOADING = "Loading"
     FILLING = "Filling"
+    PLACING = "Placing"
     TUNING = "Tuning"
     WARMING = "Warming"
     RELEASING = "Releasing"
@@ -50,6 +51,26 @@ class Untuned:
 
     FAILURES = (FAILED, TIMED_OUT)
     ALL = (OFF, NO_GPU, NO_FLASHINFER, NOTHING_TO_TUNE, LEFT_TO_ENGINE, *FAILURES)
+
+
+class Tier:
+    """Where a component lives."""
+
+    GPU = "GPU"
+    HOST = "Host"
+    AUTO = "Auto"
+
+    ALL = (GPU, HOST, AUTO)
+
+
+class Placed:
+    """Why the components whose tier is Auto are where they are."""
+
+    PROMOTED = "Promoted"
+    NO_ROOM = "NoRoom"
+    BLOCKED = "ProbeOutOfMemory"
+    ROLLED_BACK = "RolledBack"
+    SKIPPED = "Skipped"
 
 
 class Result:
