@@ -1,4 +1,4 @@
-"""Copies from mapped files, on a real file system."""
+"""Reads of cached and uncached files, on a real file system."""
 
 import os
 import random
@@ -10,7 +10,7 @@ import pytest
 from weightcache import InvalidModelError
 from weightcache.checkpoints.checkpoint import FileReader
 from weightcache.digests import Span
-from weightcache_daemon.builder.bulk import BulkReader
+from weightcache_daemon.builder.bulk import BulkReader, _is_cached
 from weightcache_daemon.builder.orders import tunables
 
 MIB = 1 << 20
@@ -50,16 +50,27 @@ def test_a_cached_file_is_copied_from_a_mapping_that_keeps_none_of_it(file, monk
     assert mapped_kib(file) is None
 
 
-def test_a_file_on_the_disk_is_read(file):
+def evict(file):
     os.fsync(file.descriptor)
     os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@pytest.mark.parametrize("setting", ["", "off"])
+def test_a_file_on_the_disk_is_read_past_the_page_cache(file, monkeypatch, setting):
+    monkeypatch.setenv("WEIGHTCACHE_DIRECT_READS", setting)
+    evict(file)
     with BulkReader([Span(file, 0, len(CONTENT))]) as bulk:
+        for offset, size in [(4095, 8 * MIB), (0, MIB), (4 * MIB + 3, 5 * MIB + 2)]:
+            assert read(bulk, file, offset, size) == CONTENT[offset : offset + size]
         assert mapped_kib(file) is None
-        assert read(bulk, file, 7, 8 * MIB) == CONTENT[7 : 7 + 8 * MIB]
+    assert all(_is_cached(file.descriptor, at * MIB) for at in range(9)) == (setting == "off")
 
 
-def test_a_file_that_has_become_shorter_is_an_error(file):
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_file_that_has_become_shorter_is_an_error(file, is_cached):
     os.truncate(file.path, 5 * MIB)
+    if not is_cached:
+        evict(file)
     with BulkReader([Span(file, 0, len(CONTENT))]) as bulk, pytest.raises(InvalidModelError, match="shorter"):
         read(bulk, file, 4 * MIB, 2 * MIB)
 
