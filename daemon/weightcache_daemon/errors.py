@@ -18,6 +18,7 @@ class DaemonError(WeightCacheError):
 class WarmUpError(WeightCacheError):
     reason = "WarmUpFailed"
     TIMED_OUT = "WarmUpTimedOut"
+    NO_MEMORY = "WarmUpOutOfMemory"
 
 
 def cannot_listen(address: str) -> SettingsError:

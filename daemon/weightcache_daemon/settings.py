@@ -110,6 +110,7 @@ class Span:
     leader: str = ""
 
 
+NO_PARKING = Parking()
 ONE_NODE = Span()
 RecordT = TypeVar("RecordT", Settings, Config, WarmUp)
 

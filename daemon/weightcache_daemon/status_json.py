@@ -6,6 +6,18 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.status import stage_seconds
 
 
+def _placement(placement: pb.Placement) -> dict[str, Any]:
+    return {
+        "reason": placement.reason,
+        "message": placement.message,
+        "tiers": dict(sorted(placement.tiers.items())),
+        "capacity_bytes": placement.capacity_bytes,
+        "reserve_bytes": placement.reserve_bytes,
+        "estimated_bytes": placement.estimated_bytes,
+        "measured_bytes": placement.measured_bytes if placement.HasField("measured_bytes") else None,
+    }
+
+
 def as_json(status: pb.Status) -> dict[str, Any]:
     """Written out, because protobuf's own JSON drops zeros and quotes large numbers."""
     config = status.config
@@ -18,6 +30,8 @@ def as_json(status: pb.Status) -> dict[str, Any]:
         "transport": config.transport,
         "gpus": list(config.gpus),
         "resident_bytes": sum(shard.resident_bytes for shard in status.shards),
+        "host_bytes": status.host_bytes,
+        "placement": _placement(status.placement) if status.HasField("placement") else None,
         "leases": status.leases,
         "progress": {"done_bytes": status.progress.done_bytes, "total_bytes": status.progress.total_bytes},
         "stage_seconds": stage_seconds(status),
@@ -29,6 +43,8 @@ def as_json(status: pb.Status) -> dict[str, Any]:
                 "model": shard.model,
                 "digest": shard.digest,
                 "device": shard.device,
+                "tier": shard.tier,
+                "parked": shard.parked,
                 "leases": shard.leases,
                 "retired": shard.retired,
                 "resident_bytes": shard.resident_bytes,

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.pauses import Pause
+from tests.support.residency import Rig
 from tests.support.runners import Logged, run_command, write_script
 
 
@@ -19,6 +20,11 @@ def stalled_keeper(serve, tmp_path):
     keeper.resume = pause.resume
     pause.reached()
     return keeper
+
+
+@pytest.fixture
+def gpu(request, tmp_path, serve, engine):
+    return Rig(request.param, tmp_path, serve, engine)
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ def python_path(*folders):
 
 class Pause:
     def __init__(self, folder, file, function, event="call"):
-        self._folder = folder
+        self.folder = folder
         folder.mkdir()
         hook = HOOK.format(folder=str(folder), file=file, function=function, event=event)
         (folder / "sitecustomize.py").write_text(hook)
@@ -38,12 +38,12 @@ class Pause:
 
     def reached(self, count=1):
         """The ids of the builders that wait there."""
-        eventually(lambda: len(list(self._folder.glob("*.paused"))) >= count)
-        return sorted(int(path.stem) for path in self._folder.glob("*.paused"))
+        eventually(lambda: len(list(self.folder.glob("*.paused"))) >= count)
+        return sorted(int(path.stem) for path in self.folder.glob("*.paused"))
 
     def resume(self):
-        (self._folder / "go").touch()
+        (self.folder / "go").touch()
 
     def rearm(self):
-        for path in (*self._folder.glob("*.paused"), self._folder / "go"):
+        for path in (*self.folder.glob("*.paused"), self.folder / "go"):
             path.unlink()

@@ -14,6 +14,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import MAX_MANIFEST_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import as_failure, printable
 from weightcache_daemon.builder import build, verify
+from weightcache_daemon.builder.move import move
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.builder.plan import plan
 from weightcache_daemon.engines import functions
@@ -57,11 +58,13 @@ class _Builder:
                 send(pb.BuilderReport(outcome=pb.Outcome(differences=[objection] if objection else [])))
             case Action.DIGEST:
                 send(pb.BuilderReport(digest=functions.code_digest(order.details)))
-            case Action.TUNE | Action.WARM:
-                tuning = work.follow(
-                    order, descriptors, lambda note: send(pb.BuilderReport(note=printable(note)))
+            case Action.MOVE:
+                moved, segments = move(order, descriptors)
+                send(pb.BuilderReport(moved=moved), segments)
+            case Action.TUNE | Action.WARM | Action.PROBE:
+                send(
+                    work.follow(order, descriptors, lambda note: send(pb.BuilderReport(note=printable(note))))
                 )
-                send(pb.BuilderReport(tuning=tuning))
             case Action.SWEEP:
                 swept = sweep()
                 if resident and not verify.is_intact(resident, descriptors):

@@ -85,7 +85,7 @@ def _from_mapping(address: int, size: int, target: memoryview, offset: int) -> b
 
 
 def _is_cached(descriptor: int, offset: int) -> bool:
-    """mincore would not tell of another user's file. A disk can answer before this read would have to wait."""
+    """mincore would not tell of another user's file. A disk can answer before this read would wait."""
     blocks = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
     try:
         os.preadv(descriptor, [bytearray(1)], offset, _RWF_NOWAIT)

@@ -23,12 +23,16 @@ class Action:
     COMPARE = "compare"
     # Check a shard that an engine has handed back.
     ADOPT = "adopt"
+    # Copy a shard to another kind of memory.
+    MOVE = "move"
     # Digest the file of a user's function.
     DIGEST = "digest"
     # Give a shard its tuning table.
     TUNE = "tune"
     # Call the user's warm-up function on a shard.
     WARM = "warm"
+    # Call it to measure its peak, and tune nothing.
+    PROBE = "probe"
     # Free workspaces. With a shard, also check that it is intact.
     SWEEP = "sweep"
     # Read GPU memory from NVML.

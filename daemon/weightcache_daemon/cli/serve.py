@@ -156,6 +156,8 @@ class _Narrator:
                 return "Comparing the files with the hub's checksums"
             case Stage.GATHERING:
                 return "Waiting for the other nodes"
+            case Stage.PLACING:
+                return "Measuring the warm-up, to place the components whose tier is auto"
             case Stage.TUNING:
                 return "Tuning FlashInfer's kernels"
             case Stage.WARMING:

@@ -10,7 +10,7 @@ from weightcache.errors import UnavailableError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Stage, format_bytes, shard_name, stage_seconds
+from weightcache.protocol.status import Stage, Tier, format_bytes, shard_name, stage_seconds
 from weightcache_daemon.cli.arguments import add_socket_dir, seconds
 from weightcache_daemon.cli.progress import ProgressBar
 from weightcache_daemon.status_json import as_json
@@ -58,10 +58,11 @@ def _await_status(folder: SocketDir, wait: float) -> pb.Status:
             time.sleep(_POLL_SECONDS)
 
 
-def _shard_line(shard: pb.ShardStatus) -> str:
+def _shard_line(shard: pb.ShardStatus, has_gpus: bool) -> str:
     return (
         f"{shard_name(shard.key)}: {format_bytes(shard.resident_bytes)} in {shard.tensors} tensors, "
-        f"digest {shard.digest[:12]}{', retired' if shard.retired else ''}"
+        f"digest {shard.digest[:12]}{', retired' * shard.retired}{', parked' * shard.parked}"
+        f"{', on the host' * (has_gpus and shard.tier == Tier.HOST)}"
     )
 
 
@@ -75,7 +76,8 @@ def _as_text(status: pb.Status) -> str:
         "Engine": config.engine,
         "Transport": config.transport,
         "GPUs": ", ".join(config.gpus),
-        "Weights": f"\n{'':<11}".join(map(_shard_line, status.shards)),
+        "Weights": f"\n{'':<11}".join(_shard_line(each, bool(config.gpus)) for each in status.shards),
+        "Placement": status.placement.reason and f"{status.placement.reason}: {status.placement.message}",
         "Leases": str(status.leases),
         "Times": ", ".join(f"{stage} {took:.2f} s" for stage, took in stage_seconds(status).items()),
     }

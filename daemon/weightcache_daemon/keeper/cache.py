@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
-from weightcache.errors import CacheMissError, UnavailableError, WeightCacheError
+from weightcache.errors import CacheMissError, SettingsError, UnavailableError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import RANK_NEEDED
+from weightcache.protocol.manifest import home
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, as_failure, printable
 from weightcache_daemon.keeper.folder import forget_manifest
@@ -17,7 +19,7 @@ from weightcache_daemon.keeper.report import RELEASED
 from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel
-from weightcache_daemon.settings import Settings, WarmUp
+from weightcache_daemon.settings import NO_PARKING, Parking, Settings, WarmUp
 from weightcache_daemon.sources.changes import changed_file
 
 log = logging.getLogger(__name__)
@@ -35,13 +37,15 @@ class Cache:
         folder: SocketDir,
         may_release: bool,
         state: State | None = None,
+        parking: Parking = NO_PARKING,
     ) -> None:
         self._settings = {each.component: each for each in components}
         self._folder = folder
         self._may_release = may_release
         self.state = state or State(self._settings)
         self.recall = Recall(folder, components)
-        self._loads = Loads(self.state, folder, warm_up, self._watch)
+        self._loads = Loads(self.state, folder, warm_up, parking, self._watch)
+        self._lot = self._loads.lot
         self._changes: dict[str, str | None] = {}  # so that many engines make one line in the log
         # Why each component's last load failed, even if what is resident is still right.
         self._failed: dict[str, pb.Failure] = {}
@@ -63,6 +67,7 @@ class Cache:
             await self._loads.load(needed)
         self.state.end_load(self._settings)
         self._watch(self._retry_stale())
+        self._watch(self._lot.park_the_idle())
 
     async def failure(self) -> None:
         """Raises what ends the keeper, once that happens."""
@@ -79,22 +84,36 @@ class Cache:
     async def shard_for(self, wanted: pb.Acquire, tell: Tell) -> Shard:
         """One that matches its files as they were at some time during this call. Lease it with no await."""
         component = wanted.component
-        if component not in self._settings:
-            raise CacheMissError(
-                f"it has no component {component!r}, only {', '.join(map(repr, self._settings))}"
-            )
+        self._check_known(component)
         ranks = self._settings[component].ranks
         if wanted.rank >= ranks:
             raise CacheMissError(f"rank: wanted {wanted.rank}, cached {' and '.join(map(str, range(ranks)))}")
         await self._await_loads([component], tell)
-        # The first load may be one that had read the files before this call. The second cannot be.
-        for _ in range(2):
-            changed = await self._has_changed(component)
-            if not (changed or component in self.state.problems or component in self.state.loading):
-                break
-            await self._reload([component], tell, self.state.problems)
-        self._check_open()
-        return self._pick(wanted, ranks)
+        with self._lot.wanting(component):
+            # The first load may be one that had read the files before this call. The second cannot be.
+            for _ in range(2):
+                changed = await self._has_changed(component)
+                if not (changed or component in self.state.problems or component in self.state.loading):
+                    break
+                await self._reload([component], tell, self.state.problems)
+            while self.state.is_parked(component):
+                self._pick(wanted, ranks)  # nothing is woken for a miss
+                tell(Stage.WAKING)
+                await self._wake(component)
+                await self._await_loads([component], tell)
+            self._check_open()
+            return self._pick(wanted, ranks)
+
+    async def park(self, names: Sequence[str], tell: Tell) -> list[pb.Outcome]:
+        return [each for name in await self._chosen(names, tell) for each in await self._lot.park(name)]
+
+    async def wake(self, names: Sequence[str], tell: Tell) -> list[pb.Outcome]:
+        """None of them gives way to another."""
+        chosen = await self._chosen(names, tell)
+        with ExitStack() as stack:
+            for name in chosen:
+                stack.enter_context(self._lot.wanting(name))
+            return [each for name in chosen for each in await self._wake(name)]
 
     async def reload(self, tell: Tell) -> list[pb.Outcome]:
         """Reads every byte, so it also finds what the stamps do not show, and resolves hub names again."""
@@ -109,7 +128,9 @@ class Cache:
         await self._await_loads(list(self._settings), tell)
         outcomes = []
         for component, settings in self._settings.items():
-            found = await self._loads.compare(settings)
+            with self._lot.wanting(component):
+                await self._lot.wake(component)
+                found = await self._loads.compare(settings)
             outcomes += found
             if any(outcome.damaged for outcome in found):
                 log.info("The memory of %s is damaged", component)
@@ -128,6 +149,37 @@ class Cache:
         state.release(key)
         return True
 
+    async def _wake(self, component: str) -> list[pb.Outcome]:
+        """It goes on even if the engine that caused it gives up, or a short timeout would never be met."""
+        done: asyncio.Future[list[pb.Outcome] | WeightCacheError] = asyncio.Future()
+
+        async def wake() -> None:
+            try:
+                done.set_result(await self._lot.wake(component))
+            except WeightCacheError as error:
+                done.set_result(error)
+
+        self._watch(wake())
+        if isinstance(result := await asyncio.shield(done), WeightCacheError):
+            raise result
+        return result
+
+    async def _chosen(self, names: Sequence[str], tell: Tell) -> list[str]:
+        for name in names:
+            self._check_known(name)
+        await self._await_loads(list(self._settings), tell)
+        shards = (shard for name in self._settings for shard in self.state.current(name))
+        with_gpu = (shard.key.component for shard in shards if shard.is_on_gpu or shard.parked_in)
+        if not (chosen := list(dict.fromkeys(names or with_gpu))):
+            raise SettingsError("it has no weights on a GPU, so there is nothing to park or wake")
+        return chosen
+
+    def _check_known(self, component: str) -> None:
+        if component not in self._settings:
+            raise CacheMissError(
+                f"it has no component {component!r}, only {', '.join(map(repr, self._settings))}"
+            )
+
     def _pick(self, wanted: pb.Acquire, ranks: int) -> Shard:
         shards = self.state.current(wanted.component)
         gpus = self.state.configs[wanted.component].gpus[:]  # by rank, where each has its own
@@ -136,7 +188,7 @@ class Cache:
         elif len(gpus) == ranks and wanted.device in gpus:
             rank = gpus.index(wanted.device)
         else:
-            places = ", ".join(f"rank {shard.key.rank} on {shard.manifest.device}" for shard in shards)
+            places = ", ".join(f"rank {shard.key.rank} on {home(shard.manifest)}" for shard in shards)
             raise CacheMissError(
                 f"{wanted.component!r} has {places}, and the engine is on {wanted.device}; pass rank=",
                 reason=None if wanted.device else RANK_NEEDED,

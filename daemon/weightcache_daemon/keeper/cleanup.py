@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from weightcache.devices import gpu_ids
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.manifest import resident_bytes
+from weightcache.protocol.manifest import home, resident_bytes
 from weightcache.protocol.status import ConditionType, format_bytes
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.keeper.crew import Crew
@@ -63,7 +63,7 @@ async def _sweep(crew: Crew, shard: Shard) -> Footprint:
     if shard.exporter:
         report, _ = await shard.exporter.ask(pb.BuilderOrder(action=Action.SWEEP))
         exporter = Exporter(shard.exporter.pid, resident_bytes(shard.manifest), report.swept)
-    return Footprint(shard.manifest.device, crew.marks_of(shard), exporter)
+    return Footprint(home(shard.manifest), crew.marks_of(shard), exporter)
 
 
 def judge(footprint: Footprint, before: pb.Readings, after: pb.Readings) -> pb.CleanUp:

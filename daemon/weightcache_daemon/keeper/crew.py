@@ -6,17 +6,16 @@ import asyncio
 import os
 import tempfile
 import uuid
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 
 from weightcache.devices import gpu_ids
-from weightcache.errors import DeviceError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import close_all
-from weightcache.protocol.manifest import resident_bytes
-from weightcache.protocol.status import format_bytes
+from weightcache.protocol.manifest import home
+from weightcache.transports import DEVICE_KINDS
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.keeper.builders import Builder
 from weightcache_daemon.keeper.shards import Key, Shard
@@ -46,6 +45,8 @@ class Crew:
         self._planner: Builder | None = None
         self._meter: Builder | None = None
         self._shards: list[Shard] = []
+        # Those that a copy has replaced, and may again.
+        self._originals: list[Shard] = []
         # Each builder that has had a hand in a shard.
         self._hands: defaultdict[Key, list[Builder]] = defaultdict(list)
 
@@ -57,7 +58,7 @@ class Crew:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for shard in self._shards:
+        for shard in (*self._shards, *self._originals):
             close_all(shard.descriptors)
         await self.dismiss(self._builders)
 
@@ -113,7 +114,7 @@ class Crew:
             )
             self._hands[shard.key].append(builder)
 
-        if gpu_ids(each.device for each in loaded):
+        if gpu_ids(each.config.devices[each.rank] for each in loaded):
             self._meter = await self._hire()  # so that it has started by the time that it is needed
         advance(pb.Progress(total_bytes=total))
         await all_of(fill_rank(index, each.builder) for index, each in enumerate(loaded))
@@ -131,12 +132,48 @@ class Crew:
             )
             self._hands[shard.key] += filter(None, [shard.exporter])
 
-    async def work(self, shard: Shard, order: pb.BuilderOrder) -> pb.BuilderReport:
+    async def move(self, shard: Shard, transport: str, host_bytes: int = 0) -> tuple[Shard, float]:
+        """A copy, and the seconds that it took. It replaces `shard`, if that is one of this crew's."""
+        published = deepcopy(shard.published)
+        order = pb.BuilderOrder(action=Action.MOVE, resident=published, transport=transport, size=host_bytes)
+        order.resident.manifest.transport = shard.parked_in or shard.manifest.transport
+        self._hands[shard.key].append(builder := await self._hire())
+        report, descriptors = await builder.ask(order, shard.descriptors)
+        published.ipc_handles[:] = report.moved.ipc_handles
+        if DEVICE_KINDS.get(transport) == "cuda":
+            manifest = published.manifest
+            manifest.transport, manifest.device, manifest.runs_on = transport, home(manifest), ""
+            copy = Shard(published, descriptors, None if descriptors else builder)
+        else:
+            copy = Shard(published, descriptors, parked_in=transport)
+        if shard in self._shards:
+            self._shards.remove(shard)
+            self._originals.append(shard)
+        self._shards.append(copy)
+        if not copy.exporter:
+            await self.dismiss([builder])
+        return copy, report.moved.seconds
+
+    async def roll_back(self) -> None:
+        """Undo every move. All workers go, as they may hang or still map a copy."""
+        replaced = {shard.key for shard in self._originals}
+        for copy in [shard for shard in self._shards if shard.key in replaced]:
+            self._shards.remove(copy)
+            copy.free()
+        self._shards, self._originals = self._shards + self._originals, []
+        kept = {self._meter, *(shard.exporter for shard in self._shards)}
+        await self.dismiss([builder for builder in self._builders if builder not in kept])
+
+    async def work(
+        self, shard: Shard, order: pb.BuilderOrder, others: Sequence[Shard] = ()
+    ) -> pb.BuilderReport:
         """Never by an exporter: a kernel that hangs or crashes there would take the weights with it."""
         if not self.workers_of(shard):
             self._hands[shard.key].append(await self._hire())
         order.resident.CopyFrom(shard.published)
-        report, _ = await self.workers_of(shard)[0].ask(order, shard.descriptors)
+        order.others.extend(each.published for each in others)
+        descriptors = [descriptor for each in (shard, *others) for descriptor in each.descriptors]
+        report, _ = await self.workers_of(shard)[0].ask(order, descriptors)
         return report
 
     def workers_of(self, shard: Shard) -> list[Builder]:
@@ -146,7 +183,7 @@ class Crew:
         return frozenset(builder.mark for builder in self._hands[shard.key])
 
     async def measure(self) -> pb.Readings:
-        if not (gpus := gpu_ids(shard.manifest.device for shard in self._shards)):
+        if not (gpus := gpu_ids(home(shard.manifest) for shard in self._shards)):
             return pb.Readings()
         self._meter = self._meter or await self._hire()
         report, _ = await self._meter.ask(pb.BuilderOrder(action=Action.MEASURE, devices=gpus))
@@ -171,21 +208,3 @@ class Crew:
     async def _hire(self) -> Builder:
         self._builders.append(builder := await Builder.start())
         return builder
-
-
-def check_room(loaded: Sequence[Loaded], resident: Iterable[Shard]) -> None:
-    """Refuse what cannot fit, before any of it takes memory."""
-    held: Counter[str] = Counter()
-    for shard in resident:
-        held[shard.manifest.device] += resident_bytes(shard.manifest)
-    for device, capacity in {each.device: each.demand.capacity_bytes for each in loaded}.items():
-        here = [each for each in loaded if each.device == device]
-        needed = sum(each.demand.needed_bytes for each in here)
-        if needed + held[device] > capacity:
-            paths = " and ".join(dict.fromkeys(each.config.path for each in here))
-            message = f"{paths} needs {format_bytes(needed)} on {device}, which has {format_bytes(capacity)}"
-            if needed <= capacity:
-                message += f", of which this keeper holds {format_bytes(held[device])}; stop the old engines"
-            else:
-                message += "; use a larger device, a smaller --dtype or --tensor-parallel"
-            raise DeviceError(message, reason="OutOfMemory")

@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from weightcache_daemon.keeper.tasks import cancel, first_of
 
 log = logging.getLogger(__name__)
 
+Command = Callable[[Tell], Awaitable[list[pb.Outcome]]]
 GREETING_SECONDS = 10.0
 _MAX_COPIES = 64  # stamps remembered for one shard
 
@@ -90,14 +92,20 @@ class Session:
             raise SettingsError(
                 f"it runs no daemon of {greeting.launching}; give it --engine {greeting.launching}"
             )
-        if greeting.version != LEASE_VERSION or asks not in ("acquire", "resume", "reload", "verify"):
+        commands: dict[str | None, Command] = {
+            "reload": self._cache.reload,
+            "verify": self._cache.verify,
+            "park": partial(self._cache.park, greeting.park.names),
+            "wake": partial(self._cache.wake, greeting.wake.names),
+        }
+        if greeting.version != LEASE_VERSION or asks not in ("acquire", "resume", *commands):
             raise ProtocolError(
                 f"the loader speaks lease version {greeting.version} and the keeper {LEASE_VERSION}; "
                 "use one release of weightcache for both"
             )
-        if asks in ("reload", "verify"):
+        if asks in commands:
             peer.check_is_owner()
-            return self._command(self._cache.reload if asks == "reload" else self._cache.verify)
+            return self._command(commands[asks])
         self._access.check(peer)
         return self._grant(greeting.acquire) if asks == "acquire" else self._resume(greeting.resume)
 
@@ -115,7 +123,7 @@ class Session:
                 self._send(pb.LeaseFrame(recall=True))
             await self._warn_of_drain()
 
-    async def _command(self, command: Callable[[Tell], Awaitable[list[pb.Outcome]]]) -> None:
+    async def _command(self, command: Command) -> None:
         for outcome in await command(self._tell):
             await send(self._frames, pb.LeaseFrame(version=LEASE_VERSION, outcome=outcome), ())
         self._send(pb.LeaseFrame(done=True))

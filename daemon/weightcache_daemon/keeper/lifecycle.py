@@ -106,7 +106,9 @@ async def run(
                 )
                 await _keep(native, lambda at: LaunchSession(at, native).run(), listener, options, signals)
             else:
-                cache = Cache(components, options.warm_up, options.folder, options.may_release, state)
+                cache = Cache(
+                    components, options.warm_up, options.folder, options.may_release, state, options.parking
+                )
                 await _keep(
                     cache, lambda at: Session(at, cache, options.access).run(), listener, options, signals
                 )

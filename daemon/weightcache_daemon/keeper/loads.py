@@ -11,16 +11,19 @@ from weightcache.devices import gpu_ids
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import HUB_SCHEME, Traits, split_hub_name
+from weightcache.protocol.manifest import home
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Stage
-from weightcache_daemon.keeper.builders import Builder
-from weightcache_daemon.keeper.crew import Crew, check_room
+from weightcache.protocol.status import Stage, Tier
+from weightcache_daemon.keeper.crew import Crew, Loaded
+from weightcache_daemon.keeper.exporters import Exporters
 from weightcache_daemon.keeper.folder import forget_manifest, save_manifest
+from weightcache_daemon.keeper.parking import Lot
 from weightcache_daemon.keeper.preparation import Preparer
+from weightcache_daemon.keeper.room import NoRoomError, Room, demand_of
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import all_of
-from weightcache_daemon.settings import Config, Settings, WarmUp, from_json
+from weightcache_daemon.settings import Config, Parking, Settings, WarmUp, choose_transport, from_json
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +34,18 @@ class Loads:
         state: State,
         folder: SocketDir,
         warm_up: WarmUp,
+        parking: Parking,
         watch: Callable[[Coroutine[Any, Any, None]], None],
     ) -> None:
         """`watch` runs a coroutine in the background, and ends the keeper if that raises."""
         self._state = state
-        self._watch = watch
+        self._parking = parking
         self._folder = folder
-        self._preparer = Preparer(warm_up, state)
+        self._room = Room(warm_up.gpu_bytes)
+        self._preparer = Preparer(warm_up, state, self._room)
         self._turn = asyncio.Lock()
-        self._exporters: set[Builder] = set()
+        self._exporters = Exporters(watch)
+        self.lot = Lot(parking, state, self._room, self._exporters, self._turn)
 
     async def adopt(self, settings: Settings, shards: Sequence[Shard]) -> None:
         """Serve what engines have handed back, if it is whole and intact. Otherwise let go of it."""
@@ -53,9 +59,13 @@ class Loads:
         first = shards[0].manifest
         engine, devices = (
             str(Traits.of(first.fingerprint).engine),
-            [shard.manifest.device for shard in shards],
+            [home(shard.manifest) for shard in shards],
         )
-        self._describe(settings.component, first.fingerprint.source, engine, first.transport, devices)
+        transport = choose_transport("cuda", settings.transport)[1] if first.runs_on else first.transport
+        self._describe(settings.component, first.fingerprint.source, engine, transport, devices)
+        self._note_size(settings, devices, sum(shard.size for shard in shards))
+        if first.preparation.HasField("placement"):
+            self._state.placement = first.preparation.placement
         for shard in shards:
             self._state.add(shard)
         async with Crew() as crew:
@@ -63,6 +73,16 @@ class Loads:
         await self._prepare_again(shards, recipe)
 
     async def load(self, components: Sequence[Settings]) -> None:
+        """Together where they fit. If they take turns, the first is loaded last, and so is left awake."""
+        try:
+            await self._load(components)
+        except NoRoomError:
+            if not self._parking.takes_turns or len(components) == 1:
+                raise
+            for settings in reversed(components):
+                await self._load([settings])
+
+    async def _load(self, components: Sequence[Settings]) -> None:
         """All or none. A component whose bytes are unchanged stays as it is."""
         state = self._state
         async with self._turn, Crew() as crew:
@@ -71,10 +91,15 @@ class Loads:
             sources, configs = {}, []
             for settings in components:
                 shards = state.current(settings.component)
-                plan = await crew.plan(
-                    settings, shards[0] if len(shards) == settings.ranks else None, state.enter
+                # No kernel can run on what is parked.
+                may_stay = len(shards) == settings.ranks and all(
+                    not each.parked_in or self._preparer.is_done(each, recipe) for each in shards
                 )
+                plan = await crew.plan(settings, shards[0] if may_stay else None, state.enter)
                 config = from_json(Config, plan.config)
+                if settings.tier == Tier.AUTO and state.placement:
+                    is_promoted = state.placement.tiers.get(config.component) == Tier.GPU
+                    config = replace(config, on_host=config.on_host and not is_promoted)
                 self._describe(config.component, plan.source, config.engine, config.transport, config.devices)
                 self._preparer.check(config.devices)
                 if plan.unchanged:
@@ -100,24 +125,21 @@ class Loads:
             loaded = await crew.load(configs)
 
             # The old copy goes only once the new one is known to load and to fit, and before it is filled.
-            old = {shard.key for config in configs for shard in state.current(config.component)}
-            check_room(
-                loaded, [each for key, each in state.shards.items() if key not in old or state.leases_on(key)]
-            )
+            await self._find_room(components, loaded)
             for config in configs:
                 self.retire(config.component)
-            await self._reap_exporters()
+            await self._exporters.reap()
             state.enter(Stage.FILLING)
             await crew.fill(loaded, state.advance)
             for shard in crew.shards:
                 shard.manifest.fingerprint.source.CopyFrom(sources[shard.key.component])
-            await self._preparer.run(crew, recipe)
+            auto = {each.component for each in components if each.tier == Tier.AUTO}
+            await self._preparer.run(crew, recipe, [each for each in configs if each.component in auto])
             for shard in await crew.hand_over():
                 save_manifest(self._folder, shard.manifest)
                 state.add(shard)
-                if shard.exporter:
-                    self._exporters.add(shard.exporter)
-                    self._watch(self._outlive(shard.exporter))
+                state.touch(shard.key.component)
+                self._exporters.watch(shard)
 
     async def compare(self, settings: Settings) -> list[pb.Outcome]:
         """Each resident rank against a fresh load, which stays on the host."""
@@ -142,9 +164,21 @@ class Loads:
             self._state.retire(shard.key)
 
     async def close(self) -> None:
-        for exporter in self._exporters:
-            exporter.dismiss()
-        await self._reap_exporters()
+        await self._exporters.close()
+
+    async def _find_room(self, components: Sequence[Settings], loaded: Sequence[Loaded]) -> None:
+        for each in loaded:
+            self._room.learn(each.device, each.demand.capacity_bytes)
+        for settings in components:
+            if own := [each for each in loaded if each.config.component == settings.component]:
+                self._note_size(settings, own[0].config.devices, demand_of(own).total())
+        replaced = {each.config.component for each in loaded}
+        await self.lot.make_room(demand_of(loaded), replaced)
+        self._room.check(loaded, self._state.staying(replaced))
+
+    def _note_size(self, settings: Settings, devices: Sequence[str], size: int) -> None:
+        if gpu_ids(devices) and (settings.tier != Tier.GPU or self._parking.takes_turns):
+            self._state.host_bytes[settings.component] = size
 
     async def _prepare_again(self, shards: Sequence[Shard], recipe: str) -> None:
         """Where that is needed. It works on copies, so status shows no result until all are in."""
@@ -166,16 +200,6 @@ class Loads:
         except WeightCacheError as error:
             return str(error)
         return next(filter(None, objections), None)
-
-    async def _outlive(self, exporter: Builder) -> None:
-        """Memory is undefined once its exporter has died. Engines learn of that from the keeper's end."""
-        death = await exporter.death()
-        if not exporter.dismissed:
-            raise death
-        self._exporters.discard(exporter)
-
-    async def _reap_exporters(self) -> None:
-        await asyncio.gather(*(each.death() for each in self._exporters if each.dismissed))
 
     def _describe(
         self, component: str, source: pb.Source, engine: str, transport: str, devices: Sequence[str]

@@ -38,6 +38,7 @@ class _Metrics(Collector):
         yield _gauge("leases", "Open leases", (), [((), status.leases)])
 
         yield self._by_shard("resident_bytes", "The size of a shard's weights", lambda at: at.resident_bytes)
+        yield self._by_shard("parked", "Whether a shard is parked in host memory", lambda at: at.parked)
         for name, field, text in _MEASURED:
             yield self._by_shard(name, text, partial(_measured, field))
         yield self._by_shard(

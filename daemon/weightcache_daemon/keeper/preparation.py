@@ -1,13 +1,12 @@
-"""The stages between the fill and `Ready`: tune, warm up, clean up."""
+"""The stages between the fill and `Ready`: place, tune, warm up, clean up."""
 
-import asyncio
 import logging
 import os
 import tempfile
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain, groupby
-from typing import TypeVar
 
 from weightcache.caches import entries_in, key_of, software_key
 from weightcache.devices import gpu_ids
@@ -17,18 +16,20 @@ from weightcache.protocol.command_lines.dialects import PLUGIN
 from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.status import Stage, Untuned, shard_name, untuned
 from weightcache_daemon.builder.orders import Action
-from weightcache_daemon.errors import WarmUpError
 from weightcache_daemon.keeper import cleanup
 from weightcache_daemon.keeper.crew import Crew
+from weightcache_daemon.keeper.placement import Placer
 from weightcache_daemon.keeper.report import LOADED, autotuned
+from weightcache_daemon.keeper.room import Room
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.keeper.tasks import all_of
-from weightcache_daemon.settings import Autotune, WarmUp, to_json
+from weightcache_daemon.keeper.tasks import all_of, in_time
+from weightcache_daemon.keeper.warming import Warmer
+from weightcache_daemon.settings import Autotune, Config, WarmUp, to_json
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+_HOST_TIER = untuned(Untuned.HOST_TIER, "the weights are in the host tier, which is not tuned")
 
 
 def _is_vllms(shard: Shard) -> bool:
@@ -45,15 +46,23 @@ def _turns(shards: Sequence[Shard]) -> Iterator[list[list[Shard]]]:
 
 
 class Preparer:
-    def __init__(self, settings: WarmUp, state: State) -> None:
+    def __init__(self, settings: WarmUp, state: State, room: Room) -> None:
         self._settings = settings
         self._state = state
+        self._room = room
+        self._size = settings.size
 
     async def recipe(self, crew: Crew) -> str:
         """A digest of all that decides these stages' results. Raises if the function is not there."""
         settings = self._settings
         code = settings.function and await crew.digest_of(settings.function)
-        chosen = [settings.autotune, settings.max_tokens, settings.cache_dir, settings.function]
+        chosen = [
+            settings.autotune,
+            settings.max_tokens,
+            settings.cache_dir,
+            settings.function,
+            settings.size,
+        ]
         return key_of([*chosen, code, software_key()])
 
     def is_done(self, shard: Shard, recipe: str) -> bool:
@@ -69,10 +78,30 @@ class Preparer:
         if skip := self._skip(devices):
             self._require(skip)
 
-    async def run(self, crew: Crew, recipe: str) -> None:
+    async def run(self, crew: Crew, recipe: str, auto: Sequence[Config] = ()) -> None:
         """Fills in each shard's `manifest.preparation`. Raises if engines must not have the shards."""
-        shards, state = crew.shards, self._state
+        state, settings = self._state, self._settings
         state.reach(LOADED)
+        prepare, placement = partial(self._prepare, crew, recipe), state.placement
+        if auto and not placement:
+            placement = await Placer(settings, state, self._room, crew, auto).run(prepare)
+        else:
+            await prepare(self._size)
+        shards = crew.shards
+        others = [
+            state.current(name) for name in state.configs if all(at.key.component != name for at in shards)
+        ]
+        if all(others):
+            state.reach(autotuned([*shards, *chain(*others)]))
+        state.enter(Stage.RELEASING)
+        await in_time(cleanup.run(crew), settings.timeout, "the clean-up", cleanup.HELD)
+        if placement:
+            state.placement = placement
+            for shard in shards:  # in all, so that a successor learns it from whichever comes back
+                shard.manifest.preparation.placement.CopyFrom(placement)
+
+    async def _prepare(self, crew: Crew, recipe: str, size: int) -> None:
+        shards, self._size = crew.shards, size
         for shard in shards:
             cache_dir = os.fsencode(self._settings.cache_dir)
             shard.manifest.preparation.CopyFrom(pb.Preparation(recipe=recipe, cache_dir=cache_dir))
@@ -80,22 +109,16 @@ class Preparer:
             for queues in _turns(shards):
                 await all_of(self._tune(crew, queue, scratch) for queue in queues)
         if self._settings.function:
-            state.enter(Stage.WARMING)
-            for _, ranks in groupby(shards, lambda shard: shard.key.component):
-                await self._warm(crew, list(ranks))
-        self._require(autotuned(shards))
-        others = [
-            state.current(name) for name in state.configs if all(at.key.component != name for at in shards)
-        ]
-        if all(others):
-            state.reach(autotuned([*shards, *chain(*others)]))
-        state.enter(Stage.RELEASING)
-        await self._in_time(cleanup.run(crew), "the clean-up", cleanup.HELD)
+            self._state.enter(Stage.WARMING)
+            for shard, report in await Warmer(self._settings, self._state, crew).call(Action.WARM, size):
+                shard.manifest.preparation.tuning.CopyFrom(report.tuning)
+        if tunable := [shard for shard in shards if not shard.manifest.runs_on]:
+            self._require(autotuned(tunable))
 
     async def _tune(self, crew: Crew, shards: Sequence[Shard], scratch: str) -> None:
         for shard in shards:
             tuning = shard.manifest.preparation.tuning
-            if skip := self._skip([shard.manifest.device]):
+            if skip := _HOST_TIER if shard.manifest.runs_on else self._skip([shard.manifest.device]):
                 tuning.verdict.CopyFrom(skip)
                 continue
             self._state.enter(Stage.TUNING)
@@ -107,7 +130,9 @@ class Preparer:
             if _is_vllms(shard):
                 await crew.dismiss(crew.workers_of(shard))
             try:
-                report = await self._in_time(crew.work(shard, order), "tuning", Untuned.TIMED_OUT)
+                report = await in_time(
+                    crew.work(shard, order), self._settings.timeout, "tuning", Untuned.TIMED_OUT
+                )
                 tuning.CopyFrom(report.tuning)
             except WeightCacheError as error:
                 reason = error.reason if error.reason == Untuned.TIMED_OUT else Untuned.FAILED
@@ -117,34 +142,6 @@ class Preparer:
                 await crew.dismiss(crew.workers_of(shard))  # it may hang, or have a broken context
             if _is_vllms(shard) and self._settings.function:
                 await crew.dismiss(crew.workers_of(shard))
-
-    async def _warm(self, crew: Crew, ranks: Sequence[Shard]) -> None:
-        async def warm_rank(shard: Shard, rendezvous: str) -> None:
-            order = pb.BuilderOrder(
-                action=Action.WARM,
-                details=to_json(self._settings),
-                rendezvous=rendezvous,
-                devices=[each.manifest.device for each in ranks],
-            )
-            try:
-                report = await self._in_time(crew.work(shard, order), "it", WarmUpError.TIMED_OUT)
-            except WeightCacheError as error:
-                raise WarmUpError(
-                    f"{self._settings.function} failed on {shard_name(shard.manifest.key)}: {error}",
-                    reason=error.reason if error.reason == WarmUpError.TIMED_OUT else None,
-                ) from None
-            shard.manifest.preparation.tuning.CopyFrom(report.tuning)
-
-        with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
-            await all_of(warm_rank(shard, os.path.join(scratch, "ranks")) for shard in ranks)
-
-    async def _in_time(self, work: Awaitable[T], what: str, reason: str) -> T:
-        seconds = self._settings.timeout
-        try:
-            return await asyncio.wait_for(work, seconds)
-        except asyncio.TimeoutError:
-            message = f"{what} did not finish in {seconds:g} s; raise the warm-up's timeout"
-            raise WeightCacheError(message, reason=reason) from None
 
     def _skip(self, devices: Iterable[str]) -> pb.Condition | None:
         if self._settings.autotune == Autotune.OFF:

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 
+from weightcache.devices.host import HOST_ID
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import resident_bytes
-from weightcache.protocol.status import ConditionType, Stage, Untuned, shard_name
+from weightcache.protocol.status import ConditionType, Stage, Tier, Untuned, shard_name
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 
@@ -37,6 +38,8 @@ def status_of(state: State) -> pb.Status:
         progress=state.progress,
         shards=[_shard_status(state, shard) for shard in shards],
         leases=len(state.tickets),
+        placement=state.placement,
+        host_bytes=sum(state.host_bytes.values()),
         tallies=[
             pb.Tally(result=result, reason=reason, count=count)
             for (result, reason), count in state.tallies.items()
@@ -68,6 +71,8 @@ def _shard_status(state: State, shard: Shard) -> pb.ShardStatus:
         retired=shard.key in state.retired,
         tuning=manifest.preparation.tuning,
         clean_up=manifest.preparation.clean_up,
+        tier=Tier.HOST if manifest.device == HOST_ID else Tier.GPU,
+        parked=bool(shard.parked_in),
     )
 
 
@@ -88,7 +93,9 @@ def _conditions(state: State) -> list[pb.Condition]:
 
 
 def autotuned(shards: Sequence[Shard]) -> pb.Condition:
-    return _of_all(shards, lambda done: done.tuning.verdict)
+    """The host tier is never tuned, so it speaks only where there is nothing else."""
+    tunable = [shard for shard in shards if not shard.manifest.runs_on]
+    return _of_all(tunable or shards, lambda done: done.tuning.verdict)
 
 
 def _of_all(shards: Sequence[Shard], pick: Callable[[pb.Preparation], pb.Condition]) -> pb.Condition:

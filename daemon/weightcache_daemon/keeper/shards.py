@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from weightcache.devices.host import HOST_ID
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import close_all
+from weightcache.protocol.manifest import resident_bytes
 from weightcache_daemon.keeper.builders import Builder
 
 
@@ -24,6 +26,8 @@ class Shard:
     descriptors: tuple[int, ...]
     # The owner of memory that has no descriptors.
     exporter: Builder | None = None
+    # While it is parked, the transport of the host memory that `descriptors` then hold.
+    parked_in: str | None = None
 
     @property
     def manifest(self) -> pb.Manifest:
@@ -32,6 +36,14 @@ class Shard:
     @property
     def key(self) -> Key:
         return key_of(self.manifest.key)
+
+    @property
+    def size(self) -> int:
+        return resident_bytes(self.manifest)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.manifest.device != HOST_ID and not self.parked_in
 
     def free(self) -> None:
         close_all(self.descriptors)

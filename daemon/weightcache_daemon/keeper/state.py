@@ -5,7 +5,7 @@ import re
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from weightcache.protocol import messages as pb
@@ -45,6 +45,12 @@ class State:
         self.reached: dict[str, pb.Condition] = {}
         # What engines have got, by result and reason.
         self.tallies: Counter[tuple[str, str]] = Counter()
+        # By component, on the monotonic clock.
+        self.last_used: dict[str, float] = {}
+        # The most host memory that each component may take beside a GPU.
+        self.host_bytes: dict[str, int] = {}
+        # It is decided once.
+        self.placement: pb.Placement | None = None
         self._stage_start = time.monotonic()
         self._changed = asyncio.Event()
 
@@ -56,6 +62,19 @@ class State:
         """By rank."""
         keys = sorted(key for key in self.shards.keys() - self.retired if key.component == component)
         return [self.shards[key] for key in keys]
+
+    def staying(self, replaced: Collection[str]) -> list[Shard]:
+        """What would still take memory if those components were let go."""
+        return [
+            each for key, each in self.shards.items() if key.component not in replaced or self.leases_on(key)
+        ]
+
+    def is_parked(self, component: str) -> bool:
+        return any(shard.parked_in for shard in self.current(component))
+
+    def touch(self, component: str) -> None:
+        self.last_used[component] = time.monotonic()
+        self._notify()
 
     def leases_on(self, key: Key) -> int:
         return sum(leased == key for leased in self.tickets.values())
@@ -106,6 +125,7 @@ class State:
 
     def end_load(self, components: Iterable[str], problem: pb.Failure | None = None) -> None:
         for component in components:
+            self.touch(component)
             self.loading.discard(component)
             if problem:
                 self.problems[component] = problem
@@ -136,6 +156,8 @@ class State:
             yield ticket
         finally:
             del self.tickets[ticket]
+            if key in self.shards:
+                self.touch(key.component)
             self._free_unleased()
 
     @contextmanager
@@ -146,6 +168,9 @@ class State:
         finally:
             self.holds -= 1
             self._notify()
+
+    def next_change(self) -> asyncio.Event:
+        return self._changed
 
     async def changes(self) -> AsyncIterator[None]:
         """Yields at once and after each change. A slow reader skips to the latest."""

@@ -1,8 +1,10 @@
 """Tasks that never outlive their caller. Python 3.10 has no TaskGroup."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Coroutine, Iterable
 from typing import Any, TypeVar
+
+from weightcache.errors import WeightCacheError
 
 T = TypeVar("T")
 
@@ -30,3 +32,11 @@ async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return await asyncio.gather(*tasks)
     finally:
         await cancel(*tasks)
+
+
+async def in_time(work: Awaitable[T], seconds: float, what: str, reason: str) -> T:
+    try:
+        return await asyncio.wait_for(work, seconds)
+    except asyncio.TimeoutError:
+        message = f"{what} did not finish in {seconds:g} s; raise the warm-up's timeout"
+        raise WeightCacheError(message, reason=reason) from None

@@ -5,36 +5,64 @@ import functools
 import inspect
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from weightcache import WarmUpRequest
+from weightcache import WarmUpRequest, devices
 from weightcache.adapters import flashinfer
 from weightcache.attachment import Attachment
 from weightcache.caches import entries_in, key_of
 from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
+from weightcache.protocol.manifest import home
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE
 from weightcache.protocol.status import Untuned, untuned
 from weightcache_daemon.engines import functions
 from weightcache_daemon.errors import WarmUpError, summary
 from weightcache_daemon.settings import WarmUp
+from weightcache_daemon.warmup import peaks
 from weightcache_daemon.warmup.tables import TUNED, Tables
 from weightcache_daemon.warmup.tune import add_table, cause_in
 
 
-def warm(
-    cache: Attachment, settings: WarmUp, order: pb.BuilderOrder, note: Callable[[str], None]
-) -> pb.Tuning:
-    """Returns the shard's tuning, with what the function has added."""
-    function, tuning, key = str(settings.function), cache.manifest.preparation.tuning, cache.manifest.key
-    request = WarmUpRequest(cache, key.component, key.rank, len(order.devices), settings.max_tokens)
+def request_for(
+    cache: Attachment, others: Sequence[Attachment], settings: WarmUp, order: pb.BuilderOrder
+) -> WarmUpRequest:
+    """Also readies this process for the call."""
+    key, caches = cache.manifest.key, {each.manifest.key.component: each for each in (cache, *others)}
+    request = WarmUpRequest(
+        cache, key.component, key.rank, len(order.devices), settings.max_tokens, order.size, caches
+    )
     os.environ.pop(SOCKET_DIR_VARIABLE, None)  # an attach would wait for this very function
-    if request.ranks > 1:
+    if request.ranks > 1 and not dist.is_initialized():
         _join_ranks(request, order)
+    if order.HasField("room_bytes") and devices.gpu_ids([home(cache.manifest)]):
+        peaks.Gauge(home(cache.manifest)).limit(order.room_bytes)
+    return request
+
+
+def probe(request: WarmUpRequest, settings: WarmUp) -> pb.Probed:
+    gpu = home(request.cache.manifest)
+    gauge = peaks.Gauge(gpu)
+    baseline = gauge.reset()
+    _call(str(settings.function), request)
+    probed = pb.Probed(
+        baseline_bytes=baseline,
+        peak_bytes=gauge.peak(),
+        moved_bytes={name: each.moved_bytes for name, each in request.caches.items()},
+        capacity_bytes=devices.facts(gpu).capacity_bytes,
+        compiled=peaks.has_compiled(),
+    )
+    gauge.reset()  # the next component's builder needs the room
+    return probed
+
+
+def warm(request: WarmUpRequest, settings: WarmUp, note: Callable[[str], None]) -> pb.Tuning:
+    """Returns the shard's tuning, with what the function has added."""
+    function, tuning = str(settings.function), request.cache.manifest.preparation.tuning
     may_tune = tuning.verdict.status or tuning.verdict.reason == Untuned.NOTHING_TO_TUNE
     call = functools.cache(lambda: _call(function, request))  # once, however far tuning gets
     try:
@@ -59,7 +87,9 @@ def _tune_through(
     function, traits = str(settings.function), dict(request.cache.manifest.fingerprint.traits)
     del traits["digest"]  # neither the weights' values nor the function's path bear on its kernels
     code = [function.rpartition(":")[2], functions.code_digest(function)]
-    name = key_of([tuning.tables[:], code, request.component, traits, request.max_tokens])
+    name = key_of(
+        [tuning.tables[:], code, request.component, traits, request.max_tokens, *_own_size(request)]
+    )
     tables = Tables(settings, note)
 
     def check(table: Path) -> None:
@@ -80,6 +110,11 @@ def _tune_through(
     add_table(tuning, request.cache, tables, name, origin or TUNED, seen.profiled)
 
 
+def _own_size(request: WarmUpRequest) -> list[int]:
+    """The usual size adds nothing to a table's name."""
+    return [request.size] * (request.size != request.max_tokens)
+
+
 def _call(function: str, request: WarmUpRequest) -> None:
     try:
         result = functions.find(function)(request)
@@ -87,8 +122,11 @@ def _call(function: str, request: WarmUpRequest) -> None:
             asyncio.run(result)
         elif inspect.isgenerator(result) or inspect.isasyncgen(result):
             raise SettingsError("it is a generator, so a call runs none of it; remove the yield")
-        if request.cache.device.type == "cuda":
-            torch.cuda.synchronize(request.cache.device)  # a kernel's error shows only now
+        if request.cache.runs_on.type == "cuda":
+            torch.cuda.synchronize(request.cache.runs_on)  # a kernel's error shows only now
+    except torch.OutOfMemoryError as error:
+        message = f"at size {request.size} it raised {summary(error)}"
+        raise WarmUpError(message, reason=WarmUpError.NO_MEMORY) from None
     except WeightCacheError as error:
         raise WarmUpError(summary(error)) from None
     except (Exception, SystemExit) as error:

@@ -1,8 +1,9 @@
 """A builder's side of the orders that run kernels on a shard."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
-from weightcache.attachment import map_shard
+from weightcache.attachment import Attachment, map_shard
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import PLUGIN
 from weightcache_daemon.builder.orders import Action
@@ -10,21 +11,32 @@ from weightcache_daemon.settings import WarmUp, from_json
 from weightcache_daemon.warmup import sharing
 
 
-def follow(order: pb.BuilderOrder, descriptors: Sequence[int], note: Callable[[str], None]) -> pb.Tuning:
+def follow(
+    order: pb.BuilderOrder, descriptors: Sequence[int], note: Callable[[str], None]
+) -> pb.BuilderReport:
     """It maps the shard as an engine does, so that `vmm` and `memfd` weights cannot be written to."""
     from weightcache.adapters.flashinfer import working_on
     from weightcache_daemon.warmup import vllm_tuning
-    from weightcache_daemon.warmup.function import warm
+    from weightcache_daemon.warmup.function import probe, request_for, warm
     from weightcache_daemon.warmup.tune import tune
 
-    settings, cache = from_json(WarmUp, order.details), map_shard(order.resident, descriptors)
+    settings, (cache, *others) = from_json(WarmUp, order.details), _map_all(order, descriptors)
     sharing.create(settings.folder)  # again, as people clear caches
     try:
-        with working_on(cache.device):
+        with working_on(cache.runs_on):
             if order.action == Action.TUNE and cache.traits.engine == PLUGIN:
-                return vllm_tuning.tune(cache, order.rendezvous)
+                return pb.BuilderReport(tuning=vllm_tuning.tune(cache, order.rendezvous))
             if order.action == Action.TUNE:
-                return tune(cache, settings, note)
-            return warm(cache, settings, order, note)
+                return pb.BuilderReport(tuning=tune(cache, settings, note))
+            request = request_for(cache, others, settings, order)
+            if order.action == Action.PROBE:
+                return pb.BuilderReport(probed=probe(request, settings))
+            return pb.BuilderReport(tuning=warm(request, settings, note))
     finally:
         sharing.open_up(settings.folder)
+
+
+def _map_all(order: pb.BuilderOrder, descriptors: Sequence[int]) -> Iterator[Attachment]:
+    rest = iter(descriptors)
+    for shard in (order.resident, *order.others):
+        yield map_shard(shard, list(islice(rest, len(shard.manifest.segments) - len(shard.ipc_handles))))

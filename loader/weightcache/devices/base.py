@@ -54,6 +54,12 @@ class Device(Protocol):
     def digester(self, total_bytes: int) -> Digester | None:
         """None where the host would digest that much sooner."""
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Start a copy. Either end may be host memory."""
+
+    def wait(self) -> None:
+        """For those copies."""
+
     def wrap(self, address: int, size: int, release: Callable[[], None]) -> torch.Tensor:
         """Mapped memory as a byte tensor. `release` is called when its last view has gone."""
 

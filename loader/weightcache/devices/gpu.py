@@ -108,6 +108,14 @@ class Gpu:
 
         return Xxh3(self) if total_bytes >= _KERNEL_FROM_BYTES else None
 
+    def copy(self, target: int, source: int, size: int) -> None:
+        with self.current():
+            call(driver.cuMemcpyAsync, target, source, size, driver.CUstream(0))
+
+    def wait(self) -> None:
+        with self.current():
+            call(driver.cuCtxSynchronize)
+
     def wrap(self, address: int, size: int, release: Callable[[], None]) -> torch.Tensor:
         import torch
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import re
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -26,6 +28,14 @@ def host_facts() -> Facts:
     return Facts(min(limits), None)
 
 
+def host_room(held_bytes: int) -> int:
+    """How much more a keeper may take. A container's usage need not count what the CUDA driver has pinned."""
+    limits = [host_facts().capacity_bytes - held_bytes]
+    if found := re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text()):
+        limits.append(int(found[1]) << 10)
+    return max(min(limits), 0)
+
+
 class Host:
     """Its own lane: a fill writes straight into the segment."""
 
@@ -42,6 +52,12 @@ class Host:
 
     def digester(self, total_bytes: int) -> None:
         return None
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
+    def wait(self) -> None:
+        """Its copies are done at once."""
 
     def wrap(self, address: int, size: int, release: Callable[[], None]) -> torch.Tensor:
         import torch

@@ -552,7 +552,7 @@ class Move(_message.Message):
     def __init__(self, bytes: _Optional[int] = ..., copy_seconds: _Optional[float] = ..., start_seconds: _Optional[float] = ...) -> None: ...
 
 class BuilderOrder(_message.Message):
-    __slots__ = ("action", "details", "key", "resident", "rendezvous", "devices", "others", "size", "transport")
+    __slots__ = ("action", "details", "key", "resident", "rendezvous", "devices", "others", "size", "transport", "room_bytes")
     ACTION_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
@@ -562,6 +562,7 @@ class BuilderOrder(_message.Message):
     OTHERS_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    ROOM_BYTES_FIELD_NUMBER: _ClassVar[int]
     action: str
     details: str
     key: ShardKey
@@ -571,7 +572,8 @@ class BuilderOrder(_message.Message):
     others: _containers.RepeatedCompositeFieldContainer[ManifestReply]
     size: int
     transport: str
-    def __init__(self, action: _Optional[str] = ..., details: _Optional[str] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident: _Optional[_Union[ManifestReply, _Mapping]] = ..., rendezvous: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., others: _Optional[_Iterable[_Union[ManifestReply, _Mapping]]] = ..., size: _Optional[int] = ..., transport: _Optional[str] = ...) -> None: ...
+    room_bytes: int
+    def __init__(self, action: _Optional[str] = ..., details: _Optional[str] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident: _Optional[_Union[ManifestReply, _Mapping]] = ..., rendezvous: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., others: _Optional[_Iterable[_Union[ManifestReply, _Mapping]]] = ..., size: _Optional[int] = ..., transport: _Optional[str] = ..., room_bytes: _Optional[int] = ...) -> None: ...
 
 class BuilderReport(_message.Message):
     __slots__ = ("stage", "done_bytes", "failure", "note", "plan", "demand", "published", "outcome", "digest", "tuning", "swept", "readings", "moved", "probed")
@@ -614,7 +616,7 @@ class Moved(_message.Message):
     def __init__(self, ipc_handles: _Optional[_Iterable[bytes]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Probed(_message.Message):
-    __slots__ = ("baseline_bytes", "peak_bytes", "moved_bytes", "capacity_bytes", "other_bytes")
+    __slots__ = ("baseline_bytes", "peak_bytes", "moved_bytes", "capacity_bytes", "compiled")
     class MovedBytesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -626,13 +628,13 @@ class Probed(_message.Message):
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
-    OTHER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COMPILED_FIELD_NUMBER: _ClassVar[int]
     baseline_bytes: int
     peak_bytes: int
     moved_bytes: _containers.ScalarMap[str, int]
     capacity_bytes: int
-    other_bytes: int
-    def __init__(self, baseline_bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., moved_bytes: _Optional[_Mapping[str, int]] = ..., capacity_bytes: _Optional[int] = ..., other_bytes: _Optional[int] = ...) -> None: ...
+    compiled: bool
+    def __init__(self, baseline_bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., moved_bytes: _Optional[_Mapping[str, int]] = ..., capacity_bytes: _Optional[int] = ..., compiled: _Optional[bool] = ...) -> None: ...
 
 class Swept(_message.Message):
     __slots__ = ("before_bytes", "after_bytes")

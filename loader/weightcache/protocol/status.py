@@ -1,6 +1,7 @@
 """The words that status is reported in."""
 
 import re
+from collections.abc import Sequence
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
@@ -23,6 +24,8 @@ class Stage:
     WARMING = "Warming"
     RELEASING = "Releasing"
     READY = "Ready"
+    # Told only to an engine that waits. The keeper stays ready.
+    WAKING = "Waking"
     STALE = "Stale"
     RELEASED = "Released"
     DRAINING = "Draining"
@@ -43,6 +46,7 @@ class Untuned:
 
     OFF = "Disabled"
     NO_GPU = "NoGPU"
+    HOST_TIER = "HostTier"
     NO_FLASHINFER = "NoFlashInfer"
     NOTHING_TO_TUNE = "NothingToTune"
     LEFT_TO_ENGINE = "LeftToEngine"
@@ -50,7 +54,7 @@ class Untuned:
     TIMED_OUT = "TuningTimedOut"
 
     FAILURES = (FAILED, TIMED_OUT)
-    ALL = (OFF, NO_GPU, NO_FLASHINFER, NOTHING_TO_TUNE, LEFT_TO_ENGINE, *FAILURES)
+    ALL = (OFF, NO_GPU, HOST_TIER, NO_FLASHINFER, NOTHING_TO_TUNE, LEFT_TO_ENGINE, *FAILURES)
 
 
 class Tier:
@@ -135,3 +139,12 @@ def format_bytes(count: int) -> str:
         if count >= 1 << power:
             return f"{count / (1 << power):.1f}{unit}"
     return f"{count}B"
+
+
+def describe_moves(moves: Sequence[pb.Move]) -> str:
+    """Of ranks that moved side by side."""
+    slowest = max(moves, key=lambda each: each.copy_seconds)
+    return (
+        f"{format_bytes(sum(each.bytes for each in moves))} in {slowest.copy_seconds:.2f} s, "
+        f"and {slowest.start_seconds:.2f} s to start and end a builder"
+    )

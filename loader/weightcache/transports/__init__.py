@@ -5,20 +5,22 @@ from weightcache.errors import ProtocolError
 from weightcache.transports.base import Allocation, Handle, Mapping, Transport
 from weightcache.transports.memfd import Memfd
 
-__all__ = ["DEVICE_KINDS", "Allocation", "Handle", "Mapping", "Transport", "create"]
+__all__ = ["DEVICE_KINDS", "PINNED", "Allocation", "Handle", "Mapping", "Transport", "create"]
 
 # The kind of device that each transport serves. The first of a kind is its default.
 DEVICE_KINDS = {"vmm": "cuda", "ipc": "cuda", "memfd": "cpu"}
+# Host memory that the CUDA driver owns, for parked shards. No engine gets it.
+PINNED = "pinned"
 
 
 def create(name: str, device: Device) -> Transport:
     if name == "memfd":
         return Memfd()
-    if name in DEVICE_KINDS:
+    if name in (*DEVICE_KINDS, PINNED):
         from weightcache.devices.gpu import Gpu
         from weightcache.transports.ipc import Ipc
         from weightcache.transports.vmm import Vmm
 
         if isinstance(device, Gpu):
-            return Vmm(device) if name == "vmm" else Ipc(device)
+            return Ipc(device) if name == "ipc" else Vmm(device, on_host=name == PINNED)
     raise ProtocolError(f"this loader has no transport {name!r} for {device.id}; upgrade weightcache")

@@ -11,13 +11,18 @@ _ON_DEVICE = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
 
 
 class Vmm:
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, on_host: bool = False) -> None:
         self._gpu = gpu
         self._properties = driver.CUmemAllocationProp()
         self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._properties.requestedHandleTypes = _DESCRIPTOR
         self._properties.location.type = _ON_DEVICE
         self._properties.location.id = gpu.index
+        if on_host:
+            nearest = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID
+            node = call(driver.cuDeviceGetAttribute, nearest, call(driver.cuDeviceGet, gpu.index))
+            self._properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_HOST_NUMA
+            self._properties.location.id = max(node, 0)  # -1 where there is only one
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         self._granule: int = call(driver.cuMemGetAllocationGranularity, self._properties, minimum)
 

@@ -1,0 +1,3 @@
+import stand_in_gpu
+
+stand_in_gpu.install()
