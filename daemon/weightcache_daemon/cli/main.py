@@ -9,7 +9,7 @@ from pathlib import Path
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol.status import as_failure, failure_line
-from weightcache_daemon.cli import launch, reload, run, serve, status, supervise, verify
+from weightcache_daemon.cli import launch, plan, reload, run, serve, status, supervise, verify
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -18,7 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.set_defaults(failure_file=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, run, supervise, launch, status, verify, reload):
+    for command in (serve, plan, run, supervise, launch, status, verify, reload):
         subparser = commands.add_parser(
             command.NAME,
             help=command.__doc__,

@@ -1,0 +1,280 @@
+"""`weightcache plan`, through its command line."""
+
+import hashlib
+import json
+import os
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support.models import edit_json, save_sparse
+from tests.support.processes import assert_one_line_failure, cli, run_engine
+
+GIB = 1 << 30
+COMMIT = "a" * 40
+
+
+@pytest.fixture(autouse=True)
+def no_real_hub(no_ambient_settings, tmp_path):
+    os.environ.update(HF_HOME=str(tmp_path / "hf"), HF_HUB_CACHE=str(tmp_path / "hub"), HF_HUB_OFFLINE="1")
+
+
+@pytest.fixture
+def pipeline(tmp_path):
+    """The arguments for components of 12, 7 and 1 GiB."""
+    for name, size in {"model": 12, "encoder": 7, "decoder": 1}.items():
+        save_sparse(tmp_path / f"{name}.safetensors", {"weight": (size, GIB // 2)})
+    others = [f"--component={name}={tmp_path / name}.safetensors" for name in ("encoder", "decoder")]
+    return [tmp_path / "model.safetensors", *others]
+
+
+@pytest.fixture
+def hub(no_real_hub, tmp_path):
+    """A stand-in that offers a folder as team/model, and counts the bytes that it sends."""
+    offer = SimpleNamespace(folder=tmp_path / "offered", sent=0)
+    offer.folder.mkdir()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            if path.startswith("/api/models/team/model"):
+                files = [{"rfilename": each.name} for each in offer.folder.iterdir()]
+                body = json.dumps({"id": "team/model", "sha": COMMIT, "siblings": files}).encode()
+            elif path.startswith(f"/team/model/resolve/{COMMIT}/"):
+                body = (offer.folder / path.rpartition("/")[2]).read_bytes()
+            else:
+                self.send_error(404)
+                return
+            if wanted := self.headers["Range"]:
+                first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+                body = body[first : last + 1]
+            self.send_response(206 if wanted else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.end_headers()
+            if self.command == "GET":
+                offer.sent += len(body)
+                self.wfile.write(body)
+
+        do_HEAD = do_GET  # noqa: N815
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        os.environ.update(HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_OFFLINE="0")
+        yield offer
+        server.shutdown()
+
+
+def plan(*arguments, gpu="24GiB"):
+    return cli("plan", *arguments, "--gpu-memory", gpu)
+
+
+def planned(*arguments, **options):
+    done = plan(*arguments, "--json", **options)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)
+
+
+def size_of(*arguments):
+    return planned(*arguments)["components"][0]["bytes_per_rank"]
+
+
+def test_a_size_as_stored_is_exactly_the_keepers(serve, assorted_file):
+    (found,) = planned(assorted_file)["components"]
+    (shard,) = serve(assorted_file).ready().status().shards
+    assert (found["bytes_per_rank"], found["estimated"]) == (shard.resident_bytes, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "doubt", "most"),
+    [
+        ([], "may tie, drop or add", 1.01),
+        (["--dtype", "bfloat16"], "cast to bfloat16", 1.01),
+        (["--tensor-parallel", 2], "split over 2 ranks", 1.2),  # this model's embedding is sharded too
+    ],
+)
+def test_an_estimate_says_so_and_is_near_the_keepers_size(serve, small_llama, flags, doubt, most):
+    found = planned(small_llama, *flags)
+    (component,) = found["components"]
+    shards = serve(small_llama, *flags).ready().status().shards
+    assert (component["estimated"], component["ranks"]) == (True, len(shards))
+    assert doubt in found["notes"][0]
+    assert all(0.99 <= component["bytes_per_rank"] / shard.resident_bytes <= most for shard in shards)
+
+
+def test_the_configs_dtype_counts_as_a_cast(small_llama, tmp_path):
+    folder = shutil.copytree(small_llama, tmp_path / "llama")
+    edit_json(folder / "config.json", dtype="float16")
+    assert size_of(folder) == size_of(small_llama, "--dtype", "float16") < size_of(small_llama)
+
+
+def test_the_text_shows_what_auto_promotes(pipeline):
+    done = plan(*pipeline, "--tier=encoder=auto", "--tier=decoder=auto", "--peak", "3GiB")
+    assert done.returncode == 0
+    assert done.stdout.splitlines()[:11] == [
+        "COMPONENT  PER RANK  RANKS  TIER  PLACEMENT",
+        "model      12.0GiB   1      GPU   GPU",
+        "encoder    7.0GiB    1      Auto  Host",
+        "decoder    1.0GiB    1      Auto  GPU",
+        "",
+        "GPU memory:  24.0GiB",
+        "Weights:     13.0GiB",
+        "Peak:        3.0GiB",
+        "Reserve:     4.0GiB",
+        "Left:        4.0GiB",
+        "Host memory: 7.0GiB; 8.0GiB while starting; 20.0GiB if all is parked",
+    ]
+    assert "No activations are counted" not in done.stdout
+
+
+def test_the_json_with_no_peak_and_an_explicit_host_tier(pipeline):
+    found = planned(*pipeline, "--tier=encoder=auto", "--tier=decoder=host")
+    assert list(found) == ["fits", "components", "gpu", "host", "notes"]
+    assert found["components"][0] == dict(
+        name="model",
+        model=str(pipeline[0]),
+        ranks=1,
+        bytes_per_rank=12 * GIB,
+        estimated=False,
+        tier="GPU",
+        placement="GPU",
+    )
+    assert [each["placement"] for each in found["components"]] == ["GPU", "GPU", "Host"]
+    assert found["gpu"] == dict(
+        capacity_bytes=24 * GIB,
+        weights_bytes=19 * GIB,
+        peak_bytes=None,
+        reserve_bytes=4 * GIB,
+        left_bytes=GIB,
+    )
+    assert found["host"] == dict(placed_bytes=GIB, starting_bytes=8 * GIB, parked_bytes=20 * GIB)
+    assert found["notes"][0].startswith("No activations are counted: serve measures")
+
+
+def test_host_memory_counts_every_rank(small_llama):
+    found = planned(small_llama, "--tensor-parallel", 2, "--tier", "host")
+    assert found["host"]["placed_bytes"] == 2 * found["components"][0]["bytes_per_rank"]
+    assert found["gpu"]["weights_bytes"] == 0
+
+
+def test_explicit_components_may_take_the_reserve(pipeline):
+    done = plan(*pipeline, gpu="20GiB")
+    assert done.returncode == 0
+    assert "nothing, and 4.0GiB of the reserve is taken" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "text", "parking_helps"),
+    [
+        ("16GiB", [], "model and encoder and decoder need 20.0GiB on a GPU that has 16.0GiB", True),
+        ("11GiB", [], "9.0GiB too little", False),
+        ("24GiB", ["--peak=5GiB"], "beside a peak of 5.0GiB", True),
+        ("24GiB", ["--peak=13GiB"], "beside a peak of 13.0GiB", False),
+        ("24GiB", ["--peak=25GiB"], "--peak is 25.0GiB and the GPU has 24.0GiB", False),
+    ],
+)
+def test_what_does_not_fit_fails_and_is_still_shown(pipeline, gpu, flags, text, parking_helps):
+    done = plan(*pipeline, *flags, "--json", gpu=gpu)
+    assert_one_line_failure(done, "OutOfMemory", text)
+    assert ("--parking" in done.stderr) == parking_helps
+    assert json.loads(done.stdout)["fits"] is False
+
+
+def test_a_quantized_model_is_only_served_as_stored_and_never_promoted(small_llama, tmp_path):
+    folder = shutil.copytree(small_llama, tmp_path / "llama")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    assert_one_line_failure(plan(folder), "InvalidModel", "is quantized")
+    found = planned(folder, "--engine", "safetensors", "--tier", "auto")
+    assert found["components"][0]["placement"] == "Host"
+    assert "quantized" in found["notes"][0]
+
+
+def test_it_reads_no_weights_and_imports_no_torch(pipeline, small_llama):
+    code = """
+        import json, sys
+        from weightcache_daemon.cli.main import main
+        code = main(["plan", *sys.argv[1:]])
+        print(json.dumps([code, "torch" in sys.modules, int(open("/proc/self/io").read().split()[1])]))
+    """
+    flags = [f"--component=llama={small_llama}", "--gpu-memory=24GiB"]
+    code, has_torch, read_bytes = run_engine(code, *pipeline, *flags)
+    assert (code, has_torch) == (0, False)
+    assert read_bytes < GIB // 4
+
+
+def test_a_hub_name_uses_the_local_snapshot(small_llama, tmp_path):
+    repository = tmp_path / "hub" / "models--team--model"
+    shutil.copytree(small_llama, repository / "snapshots" / COMMIT)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(COMMIT)
+    assert size_of("team/model") == size_of(repository) == size_of(small_llama)
+
+
+@pytest.mark.parametrize("files", [["model"], ["part-1-of-2", "part-2-of-2"]], ids=["single", "indexed"])
+def test_only_headers_are_fetched_from_the_hub(hub, tmp_path, files):
+    listed = {f"{name}.weight": f"{name}.safetensors" for name in files}
+    for tensor, file in {**listed, "stray": "consolidated.safetensors"}.items():
+        save_sparse(hub.folder / file, {tensor: (2048, 2048)}, "F32")
+    if len(files) > 1:
+        (hub.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
+    (hub.folder / "config.json").write_text('{"model_type": "llama", "dtype": "bfloat16"}')
+    assert size_of("hf://team/model@main") == size_of(hub.folder) == len(files) * 2048 * 2048 * 2
+    assert hub.sent < 1 << 20
+    assert not list(tmp_path.glob("hub/models--*"))
+
+
+def test_hub_models_that_cannot_be_planned(hub):
+    assert_one_line_failure(plan("nobody/nothing"), "ModelNotFound", "the hub does not offer it")
+    assert_one_line_failure(plan("team/model"), "ModelNotFound", "has no .safetensors weights")
+    for name in ("full", "half"):
+        save_sparse(hub.folder / f"{name}.safetensors", {"weight": (4,)})
+    assert_one_line_failure(plan("team/model"), "InvalidModel", "holds a tensor in two files")
+
+
+def test_models_that_cannot_be_read(tmp_path):
+    path = tmp_path / "model.safetensors"
+    assert_one_line_failure(plan("team/model"), "DownloadFailed", "headers could not be fetched")
+    assert_one_line_failure(plan(path), "ModelNotFound", "check the path")
+    save_sparse(path, {"weight": (1024,)})
+    os.truncate(path, 1000)
+    assert_one_line_failure(plan(path), "InvalidModel", "is truncated")
+
+
+@pytest.mark.parametrize(
+    ("flag", "reason", "text"),
+    [
+        ("--tier=disk", "InvalidSettings", "--tier takes gpu, host or auto"),
+        ("--tier=draft=host", "InvalidSettings", "no --component names"),
+        ("--dtype=float16", "InvalidSettings", "is served as stored"),
+        ("--tensor-parallel=2", "InvalidSettings", "is served as stored"),
+        ("--device=cpu", "InvalidSettings", "a plan is for a GPU"),
+        ("--transport=memfd", "InvalidSettings", "a plan is for a GPU"),
+        ("--engine=vllm", "InvalidSettings", "lays out the weights itself"),
+        ("--engine=transformers", "InvalidModel", "has no config.json"),
+    ],
+)
+def test_bad_flags(assorted_file, flag, reason, text):
+    assert_one_line_failure(plan(assorted_file, flag), reason, text)
+
+
+@pytest.mark.parametrize("flag", ["--gpu-memory=lots", "--gpu-memory=0", "--peak=-1GiB"])
+def test_bad_sizes(assorted_file, flag):
+    done = plan(assorted_file, flag)
+    assert done.returncode == 2
+    assert f"argument {flag.partition('=')[0]}: invalid size" in done.stderr
+
+
+def test_with_no_gpu_its_size_must_be_given(assorted_file):
+    done = cli("plan", assorted_file, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+    assert_one_line_failure(done, "NoGPU", "--gpu-memory 24GiB")
+
+
+@pytest.mark.gpu
+def test_the_default_is_the_first_gpu(assorted_file):
+    found = json.loads(cli("plan", assorted_file, "--json").stdout)
+    assert found["gpu"]["capacity_bytes"] == torch.cuda.get_device_properties(0).total_memory
