@@ -22,9 +22,8 @@ def parked(keeper):
 
 def attach(engine, component="model"):
     """The values that it finds."""
-    return engine.run(
-        f"{component} = weightcache.attach(component={component!r}); {component}.tensors['weight'].unique().tolist()"
-    )
+    engine.run(f"{component} = weightcache.attach(component={component!r})")
+    return engine.run(f"{component}.tensors['weight'].unique().tolist()")
 
 
 def let_go(keeper, engine, component="model"):
@@ -82,7 +81,8 @@ def test_an_attach_that_races_a_park_gets_the_copy_on_the_gpu(gpu):
     keeper = gpu.serve(dict(model=2), pause=pause).ready()
     segments, parking = keeper.segments(), begin(keeper, "park")
     pause.reached()
-    assert attach(engine := gpu.engine()) == [1]
+    engine = gpu.engine()
+    assert attach(engine) == [1]
     pause.resume()
     assert "model is in use" in parking.communicate()[1]
     assert (parked(keeper), engine.run("model.tensors['weight'].unique().tolist()")) == ([], [1])
@@ -93,7 +93,8 @@ def test_an_attach_that_races_a_park_gets_the_copy_on_the_gpu(gpu):
 def test_an_idle_component_is_parked_and_a_leased_one_is_not(gpu):
     keeper = gpu.serve(dict(model=1, draft=1, host=1), "--park-after=0", "--tier=host=host").ready()
     eventually(lambda: parked(keeper) == ["model", "draft"])
-    assert attach(engine := gpu.engine()) == [1]
+    engine = gpu.engine()
+    assert attach(engine) == [1]
     assert attach(engine, "draft") == [2]
     let_go(keeper, engine, "draft")
     eventually(lambda: parked(keeper) == ["draft"])
@@ -141,7 +142,8 @@ def test_memory_that_others_have_taken_makes_more_give_way(gpu):
     keeper = gpu.serve(THREE, "--parking").ready()
     keeper.command("park", "third")
     gpu.fail("vmm", "OutOfMemory")
-    assert attach(engine := gpu.engine()) == [1]
+    engine = gpu.engine()
+    assert attach(engine) == [1]
     with pytest.raises(EngineError, match="third stays parked"):
         attach(engine, "third")
     assert parked(keeper) == ["second", "third"]

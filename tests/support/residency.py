@@ -22,12 +22,17 @@ class Rig:
         self.folder, self._serve, self._engine = folder, serve, engine
         self._transport = "ipc" if kind == "ipc" else "vmm"
         self._path = [Path(__file__).with_name("stand_in_gpu")] * (kind == "stand-in")
+        self._saved = {}
         (folder / "faults").mkdir()
 
     def save(self, name, mib, value):
-        save_file(
-            {"weight": torch.full([mib, MIB // 4], float(value))}, path := self.folder / f"{name}.safetensors"
+        path, content = (
+            self.folder / f"{name}.safetensors",
+            {"weight": torch.full([mib, MIB // 4], float(value))},
         )
+        if self._saved.get(name) != (mib, value):  # so that a second keeper finds its files unchanged
+            save_file(content, path)
+        self._saved[name] = mib, value
         return path
 
     def serve(self, sizes, *flags, pause=None):

@@ -28,7 +28,7 @@ def move(order: pb.BuilderOrder, descriptors: Sequence[int]) -> tuple[pb.Moved, 
     device = devices.find(home(manifest))
     source, target = (transports.create(name, device) for name in (manifest.transport, order.transport))
     start = time.perf_counter()
-    handles = iter[Handle](descriptors or order.resident.ipc_handles)
+    handles: Iterator[Handle] = iter(descriptors) if descriptors else iter(order.resident.ipc_handles)
     allocations = []
     for segment in manifest.segments:
         old, new = (_cuts(manifest, segment.size, name) for name in (manifest.transport, order.transport))

@@ -1,7 +1,6 @@
 """The commands `park` and `wake`."""
 
 import argparse
-from dataclasses import dataclass
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
@@ -10,12 +9,9 @@ from weightcache_daemon.cli.arguments import add_socket_dir
 from weightcache_daemon.cli.commands import command
 
 
-@dataclass
 class _Command:
-    NAME: str
-    __doc__: str
-    EXAMPLE: str
-    done: str
+    def __init__(self, name: str, text: str, example: str, done: str) -> None:
+        self.NAME, self.__doc__, self.EXAMPLE, self.done = name, text, example, done
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
