@@ -17,10 +17,13 @@ from tests.support.gpu import MIB, used_bytes
 from tests.support.processes import Keeper, eventually, free_address, memory_mib
 from weightcache.checkpoints.checkpoint import open_checkpoint
 from weightcache.checkpoints.files import select
+from weightcache.protocol import messages as pb
+from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import stage_seconds
 from weightcache_daemon.builder.orders import tunables
+from weightcache_daemon.cli.commands import command
 
-PARTS = ("fill", "attach", "many", "restart", "tokens", "cold", "large", "start", "tuning")
+PARTS = ("fill", "attach", "many", "restart", "tokens", "cold", "large", "start", "tuning", "wake", "auto")
 SPAWN = multiprocessing.get_context("spawn")
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload([fills.__name__])
@@ -190,6 +193,21 @@ class Bench:
         with tuned("transformers", first) as keeper:
             folder = keeper.ready().folder
             self._extend(NewProcesses(1).run(kernels.tuned_and_torchs, folder, self.runs).items())
+
+    def wake(self):
+        model, everything = self.model, pb.Components()
+        with self._keeper(model, "safetensors") as keeper:
+            folder = SocketDir(keeper.ready().folder)
+            for _ in range(self.runs):
+                (parked,) = command(folder, pb.LeaseFrame(park=everything))
+                self._note("parked_mib", (used_bytes() - self.idle_bytes) / MIB)
+                (woken,) = command(folder, pb.LeaseFrame(wake=everything))
+                self._note("park_s", parked.move.copy_seconds)
+                self._note("wake_s", woken.move.copy_seconds)
+                self._note("worker_s", woken.move.start_seconds)
+                self._note("pinned_s", in_a_fork(fills.pinned, model.size))
+            model.check(*in_a_fork(probes.attach, keeper.folder))
+            model.check(*in_a_fork(fills.instant, model.path, *WARM[0]))
 
     def _fills(self, model, candidates, before=lambda: None):
         def peer(settings):

@@ -20,7 +20,7 @@ def save(folder):
 
 
 def compare(example, folders, runs):
-    """Each keeper's pipeline in turn. Gives the seconds, the peaks with the weights, and the images' digests."""
+    """Each keeper's pipeline in turn. Gives seconds, peaks with the weights, and the images' digests."""
     example = runpy.run_path(str(example))
     total = torch.cuda.get_device_properties(0).total_memory
     pipelines, weights = {}, {}

@@ -15,6 +15,10 @@ ROWS = {
     "load_file_s": "  safetensors.torch.load_file (s)",
     "fill_transformers_s": "Load and fill, transformers engine (s)",
     "from_pretrained_s": "  from_pretrained (s)",
+    "park_s": "Park (s)",
+    "parked_mib": "GPU memory while parked (MiB)",
+    "wake_s": "Wake (s)",
+    "worker_s": "  its builder's start and end (s)",
     "pinned_s": "The same bytes from pinned memory (s)",
     "builder_mib": "Builder's peak host memory over its imports (MiB)",
     "stage_s": "The Filling stage, with its context (s)",
@@ -48,10 +52,11 @@ RATIOS = [
     ("many.vmm_ms", "many.torch_ms", 5),
     ("tokens.decode_attached_ms", "tokens.decode_private_ms", 0.99),
     ("restart.fork_s", "restart.disk_s", 15),
+    ("wake.wake_s", "wake.pinned_s", 0.8),
 ]
 MEDIAN_LIMITS = {"restart.fork_s": 1, "restart.standby_s": 0.1}
 # For every sample, in every part.
-LIMITS = {"overhead_vmm_mib": 16, "keeper_mib": 100, "builder_mib": 2048}
+LIMITS = {"overhead_vmm_mib": 16, "keeper_mib": 100, "builder_mib": 2048, "parked_mib": 16}
 
 
 def save(samples, path, **facts):
