@@ -15,6 +15,9 @@ from typing import TYPE_CHECKING, TypeVar
 from weightcache import accounting, caches, devices, identity, rpc, transports, tuning
 from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
 from weightcache.lease import Lease, tally
+from weightcache.offload import HOOK, Offload
+from weightcache.offload import check as check_offload
+from weightcache.offload.shard import HostShard, Pages
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, Wanted
@@ -44,6 +47,18 @@ class Attachment:
     # None of them in copy mode.
     segments: tuple[torch.Tensor, ...] = field(repr=False)
     device: torch.device
+    # Only for a shard that is shared from the host tier.
+    _host: HostShard | None = field(default=None, repr=False)
+
+    @property
+    def runs_on(self) -> torch.device:
+        """Where a module on these weights computes: `device`, or the GPU of a host-tier shard."""
+        return self._host.runs_on if self._host else self.device
+
+    @property
+    def moved_bytes(self) -> int:
+        """How much the hooks have copied from the host tier so far."""
+        return self._host.moved_bytes if self._host else 0
 
     @property
     def nbytes(self) -> int:
@@ -67,15 +82,41 @@ class Attachment:
 
         `attach` does this itself where FlashInfer is already imported.
         """
-        return tuning.load(self.manifest.preparation, self.device)
+        return tuning.load(self.manifest.preparation, self.runs_on)
 
-    def assign(self, module: ModuleT) -> ModuleT:
-        """Give these tensors to a module like the published one, which may be on the meta device."""
-        from weightcache.adapters import slots
+    def assign(self, module: ModuleT, *, offload: Offload = "layers") -> ModuleT:
+        """Give these tensors to a module like the published one, which may be on the meta device.
 
-        slots.assign(module, self.tensors, trainable=not self.segments)
-        slots.add_missing(module, self.tensors)
+        From the host tier they reach the GPU for each call: by `"layers"`, or the `"whole"` module at once.
+        """
+        fill(module, self, offload, adds_missing=True)
         return module
+
+
+def fill(
+    module: torch.nn.Module,
+    cache: Attachment,
+    offload: Offload,
+    *,
+    prefix: str = "",
+    adds_missing: bool = False,
+) -> None:
+    """Give a module its tensors, and the hooks that their tier needs."""
+    from weightcache.adapters import slots
+
+    check_offload(offload)
+    if host := cache._host:
+        host.prepare()
+    waits = host.locate if host else None
+    slots.assign(module, cache.tensors, trainable=not cache.segments, prefix=prefix, waits=waits)
+    if adds_missing:
+        slots.add_missing(module, cache.tensors)
+    if host or HOOK in vars(module):
+        from weightcache.offload import hooks
+
+        hooks.remove(module)
+        if host:
+            hooks.install(module, host, offload)
 
 
 def attach(
@@ -127,7 +168,7 @@ def attaching(
                 )
         with _counting_misses(folder, "Incompatible"):
             if prepare:
-                with devices.starting(reply.manifest.device):
+                with devices.starting(manifests.home(reply.manifest)):
                     prepare(reply.manifest)
             attachment = map_shard(reply, lease.descriptors, lease, terms.copy)
             yield attachment
@@ -173,14 +214,22 @@ def _acquire(folder: SocketDir, component: str, rank: int | None, timeout: float
 def map_shard(
     reply: pb.ManifestReply, descriptors: Sequence[int], lease: Lease | None = None, copy: bool = False
 ) -> Attachment:
-    segments = _map_segments(reply, descriptors, lease)
-    tensors = MappingProxyType(make_tensors(reply.manifest, segments, copy))
-    return Attachment(tensors, reply.manifest, () if copy else segments, segments[0].device)
+    import torch
+
+    manifest = reply.manifest
+    segments, pages = _map_segments(reply, descriptors, lease)
+    device = segments[0].device
+    if copy and manifest.runs_on:
+        device = torch.device(devices.torch_name(manifest.runs_on))
+    tensors = make_tensors(manifest, segments, copy, device)
+    host = HostShard(manifest, pages, segments, tensors) if pages and not copy else None
+    return Attachment(MappingProxyType(tensors), manifest, () if copy else segments, device, host)
 
 
 def _map_segments(
     reply: pb.ManifestReply, descriptors: Sequence[int], lease: Lease | None
-) -> tuple[torch.Tensor, ...]:
+) -> tuple[tuple[torch.Tensor, ...], list[Pages]]:
+    """The pages are those of a host-tier shard."""
     manifest = reply.manifest
     handles: Sequence[transports.Handle] = descriptors or reply.ipc_handles
     if not handles or len(handles) != len(manifest.segments):
@@ -189,12 +238,17 @@ def _map_segments(
         )
     device = devices.find(manifest.device)
     transport = transports.create(manifest.transport, device)
+    pages: list[Pages] = []
 
     def map_one(handle: transports.Handle, size: int) -> torch.Tensor:
-        mapping = transport.map(handle, size)
+        if manifest.runs_on and manifest.transport == "memfd":
+            pages.append(Pages(int(handle), size))
+            mapping = transports.Mapping(pages[-1].address, pages[-1].close)
+        else:
+            mapping = transport.map(handle, size)
         return device.wrap(mapping.address, size, partial(_unmap, mapping, lease))
 
-    return tuple(map(map_one, handles, (segment.size for segment in manifest.segments)))
+    return tuple(map(map_one, handles, (segment.size for segment in manifest.segments))), pages
 
 
 def _unmap(mapping: transports.Mapping, lease: Lease | None) -> None:

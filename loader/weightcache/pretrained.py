@@ -12,6 +12,8 @@ from weakref import WeakKeyDictionary
 from weightcache.attachment import Attachment, attaching
 from weightcache.errors import CacheMissError, SettingsError, WeightCacheError
 from weightcache.lease import tally
+from weightcache.offload import Offload
+from weightcache.offload import check as check_offload
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.sockets import SocketDir
@@ -35,12 +37,14 @@ def from_pretrained(
     mode: Mode = "share",
     release: bool = False,
     on_loss: OnLoss | None = None,
+    offload: Offload = "layers",
     **options: Any,
 ) -> Any:
     """Stand in for `model_class.from_pretrained(model, **options)`, on the keeper's weights.
 
     With no `model`, take whichever one the keeper holds. With `fallback`, load a named model from
-    disk where the cache cannot give it. The other arguments are those of `attach`.
+    disk where the cache cannot give it. `offload` is that of `Attachment.assign`, and the other arguments are
+    those of `attach`.
     """
     from weightcache.adapters import ranks
     from weightcache.adapters import transformers as adapter
@@ -50,6 +54,7 @@ def from_pretrained(
         raise SettingsError(
             f"the first argument is a class such as AutoModelForCausalLM, not {model_class!r}"
         )
+    check_offload(offload)
     name = None if model is None else os.fspath(model)
     terms = Terms.resolve(mode, release, on_loss, timeout)
     request = Request.parse(name, options)
@@ -63,7 +68,7 @@ def from_pretrained(
         with attaching(
             socket_dir, component, request.rank, terms, request.differences, prepare
         ) as attachment:
-            built = adapter.complete(blanks.pop(), request, attachment)
+            built = adapter.complete(blanks.pop(), request, attachment, offload)
         return remember(built, attachment)
 
     def allow_fallback(error: WeightCacheError) -> None:
@@ -114,7 +119,7 @@ def use_tuned_kernels(model: Any, cache: Attachment | None = None) -> int:
         return 0
     from weightcache.adapters import linear
 
-    return linear.reroute(model, tuning.token_counts)
+    return linear.reroute(model, tuning.token_counts, cache.runs_on)
 
 
 def attachment_of(model: Any) -> Attachment | None:

@@ -15,17 +15,25 @@ if TYPE_CHECKING:
 
 
 def make_tensors(
-    manifest: pb.Manifest, segments: Sequence[torch.Tensor], copy_all: bool
+    manifest: pb.Manifest,
+    segments: Sequence[torch.Tensor],
+    copy_all: bool,
+    device: torch.device | None = None,
 ) -> dict[str, torch.Tensor]:
-    """Views of the segments, or of private copies: one for each run of tensors that share bytes."""
+    """Views of the segments, or of private copies: one for each run of tensors that share bytes.
+
+    The copies are on `device`, or else beside the segments.
+    """
     try:
-        return _make(manifest, segments, copy_all)
+        return _make(manifest, segments, copy_all, device)
     except Exception:
         check(manifest)  # only to name the fault, as torch checks each view's bounds
         raise
 
 
-def _make(manifest: pb.Manifest, segments: Sequence[torch.Tensor], copy_all: bool) -> dict[str, torch.Tensor]:
+def _make(
+    manifest: pb.Manifest, segments: Sequence[torch.Tensor], copy_all: bool, device: torch.device | None
+) -> dict[str, torch.Tensor]:
     import torch
 
     # Tracking views for autograd would take most of the time, and matters only where they are written to.
@@ -35,19 +43,21 @@ def _make(manifest: pb.Manifest, segments: Sequence[torch.Tensor], copy_all: boo
     for index, runs in runs_by_segment(private).items():
         for run in runs:
             start, end = run.start - run.start % WIDEST_ITEM, run.start + run.size
-            memory = _copy(segments[index][start : end + -end % WIDEST_ITEM])
+            memory = _copy(
+                segments[index][start : end + -end % WIDEST_ITEM], device or segments[index].device
+            )
             tensors |= _views(run.members, [memory] * len(segments), start)
     return tensors
 
 
-def _copy(memory: torch.Tensor) -> torch.Tensor:
+def _copy(memory: torch.Tensor, device: torch.device) -> torch.Tensor:
     import torch
 
     try:
-        return memory.clone()
+        return memory.to(device, copy=True)
     except torch.OutOfMemoryError:
         raise DeviceError(
-            f"{memory.device} has no room for private copies beside the cached weights", reason="OutOfMemory"
+            f"{device} has no room for private copies beside the cached weights", reason="OutOfMemory"
         ) from None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from weightcache.attachment import Attachment
 from weightcache.errors import CacheMissError
+from weightcache.offload import Offload
 from weightcache.pretrained import remember
 
 
@@ -26,7 +27,7 @@ class WarmUpRequest:
     # This rank of every component that is resident, by name, for a function that runs them together.
     caches: Mapping[str, Attachment] = field(default_factory=dict)
 
-    def model(self, model_class: Any, **options: Any) -> Any:
+    def model(self, model_class: Any, *, offload: Offload = "layers", **options: Any) -> Any:
         """The transformers model on these weights, as `from_pretrained` will give it to engines."""
         from weightcache.adapters import transformers as adapter
         from weightcache.adapters.request import Request
@@ -40,4 +41,4 @@ class WarmUpRequest:
         name = self.cache.manifest.fingerprint.source.names[0]
         request = Request.parse(name, options)
         blank = adapter.blank_model(model_class, request, self.cache.manifest)
-        return remember(adapter.complete(blank, request, self.cache), self.cache)
+        return remember(adapter.complete(blank, request, self.cache, offload), self.cache)

@@ -1,5 +1,6 @@
 """Sends a module's linear layers through tuned kernels."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from functools import partial
 
@@ -7,10 +8,11 @@ import torch
 
 from weightcache.adapters import flashinfer
 from weightcache.adapters.flashinfer import Kernel
+from weightcache.offload import HOOK
 
 
-def reroute(model: torch.nn.Module, token_counts: Iterable[int]) -> int:
-    """Returns how many layers it has changed."""
+def reroute(model: torch.nn.Module, token_counts: Iterable[int], runs_on: torch.device | None = None) -> int:
+    """Returns how many layers it has changed. `runs_on` is where the weights of the host tier go."""
     by_shape: dict[tuple[object, ...], dict[int, Kernel]] = {}
     changed = 0
     for layer in model.modules():
@@ -18,7 +20,7 @@ def reroute(model: torch.nn.Module, token_counts: Iterable[int]) -> int:
             continue
         shape = layer.weight.shape, layer.weight.device, layer.bias is None
         if shape not in by_shape:
-            by_shape[shape] = _kernels(layer, token_counts)
+            by_shape[shape] = _kernels(layer, token_counts, runs_on if HOOK in vars(layer) else None)
         if by_shape[shape]:
             layer.forward = partial(_forward, layer, by_shape[shape])  # type: ignore[method-assign]
             changed += 1
@@ -29,7 +31,7 @@ def _is_plain(layer: torch.nn.Linear) -> bool:
     """Not a shard, and not a layer whose forward a subclass or a library has replaced."""
     own = vars(layer).get("forward")
     return (
-        type(layer).forward is torch.nn.Linear.forward
+        inspect.unwrap(type(layer).forward) is torch.nn.Linear.forward
         and (own is None or getattr(own, "func", None) is _forward)
         and type(layer.weight.data) is torch.Tensor
         and layer.weight.dtype == torch.bfloat16
@@ -38,11 +40,14 @@ def _is_plain(layer: torch.nn.Linear) -> bool:
 
 
 @torch.no_grad()
-def _kernels(layer: torch.nn.Linear, token_counts: Iterable[int]) -> dict[int, Kernel]:
-    weight = layer.weight
+def _kernels(
+    layer: torch.nn.Linear, token_counts: Iterable[int], device: torch.device | None
+) -> dict[int, Kernel]:
+    weight = layer.weight.to(device)
+    bias = None if layer.bias is None else layer.bias.to(device)
     with flashinfer.working_on(weight.device):
         found = {
-            count: flashinfer.tuned_kernel(weight.new_zeros(count, weight.shape[1]), weight, layer.bias)
+            count: flashinfer.tuned_kernel(weight.new_zeros(count, weight.shape[1]), weight, bias)
             for count in token_counts
         }
     return {count: kernel for count, kernel in found.items() if kernel}

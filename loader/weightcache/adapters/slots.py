@@ -1,12 +1,15 @@
 """Reads and fills every place where a torch module keeps a tensor. `state_dict()` misses some."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from weightcache.errors import CacheMissError
+
+# On a rank's share that waits in host memory: the blank DTensor that it is a part of.
+_WHOLE = "_weightcache_whole"
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,17 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def assign(
-    model: torch.nn.Module, tensors: Mapping[str, torch.Tensor], *, trainable: bool, prefix: str = ""
+    model: torch.nn.Module,
+    tensors: Mapping[str, torch.Tensor],
+    *,
+    trainable: bool,
+    prefix: str = "",
+    waits: Callable[[torch.Tensor], object] | None = None,
 ) -> None:
-    """Replace each of the model's tensors, or none. A name may be cached under `prefix`."""
+    """Replace each of the model's tensors, or none. A name may be cached under `prefix`.
+
+    A tensor that `waits` in host memory is not made a DTensor yet, as that would move it to the GPU for good.
+    """
     parameters: dict[tuple[Any, ...], torch.Tensor] = {}
     chosen = []
     for slot in slots(model):
@@ -55,10 +66,14 @@ def assign(
                 f"{'none' if tensor is None else list(tensor.shape)}"
             )
         tie = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        tensor = _sharded_like(slot.tensor, tensor)
+        whole = getattr(slot.tensor, _WHOLE, slot.tensor)
+        is_deferred = hasattr(whole, "to_local") and waits and waits(tensor)
+        tensor = tensor.detach() if is_deferred else sharded_like(whole, tensor)
         if isinstance(slot.tensor, torch.nn.Parameter):
             learns = trainable and slot.tensor.requires_grad and tensor.is_floating_point()
             tensor = parameters.setdefault(tie, torch.nn.Parameter(tensor, requires_grad=learns))
+        if is_deferred:
+            vars(tensor).setdefault(_WHOLE, whole)
         chosen.append((slot, tensor))
     for slot, tensor in chosen:
         setattr(slot.module, slot.attribute, tensor)
@@ -74,7 +89,8 @@ def add_missing(model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> 
             setattr(modules[path], attribute, torch.nn.Parameter(tensor, False) if is_parameter else tensor)
 
 
-def _sharded_like(blank: Any, local: torch.Tensor) -> torch.Tensor:
+def sharded_like(blank: Any, local: torch.Tensor) -> torch.Tensor:
+    blank = getattr(blank, _WHOLE, blank)
     if not hasattr(blank, "to_local"):
         return local
     from torch.distributed.tensor import DTensor

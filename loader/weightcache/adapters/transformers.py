@@ -17,10 +17,10 @@ import transformers
 
 from weightcache.adapters import ranks
 from weightcache.adapters.request import CONFIG_OPTIONS, FETCH_OPTIONS, KERNEL_OPTIONS, Request
-from weightcache.adapters.slots import assign
-from weightcache.attachment import Attachment
+from weightcache.attachment import Attachment, fill
 from weightcache.checkpoints.files import GENERATION_FILE, read_json
 from weightcache.errors import CacheMissError
+from weightcache.offload import Offload
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import HUB_SCHEME, Traits, split_hub_name
 
@@ -36,14 +36,14 @@ def describe(model: transformers.PreTrainedModel, own_dtype: str, has_adapter: b
     return data
 
 
-def complete(model: Any, request: Request, attachment: Attachment) -> Any:
+def complete(model: Any, request: Request, attachment: Attachment, offload: Offload) -> Any:
     """Give a blank model its tensors."""
-    _check_device(request.options.get("device_map"), attachment.device)
+    _check_device(request.options.get("device_map"), attachment.runs_on)
     if request.parallel:
-        model = ranks.distribute(model, request.parallel, attachment.device)
+        model = ranks.distribute(model, request.parallel, attachment.runs_on)
     try:
         # A base model, such as AutoModel's, is found under a prefix in a model with a head.
-        assign(model, attachment.tensors, trainable=not attachment.segments, prefix=model.base_model_prefix)
+        fill(model, attachment, offload, prefix=model.base_model_prefix)
     except CacheMissError as error:
         raise CacheMissError(f"{error}; use the cached {attachment.manifest.engine_data['class']}") from None
     if model.can_generate() and (generation := _generation_config(request, attachment)) is not None:

@@ -33,14 +33,28 @@ class Memfd:
 
     def map(self, handle: Handle, size: int) -> Mapping:
         descriptor = int(handle)
-        try:
-            sealed = fcntl.fcntl(descriptor, _GET_SEALS) & _SEALS == _SEALS
-        except OSError:
-            sealed = False
-        if not sealed or os.fstat(descriptor).st_size != size:
-            raise DeviceError(f"a segment's descriptor is not a sealed memfd of {size} bytes")
+        _check(descriptor, size)
         # Still the same pages. Linux before 6.7 refuses any MAP_SHARED of a write-sealed file.
         return _map(descriptor, size, mmap.PROT_READ, mmap.MAP_PRIVATE)
+
+
+def map_pinnable(descriptor: int, size: int) -> Mapping:
+    """A shared mapping, whose pages CUDA pins where they are. Any Linux allows one of a read-only file."""
+    _check(descriptor, size)
+    read_only = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+    try:
+        return _map(read_only, size, mmap.PROT_READ, mmap.MAP_SHARED)
+    finally:
+        os.close(read_only)
+
+
+def _check(descriptor: int, size: int) -> None:
+    try:
+        sealed = fcntl.fcntl(descriptor, _GET_SEALS) & _SEALS == _SEALS
+    except OSError:
+        sealed = False
+    if not sealed or os.fstat(descriptor).st_size != size:
+        raise DeviceError(f"a segment's descriptor is not a sealed memfd of {size} bytes")
 
 
 def _map(descriptor: int, size: int, protection: int, flags: int) -> Mapping:
