@@ -6,11 +6,12 @@ import os
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import cached_property
 from importlib.util import find_spec
 from unittest import mock
 
-from tests.bench import fills, kernels, probes
+from tests.bench import fills, kernels, pipeline, probes
 from tests.bench.restart import Restarts
 from tests.support import models
 from tests.support.gpu import MIB, used_bytes
@@ -208,6 +209,33 @@ class Bench:
                 self._note("pinned_s", in_a_fork(fills.pinned, model.size))
             model.check(*in_a_fork(probes.attach, keeper.folder))
             model.check(*in_a_fork(fills.instant, model.path, *WARM[0]))
+
+    def auto(self):
+        (model, *components), example = in_a_fork(pipeline.save, self.scratch / "pipeline")
+        measuring = [
+            f"--warmup={example}:warm_up",
+            f"--workload={pipeline.SIDE**2}",
+            f"--probe-size={pipeline.PROBE_SIDE**2}",
+            f"--gpu-memory={pipeline.CAP_BYTES}",
+        ]
+        with ExitStack() as stack:
+            keepers = {}
+            for kind, tier in {pipeline.UNCAPPED: "gpu", "host": "host", "auto": "auto"}.items():
+                tiers = [f"--tier={name}={tier}" for name in ("model", "text_encoder", "vae")]
+                flags = *components, *tiers, "--autotune=off", *measuring * (kind == "auto")
+                keepers[kind] = stack.enter_context(Keeper(model, tempfile.mkdtemp(dir=self.scratch), *flags))
+            folders = {kind: keeper.ready().folder for kind, keeper in keepers.items()}
+            status = keepers["auto"].status()
+            print(status.placement.message, stage_seconds(status), sep="\n")
+            samples, images = in_a_fork(pipeline.compare, example, folders, self.runs)
+        self._extend(samples.items())
+        self._note("estimated_mib", status.placement.estimated_bytes / MIB)
+        self._note(
+            "error_percent",
+            100 * abs(self.samples["auto.estimated_mib"][0] / max(samples["auto_peak_mib"]) - 1),
+        )
+        assert set(status.placement.tiers.values()) == {"GPU", "Host"}, "the cap should split the components"
+        assert len(images) == 1, f"the images differ: {[*images.values()]}"
 
     def _fills(self, model, candidates, before=lambda: None):
         def peer(settings):

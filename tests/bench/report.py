@@ -40,6 +40,14 @@ ROWS = {
     "seeded_s": "Tuning, seeded into an empty folder (s)",
     "cached_s": "Tuning, on a filled folder (s)",
     "workspace_mib": "GPU memory that the clean-up frees (MiB)",
+    "auto_image_s": "One image, placed by Auto (s)",
+    "host_image_s": "  all on the host (s)",
+    "resident_image_s": "  all on the GPU, with no cap (s)",
+    "estimated_mib": "Auto's estimate of the peak, with the weights (MiB)",
+    "auto_peak_mib": "  the engine's peak (MiB)",
+    "error_percent": "  the error (%)",
+    "host_peak_mib": "  all on the host (MiB)",
+    "resident_peak_mib": "  all on the GPU (MiB)",
     **kernels.ROWS,
 }
 # Ours, its peer, and how many times as fast it must be.
@@ -53,10 +61,17 @@ RATIOS = [
     ("tokens.decode_attached_ms", "tokens.decode_private_ms", 0.99),
     ("restart.fork_s", "restart.disk_s", 15),
     ("wake.wake_s", "wake.pinned_s", 0.8),
+    ("auto.auto_image_s", "auto.host_image_s", 1),
 ]
 MEDIAN_LIMITS = {"restart.fork_s": 1, "restart.standby_s": 0.1}
 # For every sample, in every part.
-LIMITS = {"overhead_vmm_mib": 16, "keeper_mib": 100, "builder_mib": 2048, "parked_mib": 16}
+LIMITS = {
+    "overhead_vmm_mib": 16,
+    "keeper_mib": 100,
+    "builder_mib": 2048,
+    "parked_mib": 16,
+    "error_percent": 15,
+}
 
 
 def save(samples, path, **facts):

@@ -137,7 +137,7 @@ def _call(function: str, request: WarmUpRequest) -> None:
 def _join_ranks(request: WarmUpRequest, order: pb.BuilderOrder) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     has_own_gpus = len(set(order.devices)) == request.ranks  # NCCL refuses two ranks on one
-    backend = "cpu:gloo,cuda:nccl" if has_own_gpus else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if has_own_gpus and request.cache.runs_on.type == "cuda" else "gloo"
     dist.init_process_group(
         backend, f"file://{order.rendezvous}", rank=request.rank, world_size=request.ranks
     )
