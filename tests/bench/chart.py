@@ -19,6 +19,7 @@ PANELS = {
     "Fill from a warm page cache (s)": [
         ("WeightCache, with digests", "fill.fill_s"),
         ("InstantTensor", "fill.peer_s"),
+        ("InstantTensor, with our glibc setting", "fill.peer_tuned_s"),
         ("from_pretrained", "fill.from_pretrained_s"),
         ("safetensors' load_file", "fill.load_file_s"),
     ],

@@ -67,7 +67,7 @@ def test_only_the_configured_users_and_groups_attach(serve, engine, file, transp
     assert user.run("weight()") == [1, 1]
     for order in ("reload", "verify"):
         with pytest.raises(EngineError, match="uid 1002 may not command it"):
-            user.run(f"command(folder, pb.LeaseFrame({order}=True))")
+            user.run(f"list(command(folder, pb.LeaseFrame({order}=True)))")
     eventually(lambda: keeper.status().leases == 0)
 
 

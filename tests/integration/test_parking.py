@@ -164,6 +164,36 @@ def test_a_parked_component_is_verified_and_reloaded(gpu):
 
 
 @stand_in_gpu
+def test_a_pipelines_warm_up_finds_its_parked_components(gpu):
+    (gpu.folder / "own.py").write_text("def warm(request):\n    assert len(request.caches) == 2")
+    keeper = gpu.serve(dict(model=1, vae=1), f"--warmup={gpu.folder}/own.py:warm").ready()
+    keeper.command("park")
+    gpu.save("model", 1, 7)
+    assert attach(gpu.engine()) == [7]
+
+
+@stand_in_gpu
+def test_a_wake_that_fits_needs_no_park_to_succeed(gpu):
+    keeper = gpu.serve(dict(model=10, second=10), ROOM_FOR_TWO, "--parking").ready()
+    keeper.command("park", "second")
+    gpu.fail("pinned", "OutOfMemory")
+    assert (attach(gpu.engine(), "second"), parked(keeper)) == ([2], [])
+
+
+@stand_in_gpu
+def test_a_command_goes_on_past_a_component_that_refuses(gpu):
+    keeper, engine = gpu.serve(THREE).ready(), gpu.engine()
+    attach(engine, "second")
+    done = keeper.command("park")
+    assert_one_line_failure(done, "Leased", "second is in use")
+    assert (done.stdout.count("now parked"), parked(keeper)) == (2, ["model", "third"])
+    gpu.fail("vmm", "OutOfMemory")
+    done = keeper.command("verify")
+    assert_one_line_failure(done, "OutOfMemory", "model stays parked")
+    assert done.stdout.startswith("second rank 0: ")
+
+
+@stand_in_gpu
 def test_without_parking_all_must_fit(gpu):
     assert_one_line_failure(gpu.serve(THREE, ROOM_FOR_TWO).finished(), "OutOfMemory", "--tier or --parking")
 

@@ -89,6 +89,12 @@ def test_a_probe_that_runs_out_of_memory_is_halved(gpu, probe, workload, sizes, 
 
 
 @stand_in_gpu
+def test_cuda_and_its_libraries_can_run_out_of_memory_too(gpu):
+    keeper = serve(gpu, "fails_in_a_library", "--probe-size=800").ready()
+    assert (keeper.status().placement.reason, calls(gpu)[0]) == ("Promoted", (200, []))
+
+
+@stand_in_gpu
 def test_the_fullest_rank_decides_for_all(gpu):
     keeper = serve(gpu, "linear", *TWO_RANKS, workload=150).ready()  # rank 1 needs 320 of 320
     assert (tiers(keeper), keeper.status().placement.reason) == ([("model", "Host")] * 2, "NoRoom")

@@ -28,7 +28,7 @@ _FULL = dict(
 )
 
 
-def save_pipeline(folder, full_size=False):
+def save_pipeline(folder, full_size=False, **text_sizes):
     """`full_size` has Stable Diffusion 1.5's shapes in half precision: 1.72, 0.25 and 0.17 GB."""
     sizes, tokenizer = _FULL if full_size else _TINY, _tokenizer()
     ends = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
@@ -41,7 +41,9 @@ def save_pipeline(folder, full_size=False):
                 sample_size=512,
                 **sizes["vae"],
             ),
-            text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes["text"], **ends)),
+            text_encoder=transformers.CLIPTextModel(
+                transformers.CLIPTextConfig(**sizes["text"] | text_sizes, **ends)
+            ),
         )
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(1 << 26 if full_size else 1 << 18, generator=generator)

@@ -62,6 +62,13 @@ def never_recovers(request):
         raise RuntimeError("broken for good")
 
 
+def fails_in_a_library(request):
+    errors = {800: "CUDA error: out of memory", 400: "CUDA error: CUBLAS_STATUS_ALLOC_FAILED"}
+    if request.size in errors:
+        raise RuntimeError(errors[request.size])
+    linear(request)
+
+
 def raises(request):
     raise KeyError("no such layer")
 

@@ -17,10 +17,11 @@ _MOST_PIECES = 128  # their descriptors must fit in one frame
 
 
 def move(order: pb.BuilderOrder, descriptors: Sequence[int]) -> tuple[pb.Moved, list[int]]:
-    """`order.size` is how much host memory the keeper already holds."""
     manifest = order.resident.manifest
-    needed = resident_bytes(manifest)
-    if DEVICE_KINDS.get(order.transport) != "cuda" and needed > (room := host_room(order.size)):
+    needed = order.host_use.needed_bytes
+    if DEVICE_KINDS.get(order.transport) != "cuda" and needed > (
+        room := host_room(order.host_use.held_bytes)
+    ):
         raise DeviceError(
             f"it needs {format_bytes(needed)} of host memory, and {format_bytes(room)} is left; give it more",
             reason="OutOfMemory",
@@ -29,10 +30,15 @@ def move(order: pb.BuilderOrder, descriptors: Sequence[int]) -> tuple[pb.Moved, 
     source, target = (transports.create(name, device) for name in (manifest.transport, order.transport))
     start = time.perf_counter()
     handles: Iterator[Handle] = iter(descriptors) if descriptors else iter(order.resident.ipc_handles)
-    allocations = []
+    allocations, mappings = [], []
+
+    def map_piece(handle: Handle, size: int) -> int:
+        mappings.append(source.map(handle, size))
+        return mappings[-1].address
+
     for segment in manifest.segments:
         old, new = (_cuts(manifest, segment.size, name) for name in (manifest.transport, order.transport))
-        sources = (source.map(handle, size).address for size, handle in zip(old, handles, strict=False))
+        sources = (map_piece(handle, size) for size, handle in zip(old, handles, strict=False))
         targets = [target.allocate(size) for size in new]
         allocations += targets
         steps = old if len(old) > len(new) else new
@@ -41,6 +47,9 @@ def move(order: pb.BuilderOrder, descriptors: Sequence[int]) -> tuple[pb.Moved, 
             device.copy(to, origin, size)
     device.wait()
     exported = [each.export() for each in allocations]
+    if any(isinstance(each, bytes) for each in exported):  # it stays as their owner, and must not keep both
+        for mapping in mappings:
+            mapping.close()
     moved = pb.Moved(
         ipc_handles=[each for each in exported if isinstance(each, bytes)],
         seconds=time.perf_counter() - start,

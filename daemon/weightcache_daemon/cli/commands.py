@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+from collections.abc import Iterator
 
 from weightcache.lease import refused
 from weightcache.protocol import messages as pb
@@ -11,9 +12,9 @@ from weightcache.protocol.sockets import SocketDir
 from weightcache.rpc import no_keeper
 
 
-def command(folder: SocketDir, frame: pb.LeaseFrame) -> list[pb.Outcome]:
+def command(folder: SocketDir, frame: pb.LeaseFrame) -> Iterator[pb.Outcome]:
+    """A refusal is raised after the outcomes that came before it."""
     frame.version = LEASE_VERSION
-    outcomes = []
     with contextlib.closing(
         FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_LEASE_FRAME)
     ) as frames:
@@ -24,7 +25,6 @@ def command(folder: SocketDir, frame: pb.LeaseFrame) -> list[pb.Outcome]:
                 if answer.HasField("refusal"):
                     raise refused(folder, answer.refusal)
                 if answer.HasField("outcome"):
-                    outcomes.append(answer.outcome)
+                    yield answer.outcome
         except OSError as error:
             raise no_keeper(folder.lease, error.strerror or str(error)) from None
-    return outcomes

@@ -17,10 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    outcomes = command(SocketDir.locate(arguments.socket_dir), pb.LeaseFrame(verify=True))
-    for outcome in outcomes:
+    differing = 0
+    for outcome in command(SocketDir.locate(arguments.socket_dir), pb.LeaseFrame(verify=True)):
         print("\n".join(_lines(outcome)))
-    return int(any(outcome.differing for outcome in outcomes))
+        differing += outcome.differing
+    return int(differing > 0)
 
 
 def _lines(outcome: pb.Outcome) -> list[str]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -27,6 +27,28 @@ log = logging.getLogger(__name__)
 # Is told the stage, again and again, while a caller waits.
 Tell = Callable[[str], None]
 _RETRY_SECONDS = 30.0
+
+
+class PartlyDoneError(WeightCacheError):
+    """A command's first failure, with what it found for the other components."""
+
+    def __init__(self, error: WeightCacheError, outcomes: Sequence[pb.Outcome]) -> None:
+        super().__init__(str(error), reason=error.reason)
+        self.outcomes = outcomes
+
+
+async def _for_each(
+    components: Sequence[str], act: Callable[[str], Awaitable[list[pb.Outcome]]]
+) -> list[pb.Outcome]:
+    outcomes, errors = [], []
+    for component in components:
+        try:
+            outcomes += await act(component)
+        except WeightCacheError as error:
+            errors.append(error)
+    if errors:
+        raise PartlyDoneError(errors[0], outcomes)
+    return outcomes
 
 
 class Cache:
@@ -105,7 +127,7 @@ class Cache:
             return self._pick(wanted, ranks)
 
     async def park(self, names: Sequence[str], tell: Tell) -> list[pb.Outcome]:
-        return [each for name in await self._chosen(names, tell) for each in await self._lot.park(name)]
+        return await _for_each(await self._chosen(names, tell), self._lot.park)
 
     async def wake(self, names: Sequence[str], tell: Tell) -> list[pb.Outcome]:
         """None of them gives way to another."""
@@ -113,7 +135,7 @@ class Cache:
         with ExitStack() as stack:
             for name in chosen:
                 stack.enter_context(self._lot.wanting(name))
-            return [each for name in chosen for each in await self._wake(name)]
+            return await _for_each(chosen, self._wake)
 
     async def reload(self, tell: Tell) -> list[pb.Outcome]:
         """Reads every byte, so it also finds what the stamps do not show, and resolves hub names again."""
@@ -126,17 +148,18 @@ class Cache:
 
     async def verify(self, tell: Tell) -> list[pb.Outcome]:
         await self._await_loads(list(self._settings), tell)
-        outcomes = []
-        for component, settings in self._settings.items():
+
+        async def verify(component: str) -> list[pb.Outcome]:
             with self._lot.wanting(component):
                 await self._lot.wake(component)
-                found = await self._loads.compare(settings)
-            outcomes += found
+                found = await self._loads.compare(self._settings[component])
             if any(outcome.damaged for outcome in found):
                 log.info("The memory of %s is damaged", component)
                 self._loads.retire(component)
                 self._begin_load(component)
-        if not outcomes:
+            return found
+
+        if not (outcomes := await _for_each(list(self._settings), verify)):
             raise UnavailableError("nothing is resident; run `weightcache reload`")
         return outcomes
 

@@ -132,10 +132,14 @@ class Crew:
             )
             self._hands[shard.key] += filter(None, [shard.exporter])
 
-    async def move(self, shard: Shard, transport: str, host_bytes: int = 0) -> tuple[Shard, float]:
+    async def move(
+        self, shard: Shard, transport: str, host_use: pb.HostUse | None = None
+    ) -> tuple[Shard, float]:
         """A copy, and the seconds that it took. It replaces `shard`, if that is one of this crew's."""
         published = deepcopy(shard.published)
-        order = pb.BuilderOrder(action=Action.MOVE, resident=published, transport=transport, size=host_bytes)
+        order = pb.BuilderOrder(
+            action=Action.MOVE, resident=published, transport=transport, host_use=host_use
+        )
         order.resident.manifest.transport = shard.parked_in or shard.manifest.transport
         self._hands[shard.key].append(builder := await self._hire())
         report, descriptors = await builder.ask(order, shard.descriptors)

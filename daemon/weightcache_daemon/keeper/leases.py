@@ -14,7 +14,7 @@ from weightcache.errors import ProtocolError, SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import Stage, as_failure
-from weightcache_daemon.keeper.cache import Cache, Tell
+from weightcache_daemon.keeper.cache import Cache, PartlyDoneError, Tell
 from weightcache_daemon.keeper.frames import receive, send
 from weightcache_daemon.keeper.peers import Access, Peer
 from weightcache_daemon.keeper.shards import Shard, key_of
@@ -124,9 +124,13 @@ class Session:
             await self._warn_of_drain()
 
     async def _command(self, command: Command) -> None:
-        for outcome in await command(self._tell):
+        try:
+            outcomes, last = await command(self._tell), pb.LeaseFrame(done=True)
+        except PartlyDoneError as error:
+            outcomes, last = [*error.outcomes], pb.LeaseFrame(refusal=as_failure(error))
+        for outcome in outcomes:
             await send(self._frames, pb.LeaseFrame(version=LEASE_VERSION, outcome=outcome), ())
-        self._send(pb.LeaseFrame(done=True))
+        self._send(last)
 
     async def _warn_of_drain(self) -> None:
         async for _ in self._state.changes():

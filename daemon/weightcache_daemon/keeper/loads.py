@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -40,6 +41,7 @@ class Loads:
         """`watch` runs a coroutine in the background, and ends the keeper if that raises."""
         self._state = state
         self._parking = parking
+        self._has_function = bool(warm_up.function)
         self._folder = folder
         self._room = Room(warm_up.gpu_bytes)
         self._preparer = Preparer(warm_up, state, self._room)
@@ -133,6 +135,7 @@ class Loads:
             await crew.fill(loaded, state.advance)
             for shard in crew.shards:
                 shard.manifest.fingerprint.source.CopyFrom(sources[shard.key.component])
+            await self._wake_for_warm_up(demand_of(loaded))
             auto = {each.component for each in components if each.tier == Tier.AUTO}
             await self._preparer.run(crew, recipe, [each for each in configs if each.component in auto])
             for shard in await crew.hand_over():
@@ -176,6 +179,11 @@ class Loads:
         await self.lot.make_room(demand_of(loaded), replaced)
         self._room.check(loaded, self._state.staying(replaced))
 
+    async def _wake_for_warm_up(self, beside: Counter[str]) -> None:
+        """A pipeline's function needs all its components."""
+        if self._has_function:
+            await self.lot.wake_beside(beside)
+
     def _note_size(self, settings: Settings, devices: Sequence[str], size: int) -> None:
         if gpu_ids(devices) and (settings.tier != Tier.GPU or self._parking.takes_turns):
             self._state.host_bytes[settings.component] = size
@@ -184,6 +192,7 @@ class Loads:
         """Where that is needed. It works on copies, so status shows no result until all are in."""
         if all(self._preparer.is_done(shard, recipe) for shard in shards):
             return
+        await self._wake_for_warm_up(Counter())
         async with Crew() as crew:
             crew.borrow(shards)
             await self._preparer.run(crew, recipe)

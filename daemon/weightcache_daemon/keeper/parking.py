@@ -80,7 +80,23 @@ class Lot:
             crowded = self._room.crowded(needed, self._held(without=spared))
             if not (idle := self._idle(crowded, spared)):
                 return
-            await self._park(idle[0])
+            try:
+                await self._park(idle[0])
+            except WeightCacheError as error:
+                if self._room.lack(needed, self._held(without=spared)):
+                    raise
+                log.warning("Cannot park %s, so engines have less than the reserve: %s", idle[0], error)
+                return
+
+    async def wake_beside(self, needed: Counter[str]) -> None:
+        """Those for which nothing need give way. The caller has the turn."""
+        for component in filter(self._state.is_parked, self._state.configs):
+            shards = self._state.current(component)
+            if not self._room.crowded(needed + bytes_by_device(shards, awake=True), self._held()):
+                try:
+                    await self._move(shards, lambda shard: shard.manifest.transport, lambda: True)
+                except WeightCacheError as error:
+                    log.warning("Cannot wake %s: %s", component, error)
 
     async def park_the_idle(self) -> None:
         """Runs for good."""
@@ -150,8 +166,12 @@ class Lot:
     ) -> list[pb.Outcome]:
         """Every rank or none."""
         start, on_host = time.monotonic(), self._held()[HOST_ID]
+        total = sum(shard.size for shard in shards)
         async with Crew() as crew:
-            moves = await all_of(crew.move(shard, transport(shard), on_host) for shard in shards)
+            moves = await all_of(
+                crew.move(shard, transport(shard), pb.HostUse(held_bytes=on_host, needed_bytes=total))
+                for shard in shards
+            )
             copies = await crew.hand_over()
         took = time.monotonic() - start
         if not may_switch():
@@ -171,10 +191,7 @@ class Lot:
 
     async def _free(self, shards: Sequence[Shard]) -> None:
         for shard in shards:
-            if shard.parked_in:  # unpinning takes long, and no engine need wait for it
-                asyncio.get_running_loop().run_in_executor(None, shard.free)
-            else:
-                shard.free()
+            shard.free()
         await self._exporters.reap()
 
     async def _until_room_for(self, component: str) -> None:

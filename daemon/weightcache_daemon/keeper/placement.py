@@ -9,7 +9,7 @@ from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.manifest import home
-from weightcache.protocol.status import Placed, Stage, Tier
+from weightcache.protocol.status import Placed, Stage, Tier, format_bytes
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.errors import WarmUpError
 from weightcache_daemon.keeper.crew import Crew
@@ -98,6 +98,9 @@ class Placer:
                 probes[seat].append(
                     Probe(size, baseline, max((each.peak_bytes for each in own), default=None))
                 )
+            if reports:
+                most = max(report.probed.peak_bytes for _, report in reports)
+                log.info("At size %d the warm-up needs %s", size, format_bytes(most))
             for shard, report in reports:
                 self._room.learn(home(shard.manifest), report.probed.capacity_bytes)
                 saved.update(dict(report.probed.moved_bytes))
@@ -137,6 +140,9 @@ class Placer:
         for (_, gpu), peak in peaks.items():
             used[gpu] += peak
         placement.measured_bytes = max(used[gpu] for _, gpu in peaks)
+        placement.message += (
+            f"; a run at size {self._size} then took {format_bytes(placement.measured_bytes)}"
+        )
 
     def _bytes_by_gpu(self, component: str) -> Counter[str]:
         sizes: Counter[str] = Counter()

@@ -1,5 +1,6 @@
 """What a keeper holds."""
 
+import threading
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,6 +47,9 @@ class Shard:
         return self.manifest.device != HOST_ID and not self.parked_in
 
     def free(self) -> None:
-        close_all(self.descriptors)
+        if self.parked_in:  # unpinning takes long, and nothing need wait for it
+            threading.Thread(target=close_all, args=[self.descriptors]).start()
+        else:
+            close_all(self.descriptors)
         if self.exporter:
             self.exporter.dismiss()

@@ -73,6 +73,8 @@ def warm(request: WarmUpRequest, settings: WarmUp, note: Callable[[str], None]) 
     except Exception as error:  # FlashInfer's, which `autotune` decides on
         tuning.verdict.CopyFrom(untuned(Untuned.FAILED, summary(error)))
     call()
+    if len(request.caches) > 1 and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # the next component's builder needs the room
     return tuning
 
 
@@ -124,14 +126,22 @@ def _call(function: str, request: WarmUpRequest) -> None:
             raise SettingsError("it is a generator, so a call runs none of it; remove the yield")
         if request.cache.runs_on.type == "cuda":
             torch.cuda.synchronize(request.cache.runs_on)  # a kernel's error shows only now
-    except torch.OutOfMemoryError as error:
-        message = f"at size {request.size} it raised {summary(error)}"
-        raise WarmUpError(message, reason=WarmUpError.NO_MEMORY) from None
-    except WeightCacheError as error:
-        raise WarmUpError(summary(error)) from None
     except (Exception, SystemExit) as error:
+        if _is_out_of_gpu_memory(error):
+            message = f"at size {request.size} it raised {summary(error)}"
+            raise WarmUpError(message, reason=WarmUpError.NO_MEMORY) from None
+        if isinstance(error, WeightCacheError):
+            raise WarmUpError(summary(error)) from None
         traceback.print_exc()
         raise WarmUpError(f"it raised {summary(error)}") from None
+
+
+def _is_out_of_gpu_memory(error: BaseException) -> bool:
+    """torch's allocator, the loader, the runtime and its libraries each say it in their own way."""
+    said = any(words in str(error) for words in ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED"))
+    return (
+        said or isinstance(error, torch.OutOfMemoryError) or getattr(error, "reason", None) == "OutOfMemory"
+    )
 
 
 def _join_ranks(request: WarmUpRequest, order: pb.BuilderOrder) -> None:

@@ -552,7 +552,7 @@ class Move(_message.Message):
     def __init__(self, bytes: _Optional[int] = ..., copy_seconds: _Optional[float] = ..., start_seconds: _Optional[float] = ...) -> None: ...
 
 class BuilderOrder(_message.Message):
-    __slots__ = ("action", "details", "key", "resident", "rendezvous", "devices", "others", "size", "transport", "room_bytes")
+    __slots__ = ("action", "details", "key", "resident", "rendezvous", "devices", "others", "size", "transport", "room_bytes", "host_use")
     ACTION_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
@@ -563,6 +563,7 @@ class BuilderOrder(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     ROOM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_USE_FIELD_NUMBER: _ClassVar[int]
     action: str
     details: str
     key: ShardKey
@@ -573,7 +574,16 @@ class BuilderOrder(_message.Message):
     size: int
     transport: str
     room_bytes: int
-    def __init__(self, action: _Optional[str] = ..., details: _Optional[str] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident: _Optional[_Union[ManifestReply, _Mapping]] = ..., rendezvous: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., others: _Optional[_Iterable[_Union[ManifestReply, _Mapping]]] = ..., size: _Optional[int] = ..., transport: _Optional[str] = ..., room_bytes: _Optional[int] = ...) -> None: ...
+    host_use: HostUse
+    def __init__(self, action: _Optional[str] = ..., details: _Optional[str] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident: _Optional[_Union[ManifestReply, _Mapping]] = ..., rendezvous: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., others: _Optional[_Iterable[_Union[ManifestReply, _Mapping]]] = ..., size: _Optional[int] = ..., transport: _Optional[str] = ..., room_bytes: _Optional[int] = ..., host_use: _Optional[_Union[HostUse, _Mapping]] = ...) -> None: ...
+
+class HostUse(_message.Message):
+    __slots__ = ("held_bytes", "needed_bytes")
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    held_bytes: int
+    needed_bytes: int
+    def __init__(self, held_bytes: _Optional[int] = ..., needed_bytes: _Optional[int] = ...) -> None: ...
 
 class BuilderReport(_message.Message):
     __slots__ = ("stage", "done_bytes", "failure", "note", "plan", "demand", "published", "outcome", "digest", "tuning", "swept", "readings", "moved", "probed")
