@@ -68,6 +68,7 @@ rules:
   - ''
   resources:
   - pods/status
+  - pods/resize
   verbs:
   - patch
 - apiGroups:

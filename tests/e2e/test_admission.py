@@ -8,6 +8,7 @@ from sandbox.cluster import Cluster, CommandError
 from tests.e2e.objects import change
 
 VLLM = {"name": "vllm", "image": "any"}
+PLUGIN = {"name": "vllm-plugin", "image": "any"}
 
 
 @pytest.fixture
@@ -59,6 +60,23 @@ def pod(labels, **spec):
         ({"podTemplate": {"volumeMounts": [{"name": "a", "mountPath": "/a"}]}}, "must name one of"),
         ({"podTemplate": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}, "with spec.gpus"),
         ({"podTemplate": {"hostPID": True}}, "unknown field"),
+        ({"tier": "Host"}, "need a GPU to run on"),
+        ({"components": [{"name": "a", "model": "/x", "tier": "Auto"}]}, "need a GPU to run on"),
+        ({"gpus": 1, "tier": "host"}, "spec.tier: Unsupported value"),
+        ({"gpus": 1, "tier": "Auto", "engine": VLLM}, "need their weights on the GPU"),
+        ({"gpus": 1, "tier": "Host", "engine": PLUGIN}, "need their weights on the GPU"),
+        (
+            {
+                "gpus": 1,
+                "components": [{"name": "a", "model": "/x", "engine": "vllm-plugin", "tier": "Host"}],
+            },
+            "need their weights on the GPU",
+        ),
+        ({"residency": {"parking": True}}, "parking frees a GPU's memory"),
+        ({"gpus": 1, "engine": VLLM, "residency": {"idleSeconds": 60}}, "daemons cannot park"),
+        ({"gpus": 1, "residency": {"gpuMemory": "20 gigs"}}, "must be bytes above 0"),
+        ({"gpus": 1, "residency": {"gpuMemory": "0Gi"}}, "must be bytes above 0"),
+        ({"gpus": 1, "residency": {"gpuMemory": 0}}, "must be bytes above 0"),
         ({"replicas": -1}, "spec.replicas"),
         ({"engine": {"name": "transformers"}}, "spec.engine.image: Required"),
     ],
@@ -73,6 +91,14 @@ def test_a_senseless_spec_is_refused(system, dry_run, nonsense, message):
 
 def test_the_production_example_is_accepted(system, dry_run):
     assert dry_run(system.example("production.yaml")[0])["spec"]["components"][0]["engine"] == "auto"
+
+
+def test_the_residency_examples_are_accepted(system, dry_run):
+    pipeline, turns = system.example("residency.yaml")
+    assert dry_run(pipeline)["spec"]["residency"]["promotion"] is True
+    turns["spec"]["engine"] = PLUGIN
+    turns["spec"]["residency"]["gpuMemory"] = 20 << 30
+    assert dry_run(turns)["spec"]["components"][0]["tier"] == "GPU"
 
 
 @pytest.mark.parametrize("name", ["vllm.yaml", "sglang.yaml", "vllm-two-nodes.yaml"])

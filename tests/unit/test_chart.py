@@ -207,6 +207,7 @@ def test_each_component_may_do_exactly_what_it_needs(settings, scope):
         "weightcache.io/weightcaches/status": "update",
         "pods": "list watch create patch delete",
         "pods/status": "patch",
+        "pods/resize": "patch",
         "pods/eviction": "create",
         "events": "create",
         "secrets": "create",

@@ -95,6 +95,15 @@ spec:
                   rule: self.name in ['vllm', 'sglang', 'vllm-plugin'] || !has(self.args) || self.args.all(each,
                     each.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|writable=.+|trust-remote-code)$'))
                 description: What loads the model.
+              tier:
+                default: GPU
+                description: Where `spec.model` lives. `Host` is host memory, from which engines bring it to the
+                  GPU for each forward pass. `Auto` is either, as a measurement decides.
+                enum:
+                - GPU
+                - Host
+                - Auto
+                type: string
               components:
                 description: Further models for each replica to hold, such as a draft.
                 items:
@@ -130,6 +139,14 @@ spec:
                         type: string
                       maxItems: 32
                       type: array
+                    tier:
+                      default: GPU
+                      description: As `spec.tier`, which it does not inherit.
+                      enum:
+                      - GPU
+                      - Host
+                      - Auto
+                      type: string
                   required:
                   - name
                   - model
@@ -147,6 +164,8 @@ spec:
                 x-kubernetes-validations:
                 - message: the name model is spec.model's
                   rule: self.all(c, c.name != 'model')
+                - message: 'vLLM and SGLang need their weights on the GPU: leave out tier'
+                  rule: self.all(c, c.tier == 'GPU' || !(c.engine in ['vllm', 'sglang', 'vllm-plugin']))
               hub:
                 properties:
                   tokenSecret:
@@ -365,7 +384,8 @@ spec:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                         description: The default is 100m of CPU and 256Mi of memory, where neither this nor a limit
-                          is set.
+                          is set. The operator raises a memory request that is too small for weights in the host
+                          tier or parked.
                         type: object
                         x-kubernetes-validations:
                         - message: ask for GPUs with spec.gpus
@@ -418,6 +438,44 @@ spec:
                 type: object
                 description: What runs between the load and `Ready`.
                 default: {}
+              residency:
+                properties:
+                  workload:
+                    maximum: 1099511627776
+                    minimum: 1
+                    type: integer
+                    description: The largest size that engines run, in the unit of `warmup.function`, such as tokens
+                      or pixels. Without it, `Auto` components stay on the host.
+                  probeSize:
+                    maximum: 1099511627776
+                    minimum: 1
+                    type: integer
+                    description: The size to measure with. By default the workload.
+                  promotion:
+                    default: true
+                    description: '`false` measures nothing, and leaves `Auto` components on the host.'
+                    type: boolean
+                  gpuMemory:
+                    x-kubernetes-int-or-string: true
+                    description: The most that the weights and an engine may take on each GPU, such as `20Gi`. By
+                      default all of it.
+                    x-kubernetes-validations:
+                    - message: must be bytes above 0, such as 20Gi or 1500M
+                      rule: 'type(self) == int ? self > 0 && self < 1000000000000000 : self.matches(''^([0-9]{1,15}|[0-9]{1,6}([.][0-9]{1,3})?[MGT]i?)$'')
+                        && self.matches(''[1-9]'')'
+                  parking:
+                    default: false
+                    description: Whether the least recently used component with no lease moves to host memory when
+                      another needs room.
+                    type: boolean
+                  idleSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Also park a component that has had no lease for so long. It implies `parking`.
+                type: object
+                description: How `Auto` components are placed, and when components are parked.
+                default: {}
             required:
             - model
             - engine
@@ -440,6 +498,16 @@ spec:
                 == 0'
             - message: vLLM's and SGLang's daemons run no warmup.function
               rule: '!(self.engine.name in [''vllm'', ''sglang'']) || !has(self.warmup) || !has(self.warmup.function)'
+            - message: 'tiers Host and Auto need a GPU to run on: set gpus to 1, or leave out tier'
+              rule: self.gpus > 0 || (self.tier == 'GPU' && (!has(self.components) || self.components.all(c, c.tier
+                == 'GPU')))
+            - message: 'vLLM and SGLang need their weights on the GPU: leave out tier'
+              rule: self.tier == 'GPU' || !(self.engine.name in ['vllm', 'sglang', 'vllm-plugin'])
+            - message: 'parking frees a GPU''s memory: set gpus to 1'
+              rule: self.gpus > 0 || !(has(self.residency) && (self.residency.parking || has(self.residency.idleSeconds)))
+            - message: 'vLLM''s and SGLang''s daemons cannot park: leave out residency.parking and idleSeconds'
+              rule: '!(self.engine.name in [''vllm'', ''sglang'']) || !(has(self.residency) && (self.residency.parking
+                || has(self.residency.idleSeconds)))'
             - message: nodes needs the engine vllm or sglang, and placement Pod
               rule: self.nodes == 1 || (self.engine.name in ['vllm', 'sglang'] && self.placement == 'Pod')
             - message: 'with placement Sidecar each engine pod is a replica: scale the Deployment, and leave out
@@ -525,6 +593,23 @@ spec:
               size:
                 type: string
                 description: The size of one replica's weights.
+              hostMemory:
+                properties:
+                  bytes:
+                    description: The most that one replica's weights may take, in the host tier or parked.
+                    type: integer
+                  request:
+                    description: The least memory request that covers those and the keeper.
+                    type: string
+                  specHash:
+                    description: Of the spec that this holds for.
+                    type: string
+                required:
+                - bytes
+                - request
+                - specHash
+                type: object
+                description: With tiers or parking, once a replica has said.
               waitingEngines:
                 default: 0
                 description: How many engine pods are not bound yet.
@@ -580,7 +665,50 @@ spec:
                       description: Of the model's checkpoint.
                     bytes:
                       type: integer
-                      description: All that it holds, of every component and generation.
+                      description: All that it holds, of every component and generation, on GPUs and in host memory.
+                    components:
+                      items:
+                        properties:
+                          name:
+                            description: '`model` for `spec.model`.'
+                            type: string
+                          tier:
+                            type: string
+                            description: '`GPU` or `Host`.'
+                          parked:
+                            default: false
+                            description: Whether it waits in host memory for an attach.
+                            type: boolean
+                        required:
+                        - name
+                        type: object
+                      type: array
+                      description: Where each lives, once it is loaded.
+                    placement:
+                      properties:
+                        reason:
+                          description: '`Promoted`, `NoRoom`, `ProbeOutOfMemory`, `RolledBack` or `Skipped`.'
+                          type: string
+                        message:
+                          description: What moved, or why nothing did.
+                          type: string
+                        capacityBytes:
+                          type: integer
+                          description: The memory that it may use on the fullest GPU.
+                        reserveBytes:
+                          type: integer
+                          description: How much of that must stay free.
+                        estimatedBytes:
+                          type: integer
+                          description: The peak that is expected at the workload, with the weights.
+                        measuredBytes:
+                          type: integer
+                          description: The peak of the warm-up that proved the placement.
+                      required:
+                      - reason
+                      - message
+                      type: object
+                      description: The decision on the `Auto` components, once it is taken.
                     gpus:
                       items:
                         type: string
@@ -603,7 +731,8 @@ spec:
                   type: object
                 type: array
               conditions:
-                description: '`Scheduled`, `WeightsLoaded`, `Autotuned`, `WorkspaceReleased`, `Ready` and `Degraded`.'
+                description: '`Scheduled`, `WeightsLoaded`, `Autotuned`, `WorkspaceReleased`, `Ready` and `Degraded`,
+                  and with tiers or parking `MemoryReserved`.'
                 items:
                   properties:
                     type:

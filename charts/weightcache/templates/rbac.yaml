@@ -13,7 +13,7 @@
 - {apiGroups: [weightcache.io], resources: [weightcaches], verbs: [get, list, watch]}
 - {apiGroups: [weightcache.io], resources: [weightcaches/status], verbs: [update]}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
-- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+- {apiGroups: [""], resources: [pods/status, pods/resize], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction, events, secrets], verbs: [create]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create, patch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, create, delete]}

@@ -70,7 +70,7 @@ def _structural(schema: Object, definitions: Object) -> Object:
         match key:
             case "$ref":
                 result |= _structural(definitions[value.rpartition("/")[2]], definitions)
-            case "anyOf" if {"type": "null"} not in value:
+            case "anyOf" if {"type": "integer"} in value and {"type": "string"} in value:
                 result["x-kubernetes-int-or-string"] = True
             case "anyOf":
                 (present,) = (option for option in value if option != {"type": "null"})

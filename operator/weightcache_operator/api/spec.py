@@ -7,7 +7,9 @@ from pydantic import ConfigDict, Field, field_validator
 
 from weightcache.protocol.command_lines.dialects import DIALECTS, NATIVE
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
+from weightcache.protocol.status import Tier
 from weightcache_operator.api.records import Record, keyed_by, rules
+from weightcache_operator.api.residency import Residency, TierName
 from weightcache_operator.api.template import PodTemplate
 
 PVC_SCHEME = "pvc://"
@@ -38,6 +40,8 @@ Argument = Annotated[str, Field(min_length=1, max_length=1024)]
 ObjectName = Annotated[str, _matching(f"^{_NAME}$", "must be the name of an object, in lower case", 253)]
 EngineName = Literal["auto", "safetensors", "transformers", "vllm-plugin"]
 _IS_NATIVE = f"self.engine.name in {list(NATIVE)}"
+_PARKS = "has(self.residency) && (self.residency.parking || has(self.residency.idleSeconds))"
+_NEEDS_GPU_TIER = "vLLM and SGLang need their weights on the GPU: leave out tier"
 
 
 def _known_arguments(engine_field: str) -> ConfigDict:
@@ -87,6 +91,8 @@ class Component(Record):
     """As `spec.engine.name`."""
     args: list[Argument] = Field(default=[], max_length=32)
     """As `spec.engine.args`."""
+    tier: TierName = "GPU"
+    """As `spec.tier`, which it does not inherit."""
 
 
 class SecretKey(Record):
@@ -153,6 +159,17 @@ class Spec(Record):
                 "vLLM's and SGLang's daemons run no warmup.function",
             ),
             (
+                "self.gpus > 0 || (self.tier == 'GPU'"
+                " && (!has(self.components) || self.components.all(c, c.tier == 'GPU')))",
+                "tiers Host and Auto need a GPU to run on: set gpus to 1, or leave out tier",
+            ),
+            (f"self.tier == 'GPU' || !(self.engine.name in {list(DIALECTS)})", _NEEDS_GPU_TIER),
+            (f"self.gpus > 0 || !({_PARKS})", "parking frees a GPU's memory: set gpus to 1"),
+            (
+                f"!({_IS_NATIVE}) || !({_PARKS})",
+                "vLLM's and SGLang's daemons cannot park: leave out residency.parking and idleSeconds",
+            ),
+            (
                 f"self.nodes == 1 || ({_IS_NATIVE} && self.placement == 'Pod')",
                 "nodes needs the engine vllm or sglang, and placement Pod",
             ),
@@ -181,12 +198,19 @@ class Spec(Record):
     """`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, or an absolute path in the daemon's container."""
     engine: Engine
     """What loads the model."""
+    tier: TierName = "GPU"
+    """Where `spec.model` lives. `Host` is host memory, from which engines bring it to the GPU for each
+    forward pass. `Auto` is either, as a measurement decides."""
     components: list[Component] = Field(
         default=[],
         max_length=16,
         json_schema_extra=keyed_by("name")
         | rules(
-            (f"self.all(c, c.name != '{DEFAULT_COMPONENT}')", f"the name {DEFAULT_COMPONENT} is spec.model's")
+            (
+                f"self.all(c, c.name != '{DEFAULT_COMPONENT}')",
+                f"the name {DEFAULT_COMPONENT} is spec.model's",
+            ),
+            (f"self.all(c, c.tier == 'GPU' || !(c.engine in {list(DIALECTS)}))", _NEEDS_GPU_TIER),
         ),
     )
     """Further models for each replica to hold, such as a draft."""
@@ -220,6 +244,8 @@ class Spec(Record):
     become ready."""
     warmup: Warmup = Warmup()
     """What runs between the load and `Ready`."""
+    residency: Residency = Residency()
+    """How `Auto` components are placed, and when components are parked."""
 
     @field_validator("autotune", mode="before")
     @classmethod
@@ -233,6 +259,12 @@ class Spec(Record):
     @property
     def is_native(self) -> bool:
         return self.engine.name in NATIVE
+
+    @property
+    def uses_host_memory(self) -> bool:
+        """For weights that engines run on a GPU."""
+        tiers = (self.tier, *(each.tier for each in self.components))
+        return self.residency.parks or any(tier != Tier.GPU for tier in tiers)
 
     @property
     def slots(self) -> int | None:

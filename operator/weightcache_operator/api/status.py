@@ -31,6 +31,30 @@ class StageTime(Record):
     """How long it took."""
 
 
+class ComponentStatus(Record):
+    name: str
+    """`model` for `spec.model`."""
+    tier: str | None = None
+    """`GPU` or `Host`."""
+    parked: bool = False
+    """Whether it waits in host memory for an attach."""
+
+
+class Placement(Record):
+    reason: str
+    """`Promoted`, `NoRoom`, `ProbeOutOfMemory`, `RolledBack` or `Skipped`."""
+    message: str
+    """What moved, or why nothing did."""
+    capacity_bytes: int | None = None
+    """The memory that it may use on the fullest GPU."""
+    reserve_bytes: int | None = None
+    """How much of that must stay free."""
+    estimated_bytes: int | None = None
+    """The peak that is expected at the workload, with the weights."""
+    measured_bytes: int | None = None
+    """The peak of the warm-up that proved the placement."""
+
+
 class ReplicaStatus(Record):
     pod: str
     """The daemon pod, or with `Sidecar` placement the engine pod."""
@@ -53,7 +77,11 @@ class ReplicaStatus(Record):
     digest: str | None = None
     """Of the model's checkpoint."""
     bytes: int | None = None
-    """All that it holds, of every component and generation."""
+    """All that it holds, of every component and generation, on GPUs and in host memory."""
+    components: list[ComponentStatus] | None = None
+    """Where each lives, once it is loaded."""
+    placement: Placement | None = None
+    """The decision on the `Auto` components, once it is taken."""
     gpus: list[str] | None = None
     """The UUIDs of its GPUs."""
     resource_claim: str | None = None
@@ -92,6 +120,15 @@ class Replacing(Record):
     """A pod made after this counts as that successor."""
 
 
+class HostMemory(Record):
+    bytes: int
+    """The most that one replica's weights may take, in the host tier or parked."""
+    request: str
+    """The least memory request that covers those and the keeper."""
+    spec_hash: str
+    """Of the spec that this holds for."""
+
+
 class Status(Record):
     observed_generation: int | None = None
     """The generation of the spec that this describes."""
@@ -109,9 +146,12 @@ class Status(Record):
     """Ready and wanted replicas, such as `1/2`."""
     size: str | None = None
     """The size of one replica's weights."""
+    host_memory: HostMemory | None = None
+    """With tiers or parking, once a replica has said."""
     waiting_engines: int = 0
     """How many engine pods are not bound yet."""
     replica_statuses: list[ReplicaStatus] = []
     """One entry for each replica."""
     conditions: list[Condition] = Field(default=[], json_schema_extra=keyed_by("type"))
-    """`Scheduled`, `WeightsLoaded`, `Autotuned`, `WorkspaceReleased`, `Ready` and `Degraded`."""
+    """`Scheduled`, `WeightsLoaded`, `Autotuned`, `WorkspaceReleased`, `Ready` and `Degraded`, and with
+    tiers or parking `MemoryReserved`."""

@@ -23,7 +23,8 @@ class Named(Record):
 
 class Resources(Record):
     requests: Amounts = {}
-    """The default is 100m of CPU and 256Mi of memory, where neither this nor a limit is set."""
+    """The default is 100m of CPU and 256Mi of memory, where neither this nor a limit is set. The
+    operator raises a memory request that is too small for weights in the host tier or parked."""
     limits: Amounts = {}
     """With `gpus: 0`, the weights count as memory."""
 

@@ -37,6 +37,10 @@ class Applier:
                 await self._ensure(seeding.secret(cache, secrets.token_hex(32)))
             case actions.Annotate(pod, name, value):
                 await self._patch(pod.body, {"annotations": {name: value}})
+            case actions.Resize(pod, name, memory):
+                container = {"name": name, "resources": {"requests": {"memory": memory}}}
+                await self._patch(pod.body, {}, "/resize", spec={"containers": [container]})
+                self.events.add(pod.body, "Resized", f"asked for {memory} of memory, to hold weights")
             case actions.Delete(body, reason, message, grace):
                 await self._delete(body, reason, message, grace)
             case actions.Replace(replica, successor, first):

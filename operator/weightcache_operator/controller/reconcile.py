@@ -15,7 +15,16 @@ from weightcache_operator.controller.gather import gather, list_volumes
 from weightcache_operator.controller.keepers import Keepers
 from weightcache_operator.controller.leader import Leader
 from weightcache_operator.controller.queue import RESYNC_SECONDS, Queue
-from weightcache_operator.decisions.actions import Action, Create, Ensure, Evict, Remake, Replace, Wake
+from weightcache_operator.decisions.actions import (
+    Action,
+    Create,
+    Ensure,
+    Evict,
+    Remake,
+    Replace,
+    Resize,
+    Wake,
+)
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.snapshot import CacheKey, Snapshot
@@ -29,6 +38,7 @@ log = logging.getLogger(__name__)
 _BUDGET_SECONDS = 2.0  # how often an eviction that a budget blocks is tried
 _FORBIDDEN_SECONDS = 60.0  # an API server that is starting forbids too
 _RACE_SECONDS = 2.0
+_RESIZE_SECONDS = 60.0  # how often a refused resize is tried, as a quota sends no event
 # Somebody changed or deleted the object since the snapshot, and the next snapshot will show it.
 _RACES = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
 
@@ -101,6 +111,7 @@ class _Pass:
         self._applier = Applier(kube, timestamp(snapshot.taken))
         self._errors: list[ApiError] = []
         self._again = RESYNC_SECONDS
+        self._resize_refusal: str | None = None
 
     async def carry_out(self, actions: list[Action]) -> float:
         """Returns how soon to look again."""
@@ -108,6 +119,8 @@ class _Pass:
         for action in actions:
             if isinstance(action, Wake):
                 self._wake(action.seconds)
+            elif isinstance(action, Resize):
+                await self._try(partial(self._resize, action))
             elif not isinstance(action, Remake):
                 error = await self._try(
                     partial(self._applier.apply, action), isinstance(action, Evict | Replace)
@@ -123,11 +136,24 @@ class _Pass:
             raise ApiError(self._errors[0].code, "; ".join(dict.fromkeys(map(str, self._errors))))
         return self._again
 
+    async def _resize(self, action: Resize) -> None:
+        """A refusal is for the status, and no error: before Kubernetes 1.33 it is the usual answer."""
+        try:
+            await self._applier.apply(action)
+        except ApiError as error:
+            has_gone = str(error) == f'pods "{action.pod.name}" not found'
+            if has_gone or not error.is_refusal:
+                raise
+            is_unserved = error.code == HTTPStatus.NOT_FOUND
+            why = "this cluster cannot resize a pod in place" if is_unserved else str(error)
+            self._resize_refusal = self._resize_refusal or why
+            self._wake(_RESIZE_SECONDS)
+
     async def _report(self, refusal: str | None) -> None:
         snapshot = self._snapshot
         metrics.CACHES.seen.pop(snapshot.key, None)
         if cache := snapshot.cache:
-            status = decide_status(snapshot, cache, refusal)
+            status = decide_status(snapshot, cache, refusal, self._resize_refusal)
             metrics.CACHES.seen[snapshot.key] = wanted_replicas(snapshot, cache), status
             await self._try(partial(self._applier.write_status, cache, status))
 

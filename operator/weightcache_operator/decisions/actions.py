@@ -41,6 +41,15 @@ class Annotate:
 
 
 @dataclass(frozen=True)
+class Resize:
+    """Raise a container's memory request, with no restart."""
+
+    pod: Pod
+    container: str
+    memory: str
+
+
+@dataclass(frozen=True)
 class Delete:
     body: Object
     reason: str
@@ -117,6 +126,7 @@ Write = (
     | Ensure
     | EnsureToken
     | Annotate
+    | Resize
     | Delete
     | Replace
     | Remake

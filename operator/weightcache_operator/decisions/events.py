@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from weightcache.protocol.status import ConditionType, Untuned
+from weightcache.protocol.status import ConditionType, Placed, Untuned
 from weightcache_operator.api.types import Status
+from weightcache_operator.decisions.memory import MEMORY_RESERVED, PASSING_REASONS
 
 _STEPS = (ConditionType.WEIGHTS_LOADED, ConditionType.AUTOTUNED, ConditionType.WORKSPACE_RELEASED)
 
@@ -28,6 +29,11 @@ def decide_events(before: Status, after: Status) -> Iterator[Event]:
         if ended:
             times = ", ".join(f"{each.stage} took {each.milliseconds / 1000:.2f} s" for each in ended)
             yield Event("StageEnded", f"{replica.pod}: {times}")
+    yield from _placements(before, after)
+    memory = now.get(MEMORY_RESERVED)
+    if memory and memory.reason not in (earlier.get(MEMORY_RESERVED), *PASSING_REASONS):
+        is_short = memory.status != "True"
+        yield Event(memory.reason if is_short else MEMORY_RESERVED, memory.message, is_short)
     for step in map(now.__getitem__, _STEPS):
         if step.reason != earlier.get(step.type):
             if step.status == "True":
@@ -40,3 +46,11 @@ def decide_events(before: Status, after: Status) -> Iterator[Event]:
                 yield Event("NotAutotuned", f"{step.reason}: {step.message}", step.reason in Untuned.FAILURES)
     if ready.reason != earlier.get(ready.type):
         yield Event(ready.reason, ready.message, is_degraded)
+
+
+def _placements(before: Status, after: Status) -> Iterator[Event]:
+    told = {replica.pod: replica.placement for replica in before.replica_statuses}
+    for replica in after.replica_statuses:
+        if (placed := replica.placement) and placed != told.get(replica.pod):
+            has_failed = placed.reason in (Placed.BLOCKED, Placed.ROLLED_BACK)
+            yield Event("Placed", f"{replica.pod}: {placed.reason}: {placed.message}", has_failed)

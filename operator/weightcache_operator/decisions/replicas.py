@@ -16,6 +16,7 @@ from weightcache_operator.decisions.actions import (
     Replace,
     Wake,
 )
+from weightcache_operator.decisions.memory import host_memory, resize_daemons
 from weightcache_operator.decisions.rollout import due_for_replacement, surplus
 from weightcache_operator.decisions.snapshot import Snapshot, is_going
 from weightcache_operator.installation import Installation
@@ -33,18 +34,19 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
     if cache is None or cache.spec.in_engine_pod or not snapshot.wiring(cache).possible:
         return
     yield from groups.end_together(snapshot)
-    peers = seed_peers(snapshot)
+    peers, known = seed_peers(snapshot), host_memory(snapshot, cache)
 
     def pod(index: int) -> Object:
-        return daemon_pod(
-            cache, index, snapshot.wiring(cache), installation.operator_image, snapshot.taken, peers
-        )
+        wiring, image = snapshot.wiring(cache), installation.operator_image
+        host_bytes = known.bytes if known else 0
+        return daemon_pod(cache, index, wiring, image, snapshot.taken, peers, host_bytes=host_bytes)
 
     yield from _finished(snapshot)
     live = [replica for replica in snapshot.own_replicas if replica.live]
     if snapshot.claim_is_stale:
         yield from (Delete(each.body, "ClaimDeleted", "its socket volume is being deleted") for each in live)
         return
+    yield from resize_daemons(snapshot, cache)
     if extra := surplus(snapshot, cache):
         message = f"the cache has {cache.spec.replicas} replicas"
         yield from (Delete(each.body, "ScaledDown", message) for each in extra)

@@ -18,7 +18,9 @@ from weightcache_operator.api.status import (
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.health import failure_of, replica_verdict
+from weightcache_operator.decisions.memory import MEMORY_RESERVED, host_memory, memory_verdict
 from weightcache_operator.decisions.pods import Replica
+from weightcache_operator.decisions.residency import components_of, placement_of
 from weightcache_operator.decisions.rollout import awaited, next_step
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.specs.packages import reported
@@ -33,8 +35,10 @@ _REPLICA_CONDITIONS = (
 )
 
 
-def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -> Status:
-    """`refusal` is why the API server would not create something that the cache needs."""
+def decide_status(
+    snapshot: Snapshot, cache: WeightCache, refusal: str | None, resize_refusal: str | None = None
+) -> Status:
+    """The refusals are why the API server would not create what the cache needs, or resize a pod."""
     # Failing replicas first, as the first unmet verdict is the one shown.
     replicas = snapshot.current_replicas
     pods = [pod for replica in replicas for pod in (*snapshot.followers(replica), replica)]
@@ -45,6 +49,8 @@ def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -
     failing = bool(obstacle) or any(map(failure_of, pods))
     partly_serving = any(replica.ready for replica in snapshot.own_replicas)
     verdicts[ConditionType.DEGRADED] = _degraded(verdicts[ConditionType.READY], failing or partly_serving)
+    if cache.spec.uses_host_memory:
+        verdicts[MEMORY_RESERVED] = memory_verdict(snapshot, cache, resize_refusal)
 
     ready = [replica.keeper for replica in replicas if replica.ready and replica.keeper]
     now = timestamp(snapshot.taken)
@@ -57,6 +63,7 @@ def decide_status(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -
         selector=_selector(cache),
         ready=f"{len(ready)}/{wanted_replicas(snapshot, cache)}",
         size=format_bytes(served_bytes(ready[0]) * cache.spec.nodes) if ready else None,
+        host_memory=host_memory(snapshot, cache),
         waiting_engines=sum(engine.live and engine.gated for engine in snapshot.engines),
         replica_statuses=[_replica_status(snapshot, replica) for replica in snapshot.own_replicas],
         conditions=[_condition(cache, kind, verdict, now) for kind, verdict in verdicts.items()],
@@ -189,6 +196,8 @@ def _replica_status(snapshot: Snapshot, replica: Replica) -> ReplicaStatus:
         revision=keeper.config.revision or None,
         digest=next((each.digest for each in served if each.key.component == DEFAULT_COMPONENT), "") or None,
         bytes=sum(shard.resident_bytes for shard in keeper.shards) or None,
+        components=components_of(keeper) or None,
+        placement=placement_of(keeper),
         gpus=replica.gpus or None,
         resource_claim=replica.claim,
         engine_pods=len(engines),

@@ -8,7 +8,7 @@ from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.specs import gpus, keeper, packages, sockets
+from weightcache_operator.specs import gpus, keeper, memory, packages, sockets
 from weightcache_operator.specs.ownership import owned_metadata, ranked
 from weightcache_operator.specs.parts import (
     SHARED_MEMORY,
@@ -45,6 +45,7 @@ def daemon_pod(
     now: datetime,
     peers: str = "",
     following: Following | None = None,
+    host_bytes: int = 0,
 ) -> Object:
     name, spec, template = cache.metadata.name, cache.spec, cache.spec.pod_template
     node_rank = following.node_rank if following else 0
@@ -71,6 +72,7 @@ def daemon_pod(
         "topologySpreadConstraints": [spread],
     }
     container = keeper.own_container(pod, cache, "keeper", keeper.uid_of(spec)) | _serving(spec)
+    memory.cover(container, host_bytes)
     if spec.nodes > 1:
         _join_group(metadata, pod, container, cache, following)
     if spec.is_native and not (wiring.host_namespaces or shared_memory_mount(container)):

@@ -7,12 +7,14 @@ from weightcache.errors import SettingsError
 from weightcache.protocol.command_lines.dialects import DIALECTS, TENSOR
 from weightcache.protocol.command_lines.options import Options
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
+from weightcache.protocol.status import Tier
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
+from weightcache_operator.api.residency import Residency
 from weightcache_operator.api.spec import PVC_SCHEME, Component, Spec
 from weightcache_operator.api.template import Resources
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.specs import seeding
+from weightcache_operator.specs import memory, seeding
 from weightcache_operator.specs.parts import (
     UNPRIVILEGED_UID,
     add_named,
@@ -25,7 +27,7 @@ from weightcache_operator.specs.parts import (
 PROGRAM = ["python3", "-m", "weightcache_daemon"]
 _MODELS_PATH = "/mnt/weightcache-model"
 _DOWNLOADS_PATH = "/mnt/weightcache-downloads"
-_REQUESTS = {"cpu": "100m", "memory": "256Mi"}
+_REQUESTS = {"cpu": "100m", "memory": f"{memory.BASE_MEBIBYTES}Mi"}
 
 
 def status_address(ip: str) -> str:
@@ -57,6 +59,7 @@ def serve_arguments(spec: Spec, *more: str) -> list[str]:
         f"--max-tokens={spec.warmup.max_tokens}",
         f"--warmup-timeout={spec.warmup.timeout_seconds}",
         *([f"--warmup={spec.warmup.function}"] if spec.warmup.function else []),
+        *_residency_flags(spec.residency),
         "--any-user",  # the volume decides who can reach the socket
         "--no-release",  # or one engine could close the gate of all the others
         f"--status-address=[::]:{names.STATUS_PORT}",
@@ -114,7 +117,7 @@ def _components(spec: Spec) -> list[Component]:
             *spec.engine.args,
         ]  # the later wins
     main = Component.model_construct(
-        name=DEFAULT_COMPONENT, model=spec.model, engine=spec.engine.name, args=arguments
+        name=DEFAULT_COMPONENT, model=spec.model, engine=spec.engine.name, args=arguments, tier=spec.tier
     )
     return [main, *spec.components]
 
@@ -126,9 +129,24 @@ def _flags(component: Component) -> Iterator[str]:
         if component.engine in DIALECTS
         else component.args
     )
-    for argument in (*named, f"--engine={component.engine}", *given):
+    tier = [f"--tier={component.tier.lower()}"] * (component.tier != Tier.GPU)
+    for argument in (*named, f"--engine={component.engine}", *tier, *given):
         flag, has_value, value = argument.partition("=")
         yield f"{flag}={component.name}={value}" if has_value else flag
+
+
+def _residency_flags(residency: Residency) -> list[str]:
+    values = {
+        "--workload": residency.workload,
+        "--probe-size": residency.probe_size,
+        "--gpu-memory": residency.gpu_memory,
+        "--park-after": residency.idle_seconds,
+    }
+    return [
+        *(f"{flag}={value}" for flag, value in values.items() if value is not None),
+        *["--no-promotion"] * (not residency.promotion),
+        *["--parking"] * residency.parking,
+    ]
 
 
 def _claim_paths(spec: Spec) -> dict[str, str]:

@@ -1,0 +1,91 @@
+"""Keeps the keepers' memory requests above what their weights may take in host memory."""
+
+from collections.abc import Iterator
+
+from weightcache_operator.api.names import Object
+from weightcache_operator.api.status import HostMemory
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.decisions.actions import Resize, Verdict
+from weightcache_operator.decisions.pods import Replica
+from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.specs import keeper, memory
+from weightcache_operator.specs.wiring import spec_hash
+
+MEMORY_RESERVED = "MemoryReserved"
+_PENDING = "Pending"
+_RESIZING = "Resizing"
+PASSING_REASONS = (_PENDING, _RESIZING)
+_KEEPER_COMMANDS = ([*keeper.PROGRAM, "serve"], [*keeper.PROGRAM, "supervise"])
+
+
+def host_memory(snapshot: Snapshot, cache: WeightCache) -> HostMemory | None:
+    """Only a keeper knows the size. Status remembers it between pods."""
+    if not cache.spec.uses_host_memory:
+        return None
+    wanted, before = spec_hash(cache.spec), cache.status.host_memory
+    if said := max((each.keeper.host_bytes for each in snapshot.current_replicas if each.keeper), default=0):
+        return HostMemory(bytes=said, request=memory.needed(said), spec_hash=wanted)
+    return before if before and before.spec_hash == wanted else None
+
+
+def resize_daemons(snapshot: Snapshot, cache: WeightCache) -> Iterator[Resize]:
+    if known := host_memory(snapshot, cache):
+        for replica in snapshot.current_replicas:
+            container = _keeper_container(replica)
+            if memory.should_raise(known.request, container.get("resources", {})):
+                yield Resize(replica, container["name"], known.request)
+
+
+def memory_verdict(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -> Verdict:
+    """`refusal` is why the API server would not resize a pod."""
+    known = host_memory(snapshot, cache)
+    if known is None:
+        return Verdict(False, _PENDING, "no keeper has said how much host memory the weights take")
+    if not snapshot.current_replicas:
+        return Verdict(False, _PENDING, "no replica runs the current spec")
+    unmet = (_shortage(replica, known.request, refusal) for replica in snapshot.current_replicas)
+    reserved = Verdict(True, "Reserved", f"each keeper has a memory request of at least {known.request}")
+    return min(filter(None, unmet), key=lambda each: each.reason in PASSING_REASONS, default=reserved)
+
+
+def _shortage(replica: Replica, need: str, refusal: str | None) -> Verdict | None:
+    def unmet(reason: str, why: str) -> Verdict:
+        return Verdict(False, reason, f"{replica.name} needs {need} of memory for its keeper: {why}")
+
+    container = _keeper_container(replica)
+    resources = container.get("resources", {})
+
+    def advice(kind: str) -> str:
+        if replica.has_own_keeper and container in replica.body["spec"]["containers"]:
+            return f"add {need} to the memory {kind} of container {container['name']}"
+        return f"set podTemplate.resources.{kind}.memory to at least {need}"
+
+    if memory.exceeds_limit(need, resources):
+        return unmet("LimitTooSmall", f"its limit is {resources['limits']['memory']}; {advice('limits')}")
+    if not memory.is_requested(need, resources):
+        if replica.has_own_keeper:
+            return unmet("RequestTooSmall", f"the operator resizes no engine's pod; {advice('requests')}")
+        if refusal:
+            return unmet("ResizeRefused", f"{advice('requests')}, as its resize was refused: {refusal}")
+    elif replica.node is None:
+        return unmet(_PENDING, "it is not yet scheduled")
+    elif memory.is_requested(need, _granted(replica, container["name"]) or resources):
+        return None
+    elif pending := replica.condition("PodResizePending"):
+        reason = "ResizeInfeasible" if pending.get("reason") == "Infeasible" else "ResizeDeferred"
+        way_out = f"delete the pod, or {advice('requests')}, to move it to a node with room"
+        return unmet(reason, f"{way_out}: {pending.get('message', 'its own has none')}")
+    return unmet(_RESIZING, "its request is being raised")
+
+
+def _keeper_container(replica: Replica) -> Object:
+    spec = replica.body["spec"]
+    containers: list[Object] = [*spec["containers"], *spec.get("initContainers", ())]
+    found = (each for each in containers if each.get("command", [])[:4] in _KEEPER_COMMANDS)
+    return next(found, containers[0])
+
+
+def _granted(replica: Replica, name: str) -> Object | None:
+    """What the kubelet has set aside. One that cannot resize does not say."""
+    statuses = replica.status.get("containerStatuses", ())
+    return next((each.get("resources") for each in statuses if each["name"] == name), None)
