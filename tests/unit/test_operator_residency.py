@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.snapshots import INSTALLATION, cache, conditions, engine, replica, snapshot
 from weightcache_daemon.cli import components, serve
+from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import Status
 from weightcache_operator.controller.reconcile import _Pass
 from weightcache_operator.decisions.actions import Create, Resize
@@ -160,6 +161,15 @@ def test_a_refused_resize_is_reported_and_tried_again_slowly(error, reason, seco
     decided = list(decide_replicas(seen, INSTALLATION))
     assert asyncio.run(_Pass(kube, SimpleNamespace(leads=True), seen).carry_out(decided)) == seconds
     assert written[0]["status"]["conditions"][-1]["reason"] == reason
+
+
+def test_the_refusal_of_a_container_with_a_claim_is_explained():
+    owner = hosted()
+    seen = snapshot(owner, [reporting(owner, access=Access.DRA)], access=Access.DRA)
+    refusal = 'Pod "llama-daemon-0" is invalid: spec: Forbidden: only cpu and memory resources are mutable'
+    message = decide_status(seen, owner, None, refusal).conditions[-1].message
+    assert "delete the pod" in message
+    assert "DRA claim" in message
 
 
 def test_a_parked_replica_stays_ready_and_status_lists_each_served_component_once():

@@ -144,8 +144,7 @@ class _Pass:
             has_gone = str(error) == f'pods "{action.pod.name}" not found'
             if has_gone or not error.is_refusal:
                 raise
-            is_unserved = error.code == HTTPStatus.NOT_FOUND
-            why = "this cluster cannot resize a pod in place" if is_unserved else str(error)
+            why = "this cluster resizes no pod" if error.code == HTTPStatus.NOT_FOUND else str(error)
             self._resize_refusal = self._resize_refusal or why
             self._wake(_RESIZE_SECONDS)
 

@@ -15,6 +15,8 @@ MEMORY_RESERVED = "MemoryReserved"
 _PENDING = "Pending"
 _RESIZING = "Resizing"
 PASSING_REASONS = (_PENDING, _RESIZING)
+# The API server's validation loses a container's claims, and then takes them for changed.
+_CLAIM_REFUSAL = "only cpu and memory resources are mutable"
 _KEEPER_COMMANDS = ([*keeper.PROGRAM, "serve"], [*keeper.PROGRAM, "supervise"])
 
 
@@ -65,6 +67,9 @@ def _shortage(replica: Replica, need: str, refusal: str | None) -> Verdict | Non
     if not memory.is_requested(need, resources):
         if replica.has_own_keeper:
             return unmet("RequestTooSmall", f"the operator resizes no engine's pod; {advice('requests')}")
+        if refusal and replica.claim and _CLAIM_REFUSAL in refusal:
+            why = "this Kubernetes resizes no container that has a DRA claim"
+            return unmet("ResizeRefused", f"delete the pod, or {advice('requests')}, as {why}")
         if refusal:
             return unmet("ResizeRefused", f"{advice('requests')}, as its resize was refused: {refusal}")
     elif replica.node is None:
