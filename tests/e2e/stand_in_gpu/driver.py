@@ -38,6 +38,7 @@ def _record():
 
 
 CUmemAllocationProp = CUmemAccessDesc = _record
+CUstream = int
 _ANSWERS = {
     "cuDeviceGetCount": lambda: (_OK, len(_gpus())),
     "cuDeviceGet": lambda index: (_OK, index),
