@@ -6,24 +6,21 @@ kind: WeightCache
 metadata:
   name: pipeline
 spec:
-  model: pvc://models/pipeline/transformer # tier GPU, the default
+  model: pvc://models/pipeline/unet # tier GPU, the default
   engine:
-    image: weightcache-example-engine:dev
+    image: your-pipeline:dev # with diffusers, and pipeline/draw.py in /app
   components:
     - name: text_encoder
       model: pvc://models/pipeline/text_encoder
       tier: Auto
     - name: vae
       model: pvc://models/pipeline/vae
-      tier: Auto
-    - name: safety_checker
-      model: pvc://models/pipeline/safety_checker
       tier: Host
   warmup:
-    function: /app/pipeline.py:warm_up # your own, in the image
+    function: /app/draw.py:warm_up
   residency:
-    workload: 1048576 # in that function's unit: here 1024 x 1024 pixels
-    probeSize: 262144
+    workload: 262144 # in that function's unit: here 512 x 512 pixels
+    probeSize: 147456
     gpuMemory: 20Gi
 ---
 # Two models that take turns.
