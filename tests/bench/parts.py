@@ -226,8 +226,9 @@ class Bench:
                 keepers[kind] = stack.enter_context(Keeper(model, tempfile.mkdtemp(dir=self.scratch), *flags))
             folders = {kind: keeper.ready().folder for kind, keeper in keepers.items()}
             status = keepers["auto"].status()
-            print(status.placement.message, stage_seconds(status), sep="\n")
+            print(status.placement.message, flush=True)
             samples, images = in_a_fork(pipeline.compare, example, folders, self.runs)
+            print(keepers["auto"].stop().stdout)
         self._extend(samples.items())
         self._note("estimated_mib", status.placement.estimated_bytes / MIB)
         self._note(

@@ -67,6 +67,8 @@ def test_what_a_daemon_pod_found_spares_engines_the_search(tmp_path, path, rest)
         (['["", "3.12"]', '["", "3.13"]'], {}),
         (['["", "3.12"]'], {"image": "engine:2"}),
         (['["", "3.12"]'], {"env": [{"name": "PATH", "value": "/opt/other/bin"}]}),
+        (['["", "3.12"]'], {"command": ["/opt/venv/bin/python", "engine.py"]}),
+        (['["", "3.12"]'], {"command": ["sh", "-c"], "args": ["exec python3.10 engine.py"]}),
     ],
 )
 def test_a_pod_that_may_have_another_python_gets_the_packages_for_all(messages, container):

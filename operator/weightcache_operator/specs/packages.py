@@ -1,6 +1,7 @@
 """Brings our packages into somebody else's image. deploy/image lays them out."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -71,10 +72,14 @@ def supply(spec: Object, container: Object, engine_image: str | None, image_path
 
 
 def all_have_daemons_python(containers: Sequence[Object], engine_image: str) -> bool:
-    return all(
-        _has_daemons_path(each, engine_image) and all(at["name"] != "PATH" for at in each.get("env", ()))
-        for each in containers
-    )
+    return all(_has_daemons_path(each, engine_image) and not _may_pick_another(each) for each in containers)
+
+
+def _may_pick_another(container: Object) -> bool:
+    """By its PATH, by a program's own path, or by a Python's version."""
+    words = [*container.get("command", ()), *container.get("args", ())]
+    has_path = any(each["name"] == "PATH" for each in container.get("env", ()))
+    return has_path or any(re.search(r"/bin/|python3\.\d", word) for word in words)
 
 
 def _has_daemons_path(container: Object, engine_image: str | None) -> bool:
