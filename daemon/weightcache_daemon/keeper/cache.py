@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +14,7 @@ from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, as_failure, printable
 from weightcache_daemon.keeper.folder import forget_manifest
 from weightcache_daemon.keeper.loads import Loads
+from weightcache_daemon.keeper.outcomes import for_each
 from weightcache_daemon.keeper.recall import Recall
 from weightcache_daemon.keeper.report import RELEASED
 from weightcache_daemon.keeper.shards import Key, Shard
@@ -27,28 +28,6 @@ log = logging.getLogger(__name__)
 # Is told the stage, again and again, while a caller waits.
 Tell = Callable[[str], None]
 _RETRY_SECONDS = 30.0
-
-
-class PartlyDoneError(WeightCacheError):
-    """A command's first failure, with what it found for the other components."""
-
-    def __init__(self, error: WeightCacheError, outcomes: Sequence[pb.Outcome]) -> None:
-        super().__init__(str(error), reason=error.reason)
-        self.outcomes = outcomes
-
-
-async def _for_each(
-    components: Sequence[str], act: Callable[[str], Awaitable[list[pb.Outcome]]]
-) -> list[pb.Outcome]:
-    outcomes, errors = [], []
-    for component in components:
-        try:
-            outcomes += await act(component)
-        except WeightCacheError as error:
-            errors.append(error)
-    if errors:
-        raise PartlyDoneError(errors[0], outcomes)
-    return outcomes
 
 
 class Cache:
@@ -127,7 +106,7 @@ class Cache:
             return self._pick(wanted, ranks)
 
     async def park(self, names: Sequence[str], tell: Tell) -> list[pb.Outcome]:
-        return await _for_each(await self._chosen(names, tell), self._lot.park)
+        return await for_each(await self._chosen(names, tell), self._lot.park)
 
     async def wake(self, names: Sequence[str], tell: Tell) -> list[pb.Outcome]:
         """None of them gives way to another."""
@@ -135,7 +114,7 @@ class Cache:
         with ExitStack() as stack:
             for name in chosen:
                 stack.enter_context(self._lot.wanting(name))
-            return await _for_each(chosen, self._wake)
+            return await for_each(chosen, self._wake)
 
     async def reload(self, tell: Tell) -> list[pb.Outcome]:
         """Reads every byte, so it also finds what the stamps do not show, and resolves hub names again."""
@@ -159,7 +138,7 @@ class Cache:
                 self._begin_load(component)
             return found
 
-        if not (outcomes := await _for_each(list(self._settings), verify)):
+        if not (outcomes := await for_each(list(self._settings), verify)):
             raise UnavailableError("nothing is resident; run `weightcache reload`")
         return outcomes
 

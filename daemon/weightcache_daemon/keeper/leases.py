@@ -14,8 +14,9 @@ from weightcache.errors import ProtocolError, SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import Stage, as_failure
-from weightcache_daemon.keeper.cache import Cache, PartlyDoneError, Tell
+from weightcache_daemon.keeper.cache import Cache, Tell
 from weightcache_daemon.keeper.frames import receive, send
+from weightcache_daemon.keeper.outcomes import PartlyDoneError
 from weightcache_daemon.keeper.peers import Access, Peer
 from weightcache_daemon.keeper.shards import Shard, key_of
 from weightcache_daemon.keeper.tasks import cancel, first_of

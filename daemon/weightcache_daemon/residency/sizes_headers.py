@@ -18,13 +18,12 @@ from weightcache.checkpoints.files import (
     read_json,
     select,
 )
-from weightcache.errors import InvalidModelError, ModelNotFoundError, SettingsError, WeightCacheError
-from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
-from weightcache_daemon.errors import summary
+from weightcache.errors import InvalidModelError, ModelNotFoundError, WeightCacheError
+from weightcache.protocol.fingerprint import split_hub_name
 from weightcache_daemon.residency.sizes import Headers, Tensor
+from weightcache_daemon.sources.locate import check_hub_name, explain_hub_error
 
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
-_HUB_REFUSALS = (401, 403, 404)
 _REQUESTS_AT_ONCE = 8
 
 
@@ -32,10 +31,9 @@ def read_headers(model: str) -> Headers:
     path = local_path(model)
     if model and os.path.exists(path):
         return _from_disk(hub.snapshot_in(path))
-    if model.startswith(HUB_SCHEME) or (hub.NAME.fullmatch(model) and not model.endswith(".safetensors")):
-        snapshot = hub.downloaded(*split_hub_name(model))
-        return _from_disk(snapshot) if snapshot else _from_hub(model)
-    raise ModelNotFoundError(f"{model!r} is no folder or file that this user can see; check the path")
+    check_hub_name(model)
+    snapshot = hub.downloaded(*split_hub_name(model))
+    return _from_disk(snapshot) if snapshot else _from_hub(model)
 
 
 def _from_disk(path: Path) -> Headers:
@@ -53,7 +51,7 @@ def _from_hub(model: str) -> Headers:
     except WeightCacheError:
         raise
     except Exception as error:  # the client's errors share no base across its versions
-        raise _explain(model, error) from None
+        raise explain_hub_error(model, error) from None
 
 
 def _fetch(model: str, scratch: str) -> Headers:
@@ -95,18 +93,3 @@ def _weight_files(offered: list[str], fetch_json: Callable[[str], dict[str, Any]
         return sorted(set(fetch_json(indexes[0])["weight_map"].values()))
     files = [file for file in offered if file.endswith(".safetensors")]
     return [file for file in files if file.startswith("model-")] or files
-
-
-def _explain(model: str, error: Exception) -> WeightCacheError:
-    if isinstance(error, ImportError):
-        return SettingsError(f"{model} is no local path, and a hub name needs huggingface_hub installed")
-    if getattr(getattr(error, "response", None), "status_code", None) in _HUB_REFUSALS:
-        return ModelNotFoundError(
-            f"{model} is no local path and the hub does not offer it; "
-            "check the name and revision, and set HF_TOKEN if it is private or gated"
-        )
-    return WeightCacheError(
-        f"{model} is no local path and its headers could not be fetched ({summary(error)}); "
-        "check the name and the network",
-        reason="DownloadFailed",
-    )

@@ -30,21 +30,24 @@ def locate(model: str, with_code: bool, on_download: Callable[[], None], also: S
     if model and os.path.exists(path):
         snapshot = hub.snapshot_in(path)
         return Place(snapshot, (str(path),), pointers=() if snapshot == path else ("../../refs/main",))
-    if model.startswith(HUB_SCHEME) or (hub.NAME.fullmatch(model) and not model.endswith(".safetensors")):
-        on_download()
-        return _download(model, [*also, *["*.py"] * with_code])
-    raise ModelNotFoundError(f"{model!r} is no folder or file that this user can see; check the path")
+    check_hub_name(model)
+    on_download()
+    return _download(model, [*also, *["*.py"] * with_code])
+
+
+def check_hub_name(model: str) -> None:
+    """For a name that is no local path."""
+    if not (
+        model.startswith(HUB_SCHEME) or (hub.NAME.fullmatch(model) and not model.endswith(".safetensors"))
+    ):
+        raise ModelNotFoundError(f"{model!r} is no folder or file that this user can see; check the path")
 
 
 def _download(model: str, also: Sequence[str]) -> Place:
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise SettingsError(
-            f"{model} is no local path, and a hub name needs huggingface_hub installed"
-        ) from None
     name, revision = split_hub_name(model)
     try:
+        from huggingface_hub import snapshot_download
+
         for weights in _WEIGHT_PATTERNS:
             wanted = [*weights, "*config.json", "*.safetensors.index.json", *also]
             path = Path(
@@ -53,11 +56,13 @@ def _download(model: str, also: Sequence[str]) -> Place:
             if any(path.glob("*.safetensors")):
                 break
     except Exception as error:  # the client's errors share no base across its versions
-        raise _explain(model, error) from None
+        raise explain_hub_error(model, error) from None
     return Place(path, (name,), tuple(dict.fromkeys([revision or "main", path.name])))
 
 
-def _explain(model: str, error: Exception) -> WeightCacheError:
+def explain_hub_error(model: str, error: Exception) -> WeightCacheError:
+    if isinstance(error, ImportError):
+        return SettingsError(f"{model} is no local path, and a hub name needs huggingface_hub installed")
     causes = (error, error.__cause__)
     codes = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
     malformed = isinstance(error, ValueError) and not isinstance(error, OSError)
