@@ -199,6 +199,8 @@ def test_a_weight_that_the_engine_replaces_stays(attach):
     own = model.bias = nn.Parameter(torch.ones(16))
     assert model(torch.ones(16), []).tolist() == [2] * 16
     assert model.bias is own
+    model.layers[0].weight.data = 3 * torch.eye(16)
+    assert model(torch.ones(16), [0]).tolist() == [4] * 16
 
 
 @pytest.mark.parametrize(("offload", "copies"), [("layers", 6), ("whole", 1)])

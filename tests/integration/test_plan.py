@@ -192,6 +192,9 @@ def test_a_quantized_model_is_only_served_as_stored_and_never_promoted(small_lla
     found = planned(folder, "--engine", "safetensors", "--tier", "auto")
     assert found["components"][0]["placement"] == "Host"
     assert "quantized" in found["notes"][0]
+    found = planned(small_llama, "--tier=auto", f"--component=other={folder}", "--engine=other=safetensors")
+    assert found["components"][0]["placement"] == "Host"
+    assert "Auto promotes nothing, as other is quantized." in found["notes"]
 
 
 def test_it_reads_no_weights_and_imports_no_torch(pipeline, small_llama):
@@ -238,7 +241,7 @@ def test_hub_models_that_cannot_be_planned(hub):
 
 def test_models_that_cannot_be_read(tmp_path):
     path = tmp_path / "model.safetensors"
-    assert_one_line_failure(plan("team/model"), "DownloadFailed", "headers could not be fetched")
+    assert_one_line_failure(plan("team/model"), "DownloadFailed", "could not be downloaded")
     assert_one_line_failure(plan(path), "ModelNotFound", "check the path")
     save_sparse(path, {"weight": (1024,)})
     os.truncate(path, 1000)

@@ -156,8 +156,8 @@ def _notes(found: Forecast) -> Iterator[str]:
     for each in found.components:
         if each.size.doubts:
             yield f"The size of {each.name} is an estimate: {'; '.join(each.size.doubts)}."
-        if each.size.quantized and each.settings.tier == Tier.AUTO:
-            yield f"Auto leaves {each.name} on the host, as it is quantized."
+        if each.size.quantized and any(other.settings.tier == Tier.AUTO for other in found.components):
+            yield f"Auto promotes nothing, as {each.name} is quantized."
     if any(each.settings.ranks > 1 for each in found.components):
         yield "Each rank is taken to have its own GPU. The figures are for the fullest."
     if found.peak_bytes is None:

@@ -84,7 +84,7 @@ def forecast(components: Sequence[Component], capacity_bytes: int, peak_bytes: i
     candidates = [
         Candidate(each.name, {_FIRST: each.size.rank_bytes}, each.total_bytes)
         for each in components
-        if each.settings.tier == Tier.AUTO and not each.size.quantized
+        if each.settings.tier == Tier.AUTO and not any(other.size.quantized for other in components)
     ]
     promoted = promote(candidates, {_FIRST: Gpu(capacity_bytes, start.used_bytes)})
     return Forecast(start.components, capacity_bytes, peak_bytes, promoted)

@@ -24,6 +24,8 @@ class _Place:
     module: weakref.ref[nn.Module]
     attribute: str
     host: torch.Tensor
+    # Setting a parameter's `data` keeps the object, and changes this.
+    address: int
     offset: int
 
     def holder(self) -> dict[str, Any]:
@@ -52,14 +54,16 @@ class Group:
             end += -end % _ALIGNMENT
             self.pieces.append((base, shard.segments[segment][first:end]))
             self.size = base + end - first
-            self._places.append(_Place(weakref.ref(slot.module), slot.attribute, host, base + offset - first))
+            self._places.append(
+                _Place(weakref.ref(slot.module), slot.attribute, host, host.data_ptr(), base + offset - first)
+            )
 
     def swap_in(self, block: torch.Tensor) -> None:
         """A tensor that the engine has put in the place of a cached one is left there."""
         made: dict[int, torch.Tensor] = {}
         for place in self._places:
             holder, host = place.holder(), place.host
-            if holder.get(place.attribute) is not host:
+            if holder.get(place.attribute) is not host or host.data_ptr() != place.address:
                 continue
             if id(host) not in made:
                 view = block.view(host.dtype).as_strided(
