@@ -30,10 +30,11 @@ demo: setup ## Cache a model in a throwaway cluster and replace its engine
 test: setup ## Run every test that this machine can
 	$(RUN) -m pytest -n auto --dist loadgroup $(ARGS)
 
-lint: setup ## Run ruff, mypy and helm lint, and check the generated files
+lint: setup ## Run ruff, mypy and helm lint, and check the imports' direction and the generated files
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(RUN) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()' --no-cache --no-logo
 	$(RUN) -m sandbox.tools helm lint --strict charts/weightcache
 	$(RUN) deploy/generate.py --check
 
