@@ -24,6 +24,7 @@ def as_json(status: pb.Status) -> dict[str, Any]:
     return {
         "ready": status.ready,
         "stage": status.stage,
+        "version": status.version,
         "model": config.model,
         "revision": config.revision,
         "engine": config.engine,

@@ -56,6 +56,9 @@ def test_a_replaced_engine_serves_the_same_tokens_with_no_weight_file(namespace)
     assert answer["tokens"] == disk["tokens"]
     assert answer["shared_weights"] == answer["weights"] == disk["weights"]
     assert "memfd:weightcache" in cluster.execute(name_of(second), "cat", "/proc/1/maps")
+    report = cluster.execute(name_of(second), "python3", "-m", "weightcache_daemon", "doctor")
+    assert {line.split()[0] for line in report.splitlines()} == {"ok"}
+    assert "256.6MiB mapped and read" in report
 
     # The engine has no weight file that it could read, by a search that does find the daemon's.
     assert cluster.execute(name_of(second), "python3", "-c", READABLE_WEIGHTS) == ""

@@ -4,12 +4,15 @@ import fcntl
 import json
 import os
 import pty
+import re
+import shlex
 import shutil
 import signal
 import socket
 import stat
 import struct
 import termios
+from importlib import metadata
 
 import pytest
 import torch
@@ -18,6 +21,7 @@ from safetensors.torch import load_file, save_file
 import weightcache
 from tests.support.models import edit_json, same_tensors
 from tests.support.processes import assert_one_line_failure, cli, eventually
+from weightcache_daemon.cli import main
 
 
 def test_status_reports_what_is_running(serve, assorted_file, assorted, socket_dir, monkeypatch):
@@ -43,6 +47,28 @@ def test_status_with_no_keeper(socket_dir):
     done = cli("status", "--socket-dir", socket_dir, "--json")
     assert_one_line_failure(done, "Unavailable", str(socket_dir / "keeper.sock"))
     assert json.loads(done.stdout)["ready"] is False
+
+
+def test_status_gives_json_even_with_no_socket_folder():
+    done = cli("status", "--json")
+    assert_one_line_failure(done, "InvalidSettings", "no socket folder is set")
+    assert list(json.loads(done.stdout)) == ["ready", "error"]
+
+
+@pytest.mark.parametrize("command", [None, *(each.NAME for each in main.COMMANDS)])
+def test_every_help_ends_with_an_example_that_parses(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")  # an example must not be wrapped
+    with pytest.raises(SystemExit, match="0"):
+        main.parse([*filter(None, [command]), "--help"])
+    examples = re.split(r"\nexamples?:\n", capsys.readouterr().out)[1].splitlines()
+    assert examples
+    for program, *words in map(shlex.split, examples):
+        assert (program, words[0]) == ("weightcache", command or words[0])
+        assert callable(main.parse(words).run)
+
+
+def test_the_version_is_the_installed_one():
+    assert cli("--version").stdout == f"weightcache {metadata.version('weightcache')}\n"
 
 
 def test_a_sharded_folder_is_served_as_stored(serve, tmp_path):

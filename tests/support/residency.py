@@ -45,17 +45,17 @@ class Rig:
         if pause and self._path:  # only one sitecustomize runs
             with (pause.folder / "sitecustomize.py").open("a") as hook:
                 hook.write((self._path[0] / "sitecustomize.py").read_text())
-        env = self._env(*[pause.folder] if pause else [])
+        env = self.env(*[pause.folder] if pause else [])
         return self._serve(model, "--autotune=off", *flags, transport=self._transport, env=env)
 
     def engine(self):
-        return self._engine(env=self._env())
+        return self._engine(env=self.env())
 
     def fail(self, name, reason=""):
         (path := self.folder / "faults" / name).write_text(reason)
         return path
 
-    def _env(self, *first):
+    def env(self, *first):
         return {
             "PYTHONPATH": python_path(*first, *self._path),
             "STAND_IN_FAULTS": str(self.folder / "faults"),

@@ -9,21 +9,47 @@ from pathlib import Path
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol.status import as_failure, failure_line
-from weightcache_daemon.cli import launch, parking, plan, reload, run, serve, status, supervise, verify
+from weightcache_daemon.cli import (
+    doctor,
+    launch,
+    parking,
+    plan,
+    reload,
+    run,
+    serve,
+    status,
+    supervise,
+    verify,
+)
+from weightcache_daemon.process import VERSION
+
+COMMANDS = (serve, run, supervise, launch, status, doctor, verify, reload, plan, parking.PARK, parking.WAKE)
+
+
+class _Formatter(argparse.HelpFormatter):
+    """Leaves an example on one line, so that it can be copied."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return text if text.startswith("example") else super()._fill_text(text, width, indent)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="weightcache", description="Keep model weights in memory while engines restart."
+        prog="weightcache",
+        description="Keep model weights in memory while engines restart.",
+        epilog=f"examples:\n  {serve.EXAMPLE}\n  {status.EXAMPLE}\n  {doctor.EXAMPLE}",
+        formatter_class=_Formatter,
     )
+    parser.add_argument("--version", action="version", version=f"weightcache {VERSION or '(not installed)'}")
     parser.set_defaults(failure_file=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, run, supervise, launch, status, verify, reload, plan, parking.PARK, parking.WAKE):
+    for command in COMMANDS:
         subparser = commands.add_parser(
             command.NAME,
             help=command.__doc__,
             description=command.__doc__,
-            epilog=f"example: {command.EXAMPLE}",
+            epilog=f"example:\n  {command.EXAMPLE}",
+            formatter_class=_Formatter,
         )
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

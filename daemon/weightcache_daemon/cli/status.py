@@ -6,7 +6,7 @@ import json
 import time
 
 from weightcache import rpc
-from weightcache.errors import UnavailableError
+from weightcache.errors import UnavailableError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SocketDir
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         status = _await_status(SocketDir.locate(arguments.socket_dir), arguments.wait)
-    except UnavailableError as error:
+    except WeightCacheError as error:
         if arguments.json:
             print(json.dumps({"ready": False, "error": str(error)}, indent=2))
         raise
@@ -80,6 +80,7 @@ def _as_text(status: pb.Status) -> str:
         "Placement": status.placement.reason and f"{status.placement.reason}: {status.placement.message}",
         "Leases": str(status.leases),
         "Times": ", ".join(f"{stage} {took:.2f} s" for stage, took in stage_seconds(status).items()),
+        "Version": status.version,
     }
     lines = [f"{label + ':':<11}{value}" for label, value in rows.items() if value]
     lines.append("Conditions:")

@@ -9,6 +9,7 @@ from weightcache.protocol.manifest import resident_bytes
 from weightcache.protocol.status import ConditionType, Stage, Tier, Untuned, shard_name
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
+from weightcache_daemon.process import VERSION
 
 RELEASED = pb.Failure(
     reason=Stage.RELEASED,
@@ -30,6 +31,7 @@ def status_of(state: State) -> pb.Status:
     order = list(state.configs)
     shards = sorted(state.shards.values(), key=lambda each: (order.index(each.key.component), each.key.rank))
     return pb.Status(
+        version=VERSION,
         ready=state.ready,
         stage=state.stage,
         config=_config(state),

@@ -12,6 +12,7 @@ from weightcache.protocol.status import condition
 from weightcache_daemon.errors import cannot_listen
 from weightcache_daemon.keeper.report import CONDITION_TYPES, status_of
 from weightcache_daemon.keeper.state import State
+from weightcache_daemon.process import own_namespaces
 
 _Health = pb.HealthCheckResponse
 Methods = dict[services.Method[Any, Any], Callable[..., Any]]
@@ -26,6 +27,9 @@ class _Service:
         if request.ticket not in state.tickets or state.tickets[request.ticket] not in state.shards:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, "this keeper has no such lease open")
         return state.shards[state.tickets[request.ticket]].published
+
+    async def get_namespaces(self, request: pb.NamespacesRequest, context: Any) -> pb.Namespaces:
+        return own_namespaces()
 
     async def get_status(self, request: pb.StatusRequest, context: Any) -> pb.Status:
         return status_of(self._state)
@@ -67,7 +71,12 @@ class _Service:
 
 
 def local_server(state: State, address: str) -> grpc.aio.Server:
-    return _server(state, address, {services.GET_MANIFEST: _Service(state).get_manifest})
+    service = _Service(state)
+    own: Methods = {
+        services.GET_MANIFEST: service.get_manifest,
+        services.GET_NAMESPACES: service.get_namespaces,
+    }
+    return _server(state, address, own)
 
 
 def tcp_server(state: State, address: str, own: Methods | None) -> grpc.aio.Server:

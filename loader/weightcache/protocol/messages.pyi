@@ -255,6 +255,18 @@ class ManifestReply(_message.Message):
     copies: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, manifest: _Optional[_Union[Manifest, _Mapping]] = ..., ipc_handles: _Optional[_Iterable[bytes]] = ..., copies: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class NamespacesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Namespaces(_message.Message):
+    __slots__ = ("ipc", "pid")
+    IPC_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    ipc: str
+    pid: str
+    def __init__(self, ipc: _Optional[str] = ..., pid: _Optional[str] = ...) -> None: ...
+
 class MeetRequest(_message.Message):
     __slots__ = ("node_rank", "attempt", "round", "key", "loaded")
     NODE_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -322,7 +334,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("ready", "stage", "config", "conditions", "stage_times", "progress", "shards", "leases", "tallies", "placement", "host_bytes")
+    __slots__ = ("ready", "stage", "config", "conditions", "stage_times", "progress", "shards", "leases", "tallies", "placement", "host_bytes", "version")
     READY_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
@@ -334,6 +346,7 @@ class Status(_message.Message):
     TALLIES_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     stage: str
     config: RunningConfig
@@ -345,7 +358,8 @@ class Status(_message.Message):
     tallies: _containers.RepeatedCompositeFieldContainer[Tally]
     placement: Placement
     host_bytes: int
-    def __init__(self, ready: _Optional[bool] = ..., stage: _Optional[str] = ..., config: _Optional[_Union[RunningConfig, _Mapping]] = ..., conditions: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., leases: _Optional[int] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., host_bytes: _Optional[int] = ...) -> None: ...
+    version: str
+    def __init__(self, ready: _Optional[bool] = ..., stage: _Optional[str] = ..., config: _Optional[_Union[RunningConfig, _Mapping]] = ..., conditions: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., leases: _Optional[int] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., host_bytes: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Tally(_message.Message):
     __slots__ = ("result", "reason", "count")

@@ -36,6 +36,7 @@ class Method(Generic[RequestT, ReplyT]):
 
 
 GET_MANIFEST = Method("weightcache.v1.Keeper", "GetManifest", pb.ManifestRequest, pb.ManifestReply)
+GET_NAMESPACES = Method("weightcache.v1.Keeper", "GetNamespaces", pb.NamespacesRequest, pb.Namespaces)
 GET_STATUS = Method("weightcache.v1.Monitor", "GetStatus", pb.StatusRequest, pb.Status)
 WATCH_STATUS = Method("weightcache.v1.Monitor", "WatchStatus", pb.StatusRequest, pb.Status, streams=True)
 HOLD = Method("weightcache.v1.Monitor", "Hold", pb.HoldRequest, pb.HoldReply, streams=True)

@@ -1,0 +1,40 @@
+"""Map the weights as an engine would, and say what is wrong and how to mend it. Exits 1 if anything is."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from weightcache.protocol.status import printable
+from weightcache_daemon.cli.arguments import add_socket_dir
+from weightcache_daemon.doctor.findings import Finding
+
+NAME = "doctor"
+EXAMPLE = "weightcache doctor --socket-dir /tmp/weightcache"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_socket_dir(parser)
+    parser.add_argument("--component", metavar="NAME", help="try only this one (default: all)")
+    parser.add_argument("--rank", type=int, metavar="RANK", help="try only this one (default: all)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from weightcache_daemon.doctor.examination import examine  # here, or every keeper would import it
+
+    findings = []
+    for finding in examine(arguments.socket_dir, arguments.component, arguments.rank):
+        if finding not in findings:  # ranks share their versions
+            findings.append(finding)
+            if not arguments.json:
+                print(printable(_as_text(finding)), flush=True)
+    healthy = not any(finding.is_failure for finding in findings)
+    if arguments.json:
+        print(json.dumps({"healthy": healthy, "findings": [*map(asdict, findings)]}, indent=2))
+    return 0 if healthy else 1
+
+
+def _as_text(finding: Finding) -> str:
+    verdict = finding.verdict.value.upper() if finding.is_failure else finding.verdict.value
+    line = f"{verdict:<9}{finding.check.value:<12}{finding.detail}"
+    return f"{line}\n{'':<9}{'to mend':<12}{finding.remedy}" if finding.remedy else line

@@ -1,0 +1,48 @@
+"""What a check comes to."""
+
+import os
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Check(str, Enum):
+    SOCKET = "socket"
+    USER = "user"
+    VERSION = "version"
+    KEEPER = "keeper"
+    GPU = "gpu"
+    NAMESPACES = "namespaces"
+    MEMORY = "memory"
+    MAPPING = "mapping"
+    TORCH = "torch"
+
+
+class Verdict(str, Enum):
+    OK = "ok"
+    SKIPPED = "skipped"
+    WARNING = "warning"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: Check
+    verdict: Verdict
+    detail: str
+    remedy: str = ""
+
+    @property
+    def is_failure(self) -> bool:
+        return self.verdict is Verdict.FAILED
+
+
+class FaultError(Exception):
+    """A failure after which no later check can tell anything."""
+
+    def __init__(self, check: Check, detail: str, remedy: str) -> None:
+        self.finding = Finding(check, Verdict.FAILED, detail, remedy)
+
+
+def here(*, machine: str, pod: str) -> str:
+    """The remedy for where this runs. The kubelet sets that variable in every container."""
+    return pod if "KUBERNETES_SERVICE_HOST" in os.environ else machine

@@ -1,0 +1,123 @@
+"""Whether a keeper answers, is ready, and lets this user in."""
+
+import os
+import socket
+from pathlib import Path
+
+from weightcache import rpc
+from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
+from weightcache.lease import Lease
+from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines.dialects import NATIVE
+from weightcache.protocol.services import GET_STATUS
+from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, SocketDir
+from weightcache.protocol.status import ConditionType, Stage, condition, format_bytes, served_bytes
+from weightcache_daemon.doctor import versions
+from weightcache_daemon.doctor.findings import Check, FaultError, Finding, Verdict, here
+
+_DESCRIBE = "`kubectl describe weightcache` says why, and the daemon pod's log has more"
+
+
+def locate(given: str | None) -> SocketDir:
+    if given or os.environ.get(SOCKET_DIR_VARIABLE):
+        try:
+            return SocketDir.locate(given)
+        except SettingsError as error:
+            detail, _, remedy = str(error).rpartition("; ")
+            raise FaultError(Check.SOCKET, detail, remedy) from None
+    remedy = here(
+        machine=f"pass --socket-dir, or set {SOCKET_DIR_VARIABLE}, as for `weightcache serve`",
+        pod="put the label weightcache.io/cache on the pod template; a pod is wired only as it is created",
+    )
+    raise FaultError(Check.SOCKET, "no socket folder is set", remedy)
+
+
+def ask(folder: SocketDir) -> pb.Status:
+    """Connects by itself first, as gRPC's errors do not tell the causes apart."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            connection.connect(os.fspath(folder.grpc))
+        return rpc.call(folder, GET_STATUS, pb.StatusRequest())
+    except PermissionError:
+        raise _shut_out(folder) from None
+    except (FileNotFoundError, NotADirectoryError):
+        missing = (
+            f"{folder.path} has no socket" if folder.path.is_dir() else f"there is no folder {folder.path}"
+        )
+        remedy = here(
+            machine="start `weightcache serve` with this socket folder, and mount it in both containers if "
+            "there are two; a keeper that has exited gave the reason in its last line",
+            pod=f"the keeper has not started, or has failed: {_DESCRIBE}",
+        )
+        raise FaultError(Check.SOCKET, missing, remedy) from None
+    except ConnectionRefusedError:
+        remedy = here(machine="start `weightcache serve` again", pod=_DESCRIBE)
+        detail = f"nothing listens at {folder.grpc}: its keeper was killed"
+        raise FaultError(Check.SOCKET, detail, remedy) from None
+    except (OSError, UnavailableError):
+        remedy = here(machine="restart `weightcache serve`", pod="delete the daemon pod")
+        raise FaultError(Check.SOCKET, f"the keeper at {folder.grpc} does not answer", remedy) from None
+
+
+def readiness(status: pb.Status) -> Finding:
+    if status.ready:
+        config, size = status.config, format_bytes(served_bytes(status))
+        return Finding(Check.KEEPER, Verdict.OK, f"ready with {config.model}, {size} by {config.transport}")
+    why = condition(status, ConditionType.READY)
+    if why.reason.endswith("OutOfMemory"):
+        remedy = here(
+            machine="stop what else uses the memory, or serve less of it with --dtype, --tensor-parallel or "
+            "--tier; `weightcache plan` gives the sizes",
+            pod="raise the WeightCache's gpus or its podTemplate's memory limit, or use a smaller dtype; "
+            "`weightcache plan` gives the sizes",
+        )
+        raise FaultError(Check.MEMORY, f"the keeper has too little: {why.message}", remedy)
+    if why.reason == status.stage and status.stage not in (Stage.RELEASED, Stage.DRAINING):
+        raise FaultError(
+            Check.KEEPER, f"it is still in stage {status.stage}", "wait with `weightcache status --wait 600`"
+        )
+    remedy = here(machine="the keeper's log has more", pod="the daemon pod's log has more")
+    raise FaultError(Check.KEEPER, f"it is not ready: {why.reason}: {why.message}", remedy)
+
+
+def admission(folder: SocketDir, status: pb.Status) -> Finding:
+    uid, owner = os.geteuid(), _owner(folder.grpc)
+    if status.config.engine in NATIVE:
+        if uid != owner:
+            detail = f"this is uid {uid}, and {status.config.engine}'s daemon serves only uid {owner}"
+            remedy = here(machine=f"run the engine as uid {owner}", pod=f"set its runAsUser to {owner}")
+            raise FaultError(Check.USER, detail, remedy)
+    else:
+        _knock(folder)
+    return Finding(Check.USER, Verdict.OK, f"uid {uid} may attach")
+
+
+def _knock(folder: SocketDir) -> None:
+    """Asks for no component. The keeper checks the version and the user first, and wakes nothing."""
+    try:
+        Lease(folder, pb.Acquire(), 0).close()
+    except CacheMissError:
+        return
+    except ProtocolError as error:
+        raise versions.incompatible(error) from None
+    except UnavailableError as error:
+        if error.reason == "Forbidden":
+            raise _shut_out(folder) from None
+        raise
+
+
+def _shut_out(folder: SocketDir) -> FaultError:
+    uid, owner = os.geteuid(), _owner(folder.grpc)
+    if owner is None:
+        detail = f"uid {uid} may not look into {folder.path}"
+        return FaultError(Check.USER, detail, "give it search permission on that folder and those above it")
+    remedy = f"run the engine as uid {owner}, or start `weightcache serve` with --allow-uid {uid}"
+    return FaultError(Check.USER, f"the keeper runs as uid {owner}, and does not let uid {uid} in", remedy)
+
+
+def _owner(path: Path) -> int | None:
+    try:
+        return path.stat().st_uid
+    except OSError:
+        return None

@@ -1,0 +1,49 @@
+"""What an engine must have in common with its keeper: the GPUs, and for ipc two namespaces."""
+
+from collections.abc import Sequence
+
+from weightcache import devices, rpc
+from weightcache.errors import DeviceError, UnavailableError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.services import GET_NAMESPACES
+from weightcache.protocol.sockets import SocketDir
+from weightcache_daemon.doctor.findings import Check, FaultError, Finding, Verdict, here
+from weightcache_daemon.process import own_namespaces
+
+
+def gpus(wanted: Sequence[str]) -> Finding:
+    names = ",".join(wanted)
+    try:
+        for gpu in wanted:
+            devices.facts(gpu)
+    except DeviceError as error:
+        remedy = here(
+            machine=f"set CUDA_VISIBLE_DEVICES={names}, and start a container with that GPU and its driver",
+            pod="remove the pod's own CUDA_VISIBLE_DEVICES; if it has none, the node ignores "
+            "NVIDIA_VISIBLE_DEVICES, so choose another gpuAccess in the WeightCache",
+        )
+        cause = str(error).rpartition("; ")[0] or str(error)
+        detail = cause if wanted[0] in cause else f"the weights are on {names}, and {cause}"
+        raise FaultError(Check.GPU, detail, remedy) from None
+    return Finding(Check.GPU, Verdict.OK, f"this process sees {names}")
+
+
+def namespaces(folder: SocketDir) -> Finding:
+    """A mapping is no proof: across PID namespaces it works until two processes have the same number."""
+    try:
+        theirs = rpc.call(folder, GET_NAMESPACES, pb.NamespacesRequest())
+    except UnavailableError:  # an earlier release
+        theirs = pb.Namespaces()
+    ours = own_namespaces()
+    if not (ours.pid and theirs.pid):
+        return Finding(Check.NAMESPACES, Verdict.SKIPPED, "the keeper's or this process's cannot be read")
+    apart = ["IPC"] * (ours.ipc != theirs.ipc) + ["PID"] * (ours.pid != theirs.pid)
+    if not apart:
+        return Finding(Check.NAMESPACES, Verdict.OK, "the keeper's IPC and PID namespaces are shared")
+    remedy = here(
+        machine="serve with --transport vmm, which needs neither, or start both containers with "
+        "--ipc=host --pid=host",
+        pod="use the transport vmm, which needs neither, or delete this pod: the next is wired for ipc",
+    )
+    detail = f"the ipc transport needs the keeper's {' and '.join(apart)} namespace, and this is in another"
+    return Finding(Check.NAMESPACES, Verdict.FAILED, detail, remedy)

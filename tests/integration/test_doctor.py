@@ -1,0 +1,263 @@
+"""`weightcache doctor`, against each fault that it names. Where there is no GPU, its driver is a stand-in."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import torch
+
+import weightcache
+from tests.support.models import save_constant, save_sparse
+from tests.support.native import GPUS, Machine
+from tests.support.pauses import python_path
+from tests.support.processes import CLI, assert_one_line_failure, eventually, python
+from tests.support.residency import any_gpu
+from tests.support.stand_in_engines import layout
+from tests.support.transports import every_transport
+
+IN_A_POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}
+# Another user may be unable to read this checkout, so a first run imports everything.
+AS_USER = """
+    import contextlib, io, os, sys
+    from weightcache_daemon.cli.main import main
+    with contextlib.redirect_stdout(io.StringIO()):
+        main(sys.argv[2:])
+    os.setgroups([]), os.setgid(2001), os.setuid(int(sys.argv[1]))
+    sys.exit(main(sys.argv[2:]))
+"""
+
+
+class Report:
+    def __init__(self, done):
+        assert done.stdout, done.stderr
+        said = json.loads(done.stdout)
+        assert done.returncode == (0 if said["healthy"] else 1)
+        self.healthy, self.findings = said["healthy"], said["findings"]
+
+    def verdicts(self):
+        return [(each["check"], each["verdict"]) for each in self.findings]
+
+    def assert_has(self, check, detail, remedy="", verdict="failed"):
+        (found,) = (each for each in self.findings if (each["check"], each["verdict"]) == (check, verdict))
+        assert detail in found["detail"]
+        assert remedy in found["remedy"]
+        assert self.healthy == (verdict != "failed")
+
+
+@pytest.fixture
+def doctor(socket_dir, monkeypatch):
+    monkeypatch.delenv(*IN_A_POD, raising=False)
+
+    def run(*flags, folder=socket_dir, env=None, program=CLI, prefix=()):
+        words = [*prefix, *program, "doctor", "--json", "--socket-dir", folder, *flags]
+        env = os.environ | (env or {})
+        return Report(subprocess.run([*map(str, words)], env=env, capture_output=True, text=True))
+
+    return run
+
+
+@pytest.fixture
+def file(tmp_path, socket_dir):
+    socket_dir.chmod(0o755)
+    return save_constant(tmp_path / "model.safetensors", 1)
+
+
+@pytest.fixture
+def stand_in_driver(tmp_path):
+    """The environment of a process that sees this one of two GPUs."""
+    layout.write(tmp_path / "site", sys.executable)
+    path = python_path(tmp_path / "site")
+    return lambda index: {"PYTHONPATH": path, "NVIDIA_VISIBLE_DEVICES": GPUS[index]}
+
+
+def _installed(folder, name, version):
+    record = folder / f"{name}-{version}.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    return {"PYTHONPATH": python_path(folder)}
+
+
+@every_transport
+def test_it_maps_every_shard_and_leaves_no_trace(serve, doctor, assorted_file, assorted, file, transport):
+    keeper = serve(assorted_file, f"--component=draft={file}", transport=transport).ready()
+    report = doctor()
+    assert {verdict for _, verdict in report.verdicts()} <= {"ok", "warning"}
+    assert [each["detail"].partition(" on ")[0] for each in report.findings[-4:]] == [
+        "model rank 0: 12.0MiB mapped and read, and the digests match",
+        f"model rank 0: {len(assorted)} tensors",
+        "draft rank 0: 512B mapped and read, and the digests match",
+        "draft rank 0: 1 tensors",
+    ]
+    eventually(lambda: keeper.status().leases == 0)
+    assert not keeper.status().tallies
+
+    doctor("--component=draft", "--rank=0").assert_has("mapping", "draft rank 0", verdict="ok")
+    failed = keeper.command("doctor", "--rank=1")
+    assert_one_line_failure(failed, "InvalidSettings", "the keeper has model rank 0, draft rank 0")
+
+
+def test_a_person_reads_the_fault_and_then_the_remedy(socket_dir):
+    done = subprocess.run([*CLI, "doctor", "--socket-dir", socket_dir], capture_output=True, text=True)
+    fault, remedy = done.stdout.splitlines()
+    assert (done.returncode, done.stderr) == (1, "")
+    assert fault == f"FAILED   socket      {socket_dir} has no socket"
+    assert remedy.startswith("         to mend     ")
+
+
+class TestSocket:
+    def test_none_is_set(self, doctor):
+        doctor(folder="").assert_has("socket", "no socket folder is set", "--socket-dir")
+        doctor(folder="", env=IN_A_POD).assert_has("socket", "is set", "label weightcache.io/cache")
+
+    def test_a_folder_that_cannot_have_one(self, doctor, socket_dir, file):
+        doctor(folder=socket_dir / "typo").assert_has("socket", "there is no folder", "`weightcache serve`")
+        doctor(folder=socket_dir / ("x" * 100)).assert_has("socket", "limit of 107 bytes", "shorter folder")
+
+    def test_a_keeper_that_hangs_and_is_then_killed(self, serve, doctor, file):
+        keeper = serve(file).ready()
+        keeper.process.send_signal(signal.SIGSTOP)
+        doctor().assert_has("socket", "does not answer", "restart")
+        keeper.stop(signal.SIGKILL)
+        doctor().assert_has("socket", "its keeper was killed", "start `weightcache serve` again")
+
+
+class TestKeeper:
+    def test_one_that_still_loads(self, doctor, stalled_keeper):
+        doctor().assert_has("keeper", "still in stage Starting", "weightcache status --wait")
+
+    def test_one_that_has_failed(self, serve, doctor, tmp_path):
+        keeper = serve(tmp_path / "nothing", "--linger=600")
+        eventually(lambda: keeper.status().stage == "Failed")
+        doctor().assert_has("keeper", "ModelNotFound", "log")
+
+    def test_weights_that_were_released(self, serve, doctor, file):
+        weightcache.attach(serve(file).ready().folder, mode="copy", release=True)
+        doctor().assert_has("keeper", "`weightcache reload` loads them again")
+
+
+@pytest.mark.usefixtures("as_root")
+class TestUser:
+    @pytest.mark.parametrize("flags", [[], ["--allow-uid=1002"]], ids=["by the socket", "by the keeper"])
+    def test_one_who_is_refused_gets_in_by_the_remedy(self, serve, doctor, file, flags):
+        keeper, program = serve(file, *flags).ready(), python(AS_USER, 1001)
+        doctor(program=program).assert_has(
+            "user", "runs as uid 0, and does not let uid 1001", "--allow-uid 1001"
+        )
+        keeper.stop()
+        serve(file, "--allow-uid", 1001).ready()
+        doctor(program=program).assert_has("mapping", "the digests match", verdict="ok")
+
+    def test_a_folder_that_is_closed(self, serve, doctor, file, socket_dir):
+        serve(file, "--any-user").ready()
+        socket_dir.chmod(0o700)
+        doctor(program=python(AS_USER, 1001)).assert_has("user", "may not look into", "search permission")
+
+    def test_an_engines_own_daemon_serves_one_user(self, doctor, tmp_path, socket_dir):
+        socket_dir.chmod(0o755)
+        with ExitStack() as stack:
+            machine = Machine(tmp_path, socket_dir, stack, "vllm")
+            machine.serve("--any-user").ready()
+            doctor(env=machine.env).assert_has("mapping", "only vllm itself", verdict="skipped")
+            other = doctor(env=machine.env | IN_A_POD, program=python(AS_USER, 1001))
+        other.assert_has("user", "serves only uid 0", "runAsUser to 0")
+
+
+class TestVersion:
+    def test_another_release_that_still_works(self, serve, doctor, file, tmp_path):
+        keeper = serve(file, env=_installed(tmp_path / "site", "weightcache", "9.0")).ready()
+        report = doctor()
+        report.assert_has("version", "and the keeper 9.0", "install one release", verdict="warning")
+        assert ("mapping", "ok") in report.verdicts()
+        assert json.loads(keeper.command("status", "--json").stdout)["version"] == "9.0"
+
+    @pytest.mark.parametrize(
+        ("module", "name", "said"),
+        [
+            ("framing.py", "LEASE_VERSION", "lease version 1 and the keeper 99"),
+            ("manifest.py", "MANIFEST_VERSION", "manifest has version 99"),
+        ],
+    )
+    def test_a_release_with_another_format(self, serve, doctor, file, tmp_path, module, name, said):
+        copy = shutil.copytree(Path(weightcache.__file__).parent, tmp_path / "site/weightcache")
+        source = copy / "protocol" / module
+        source.write_text(re.sub(rf"(?m)^{name} = \d+", f"{name} = 99", source.read_text()))
+        serve(file, env={"PYTHONPATH": python_path(copy.parent)}).ready()
+        doctor().assert_has("version", said, "install one release")
+
+    def test_another_transformers(self, serve, doctor, small_llama, tmp_path):
+        serve(small_llama).ready()
+        theirs = metadata.version("transformers")
+        assert f"transformers {theirs} on both sides" in [each["detail"] for each in doctor().findings]
+        report = doctor(env=_installed(tmp_path / "site", "transformers", "4.1.0"))
+        report.assert_has("version", "transformers 4.1.0 here would miss", f"transformers=={theirs}")
+
+
+class TestGpu:
+    def test_another_one_and_none(self, serve, doctor, file, stand_in_driver):
+        serve(file, "--device=cuda", "--autotune=off", transport="vmm", env=stand_in_driver(0)).ready()
+        remedy = f"CUDA_VISIBLE_DEVICES={GPUS[0]}"
+        doctor(env=stand_in_driver(1)).assert_has("gpu", f"{GPUS[0]} and this process sees {GPUS[1]}", remedy)
+        doctor(env={"CUDA_VISIBLE_DEVICES": ""}).assert_has("gpu", "no GPU can be used", remedy)
+
+    @pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a CPU build of torch")
+    def test_other_bytes_and_a_torch_with_no_cuda(self, serve, doctor, file, stand_in_driver):
+        """The stand-in maps new memory, and not the keeper's."""
+        serve(file, "--device=cuda", "--autotune=off", transport="vmm", env=stand_in_driver(0)).ready()
+        report = doctor(env=stand_in_driver(0))
+        assert ("gpu", "ok") in report.verdicts()
+        report.assert_has("mapping", "has been written to", "weightcache verify")
+        report.assert_has("torch", f"torch {torch.__version__} cannot use", "build of torch")
+
+    @pytest.mark.gpu
+    def test_a_real_one_that_is_hidden(self, serve, doctor, file):
+        (gpu,) = serve(file, transport="vmm").ready().status().config.gpus
+        doctor(env={"CUDA_VISIBLE_DEVICES": ""}).assert_has("gpu", gpu, f"CUDA_VISIBLE_DEVICES={gpu}")
+        assert doctor(env={"CUDA_VISIBLE_DEVICES": gpu}).healthy
+
+    @any_gpu
+    def test_a_parked_component_stays_parked(self, gpu, doctor):
+        keeper = gpu.serve({"model": 2}).ready()
+        assert keeper.command("park").returncode == 0
+        doctor(env=gpu.env()).assert_has("mapping", "is parked", "weightcache wake model", verdict="skipped")
+        assert keeper.status().shards[0].parked
+
+
+@pytest.mark.usefixtures("as_root")
+@pytest.mark.parametrize("driver", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def test_namespaces_that_ipc_needs(serve, doctor, file, stand_in_driver, driver):
+    env = stand_in_driver(0) if driver == "stand-in" else {}
+    serve(file, "--device=cuda", "--autotune=off", transport="ipc", env=env).ready()
+    assert ("namespaces", "ok") in doctor(env=env).verdicts()
+    for flags, names in [(["--ipc"], "IPC"), (["--pid"], "PID"), (["--ipc", "--pid"], "IPC and PID")]:
+        report = doctor(env=env, prefix=["unshare", *flags, "--fork", "--kill-child"])
+        report.assert_has("namespaces", f"keeper's {names} namespace", "--transport vmm")
+
+
+class TestMemory:
+    def test_a_model_that_does_not_fit_its_keeper(self, serve, doctor, tmp_path):
+        save_sparse(tmp_path / "huge.safetensors", {"weight": [1 << 40]})
+        keeper = serve(tmp_path / "huge.safetensors", "--linger=600")
+        eventually(lambda: keeper.status().stage == "Failed")
+        doctor().assert_has("memory", "needs 2.0TiB", "`weightcache plan`")
+
+    def test_a_process_with_no_room_to_map_it(self, serve, doctor, tmp_path):
+        save_sparse(tmp_path / "model.safetensors", {"weight": [1 << 30]})
+        serve(tmp_path).ready()
+        report = doctor(prefix=["prlimit", f"--as={2 << 30}"], env={"MALLOC_ARENA_MAX": "1"})
+        report.assert_has("memory", "too little to map model rank 0", "(ulimit -v) by 2.0GiB")
+
+
+def test_a_torch_that_is_missing_or_broken(serve, doctor, file, tmp_path):
+    serve(file).ready()
+    hidden = python("import sys; sys.modules['torch'] = None; import weightcache_daemon.__main__")
+    doctor(program=hidden).assert_has("torch", "not installed", "install torch", verdict="warning")
+    (tmp_path / "torch.py").write_text("raise OSError('libcudart.so: cannot open')")
+    doctor(env={"PYTHONPATH": python_path(tmp_path)}).assert_has("torch", "libcudart.so", "build of torch")
