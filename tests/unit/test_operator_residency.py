@@ -10,14 +10,14 @@ from tests.support.snapshots import INSTALLATION, cache, conditions, engine, rep
 from weightcache_daemon.cli import components, serve
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import Status
-from weightcache_operator.controller.reconcile import _Pass
+from weightcache_operator.controller.passes import Pass
 from weightcache_operator.decisions.actions import Create, Resize
 from weightcache_operator.decisions.events import decide_events
 from weightcache_operator.decisions.pods import Replica
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.kube import ApiError
-from weightcache_operator.specs.keeper import serve_arguments
+from weightcache_operator.specs.serve import serve_arguments
 from weightcache_operator.specs.wiring import spec_hash
 
 GIB = 1 << 30
@@ -159,7 +159,7 @@ def test_a_refused_resize_is_reported_and_tried_again_slowly(error, reason, seco
     owner = hosted()
     seen = snapshot(owner, [reporting(owner)])
     decided = list(decide_replicas(seen, INSTALLATION))
-    assert asyncio.run(_Pass(kube, SimpleNamespace(leads=True), seen).carry_out(decided)) == seconds
+    assert asyncio.run(Pass(kube, SimpleNamespace(leads=True), seen).carry_out(decided)) == seconds
     assert written[0]["status"]["conditions"][-1]["reason"] == reason
 
 

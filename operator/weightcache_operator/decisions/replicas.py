@@ -1,4 +1,4 @@
-"""Which daemon pods, and claims on their GPUs, to make and to remove."""
+"""Which daemon pods to make and to remove."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,16 +16,14 @@ from weightcache_operator.decisions.actions import (
     Replace,
     Wake,
 )
+from weightcache_operator.decisions.gpu_claims import claims_are_free, decide_gpu_claims
 from weightcache_operator.decisions.memory import host_memory, resize_daemons
 from weightcache_operator.decisions.rollout import due_for_replacement, surplus
-from weightcache_operator.decisions.snapshot import Snapshot, is_going
+from weightcache_operator.decisions.seeding import seed_peers
+from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.installation import Installation
-from weightcache_operator.specs import gpus
 from weightcache_operator.specs.daemon import daemon_pod
-from weightcache_operator.specs.keeper import status_address
-from weightcache_operator.specs.ownership import controller_uid
 
-_MAX_PEERS = 3  # each that is dead costs a new replica seconds
 _UNWATCHED_SECONDS = 5  # nodes and ResourceClaims send no events
 
 
@@ -34,10 +32,10 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
     if cache is None or cache.spec.in_engine_pod or not snapshot.wiring(cache).possible:
         return
     yield from groups.end_together(snapshot)
+    wiring, image = snapshot.wiring(cache), installation.operator_image
     peers, known = seed_peers(snapshot), host_memory(snapshot, cache)
 
     def pod(index: int) -> Object:
-        wiring, image = snapshot.wiring(cache), installation.operator_image
         host_bytes = known.bytes if known else 0
         return daemon_pod(cache, index, wiring, image, snapshot.taken, peers, host_bytes=host_bytes)
 
@@ -59,14 +57,13 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
     missing = groups.may_start(snapshot, cache, max(cache.spec.replicas - len(snapshot.own_replicas), 0))
     indices = list(itertools.islice(_free_indices(snapshot, cache), missing))
     if snapshot.access is Access.DRA:
-        yield from _gpu_claims(snapshot, cache, indices, installation.device_class)
+        yield from decide_gpu_claims(snapshot, cache, indices, installation.device_class)
     if indices:
         yield EnsureToken(cache)
     yield from (Create(pod(index)) for index in indices)
     for leader in snapshot.current_replicas:
         for place in groups.vacancies(snapshot, cache, leader):
-            wiring, its_peers = snapshot.wiring(cache), seed_peers(snapshot, place.node_rank)
-            image = installation.operator_image
+            its_peers = seed_peers(snapshot, place.node_rank)
             yield Create(daemon_pod(cache, leader.index, wiring, image, snapshot.taken, its_peers, place))
     for replica in snapshot.current_replicas:
         if replica.keeper is None and (replica.annotation(PEERS_ANNOTATION) or "") != peers:
@@ -79,18 +76,6 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
         yield Wake(_UNWATCHED_SECONDS)
 
 
-def seed_peers(snapshot: Snapshot, node_rank: int = 0) -> str:
-    """Ready replicas with tuning tables. One of an older spec often has the same shapes."""
-    addresses = [
-        status_address(pod.status["podIP"])
-        for replica in (*snapshot.current_replicas, *snapshot.outdated_replicas)
-        for pod in (replica, *snapshot.followers(replica))
-        if pod.node_rank == node_rank and pod.ready and pod.keeper
-        if any(shard.tuning.tables or shard.tuning.entries for shard in pod.keeper.shards)
-    ]
-    return ",".join(addresses[:_MAX_PEERS])
-
-
 def _finished(snapshot: Snapshot) -> Iterator[Action]:
     for replica in snapshot.own_replicas:
         if replica.finished and not replica.terminating:
@@ -99,38 +84,5 @@ def _finished(snapshot: Snapshot) -> Iterator[Action]:
 
 
 def _free_indices(snapshot: Snapshot, cache: WeightCache) -> Iterator[int]:
-    """Not one whose claim an engine still holds, which would tie the new pod to that engine's node."""
     taken = {replica.index for replica in snapshot.replicas if not replica.has_own_keeper}
-    held = {engine.claim for engine in snapshot.engines if engine.node and not engine.finished}
-    for index in itertools.count():
-        names = _claim_names(cache, index)
-        claims = filter(None, map(snapshot.gpu_claims.get, names))
-        if (
-            index not in taken
-            and held.isdisjoint(names)
-            and all(_is_reusable(each, cache) for each in claims)
-        ):
-            yield index
-
-
-def _claim_names(cache: WeightCache, index: int) -> list[str]:
-    return [gpus.claim_name(cache.metadata.name, index, rank) for rank in range(cache.spec.nodes)]
-
-
-def _is_reusable(claim: Object, cache: WeightCache) -> bool:
-    is_ours = controller_uid(claim) == cache.metadata.uid
-    return is_ours and not is_going(claim) and gpus.count_of(claim) == cache.spec.gpus
-
-
-def _gpu_claims(
-    snapshot: Snapshot, cache: WeightCache, new: list[int], device_class: str
-) -> Iterator[Action]:
-    indices = [*new, *(replica.index for replica in snapshot.current_replicas)]
-    wanted = [name for index in indices for name in _claim_names(cache, index)]
-    used = {replica.claim for replica in snapshot.replicas}
-    for name, claim in snapshot.gpu_claims.items():
-        if name not in wanted and name not in used and not is_going(claim):
-            yield Delete(claim, "Unused", "its daemon pod is gone")
-    for name in wanted:
-        if name not in snapshot.gpu_claims:
-            yield Create(gpus.claim(cache, name, device_class))
+    return (at for at in itertools.count() if at not in taken and claims_are_free(snapshot, cache, at))

@@ -17,6 +17,7 @@ from weightcache_operator.specs.parts import (
     add_once,
     shared_memory_mount,
 )
+from weightcache_operator.specs.serve import serve_arguments
 from weightcache_operator.specs.wiring import Wiring, spec_hash
 
 # No longer, as the deletion of a namespace can sleep for half of its pods' grace period.
@@ -125,7 +126,7 @@ def _serving(spec: Spec) -> Object:
     ending = (f"--drain-timeout={_DRAIN_SECONDS}", "--failure-file=/dev/termination-log")
     return {
         "command": [*keeper.PROGRAM, "serve"],
-        "args": keeper.serve_arguments(spec, *ending),
+        "args": serve_arguments(spec, *ending),
         "ports": [
             {"name": "status", "containerPort": names.STATUS_PORT},
             {"name": "metrics", "containerPort": names.HTTP_PORT},

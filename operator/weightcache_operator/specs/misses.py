@@ -13,7 +13,7 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import PVC_SCHEME, Spec
 from weightcache_operator.api.status import Resolved
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.specs import invocations, keeper
+from weightcache_operator.specs import invocations, serve
 
 MANUAL = "manual"
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -25,7 +25,7 @@ def is_manual(pod: Object) -> bool:
 
 def objection(pod: Object, cache: WeightCache) -> str | None:
     spec, resolved = cache.spec, cache.resolved
-    held = keeper.engine_options(spec)
+    held = serve.engine_options(spec)
     if spec.nodes > 1 and pod["metadata"]["labels"].keys().isdisjoint({names.SET_LABEL, names.WORKER_LABEL}):
         return f"the cache spans {spec.nodes} nodes, so use a LeaderWorkerSet of that size"
     found = [(at, each) for at in pod["spec"]["containers"] for each in invocations.find(at, held.dialect)]
@@ -62,7 +62,7 @@ def _other_model(
             if revision and not _may_be(revision, pinned, resolved.revision if resolved else None):
                 yield f"the engine asks for revision {revision} and the cache holds {pinned}"
         else:
-            held = map(posixpath.normpath, (spec.model, keeper.locate(spec, spec.model)))
+            held = map(posixpath.normpath, (spec.model, serve.locate(spec, spec.model)))
             is_same = not {posixpath.normpath(asked), _on_claim(pod, container, asked)}.isdisjoint(held)
         if not is_same:
             yield f"the engine asks for the model {asked} and the cache holds {spec.model}"

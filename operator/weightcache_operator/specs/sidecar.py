@@ -12,6 +12,7 @@ from weightcache_operator.specs.parts import (
     helper,
     restart_policy,
 )
+from weightcache_operator.specs.serve import serve_arguments
 
 _LINGER = "--linger=2"  # no container ends, so only the keeper itself can tell the operator why it failed
 _METRICS_PORT = {"name": "wc-metrics", "containerPort": names.HTTP_PORT}  # the engine may use `metrics`
@@ -65,5 +66,5 @@ def _supervisor(spec: Spec) -> list[str]:
     return [
         *keeper.PROGRAM,
         "supervise",
-        *(f"--serve={each}" for each in keeper.serve_arguments(spec, _LINGER)),
+        *(f"--serve={each}" for each in serve_arguments(spec, _LINGER)),
     ]
