@@ -8,7 +8,7 @@ import aiohttp
 import kubernetes
 
 from weightcache_operator import metrics
-from weightcache_operator.api.names import GROUP, KIND, PLURAL, VERSION, Object
+from weightcache_operator.api.names import API_VERSION, KIND, PLURAL, Object
 
 _TIMEOUT = aiohttp.ClientTimeout(total=20, sock_connect=5)
 _CORE, _DRA = "/api/v1", "/apis/resource.k8s.io/v1"
@@ -25,7 +25,7 @@ _RESOURCES = {
     "ResourceClaim": (_DRA, "resourceclaims"),
     "ResourceClaimTemplate": (_DRA, "resourceclaimtemplates"),
     "Secret": (_CORE, "secrets"),
-    KIND: (f"/apis/{GROUP}/{VERSION}", PLURAL),
+    KIND: (f"/apis/{API_VERSION}", PLURAL),
 }
 _REFUSALS = (
     HTTPStatus.BAD_REQUEST,

@@ -7,8 +7,11 @@ Object = dict[str, Any]
 
 GROUP = "weightcache.io"
 VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "WeightCache"
 PLURAL = "weightcaches"
+# What an object may be called.
+NAME_FORM = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"
 
 # Users put this on engine pods.
 CACHE_LABEL = f"{GROUP}/cache"
@@ -54,6 +57,10 @@ NODE_RANK_ANNOTATION = f"{GROUP}/node-rank"
 
 # Of the containers and volumes that are added to a pod.
 OUR_PREFIX = "weightcache-"
+# The keeper's container, in a daemon pod and in an engine pod.
+KEEPER_CONTAINER = "keeper"
+SIDECAR_CONTAINER = f"{OUR_PREFIX}keeper"
+
 GPU_RESOURCE = "nvidia.com/gpu"
 GPU_TOLERATION = {"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
 HOSTNAME_LABEL = "kubernetes.io/hostname"

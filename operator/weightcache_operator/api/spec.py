@@ -8,13 +8,13 @@ from pydantic import ConfigDict, Field, field_validator
 from weightcache.protocol.command_lines.dialects import DIALECTS, NATIVE
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
+from weightcache_operator.api.names import NAME_FORM
 from weightcache_operator.api.records import Record, keyed_by, rules
 from weightcache_operator.api.residency import Residency, TierName
 from weightcache_operator.api.template import PodTemplate
 
 PVC_SCHEME = "pvc://"
-_NAME = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"
-_MODEL_FORMS = rf"^(hf://[^@ ]+(@[^ ]+)?|pvc://{_NAME}(/.*)?|/.+)$"
+_MODEL_FORMS = rf"^(hf://[^@ ]+(@[^ ]+)?|pvc://{NAME_FORM}(/.*)?|/.+)$"
 _FUNCTION_FORMS = r"^([A-Za-z_][A-Za-z0-9_.]*|/.+[.]py):[A-Za-z_][A-Za-z0-9_]*$"
 _ARGUMENT_FORMS = (
     r"^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])"
@@ -37,7 +37,7 @@ Model = Annotated[
     ),
 ]
 Argument = Annotated[str, Field(min_length=1, max_length=1024)]
-ObjectName = Annotated[str, _matching(f"^{_NAME}$", "must be the name of an object, in lower case", 253)]
+ObjectName = Annotated[str, _matching(f"^{NAME_FORM}$", "must be the name of an object, in lower case", 253)]
 EngineName = Literal["auto", "safetensors", "transformers", "vllm-plugin"]
 _IS_NATIVE = f"self.engine.name in {list(NATIVE)}"
 _PARKS = "has(self.residency) && (self.residency.parking || has(self.residency.idleSeconds))"

@@ -13,7 +13,6 @@ class Metadata(Record):
     uid: str
     generation: int
     resource_version: str
-    deletion_timestamp: str | None = None
 
 
 class WeightCache(Record):

@@ -80,7 +80,7 @@ class Applier:
         if status == cache.status:
             return
         body = {
-            "apiVersion": f"{names.GROUP}/{names.VERSION}",
+            "apiVersion": names.API_VERSION,
             "kind": names.KIND,
             **cache.model_copy(update={"status": status}).to_json(),
         }

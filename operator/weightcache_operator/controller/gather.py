@@ -42,7 +42,7 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
     )
     owned = {names.ROLE_LABEL: names.GPUS_ROLE, names.OWNER_LABEL: name}
     gpu_claims = await kube.list("ResourceClaim", namespace, owned) if access is Access.DRA else []
-    waiting = [engine for engine in engines if engine.live and engine.gated]
+    waiting = [engine for engine in engines if engine.waiting]
     nodes = await _get_all(
         kube,
         "Node",

@@ -31,7 +31,7 @@ def decide_engines(snapshot: Snapshot, installation: Installation) -> Iterator[A
         else:
             message = f"the scheduling gate {names.SCHEDULING_GATE} was removed by hand; make the pod again"
             yield from hold(engine, "NotBound", message)
-    yield from _place([each for each in snapshot.engines if each.live and each.gated], snapshot, installation)
+    yield from _place([each for each in snapshot.engines if each.waiting], snapshot, installation)
     yield from tend_sidecars(snapshot)
 
 

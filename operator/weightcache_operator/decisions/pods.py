@@ -89,6 +89,11 @@ class Pod:
 @dataclass(frozen=True)
 class EnginePod(Pod):
     @property
+    def waiting(self) -> bool:
+        """For the operator to lift its scheduling gate."""
+        return self.live and self.gated
+
+    @property
     def daemon_uid(self) -> str | None:
         """The replica that it is bound to. A gated pod may be a copy that carries old annotations."""
         return None if self.gated else self.annotation(names.DAEMON_UID_ANNOTATION)

@@ -1,6 +1,7 @@
 """Which replicas may go: those that are one too many, and those that run an old spec."""
 
 from weightcache.protocol.command_lines.dialects import DIALECTS
+from weightcache_operator.api.names import KEEPER_CONTAINER, SIDECAR_CONTAINER
 from weightcache_operator.api.status import Replacing
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.pods import EnginePod, Replica
@@ -65,7 +66,7 @@ def _misfit(snapshot: Snapshot, cache: WeightCache) -> str | None:
             return f"the image is not {cache.spec.engine.image}, and the versions must agree"
         return objection(engine.body, cache)
 
-    if any(each.live and each.gated and not problem_of(each) for each in snapshot.engines):
+    if any(each.waiting and not problem_of(each) for each in snapshot.engines):
         return None
     for replica in snapshot.outdated_replicas:
         for engine in snapshot.engines_of(replica):
@@ -77,7 +78,7 @@ def _misfit(snapshot: Snapshot, cache: WeightCache) -> str | None:
 def _keeper_images(replica: Replica) -> list[str]:
     spec = replica.body["spec"]
     containers = (*spec.get("initContainers", ()), *spec["containers"])
-    return [each["image"] for each in containers if each["name"] in ("keeper", "weightcache-keeper")]
+    return [each["image"] for each in containers if each["name"] in (KEEPER_CONTAINER, SIDECAR_CONTAINER)]
 
 
 def awaited(snapshot: Snapshot, cache: WeightCache) -> str | None:
@@ -94,7 +95,7 @@ def awaited(snapshot: Snapshot, cache: WeightCache) -> str | None:
     # An empty replica beside a waiting engine may be one that no engine can use.
     has_room = cache.spec.in_engine_pod or not all(map(snapshot.engines_of, snapshot.current_replicas))
     for engine in snapshot.engines:
-        if has_room and engine.live and engine.gated:
+        if has_room and engine.waiting:
             return f"{engine.name} to start"
     if misfit := _misfit(snapshot, cache):
         return misfit

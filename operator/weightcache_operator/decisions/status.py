@@ -33,7 +33,7 @@ def decide_status(
         ready=f"{len(ready)}/{wanted_replicas(snapshot, cache)}",
         size=format_bytes(served_bytes(ready[0]) * cache.spec.nodes) if ready else None,
         host_memory=host_memory(snapshot, cache),
-        waiting_engines=sum(engine.live and engine.gated for engine in snapshot.engines),
+        waiting_engines=sum(engine.waiting for engine in snapshot.engines),
         replica_statuses=[_replica_status(snapshot, replica) for replica in snapshot.own_replicas],
         conditions=decide_conditions(snapshot, cache, refusal, resize_refusal),
     )

@@ -72,7 +72,7 @@ def daemon_pod(
         "terminationGracePeriodSeconds": _DRAIN_SECONDS + 10,
         "topologySpreadConstraints": [spread],
     }
-    container = keeper.own_container(pod, cache, "keeper", keeper.uid_of(spec)) | _serving(spec)
+    container = keeper.own_container(pod, cache, names.KEEPER_CONTAINER, keeper.uid_of(spec)) | _serving(spec)
     memory.cover(container, host_bytes)
     if spec.nodes > 1:
         _join_group(metadata, pod, container, cache, following)

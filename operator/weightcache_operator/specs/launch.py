@@ -67,14 +67,13 @@ def _launcher(spec: Spec) -> list[str]:
 def _how_to_launch(spec: Spec) -> str:
     dialect = DIALECTS[spec.engine.name]
     flags = "--load-format weightcache" if spec.engine.name == PLUGIN else dialect.client_flags
+    no_ray = ". Use --nnodes and --node-rank, not Ray" if spec.nodes > 1 else ""
     return (
         f"no container's command shows `{dialect.name} serve` or `python3 -m {dialect.modules[0]}`. "
         "If the image's entrypoint is that, write it out as `command`. "
         f"Where a script starts the engine, put `{' '.join(_launcher(spec))}` before that command, "
         f"which adds {flags}. "
-        f"Then give the pod the annotation {names.LAUNCH_ANNOTATION}: {MANUAL}"
-        + ". Use --nnodes and --node-rank, not Ray"
-        * (spec.nodes > 1)
+        f"Then give the pod the annotation {names.LAUNCH_ANNOTATION}: {MANUAL}{no_ray}"
     )
 
 

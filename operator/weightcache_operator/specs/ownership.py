@@ -1,12 +1,12 @@
 """Metadata that ties an object to its WeightCache."""
 
-from weightcache_operator.api.names import GROUP, KIND, OWNER_LABEL, ROLE_LABEL, VERSION, Object
+from weightcache_operator.api.names import API_VERSION, KIND, OWNER_LABEL, ROLE_LABEL, Object
 from weightcache_operator.api.types import WeightCache
 
 
 def owned_metadata(cache: WeightCache, name: str, role: str) -> Object:
     owner = cache.metadata
-    reference = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "name": owner.name, "uid": owner.uid}
+    reference = {"apiVersion": API_VERSION, "kind": KIND, "name": owner.name, "uid": owner.uid}
     return {
         "name": name,
         "namespace": owner.namespace,

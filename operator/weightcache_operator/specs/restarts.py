@@ -92,11 +92,10 @@ def _after_switches(words: Sequence[str]) -> int:
 
 def _how_to_run(container: Object, flags: Sequence[str], has_others: bool) -> str:
     own = " ".join([*keeper.PROGRAM, "run", *flags, "-- SCRIPT"])
+    others = f". If it is not the engine, name the one that is in {CONTAINERS_ANNOTATION}"
     return (
         f"{RUN_ANNOTATION} needs `python3 SCRIPT` or `python3 -m MODULE`, with each a word of its own, as "
         f"the command of container {container.get('name')}. "
         "If the image's entrypoint is that, write it out as `command`. "
-        f"In a shell script, write `exec {own}` and remove the annotation"
-        + f". If it is not the engine, name the one that is in {CONTAINERS_ANNOTATION}"
-        * has_others
+        f"In a shell script, write `exec {own}` and remove the annotation{others if has_others else ''}"
     )

@@ -23,7 +23,7 @@ _AWAIT_GPUS = f"trap 'exit 1' TERM; until test -s /{_GPUS_VOLUME}/uuids; do slee
 def sidecar(pod: Object, cache: WeightCache, uid: int) -> Object:
     """Add it to the pod. It has no probes and never exits, as either would make a serving pod unready."""
     _check_volumes(pod, cache.spec)
-    container = keeper.own_container(pod, cache, "weightcache-keeper", uid)
+    container = keeper.own_container(pod, cache, names.SIDECAR_CONTAINER, uid)
     container |= {"restartPolicy": "Always", "command": _supervisor(cache.spec), "ports": [_METRICS_PORT]}
     sockets.mount(container, writable=True)
     packages.supply(pod, container, cache.spec.engine.image)

@@ -65,8 +65,7 @@ class Wiring:
             add_once(spec, "tolerations", names.GPU_TOLERATION)
         if self.host_namespaces:
             spec |= {"hostIPC": True, "hostPID": True}
-            spec.pop(
-                "shareProcessNamespace", None
-            )  # the two exclude each other, and the host's is shared too
+            # The API server refuses it beside hostPID, and the host's namespace is shared too.
+            spec.pop("shareProcessNamespace", None)
         if self.runtime_class:
             spec.setdefault("runtimeClassName", self.runtime_class)

@@ -16,14 +16,13 @@ from weightcache_operator.specs.ownership import ranked
 from weightcache_operator.specs.parts import UnwirableError
 from weightcache_operator.specs.wiring import Wiring
 
-_CACHE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
 _DEFAULT_SPEC = Spec(model="/unknown", engine=Engine(image="unknown"))
 
 
 async def admit(kube: Kube, installation: Installation, namespace: str, pod: Object) -> list[str]:
     """Change the pod in place, and return warnings for its author."""
     name = pod["metadata"]["labels"][names.CACHE_LABEL]
-    if not _CACHE_NAME.fullmatch(name):
+    if not re.fullmatch(names.NAME_FORM, name):
         raise UnwirableError(f"the label {names.CACHE_LABEL} must name a WeightCache, not {name!r}")
     if pod["spec"].get("nodeName"):
         raise UnwirableError("a pod with a WeightCache waits at a scheduling gate: remove nodeName")
