@@ -152,7 +152,7 @@ def test_a_sidecar_shares_the_volume_of_a_claim_that_its_pod_already_has():
 def test_naming_a_container_that_is_not_there_is_refused():
     pod = engine_body("a")
     pod["metadata"]["annotations"] = {"weightcache.io/containers": "main, typo"}
-    with pytest.raises(UnwirableError, match="names typo"):
+    with pytest.raises(UnwirableError, match=r"names typo.*: name some of main$"):
         wire(pod)
 
 
@@ -188,3 +188,22 @@ def test_a_pods_own_socket_folder_is_replaced_with_a_warning():
     container["env"] = [{"name": "WEIGHTCACHE_SOCKET_DIR", "value": "/own"}]
     assert wire(pod) == ["replaced WEIGHTCACHE_SOCKET_DIR in container main"]
     assert "/own" not in [variable.get("value") for variable in container["env"]]
+
+
+@pytest.mark.parametrize("name", ["weightcache-packages", "weightcache-sockets"])
+def test_a_pods_own_volume_with_one_of_our_names_is_refused_and_not_taken_for_a_copys(name):
+    pod = engine_body("a")
+    pod["spec"]["volumes"] = [{"name": name, "emptyDir": {}}]
+    with pytest.raises(UnwirableError, match=f"the volume {name} .*: rename it"):
+        wire(pod)
+
+
+def test_a_volume_that_only_starts_like_ours_is_kept():
+    pod, own = engine_body("a"), {"name": "weightcache-data", "emptyDir": {}}
+    pod["spec"]["volumes"] = [own]
+    wire(pod)
+    assert [each["name"] for each in pod["spec"]["volumes"]] == [
+        "weightcache-data",
+        "weightcache-sockets",
+        "weightcache-packages",
+    ]

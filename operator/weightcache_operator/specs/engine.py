@@ -41,9 +41,9 @@ def inject(
     annotations = metadata.setdefault("annotations", {})
     add_named(spec, "schedulingGates", {"name": names.SCHEDULING_GATE})
     add_once(spec, "readinessGates", {"conditionType": names.READINESS_GATE})
-    if any(each.get("name") == packages.VOLUME for each in spec.get("volumes", ())):
+    if _is_copy(spec):
         annotations.pop(names.GPUS_ANNOTATION, None)
-        return restarts.unheeded(pod)  # a copy, whose wiring the operator will confirm like any other's
+        return restarts.unheeded(pod)  # the operator will confirm its wiring like any other's
 
     for stale in _OPERATORS_OWN:
         annotations.pop(stale, None)
@@ -92,14 +92,26 @@ def inject(
     return warnings
 
 
+def _is_copy(spec: Object) -> bool:
+    """Of a wired pod. Its volumes tell, since a copy may have lost its annotations."""
+    ours = {packages.VOLUME, sockets.VOLUME}
+    taken = ours.intersection(each.get("name") for each in spec.get("volumes", ()))
+    if taken and taken != ours:
+        raise UnwirableError(f"the volume {taken.pop()} has the name of one that WeightCache adds: rename it")
+    return bool(taken)
+
+
 def _engine_containers(pod: Object) -> list[Object]:
     containers: list[Object] = pod["spec"].get("containers") or []
     listed = pod["metadata"]["annotations"].get(names.CONTAINERS_ANNOTATION, "").replace(",", " ").split()
-    by_name = {container.get("name"): container for container in containers}
-    if unknown := [name for name in listed if name not in by_name]:
-        raise UnwirableError(f"{names.CONTAINERS_ANNOTATION} names {unknown[0]}, which is no container here")
     if not containers:
-        raise UnwirableError("the pod has no container")
+        raise UnwirableError("the pod has no container: add the engine's")
+    by_name = {container.get("name", ""): container for container in containers}
+    if unknown := [name for name in listed if name not in by_name]:
+        raise UnwirableError(
+            f"{names.CONTAINERS_ANNOTATION} names {unknown[0]}, which is no container here: "
+            f"name some of {', '.join(by_name)}"
+        )
     return [by_name[name] for name in dict.fromkeys(listed)] or containers
 
 

@@ -13,9 +13,10 @@ from weightcache_operator.api.types import WeightCache
 from weightcache_operator.specs.ownership import owned_metadata
 from weightcache_operator.specs.parts import add_named, add_once, from_annotation
 
+VOLUME = "weightcache-sockets"
+# Of a PersistentVolume's name, and so of its folder's.
 VOLUME_PREFIX = "weightcache-"
 PROTECTION = "kubernetes.io/pvc-protection"
-_VOLUME = "weightcache-sockets"
 _SOCKETS_PATH = "/run/weightcache"
 _CACHES_PATH = "/run/weightcache-caches"
 _REPLICA_VARIABLE = "WEIGHTCACHE_REPLICA"
@@ -70,7 +71,7 @@ def add_volume(pod: Object, cache_name: str | None) -> None:
     source: Object = (
         {"persistentVolumeClaim": {"claimName": claim_name(cache_name)}} if cache_name else {"emptyDir": {}}
     )
-    add_named(pod, "volumes", {"name": _VOLUME, **source})
+    add_named(pod, "volumes", {"name": VOLUME, **source})
 
 
 def drop_own_folder(container: Object) -> bool:
@@ -84,9 +85,9 @@ def mount(container: Object, *, writable: bool) -> None:
     add_once(
         container,
         "volumeMounts",
-        {"name": _VOLUME, "mountPath": _SOCKETS_PATH, "readOnly": not writable},
+        {"name": VOLUME, "mountPath": _SOCKETS_PATH, "readOnly": not writable},
         # Engines write here too. The kubelet gives the folder its parent's mode, which lets any uid in.
-        {"name": _VOLUME, "mountPath": _CACHES_PATH, "subPath": "caches"},
+        {"name": VOLUME, "mountPath": _CACHES_PATH, "subPath": "caches"},
     )
     add_named(
         container,
