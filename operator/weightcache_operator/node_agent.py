@@ -11,6 +11,7 @@ import stat
 import time
 from collections.abc import Iterator, Set
 from pathlib import Path
+from typing import NamedTuple
 
 import kubernetes
 import urllib3
@@ -24,6 +25,18 @@ log = logging.getLogger(__name__)
 _RESYNC_SECONDS = 60
 _RETRY_SECONDS = 2
 _BLOCK_BYTES = 4096
+
+
+class _File(NamedTuple):
+    parent_descriptor: int
+    name: str
+    size: int
+    changed: int
+
+    @property
+    def worth(self) -> tuple[bool, int]:
+        """A manifest is older than most kernels, but without it a keeper cannot take its weights back."""
+        return self.name.endswith(".manifest"), self.changed
 
 
 def sync_folders(root: Path, volumes: Set[str]) -> None:
@@ -47,29 +60,29 @@ def _remove(folder: Path) -> None:
 
 
 def prune(folder: Path, limit: int) -> None:
-    """Oldest files first. No quota covers a host folder, so a tenant could otherwise fill the node."""
-    if sum(size for _, _, size, _ in _files(folder)) <= limit:
+    """Oldest files first, and manifests last. No quota covers a host folder, so a tenant could fill it."""
+    if sum(file.size for file in _files(folder)) <= limit:
         return
     log.warning("%s holds more than %d bytes: removing its oldest files", folder, limit)
-    kept, newest_to_go = 0, 0
-    for changed, size in sorted(((changed, size) for _, _, size, changed in _files(folder)), reverse=True):
+    kept, best_to_go = 0, (False, 0)
+    for worth, size in sorted(((file.worth, file.size) for file in _files(folder)), reverse=True):
         if (kept := kept + size) > limit * 0.8:
-            newest_to_go = changed
+            best_to_go = worth
             break
-    for parent, name, _, changed in _files(folder):
-        if changed <= newest_to_go:
+    for file in _files(folder):
+        if file.worth <= best_to_go:
             with contextlib.suppress(OSError):
-                os.unlink(name, dir_fd=parent)
+                os.unlink(file.name, dir_fd=file.parent_descriptor)
 
 
-def _files(folder: Path) -> Iterator[tuple[int, str, int, int]]:
+def _files(folder: Path) -> Iterator[_File]:
     """By descriptor, so that no link that a pod makes can lead out. Sockets and locks are a keeper's life."""
     for _, _, files, parent in os.fwalk(folder):
         for name in files:
             with contextlib.suppress(OSError):
                 found = os.stat(name, dir_fd=parent, follow_symlinks=False)
                 if stat.S_ISREG(found.st_mode) and found.st_size + found.st_blocks:
-                    yield parent, name, max(found.st_blocks * 512, _BLOCK_BYTES), found.st_ctime_ns
+                    yield _File(parent, name, max(found.st_blocks * 512, _BLOCK_BYTES), found.st_ctime_ns)
 
 
 def run(root: Path, limit: int) -> None:

@@ -1,6 +1,7 @@
 import os
 import time
 
+from weightcache.protocol.sockets import SocketDir
 from weightcache_operator.node_agent import prune, sync_folders
 
 
@@ -20,3 +21,26 @@ def test_a_folder_over_its_limit_loses_its_oldest_files_and_nothing_that_a_link_
     assert sorted(os.listdir(folder)) == ["c", "d", "keeper.lock", "link"]
     sync_folders(tmp_path, set())
     assert (folder.exists(), os.listdir(outside)) == (False, ["kept"])
+
+
+def write(*paths):
+    for path in paths:
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(os.urandom(100 << 10))
+        time.sleep(0.02)
+
+
+def remaining(folder):
+    return sorted(each.name for each in folder.glob("*/*"))
+
+
+def test_a_manifest_outlasts_newer_compiled_kernels(tmp_path):
+    write(SocketDir(tmp_path / "replica").manifest("model", 0), *(tmp_path / "caches" / at for at in "abc"))
+    prune(tmp_path, 300 << 10)
+    assert remaining(tmp_path) == ["c", "model.0.manifest"]
+
+
+def test_manifests_are_no_way_around_the_limit(tmp_path):
+    write(*(SocketDir(tmp_path / "replica").manifest("model", rank) for rank in range(4)))
+    prune(tmp_path, 300 << 10)
+    assert remaining(tmp_path) == ["model.2.manifest", "model.3.manifest"]
