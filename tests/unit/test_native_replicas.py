@@ -24,6 +24,7 @@ from weightcache_operator.decisions.actions import Bind, Create, Delete, Replace
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.pods import EnginePod, Heard, Replica
 from weightcache_operator.decisions.replicas import decide_replicas
+from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.specs.daemon import Following, daemon_pod
 from weightcache_operator.specs.engine import inject
 from weightcache_operator.webhook.admission import group_claim
@@ -147,6 +148,14 @@ class TestGroups:
         first = leader(self.owner, stage="Gathering")
         seen = snapshot(self.owner, [first, follower(self.owner, first, "Failed")])
         assert conditions(seen)["Ready"].reason == "InvalidModel"
+
+    def test_a_follower_that_the_api_server_refuses_is_the_caches_reason(self):
+        seen = snapshot(self.owner, [leader(self.owner, stage="Gathering")])
+        assert conditions(seen)["Ready"].reason == "Gathering"
+        found = {each.type: each for each in decide_status(seen, self.owner, "exceeded quota").conditions}
+        for kind, status in {"Scheduled": "False", "Ready": "False", "Degraded": "True"}.items():
+            assert (found[kind].status, found[kind].reason) == (status, "CreateRefused")
+            assert found[kind].message == "exceeded quota"
 
     def test_the_end_of_either_ends_the_other(self):
         first = leader(self.owner)

@@ -8,6 +8,7 @@ from weightcache_operator.api.status import (
 )
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Verdict
+from weightcache_operator.decisions.groups import vacancies
 from weightcache_operator.decisions.health import failure_of, replica_verdict
 from weightcache_operator.decisions.memory import MEMORY_RESERVED, memory_verdict
 from weightcache_operator.decisions.pods import Replica
@@ -27,12 +28,15 @@ _REPLICA_CONDITIONS = (
 def decide_conditions(
     snapshot: Snapshot, cache: WeightCache, refusal: str | None, resize_refusal: str | None
 ) -> list[Condition]:
-    # Failing replicas first, as the first unmet verdict is the one shown.
     replicas = snapshot.current_replicas
     pods = [pod for replica in replicas for pod in (*snapshot.followers(replica), replica)]
+    # Failing replicas first, as the first unmet verdict is the one shown.
     pods.sort(key=lambda pod: (failure_of(pod) is None, pod.keeper is not None and cache.spec.nodes > 1))
     obstacle = _obstacle(snapshot, cache, refusal)
     shortfall = _shortfall(snapshot, cache, obstacle)
+    if refusal and any(vacancies(snapshot, cache, each) for each in replicas):
+        # A leader that lacks a follower would only ever say that it is gathering.
+        pods, shortfall = list(filter(failure_of, pods)), obstacle
     verdicts = {kind: _of_all(pods, kind, shortfall) for kind in _REPLICA_CONDITIONS}
     failing = bool(obstacle) or any(map(failure_of, pods))
     partly_serving = any(replica.ready for replica in snapshot.own_replicas)
