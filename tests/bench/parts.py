@@ -1,33 +1,24 @@
 """The parts of `make bench`. Each measures WeightCache in turns with its peers."""
 
 import math
-import multiprocessing
 import os
 import tempfile
-from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import cached_property
 from importlib.util import find_spec
-from unittest import mock
 
 from tests.bench import fills, kernels, pipeline, probes
+from tests.bench.harness import Harness, Model
+from tests.bench.pools import FORK, NewProcesses, in_a_fork
 from tests.bench.restart import Restarts
 from tests.support import models
 from tests.support.gpu import MIB, used_bytes
 from tests.support.processes import Keeper, eventually, free_address, memory_mib
-from weightcache.checkpoints.checkpoint import open_checkpoint
-from weightcache.checkpoints.files import select
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import stage_seconds
-from weightcache_daemon.builder.orders import tunables
 from weightcache_daemon.cli.commands import command
 
 PARTS = ("fill", "attach", "many", "restart", "tokens", "cold", "large", "start", "tuning", "wake", "auto")
-SPAWN = multiprocessing.get_context("spawn")
-FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload([fills.__name__])
 # InstantTensor's settings, of which each part takes the fastest.
 WARM = [
     ("MMAP", {}),
@@ -38,77 +29,7 @@ WARM = [
 COLD = [("URING", {}), ("URING", {"io_depth": 32}), ("AIO", {"io_depth": 32}), ("URING_BUFFERED", {})]
 
 
-def in_a_fork(function, *arguments):
-    with ProcessPoolExecutor(1, FORK) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-class BuilderForks:
-    """Forks of a process that has started with a builder's settings for glibc."""
-
-    def __init__(self):
-        self._pool = ProcessPoolExecutor(1, SPAWN)
-        with mock.patch.dict(os.environ, tunables()):
-            self._pool.submit(fills.forked, os.getpid)
-
-    def run(self, function, *arguments):
-        return self._pool.submit(fills.forked, function, *arguments).result()
-
-
-class NewProcesses:
-    """Each runs one function. All start ahead and then sleep, as their imports take most of the time."""
-
-    def __init__(self, count):
-        self._pools = [ProcessPoolExecutor(1, SPAWN, probes.import_ahead) for _ in range(count)]
-        for started in [pool.submit(os.getpid) for pool in self._pools]:
-            started.result()
-
-    def run(self, function, *arguments):
-        pool = self._pools.pop()
-        try:
-            return pool.submit(function, *arguments).result()
-        finally:
-            pool.shutdown()
-
-
-class Model:
-    def __init__(self, path):
-        self.path, checkpoint = path, open_checkpoint(select(path))
-        self.size = checkpoint.stored_bytes
-        self.digest = checkpoint.digest()  # on the host; also warms the page cache
-        self._sums = None
-
-    def check(self, seconds, sums):
-        self._sums = self._sums or sums
-        assert sums == self._sums, "two loaders disagree on the weights"
-        return seconds
-
-
-class Bench:
-    def __init__(self, scratch, runs, model_folder=None):
-        self.scratch, self.runs = scratch, runs
-        self._model_folder = model_folder or scratch / "8b"
-        self._as_builder = BuilderForks().run
-        in_a_fork(fills.pinned, MIB)  # in case a first context leaves anything behind
-        self.idle_bytes = used_bytes()
-        self.samples = defaultdict(list)
-        self.peer_settings = {}
-        self._part = None
-
-    def run(self, part):
-        self._part = part
-        getattr(self, part)()
-        self._settle()
-
-    @cached_property
-    def model(self):
-        path = self._model_folder
-        if not (path / "tokenizer.json").exists():  # which is written last
-            in_a_fork(models.save_llama_8b, path)
-            models.byte_tokenizer().save_pretrained(path)
-        os.sync()  # or writing it back would compete with the first runs
-        return Model(path)
-
+class Bench(Harness):
     def fill(self):
         model = self.model
         self._fills(model, WARM)
@@ -289,22 +210,3 @@ class Bench:
                 exporter.kill()
                 exporter.join()
         self._settle()
-
-    def _keeper(self, model, engine, *flags, transport="vmm", **options):
-        # A new folder, or it would first wait for engines of the last keeper to hand their weights back.
-        folder = tempfile.mkdtemp(dir=self.scratch)
-        flags = "--engine", engine, "--transport", transport, *(flags or ["--autotune=off"])
-        return Keeper(model.path, folder, *flags, **options)
-
-    def _note(self, row, value):
-        self.samples[f"{self._part}.{row}"].append(value)
-
-    def _extend(self, rows):
-        for row, values in rows:
-            self.samples[f"{self._part}.{row}"] += values
-
-    def _note_overhead(self, model, way):
-        self._note(f"overhead_{way}_mib", (used_bytes() - self.idle_bytes - model.size) / MIB)
-
-    def _settle(self):
-        eventually(lambda: used_bytes() <= self.idle_bytes + 2 * MIB)
