@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 
+class SetupError(Exception):
+    """A program cannot start as it is installed. The message tells the administrator what to change."""
+
+
 @dataclass(frozen=True)
 class Installation:
     operator_image: str

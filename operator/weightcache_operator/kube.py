@@ -9,6 +9,7 @@ import kubernetes
 
 from weightcache_operator import metrics
 from weightcache_operator.api.names import API_VERSION, KIND, PLURAL, Object
+from weightcache_operator.installation import SetupError
 
 _TIMEOUT = aiohttp.ClientTimeout(total=20, sock_connect=5)
 _CORE, _DRA = "/api/v1", "/apis/resource.k8s.io/v1"
@@ -59,7 +60,13 @@ def load_config() -> None:
     try:
         kubernetes.config.load_incluster_config()
     except kubernetes.config.ConfigException:
-        kubernetes.config.load_kube_config()
+        try:
+            kubernetes.config.load_kube_config()
+        except kubernetes.config.ConfigException as error:
+            raise SetupError(
+                f"found no cluster ({error}): run in a pod that has its service account's token, "
+                "or set KUBECONFIG"
+            ) from None
 
 
 class Kube:

@@ -17,6 +17,7 @@ import kubernetes
 import urllib3
 
 from weightcache_operator.api.names import ROLE_LABEL, SOCKETS_ROLE
+from weightcache_operator.installation import SetupError
 from weightcache_operator.kube import load_config
 from weightcache_operator.specs.sockets import VOLUME_PREFIX
 
@@ -86,6 +87,8 @@ def _files(folder: Path) -> Iterator[_File]:
 
 
 def run(root: Path, limit: int) -> None:
+    if not root.is_dir():
+        raise SetupError(f"--node-root {root} is no folder: make it, or mount the node's there")
     load_config()
     list_volumes = kubernetes.client.CoreV1Api().list_persistent_volume
     ours = {"label_selector": f"{ROLE_LABEL}={SOCKETS_ROLE}", "_request_timeout": 2 * _RESYNC_SECONDS}

@@ -16,7 +16,7 @@ from aiohttp import web
 from weightcache_operator import metrics
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
-from weightcache_operator.installation import Installation
+from weightcache_operator.installation import Installation, SetupError
 from weightcache_operator.kube import ApiError, Kube
 from weightcache_operator.specs.parts import UnwirableError
 from weightcache_operator.webhook.admission import admit
@@ -39,7 +39,8 @@ async def review(kube: Kube, installation: Installation, request: Object) -> Obj
         return _denial("refused", HTTPStatus.BAD_REQUEST, str(error))
     except Exception as error:
         log.warning("cannot wire a pod: %s", error, exc_info=not isinstance(error, ApiError))
-        return _denial("error", HTTPStatus.INTERNAL_SERVER_ERROR, f"cannot wire the pod: {error}")
+        message = f"cannot wire the pod: {error}; try again, and if that lasts read the webhook's log"
+        return _denial("error", HTTPStatus.INTERNAL_SERVER_ERROR, message)
     metrics.ADMISSIONS.labels("wired").inc()
     patch = jsonpatch.make_patch(before, pod).to_string().encode()
     return {
@@ -56,7 +57,7 @@ def _denial(result: str, code: int, message: str) -> Object:
 
 
 async def serve(installation: Installation, tls_dir: Path) -> None:
-    kube, stop = Kube(), asyncio.Event()
+    certificate, kube, stop = Certificate(tls_dir), Kube(), asyncio.Event()
 
     async def inject(request: web.Request) -> web.Response:
         with metrics.ADMISSION_SECONDS.time():
@@ -74,7 +75,6 @@ async def serve(installation: Installation, tls_dir: Path) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    certificate = Certificate(tls_dir)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(kube.close)
         for route, port, context in (
@@ -98,8 +98,14 @@ class Certificate:
 
     def __init__(self, folder: Path) -> None:
         self._files = folder / "tls.crt", folder / "tls.key"
-        self._loaded = self._files[0].read_bytes()
-        self.context = self._load(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+        try:
+            self._loaded = self._files[0].read_bytes()
+            self.context = self._load(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+        except OSError as error:
+            raise SetupError(
+                f"cannot load the certificate in {folder} ({error}): "
+                "give --tls-dir a folder with a tls.crt and its tls.key"
+            ) from None
 
     def refresh(self) -> None:
         try:
