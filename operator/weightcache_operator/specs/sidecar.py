@@ -12,6 +12,7 @@ from weightcache_operator.specs.parts import (
     helper,
     restart_policy,
 )
+from weightcache_operator.specs.serve import serve_arguments
 
 _LINGER = "--linger=2"  # no container ends, so only the keeper itself can tell the operator why it failed
 _METRICS_PORT = {"name": "wc-metrics", "containerPort": names.HTTP_PORT}  # the engine may use `metrics`
@@ -22,7 +23,7 @@ _AWAIT_GPUS = f"trap 'exit 1' TERM; until test -s /{_GPUS_VOLUME}/uuids; do slee
 def sidecar(pod: Object, cache: WeightCache, uid: int) -> Object:
     """Add it to the pod. It has no probes and never exits, as either would make a serving pod unready."""
     _check_volumes(pod, cache.spec)
-    container = keeper.own_container(pod, cache, "weightcache-keeper", uid)
+    container = keeper.own_container(pod, cache, names.SIDECAR_CONTAINER, uid)
     container |= {"restartPolicy": "Always", "command": _supervisor(cache.spec), "ports": [_METRICS_PORT]}
     sockets.mount(container, writable=True)
     packages.supply(pod, container, cache.spec.engine.image)
@@ -65,5 +66,5 @@ def _supervisor(spec: Spec) -> list[str]:
     return [
         *keeper.PROGRAM,
         "supervise",
-        *(f"--serve={each}" for each in keeper.serve_arguments(spec, _LINGER)),
+        *(f"--serve={each}" for each in serve_arguments(spec, _LINGER)),
     ]
