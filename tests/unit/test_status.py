@@ -7,9 +7,11 @@ from tests.support.snapshots import (
     OPEN,
     cache,
     conditions,
+    keeper_status,
     replica,
     snapshot,
 )
+from weightcache_operator.controller.keepers import hear
 from weightcache_operator.decisions.pods import Heard, Replica
 from weightcache_operator.decisions.status import decide_status
 
@@ -59,6 +61,23 @@ def test_a_failure_is_shown_through_retries_and_cleared_by_success(status, reaso
 def test_a_keepers_own_failure_degrades_before_the_kubelet_reports_it(stage):
     found = conditions(snapshot(cache(), [replica(cache(), 0, stage)]))
     assert (found["Ready"].reason, found["Degraded"].status) == ("InvalidModel", "True")
+
+
+@pytest.mark.parametrize(
+    ("stages", "reason"),
+    [
+        (["Ready", "Reloading"], "Reloading"),
+        (["Ready", "Reloading", "Loading"], "Loading"),
+        (["Stale"], "InvalidModel"),
+        (["Ready", None, "Loading"], "OutOfMemory"),
+    ],
+)
+def test_a_crash_is_no_reason_once_the_next_keeper_has_been_ready(stages, reason):
+    heard = Heard()
+    for stage in stages:
+        heard = hear(heard, keeper_status(stage)) if stage else replace(heard, status=None)
+    body = replica(cache(), status=ended(exitCode=137, reason="OOMKilled")).body
+    assert conditions(snapshot(cache(), [Replica(body, heard)]))["Ready"].reason == reason
 
 
 def test_a_transition_time_moves_only_on_a_flip():

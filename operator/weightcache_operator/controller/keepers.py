@@ -30,9 +30,10 @@ _OPTIONS = tuple(
 
 
 def hear(before: Heard, status: pb.Status) -> Heard:
+    was_ready = status.ready or status.stage == Stage.STALE or before.has_recovered
     if status.stage in (Stage.FAILED, Stage.STALE):
-        return Heard(status, condition(status, ConditionType.READY))
-    return Heard(status, None if status.ready else before.failure)
+        return Heard(status, condition(status, ConditionType.READY), was_ready=was_ready)
+    return Heard(status, None if status.ready else before.failure, was_ready=was_ready)
 
 
 class _Follower:

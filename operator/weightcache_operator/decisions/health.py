@@ -28,7 +28,8 @@ def failure_of(replica: Replica) -> Verdict | None:
         waiting = state.get("waiting", {})
         if waiting.get("reason") not in _ORDINARY_WAITS:
             return Verdict(False, waiting["reason"], waiting.get("message", "its container cannot start"))
-        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        earlier = {} if replica.heard.has_recovered else container.get("lastState", {})
+        ended = state.get("terminated") or earlier.get("terminated")
         if ended and ended["exitCode"]:
             last_line = ended.get("message", "").strip().rpartition("\n")[2]
             if failure := parse_failure_line(last_line):

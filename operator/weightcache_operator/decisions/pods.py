@@ -124,6 +124,12 @@ class Heard:
     failure: pb.Condition | None = None
     # It has not answered for longer than a restart takes.
     silent: bool = False
+    # The keeper that gave `status` has been ready.
+    was_ready: bool = False
+
+    @property
+    def has_recovered(self) -> bool:
+        return self.status is not None and self.was_ready
 
 
 @dataclass(frozen=True)
