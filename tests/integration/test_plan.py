@@ -132,6 +132,12 @@ def test_the_text_shows_what_auto_promotes(pipeline):
     assert "No activations are counted" not in done.stdout
 
 
+@pytest.mark.parametrize("peak", ["0", "0B", "0.0GiB"])
+def test_a_peak_of_nothing_is_counted_as_that(pipeline, peak):
+    found = planned(*pipeline, "--peak", peak)
+    assert (found["gpu"]["peak_bytes"], found["notes"]) == (0, [])
+
+
 def test_the_json_with_no_peak_and_an_explicit_host_tier(pipeline):
     found = planned(*pipeline, "--tier=encoder=auto", "--tier=decoder=host")
     assert list(found) == ["fits", "components", "gpu", "host", "notes"]

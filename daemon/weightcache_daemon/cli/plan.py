@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,10 @@ NAME = "plan"
 EXAMPLE = "weightcache plan ./denoiser --component encoder=./encoder --tier encoder=auto --gpu-memory 24GiB"
 
 
+def size_or_zero(text: str) -> int:
+    return 0 if re.fullmatch(r"0+(\.0+)?([KMGT]i?)?B?", text, re.I) else size(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     components.add_arguments(parser)
     add = parser.add_argument
@@ -32,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--peak",
-        type=size,
+        type=size_or_zero,
         metavar="BYTES",
         help="the activations' peak, as the log of an earlier auto placement reports it (default: none)",
     )
