@@ -32,6 +32,7 @@ _APPEAR_SECONDS = 3.0  # how long a missing keeper is waited for when the caller
 _ANSWER_SECONDS = 10.0  # a live keeper answers at once, if only to say "wait"
 _RETRY_SECONDS = 0.1
 _REFUSED_SECONDS = 5.0
+_FOR_EVER_SECONDS = 1e9  # a socket's timeout overflows soon after
 _REFUSALS = {"CacheMiss": CacheMissError, RANK_NEEDED: CacheMissError, "ProtocolError": ProtocolError}
 
 
@@ -193,7 +194,7 @@ class _Link:
                 stage = frame.waiting
                 log.info("waiting for the keeper, which is in stage %s", stage)
                 left = ready_by - time.monotonic()
-                frames.socket.settimeout(None if left == math.inf else max(left, 1e-3))
+                frames.socket.settimeout(None if left > _FOR_EVER_SECONDS else max(left, 1e-3))
 
     def _connect(self, greeting: pb.LeaseFrame) -> FrameSocket[pb.LeaseFrame]:
         self._disconnect()

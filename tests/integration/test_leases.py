@@ -2,6 +2,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -64,6 +65,15 @@ def test_an_engine_waits_for_the_build_and_holds_no_lease_meanwhile(stalled_keep
     with ThreadPoolExecutor() as pool:
         attaching = pool.submit(weightcache.attach, stalled_keeper.folder)
         assert stalled_keeper.status().leases == 0
+        stalled_keeper.resume()
+        assert attaching.result().tensors["weight"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_timeout_that_no_socket_can_hold_means_for_ever(stalled_keeper, caplog):
+    caplog.set_level("INFO", "weightcache")
+    with ThreadPoolExecutor() as pool:
+        attaching = pool.submit(weightcache.attach, stalled_keeper.folder, timeout=sys.maxsize)
+        eventually(lambda: "waiting for the keeper" in caplog.text)
         stalled_keeper.resume()
         assert attaching.result().tensors["weight"].tolist() == [0, 1, 2, 3]
 
