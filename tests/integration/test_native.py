@@ -23,6 +23,8 @@ from tests.support.processes import (
     http_get,
     is_running,
 )
+from weightcache.protocol import messages as pb
+from weightcache.protocol.framing import MAX_LEASE_FRAME, FrameSocket
 from weightcache.protocol.status import condition
 from weightcache_daemon.probing import unix_http_status
 
@@ -403,6 +405,15 @@ def test_the_wrong_kind_of_client_is_told_so(make, vllm, serve, assorted_file):
     serve(assorted_file, folder=other.folder).ready()
     assert "give it --engine sglang" in other.launch().finished()[1]
     assert_one_line_failure(cli("launch", "--", "python", "app.py"), "InvalidSettings", "`vllm serve ...`")
+
+
+def test_a_launcher_of_another_protocol_version_is_refused(vllm):
+    vllm.serve().ready()
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(vllm.folder / "lease.sock"))
+        frames = FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
+        frames.send(pb.LeaseFrame(version=2, launching="vllm"))
+        assert frames.receive()[0].refusal.reason == "ProtocolError"
 
 
 def test_seeding_is_wired_with_a_token_that_is_not_ours(vllm):

@@ -6,7 +6,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from weightcache.protocol.framing import FrameSocket, FrameT
+from weightcache.errors import ProtocolError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.framing import LEASE_VERSION, FrameSocket, FrameT
 
 
 async def send(frames: FrameSocket[Any], frame: Message, descriptors: Sequence[int]) -> None:
@@ -27,3 +29,10 @@ async def receive(frames: FrameSocket[FrameT]) -> tuple[FrameT, tuple[int, ...]]
                 await readable.wait()
             finally:
                 loop.remove_reader(frames.socket)
+
+
+def other_version(greeting: pb.LeaseFrame) -> ProtocolError:
+    return ProtocolError(
+        f"the loader speaks lease version {greeting.version} and the keeper {LEASE_VERSION}; "
+        "use one release of weightcache for both"
+    )

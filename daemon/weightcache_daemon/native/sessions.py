@@ -9,7 +9,7 @@ from weightcache.errors import SettingsError, UnavailableError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import as_failure
-from weightcache_daemon.keeper.frames import receive, send
+from weightcache_daemon.keeper.frames import other_version, receive, send
 from weightcache_daemon.keeper.leases import GREETING_SECONDS
 from weightcache_daemon.keeper.peers import Peer
 from weightcache_daemon.keeper.shards import key_of
@@ -36,6 +36,8 @@ class LaunchSession:
 
     def _check(self, greeting: pb.LeaseFrame) -> None:
         name, uid = self._cache.engine_name, Peer.of(self._frames.socket).uid
+        if greeting.version != LEASE_VERSION:
+            raise other_version(greeting)
         if greeting.launching != name and greeting.WhichOneof("body") not in ("resume", "tally"):
             raise SettingsError(
                 f"it runs {name}'s own daemon, which serves only `weightcache launch -- {name} ...`"
