@@ -84,7 +84,11 @@ def software_key() -> str:
 def locate(preparation: pb.Preparation) -> CacheDir | None:
     """As an engine finds it. The keeper may see it under another path."""
     given = os.environ.get(CACHE_DIR_VARIABLE) or os.fsdecode(preparation.cache_dir)
-    return None if given in ("", OFF) else CacheDir(Path(given).expanduser().absolute())
+    try:
+        return None if given in ("", OFF) else CacheDir(Path(given).expanduser().absolute())
+    except RuntimeError:
+        log.warning("not sharing caches: %s is in a home folder that is not known; give its path", given)
+        return None
 
 
 def follow(preparation: pb.Preparation) -> None:

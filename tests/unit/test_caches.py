@@ -6,8 +6,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from weightcache import ProtocolError, caches
+from weightcache import ProtocolError, SettingsError, caches
 from weightcache.protocol import messages as pb
+from weightcache.protocol.sockets import SocketDir
+from weightcache_daemon.cli import warmup
+from weightcache_daemon.cli.main import build_parser
 from weightcache_daemon.warmup import sharing
 
 VARIABLES = ["FLASHINFER_WORKSPACE_BASE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT"]
@@ -56,6 +59,33 @@ def test_another_release_of_a_compiler_gets_another_folder(tmp_path, monkeypatch
         (tmp_path / name).mkdir()
         keys.append(caches.software_key.__wrapped__())
     assert keys[0] == keys[1] != keys[2]
+
+
+@pytest.fixture
+def homeless(monkeypatch, tmp_path):
+    """As under a uid that the image does not know."""
+    for name in ("HOME", "XDG_CACHE_HOME", "WEIGHTCACHE_CACHE_DIR"):
+        os.environ.pop(name, None)
+    monkeypatch.setattr("pwd.getpwuid", Mock(side_effect=KeyError))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.usefixtures("homeless")
+def test_a_keeper_with_no_home_keeps_its_caches_beside_its_sockets(socket_dir):
+    settings = warmup.settings_from(build_parser().parse_args(["serve", "model"]), SocketDir(socket_dir))
+    assert (settings.cache_dir, os.listdir()) == (str(socket_dir / "caches"), [])
+
+
+@pytest.mark.usefixtures("homeless")
+def test_an_engine_with_no_home_does_without_caches_that_are_there():
+    os.environ["WEIGHTCACHE_CACHE_DIR"] = "~/caches"
+    assert caches.locate(pb.Preparation()) is None
+
+
+@pytest.mark.usefixtures("homeless")
+def test_a_socket_folder_in_a_home_that_is_unknown_is_refused():
+    with pytest.raises(SettingsError, match="~/sockets is in a home folder that is not known"):
+        SocketDir.locate("~/sockets")
 
 
 def test_a_tables_name_cannot_leave_the_folder(folder):

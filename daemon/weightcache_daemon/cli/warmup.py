@@ -101,13 +101,13 @@ def settings_from(arguments: argparse.Namespace, sockets: SocketDir) -> WarmUp:
 
 
 def _cache_dir(given: str | None, sockets: SocketDir) -> Path:
-    """A home that cannot be written to must not stop a keeper that was asked for no folder."""
+    """A home that is unknown or read-only must not stop a keeper that was asked for no folder."""
     if given == OFF:
         raise SettingsError("a keeper needs a cache folder; to tune nothing, pass --autotune off")
     ambient = os.environ.get(CACHE_DIR_VARIABLE)
     given = given or (ambient if ambient != OFF else None)
-    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "weightcache")
-    for choice in [given] if given else [usual, str(sockets.path / "caches")]:
+    usual = os.path.expanduser(os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "weightcache"))
+    for choice in [given] if given else filter(os.path.isabs, [usual, str(sockets.path / "caches")]):
         path = Path(os.path.abspath(os.path.expanduser(choice)))
         try:
             sharing.create(CacheDir(path))

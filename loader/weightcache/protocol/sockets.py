@@ -32,7 +32,12 @@ class SocketDir:
                 f"no socket folder is set: pass one or set {SOCKET_DIR_VARIABLE}; "
                 "in Kubernetes, give the pod the label weightcache.io/cache"
             )
-        folder = cls(Path(chosen).expanduser().absolute())
+        try:
+            folder = cls(Path(chosen).expanduser().absolute())
+        except RuntimeError:
+            raise SettingsError(
+                f"the socket folder {chosen} is in a home folder that is not known; give its whole path"
+            ) from None
         if len(os.fsencode(folder.grpc)) > MAX_SOCKET_PATH:
             raise SettingsError(
                 f"the socket path {folder.grpc} is over the system's limit of {MAX_SOCKET_PATH} bytes; "
