@@ -57,6 +57,12 @@ def test_a_rank_that_fails_stops_the_others(serve, folder, transport):
     assert not is_running(int((folder / "rank 0").read_text()))
 
 
+def test_a_file_that_python_cannot_import_by_its_name_is_refused(serve, folder):
+    (folder / "engine.v2.py").write_text("def build(request): return request.tensors")
+    keeper = serve(folder, "--engine", f"{folder}/engine.v2.py:build")
+    assert_one_line_failure(keeper.finished(), "InvalidSettings", "engine.v2.py has a dot in its name")
+
+
 def test_a_builders_child_neither_hides_its_death_nor_outlives_it(serve, folder):
     keeper = serve(folder, "--engine", f"{custom_engine.__file__}:die_and_leave_a_child")
     assert_one_line_failure(keeper.finished(), "BuilderFailed", "exited with status 3")

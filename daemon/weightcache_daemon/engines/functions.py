@@ -40,4 +40,6 @@ def _file(reference: str) -> Path:
         file = None
     if not (file and Path(file).is_file()):
         raise SettingsError(f"{reference} names no file, and no module on PYTHONPATH; check it")
+    if place.endswith(".py") and "." in Path(file).stem:
+        raise SettingsError(f"{file} has a dot in its name, so Python cannot import it; rename it")
     return Path(file)
