@@ -21,7 +21,7 @@ from weightcache_daemon.status_json import as_json
 try:
     from weightcache_daemon.keeper import metrics
 except ImportError as error:
-    raise SettingsError("--http-address needs prometheus-client; install weightcache[daemon]") from error
+    raise SettingsError("--http-address needs the package prometheus-client; install it") from error
 
 _SECONDS = 10.0
 

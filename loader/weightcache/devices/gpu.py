@@ -18,7 +18,7 @@ from weightcache.errors import DeviceError
 try:
     from cuda.bindings import driver
 except ImportError as error:
-    raise DeviceError("a GPU needs the cuda-bindings package; install weightcache[loader]") from error
+    raise DeviceError("a GPU needs the package cuda-bindings; install it") from error
 
 if TYPE_CHECKING:
     import torch

@@ -23,4 +23,6 @@ def create(name: str, device: Device) -> Transport:
 
         if isinstance(device, Gpu):
             return Ipc(device) if name == "ipc" else Vmm(device, on_host=name == PINNED)
-    raise ProtocolError(f"this loader has no transport {name!r} for {device.id}; upgrade weightcache")
+    raise ProtocolError(
+        f"this loader has no transport {name!r} for {device.id}; use the keeper's release of weightcache"
+    )
