@@ -67,7 +67,7 @@ def publish(
     else:
         raise InvalidModelError(f"publish takes a module or a dict of tensors, not a {type(module).__name__}")
     if not tensors:
-        raise InvalidModelError("there is no tensor to publish")
+        raise InvalidModelError("there is no tensor to publish; return the loaded module or its tensors")
     moved: dict[int, torch.UntypedStorage] = {}
     return Publication(
         {name: _on_host(_plain(name, local_part(each)), moved) for name, each in tensors.items()},

@@ -57,7 +57,8 @@ def _copy(memory: torch.Tensor, device: torch.device) -> torch.Tensor:
         return memory.to(device, copy=True)
     except torch.OutOfMemoryError:
         raise DeviceError(
-            f"{device} has no room for private copies beside the cached weights", reason="OutOfMemory"
+            f"{device} has no room for private copies beside the cached weights; free some memory",
+            reason="OutOfMemory",
         ) from None
 
 
@@ -82,5 +83,7 @@ def _typed(memory: torch.Tensor, view: pb.TensorView) -> torch.Tensor:
     import torch
 
     if view.dtype in ITEM_BYTES and not hasattr(torch, view.dtype):
-        raise CacheMissError(f"{view.name} is {view.dtype}, which torch {torch.__version__} lacks")
+        raise CacheMissError(
+            f"{view.name} is {view.dtype}, which torch {torch.__version__} lacks; upgrade torch"
+        )
     return memory.view(getattr(torch, view.dtype))

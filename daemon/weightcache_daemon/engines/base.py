@@ -53,6 +53,8 @@ def matching(patterns: Iterable[str], names: Collection[str]) -> set[str]:
     found = set()
     for pattern in patterns:
         if not (matches := {name for name in names if name == pattern or fnmatchcase(name, pattern)}):
-            raise SettingsError(f"the writable pattern {pattern!r} matches no tensor, such as {min(names)}")
+            raise SettingsError(
+                f"the writable pattern {pattern!r} matches no tensor, such as {min(names)}; mend or drop it"
+            )
         found |= matches
     return found

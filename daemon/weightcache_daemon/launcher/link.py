@@ -44,7 +44,9 @@ class Link:
                 if time.monotonic() < deadline:
                     time.sleep(_RETRY_SECONDS)
                 elif stage:
-                    raise UnavailableError(f"the daemon is not ready after {seconds:g} s: {stage}") from None
+                    raise UnavailableError(
+                        f"the daemon is not ready after {seconds:g} s: {stage}; raise --timeout"
+                    ) from None
                 else:
                     raise no_keeper(self._folder.lease, error.strerror or str(error)) from None
 

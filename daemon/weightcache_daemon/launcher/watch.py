@@ -44,7 +44,9 @@ class Watch:
         try:
             child = processes.spawn(command, {**os.environ, **environment})
         except OSError as error:
-            raise SettingsError(f"cannot start {command[0]!r}: {error.strerror}") from None
+            raise SettingsError(
+                f"cannot start {command[0]!r}: {error.strerror}; check the command and PATH"
+            ) from None
         threading.Thread(target=self._announce, args=[on_started], daemon=True).start()
         threading.Thread(target=self._follow, args=[news, child.pid, may_fall_back], daemon=True).start()
         status = tree.see_out(child, signals, lambda number: os.kill(child.pid, number))

@@ -66,7 +66,10 @@ def arguments_of(settings: Settings, span: Span) -> Options:
     if problem := next(matching.unsupported(options), None):
         raise SettingsError(problem)
     if options.ranks % span.nodes:
-        raise SettingsError(f"{options.ranks} ranks cannot be shared evenly by {span.nodes} nodes")
+        raise SettingsError(
+            f"{options.ranks} ranks cannot be shared evenly by {span.nodes} nodes; "
+            "change --nodes or the parallel sizes"
+        )
     return options
 
 
@@ -96,7 +99,9 @@ def _transport(settings: Settings, version: str) -> str:
 def _gpus(count: int) -> list[str]:
     gpus = devices.gpu_ids(devices.choose("cuda", count))
     if len(gpus) < count:
-        raise SettingsError(f"the parallel sizes need {count} GPUs on this node, and it has {len(gpus)}")
+        raise SettingsError(
+            f"the parallel sizes need {count} GPUs on this node, and it has {len(gpus)}; lower them"
+        )
     return gpus
 
 

@@ -88,4 +88,4 @@ def _is_program(path: str) -> bool:
         with open(path, "rb") as file:
             return file.read(4) == b"\x7fELF"
     except OSError as error:
-        raise SettingsError(f"cannot read {path!r}: {error.strerror}") from None
+        raise SettingsError(f"cannot read {path!r}: {error.strerror}; check its permissions") from None

@@ -20,7 +20,7 @@ class Memfd:
     def allocate(self, size: int) -> Allocation:
         descriptor: int = libc.memfd_create(b"weightcache", _CREATE_FLAGS)
         if descriptor < 0:
-            raise DeviceError(f"cannot make a memfd: {os.strerror(ctypes.get_errno())}")
+            raise DeviceError(f"cannot make a memfd: {os.strerror(ctypes.get_errno())}; check the limits")
         os.ftruncate(descriptor, size)
         writable = _map(descriptor, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
 
@@ -54,7 +54,7 @@ def _check(descriptor: int, size: int) -> None:
     except OSError:
         sealed = False
     if not sealed or os.fstat(descriptor).st_size != size:
-        raise DeviceError(f"a segment's descriptor is not a sealed memfd of {size} bytes")
+        raise DeviceError(f"a segment's descriptor is not a sealed memfd of {size} bytes; restart the keeper")
 
 
 def _map(descriptor: int, size: int, protection: int, flags: int) -> Mapping:
@@ -62,7 +62,7 @@ def _map(descriptor: int, size: int, protection: int, flags: int) -> Mapping:
     if address == -1:
         code = ctypes.get_errno()
         raise DeviceError(
-            f"cannot map a segment of {size} bytes: {os.strerror(code)}",
+            f"cannot map a segment of {size} bytes: {os.strerror(code)}; check the memory limits",
             reason="OutOfMemory" if code == errno.ENOMEM else None,
         )
     return Mapping(address, lambda: libc.munmap(address, size))
