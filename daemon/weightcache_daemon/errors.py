@@ -36,5 +36,5 @@ def out_of_memory(error: Exception) -> DeviceError | None:
     """Python, the kernel and torch each say it in their own way."""
     said = any(words in str(error) for words in ("allocate memory", "out of memory"))
     if said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-        return DeviceError("the builder ran out of memory; give it more", reason="OutOfMemory")
+        return DeviceError("the builder ran out of memory; give it more", reason=DeviceError.OUT_OF_MEMORY)
     return None

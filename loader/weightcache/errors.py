@@ -46,6 +46,7 @@ class DeviceError(WeightCacheError):
     """Memory could not be allocated or mapped."""
 
     reason = "DeviceError"
+    OUT_OF_MEMORY = "OutOfMemory"
 
 
 class ProtocolError(WeightCacheError):

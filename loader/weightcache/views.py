@@ -58,7 +58,7 @@ def _copy(memory: torch.Tensor, device: torch.device) -> torch.Tensor:
     except torch.OutOfMemoryError:
         raise DeviceError(
             f"{device} has no room for private copies beside the cached weights; free some memory",
-            reason="OutOfMemory",
+            reason=DeviceError.OUT_OF_MEMORY,
         ) from None
 
 

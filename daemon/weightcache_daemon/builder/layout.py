@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from weightcache import digests
 from weightcache.digests import Span
 from weightcache.protocol import messages as pb
+from weightcache.protocol.manifest import ALIGNMENT
 from weightcache_daemon.engines.base import Extent
 
-ALIGNMENT = 512  # what torch's GPU allocator gives, so kernels pick the same code paths
 SEGMENT_BYTES = 8 << 30  # each segment costs an engine one more mapping
 
 

@@ -6,7 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from weightcache.errors import SettingsError
-from weightcache.protocol.command_lines.dialects import DIALECTS, DTYPE, NATIVE, OFF, PLUGIN, TENSOR, VLLM
+from weightcache.protocol.command_lines.dialects import (
+    DIALECTS,
+    DTYPE,
+    DTYPE_ALIASES,
+    NATIVE,
+    OFF,
+    PLUGIN,
+    TENSOR,
+    TRUST,
+    VLLM,
+)
 from weightcache.protocol.command_lines.options import ON, Options
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
@@ -19,8 +29,6 @@ _FOR_COMPONENT = re.compile(r"(?P<component>\w[\w-]{0,62})=(?P<value>.*)", re.AS
 _DTYPES = (AUTO, "bfloat16", "float16", "float32", "float64")
 _ENGINES = (AUTO, *engines.NAMES, *NATIVE)
 _MAX_RANKS = 64
-_TRUST = "--trust-remote-code"
-_VLLM_DTYPES = {"half": "float16", "float": "float32"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,15 +121,15 @@ def _with_vllms_words(fields: dict[str, Any]) -> dict[str, Any]:
             )
 
     take(TENSOR, "--tensor-parallel", "ranks", None, lambda text: _ranks(text, TENSOR))
-    take(DTYPE, DTYPE, "dtype", AUTO, lambda text: _dtype(_VLLM_DTYPES.get(text, text)))
-    take(_TRUST, _TRUST, "trust_remote_code", False, _trust)
-    rest = options.only(lambda flag: flag not in (TENSOR, DTYPE, _TRUST))
+    take(DTYPE, DTYPE, "dtype", AUTO, lambda text: _dtype(DTYPE_ALIASES.get(text, text)))
+    take(TRUST, TRUST, "trust_remote_code", False, _trust)
+    rest = options.only(lambda flag: flag not in (TENSOR, DTYPE, TRUST))
     return fields | taken | {"engine_args": tuple(rest.words)}
 
 
 def _trust(text: str) -> bool:
     if text not in (ON, OFF):
-        raise SettingsError(f"{_TRUST} takes no value, not {text!r}")
+        raise SettingsError(f"{TRUST} takes no value, not {text!r}")
     return text == ON
 
 

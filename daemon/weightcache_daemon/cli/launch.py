@@ -15,7 +15,7 @@ from weightcache.errors import CacheMissError, SettingsError, UnavailableError
 from weightcache.lease import tally
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines import matching
-from weightcache.protocol.command_lines.dialects import VLLM
+from weightcache.protocol.command_lines.dialects import LOAD_FORMAT, LOADER_CONFIG, VLLM
 from weightcache.protocol.sockets import (
     FALLBACK_VARIABLE,
     SOCKET_DIR_VARIABLE,
@@ -26,7 +26,7 @@ from weightcache.protocol.sockets import (
 from weightcache.protocol.status import Result
 from weightcache_daemon.cli import log_to
 from weightcache_daemon.cli.arguments import add_socket_dir, after_dashes, seconds
-from weightcache_daemon.launcher.command import LOADER_CONFIG, Command
+from weightcache_daemon.launcher.command import Command
 from weightcache_daemon.launcher.link import Link
 from weightcache_daemon.launcher.watch import Watch
 from weightcache_daemon.native import worker
@@ -120,6 +120,6 @@ def _for_plugin(command: Command, fallback: bool) -> list[str]:
     if command.options.dialect is not VLLM:
         raise SettingsError("--plugin is for vLLM alone")
     # Any other key of the loader's config was for the loader that this one replaces.
-    kept = command.written.only(lambda flag: flag not in ("--load-format", LOADER_CONFIG))
+    kept = command.written.only(lambda flag: flag not in (LOAD_FORMAT, LOADER_CONFIG))
     extra = [f"{LOADER_CONFIG}.fallback=true"] * fallback
     return [*command.program, *kept.words, "--load-format=weightcache", *extra]

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     found = forecast(sized, capacity, arguments.peak)
     print(json.dumps(_as_json(found), indent=2) if arguments.json else printable(_as_text(found)), flush=True)
     if not found.fits:
-        raise DeviceError(_shortfall(found), reason="OutOfMemory")
+        raise DeviceError(_shortfall(found), reason=DeviceError.OUT_OF_MEMORY)
     return 0
 
 

@@ -10,7 +10,7 @@ import time
 from weightcache import runner
 from weightcache.errors import SettingsError
 from weightcache_daemon.cli import ENVIRONMENT, log_to
-from weightcache_daemon.cli.arguments import after_dashes
+from weightcache_daemon.cli.arguments import after_dashes, count
 from weightcache_daemon.runner import preload
 from weightcache_daemon.runner.loop import Forked, Runner
 from weightcache_daemon.runner.script import Script
@@ -20,12 +20,6 @@ log = logging.getLogger(__name__)
 
 NAME = "run"
 EXAMPLE = "weightcache run --standby -- engine.py --port 8000"
-
-
-def count(text: str) -> int:
-    if (value := int(text)) < 1:
-        raise ValueError(text)
-    return value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,17 @@ from weightcache import devices
 from weightcache.adapters import vllm
 from weightcache.checkpoints.files import CONFIG_FILE
 from weightcache.errors import InvalidModelError, SettingsError, WeightCacheError
-from weightcache.protocol.command_lines.dialects import DATA, MODEL, PIPELINE, PLUGIN, TENSOR, VLLM
+from weightcache.protocol.command_lines.dialects import (
+    DATA,
+    LOAD_FORMAT,
+    LOADER_CONFIG,
+    MODEL,
+    PIPELINE,
+    PLUGIN,
+    TENSOR,
+    TRUST,
+    VLLM,
+)
 from weightcache.protocol.command_lines.options import Options
 from weightcache_daemon.engines.base import Job, Weights
 from weightcache_daemon.engines.mapped import MappedCheckpoint
@@ -24,7 +34,7 @@ ARGUMENTS = "vllm.arguments"
 # vLLM's flags that a builder cannot follow.
 _RESERVED = {
     **dict.fromkeys((MODEL, "--model-weights", "--hf-config-path", "--revision"), "MODEL names the files"),
-    **dict.fromkeys(("--load-format", "--model-loader-extra-config"), "that is for the engine"),
+    **dict.fromkeys((LOAD_FORMAT, LOADER_CONFIG), "that is for the engine"),
     "--config": "give its arguments one by one",
 }
 _OTHER_AXES = (PIPELINE, DATA, "--nnodes", "--prefill-context-parallel-size", "-pcp")
@@ -68,6 +78,6 @@ def arguments_for(config: Config) -> list[str]:
         *config.engine_args,
         f"{MODEL}={config.path}",
         f"{TENSOR}={len(config.devices)}",
-        "--trust-remote-code" if config.trust_remote_code else "--no-trust-remote-code",
+        TRUST if config.trust_remote_code else "--no-trust-remote-code",
         *([f"--dtype={config.dtype}"] if config.dtype else []),
     ]

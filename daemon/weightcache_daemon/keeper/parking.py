@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 2.0  # for the last engine to finish dying
 _RETRY_SECONDS = 60.0
-_OUT_OF_MEMORY = "OutOfMemory"
 
 
 class Lot:
@@ -134,7 +133,7 @@ class Lot:
         try:
             outcomes = await self._move(shards, lambda shard: PINNED, is_free)
         except WeightCacheError as error:
-            if error.reason == _OUT_OF_MEMORY:
+            if error.reason == DeviceError.OUT_OF_MEMORY:
                 raise
             log.info("Parking %s in pageable memory, which is slower to wake: %s", component, error)
             outcomes = await self._move(shards, lambda shard: "memfd", is_free)
@@ -147,14 +146,16 @@ class Lot:
         await self.make_room(needed, [component])
         if lack := self._room.lack(needed, self._held()):
             users = ", ".join(self._users(needed)) or "older copies"
-            raise DeviceError(f"{lack}; stop the engines of {users}, or park them", reason=_OUT_OF_MEMORY)
+            raise DeviceError(
+                f"{lack}; stop the engines of {users}, or park them", reason=DeviceError.OUT_OF_MEMORY
+            )
         while True:
             try:
                 outcomes = await self._move(shards, lambda shard: shard.manifest.transport, lambda: True)
                 break
             except WeightCacheError as error:  # engines and strangers take memory too
                 idle = self._idle(needed, [component]) if self._settings.takes_turns else []
-                if error.reason != _OUT_OF_MEMORY or not idle:
+                if error.reason != DeviceError.OUT_OF_MEMORY or not idle:
                     raise
                 await self._park(idle[0])
         self._state.touch(component)

@@ -14,7 +14,7 @@ from weightcache_daemon.residency.planner import reserve_bytes
 class NoRoomError(DeviceError):
     """Found before any memory was taken."""
 
-    reason = "OutOfMemory"
+    reason = DeviceError.OUT_OF_MEMORY
 
 
 def bytes_by_device(shards: Iterable[Shard], awake: bool = False) -> Counter[str]:

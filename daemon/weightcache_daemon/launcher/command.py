@@ -12,14 +12,13 @@ from weightcache.checkpoints.files import local_path, select
 from weightcache.errors import CacheMissError, SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines import matching
-from weightcache.protocol.command_lines.dialects import MODEL, NATIVE
+from weightcache.protocol.command_lines.dialects import LOAD_FORMAT, LOADER_CONFIG, MODEL, NATIVE
 from weightcache.protocol.command_lines.options import Options
 from weightcache_daemon.errors import summary
 from weightcache_daemon.native import identity
 from weightcache_daemon.native.base import Engine
 
-LOADER_CONFIG = "--model-loader-extra-config"
-_REPLACED = (MODEL, "--revision", "--load-format", LOADER_CONFIG)
+_REPLACED = (MODEL, "--revision", LOAD_FORMAT, LOADER_CONFIG)
 _SERVED_NAME = "--served-model-name"
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from weightcache.caches import key_of
-from weightcache.errors import SettingsError, WeightCacheError
+from weightcache.errors import DeviceError, SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import DTYPE, PIPELINE, TENSOR
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
@@ -24,7 +24,7 @@ from weightcache_daemon.native import folders, worker
 from weightcache_daemon.native.base import Engine, Start
 from weightcache_daemon.native.engines import engine_for
 from weightcache_daemon.native.group import NODES_DIFFER, Follower, Leader, Round, RoundEndedError
-from weightcache_daemon.native.process import OUT_OF_MEMORY, Process, running
+from weightcache_daemon.native.process import Process, running
 from weightcache_daemon.native.room import Room
 from weightcache_daemon.settings import Autotune, Settings, Span, WarmUp
 from weightcache_daemon.sources.changes import changed_file
@@ -104,7 +104,7 @@ class NativeCache:
                 may_be_behind = error.reason == NODES_DIFFER  # a branch on the hub can move
             except DaemonError as error:
                 # An estimate of the room can be wrong. No other failure is worth a serving engine.
-                is_full = error.reason == OUT_OF_MEMORY
+                is_full = error.reason == DeviceError.OUT_OF_MEMORY
                 if not (self._has_served or (is_full and await self.room.stop_one(str(error)))):
                     raise
                 log.info("Starting the daemon again: %s", error)

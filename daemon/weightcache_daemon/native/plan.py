@@ -10,7 +10,7 @@ from weightcache.checkpoints.files import CONFIG_FILE, Files
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines import matching
-from weightcache.protocol.command_lines.dialects import DTYPE, MODEL, NATIVE, TENSOR
+from weightcache.protocol.command_lines.dialects import DTYPE, MODEL, NATIVE, TENSOR, TRUST
 from weightcache.protocol.command_lines.options import ON, Options
 from weightcache_daemon.native import identity
 from weightcache_daemon.native.base import release
@@ -19,7 +19,6 @@ from weightcache_daemon.settings import AUTO, Settings, Span
 from weightcache_daemon.sources.examine import examine
 
 _PLACING = (MODEL, "--revision", "--nnodes", "--node-rank", "--config")
-_TRUST = "--trust-remote-code"
 
 
 def plan(settings: Settings, span: Span, enter: Callable[[str], None]) -> pb.Launch:
@@ -34,7 +33,7 @@ def plan(settings: Settings, span: Span, enter: Callable[[str], None]) -> pb.Lau
         nodes=span.nodes,
         node_rank=span.rank,
     )
-    with_code, also = options.get(_TRUST) == ON, ["*.safetensors", identity.MISTRAL_CONFIG]
+    with_code, also = options.get(TRUST) == ON, ["*.safetensors", identity.MISTRAL_CONFIG]
     checkpoint, source = examine(settings.model, settings.name, with_code, enter, also)
     if not os.path.isdir(source.path):
         raise SettingsError(
@@ -60,7 +59,7 @@ def arguments_of(settings: Settings, span: Span) -> Options:
     implied = {
         TENSOR: settings.ranks > 1 and f"{TENSOR}={settings.ranks}",
         DTYPE: settings.dtype != AUTO and f"{DTYPE}={settings.dtype}",
-        _TRUST: settings.trust_remote_code and _TRUST,
+        TRUST: settings.trust_remote_code and TRUST,
     }
     options = options.plus(*(word for flag, word in implied.items() if word and options.get(flag) is None))
     if problem := next(matching.unsupported(options), None):

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 
+from weightcache.errors import DeviceError
 from weightcache_daemon.errors import DaemonError
 from weightcache_daemon.launch import module_command
 from weightcache_daemon.supervisor import processes, tree
@@ -16,7 +17,6 @@ from weightcache_daemon.supervisor import processes, tree
 _COMPLAINT = re.compile(r"(\(.*?\) |\[rank\d+\]: )?(?P<said>([\w.]+(Error|Exception)|(\S.*: )?error): .+)")
 _NO_MEMORY = re.compile(r"out.?of.?memory|not enough memory|free memory|cannot allocate", re.IGNORECASE)
 _LONGEST_LINE = 1 << 16
-OUT_OF_MEMORY = "OutOfMemory"
 
 
 class Process:
@@ -35,7 +35,7 @@ class Process:
 
     def error(self, what: str) -> DaemonError:
         said = "; ".join(self._complaints) or "see the keeper's log"
-        reason = OUT_OF_MEMORY if self._ran_out_of_memory else None
+        reason = DeviceError.OUT_OF_MEMORY if self._ran_out_of_memory else None
         return DaemonError(f"{self._title}'s daemon {what}: {said}", reason=reason)
 
     async def stop(self) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 
 from weightcache.checkpoints.files import CONFIG_FILE
 from weightcache.errors import InvalidModelError, SettingsError
-from weightcache.protocol.manifest import ITEM_BYTES
-from weightcache_daemon.builder.layout import ALIGNMENT
+from weightcache.protocol.manifest import ALIGNMENT, ITEM_BYTES
 from weightcache_daemon.settings import AUTO, Settings
 
 _CAST = ("bfloat16", "float16", "float32", "float64")

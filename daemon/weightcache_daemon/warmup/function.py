@@ -15,7 +15,7 @@ from weightcache import WarmUpRequest, devices
 from weightcache.adapters import flashinfer
 from weightcache.attachment import Attachment
 from weightcache.caches import entries_in, key_of
-from weightcache.errors import SettingsError, WeightCacheError
+from weightcache.errors import DeviceError, SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import home
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE
@@ -140,7 +140,9 @@ def _is_out_of_gpu_memory(error: BaseException) -> bool:
     """torch's allocator, the loader, the runtime and its libraries each say it in their own way."""
     said = any(words in str(error) for words in ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED"))
     return (
-        said or isinstance(error, torch.OutOfMemoryError) or getattr(error, "reason", None) == "OutOfMemory"
+        said
+        or isinstance(error, torch.OutOfMemoryError)
+        or getattr(error, "reason", None) == DeviceError.OUT_OF_MEMORY
     )
 
 

@@ -13,9 +13,7 @@ from torch import nn
 from weightcache.adapters.slots import Slot, dtype_name, sharded_like
 from weightcache.offload.copies import Piece
 from weightcache.offload.shard import HostShard
-from weightcache.protocol.manifest import span_bytes
-
-_ALIGNMENT = 512  # a tensor keeps its address modulo this, so kernels pick the same code paths
+from weightcache.protocol.manifest import ALIGNMENT, span_bytes
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class _Place:
 
 
 class Group:
-    """One layer, or all that is outside the layers."""
+    """One layer, or all that is outside the layers. A tensor keeps its address modulo ALIGNMENT."""
 
     def __init__(self, slots: Iterable[Slot], shard: HostShard) -> None:
         self.pieces: list[Piece] = []
@@ -45,13 +43,13 @@ class Group:
         found = [(at, slot) for slot in slots if (at := shard.locate(slot.tensor))]
         last, first, end, base = -1, 0, 0, 0
         for (segment, offset), slot in sorted(found, key=lambda each: each[0]):
-            host, start = slot.tensor, offset - offset % _ALIGNMENT
+            host, start = slot.tensor, offset - offset % ALIGNMENT
             if segment == last and start <= end:  # neighbours go in one copy
                 self.pieces.pop()
             else:
                 last, first, end, base = segment, start, start, self.size
             end = max(end, offset + span_bytes(dtype_name(host.dtype), host.shape, host.stride()))
-            end += -end % _ALIGNMENT
+            end += -end % ALIGNMENT
             self.pieces.append((base, shard.segments[segment][first:end]))
             self.size = base + end - first
             self._places.append(

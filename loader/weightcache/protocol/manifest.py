@@ -11,6 +11,7 @@ from weightcache.protocol import messages as pb
 T = TypeVar("T")
 
 MANIFEST_VERSION = 1
+ALIGNMENT = 512  # what torch's GPU allocator gives, so kernels pick the same code paths
 _MAX_AXES = 64
 _INDEX_LIMIT = 1 << 63  # torch counts in int64
 DEFAULT_COMPONENT = "model"

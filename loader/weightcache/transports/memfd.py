@@ -63,6 +63,6 @@ def _map(descriptor: int, size: int, protection: int, flags: int) -> Mapping:
         code = ctypes.get_errno()
         raise DeviceError(
             f"cannot map a segment of {size} bytes: {os.strerror(code)}; check the memory limits",
-            reason="OutOfMemory" if code == errno.ENOMEM else None,
+            reason=DeviceError.OUT_OF_MEMORY if code == errno.ENOMEM else None,
         )
     return Mapping(address, lambda: libc.munmap(address, size))

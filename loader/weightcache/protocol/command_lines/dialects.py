@@ -12,6 +12,10 @@ MODEL = "--model"
 DTYPE = "--dtype"
 DRAFT = "--speculative-config"
 MEDIA = "--limit-mm-per-prompt"
+TRUST = "--trust-remote-code"
+LOAD_FORMAT = "--load-format"
+LOADER_CONFIG = "--model-loader-extra-config"
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 OFF = "false"
 PLUGIN = "vllm-plugin"
 

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from weightcache.protocol.command_lines.dialects import DRAFT, DTYPE, MEDIA, VLLM
+from weightcache.protocol.command_lines.dialects import DRAFT, DTYPE, DTYPE_ALIASES, LOAD_FORMAT, MEDIA, VLLM
 from weightcache.protocol.command_lines.options import Options, json_or_text
 
-_DTYPES = {"half": "float16", "float": "float32"}
 _READS_SAFETENSORS = ("auto", "safetensors", "ipc_cache", "weightcache")
 
 
@@ -34,7 +33,7 @@ def misses(engine: Options, cache: Options, dtype: str | None, *, inherits: bool
             yield f"the engine has {flag} {asked or 'unset'} and the cache {pair[1] or 'has it unset'}"
     if engine.dialect is not VLLM:
         return
-    if is_known(loader := engine.get("--load-format") or "auto") and loader not in _READS_SAFETENSORS:
+    if is_known(loader := engine.get(LOAD_FORMAT) or "auto") and loader not in _READS_SAFETENSORS:
         yield f"--load-format {loader} would go past the cache; give it to the daemon instead"
     draft = cached_draft(engine)
     if inherits and draft and is_known(str(draft)) and draft != cached_draft(cache):
@@ -53,7 +52,7 @@ def cached_draft(options: Options) -> tuple[str, str] | None:
 
 def _meaning(flag: str, value: str, dtype: str | None) -> Any:
     if flag == DTYPE:
-        return dtype if value == "auto" else _DTYPES.get(value, value)
+        return dtype if value == "auto" else DTYPE_ALIASES.get(value, value)
     parsed = json_or_text(value) if value.startswith("{") else value
     if flag == MEDIA and isinstance(parsed, dict):  # only a limit of 0 leaves weights out
         counts = {
