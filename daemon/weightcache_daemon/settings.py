@@ -8,7 +8,8 @@ from typing import TypeVar
 from weightcache import devices
 from weightcache.caches import CacheDir
 from weightcache.devices.host import HOST_ID
-from weightcache.errors import SettingsError
+from weightcache.errors import SettingsError, WeightCacheError
+from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache.transports import DEVICE_KINDS
@@ -92,6 +93,10 @@ class WarmUp:
     def folder(self) -> CacheDir:
         return CacheDir(Path(self.cache_dir))
 
+    def check_tuned(self, verdict: pb.Condition) -> None:
+        if self.autotune == Autotune.REQUIRED and not verdict.status:
+            raise WeightCacheError(f"autotuning is required: {verdict.message}", reason=verdict.reason)
+
 
 @dataclass(frozen=True)
 class Parking:
@@ -124,6 +129,14 @@ def from_json(kind: type[RecordT], text: str) -> RecordT:
         name: tuple(each) if isinstance(each, list) else each for name, each in json.loads(text).items()
     }
     return kind(**fields)  # type: ignore[arg-type]
+
+
+def check_as_stored(settings: Settings, model: str) -> None:
+    """For a model that the safetensors engine is to serve."""
+    if settings.dtype != AUTO or settings.ranks > 1:
+        raise SettingsError(
+            f"{model} is served as stored, by the safetensors engine; drop --dtype and --tensor-parallel"
+        )
 
 
 def choose_transport(device: str, transport: str) -> tuple[str, str]:

@@ -41,13 +41,26 @@ def refused(folder: SocketDir, refusal: pb.Failure) -> WeightCacheError:
     return kind(f"the keeper at {folder.lease} refused: {refusal.message}", reason=refusal.reason)
 
 
+def greet(
+    folder: SocketDir, greeting: pb.LeaseFrame, timeout: float | None = None
+) -> FrameSocket[pb.LeaseFrame]:
+    """A connection that will carry no manifest, with its first frame sent. Raises OSError."""
+    frames = FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_LEASE_FRAME)
+    greeting.version = LEASE_VERSION
+    try:
+        frames.socket.settimeout(timeout)
+        frames.socket.connect(os.fspath(folder.lease))
+        frames.send(greeting)
+    except BaseException:
+        frames.close()
+        raise
+    return frames
+
+
 def tally(folder: SocketDir, result: str, reason: str) -> None:
     """For the keeper's metrics, if one listens. Never waits."""
-    frames = FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_LEASE_FRAME)
-    with contextlib.closing(frames), contextlib.suppress(OSError):
-        frames.socket.setblocking(False)
-        frames.socket.connect(os.fspath(folder.lease))
-        frames.send(pb.LeaseFrame(version=LEASE_VERSION, tally=pb.Tally(result=result, reason=reason)))
+    with contextlib.suppress(OSError):
+        greet(folder, pb.LeaseFrame(tally=pb.Tally(result=result, reason=reason)), timeout=0).close()
 
 
 class Lease:

@@ -8,14 +8,14 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from weightcache import devices, identity, rpc
-from weightcache.attachment import Attachment, attaching
+from weightcache.attachment import attaching
 from weightcache.devices.host import HOST_ID
 from weightcache.errors import CacheMissError, SettingsError, WeightCacheError
 from weightcache.lease import Lease, tally
 from weightcache.pretrained import note_fallback, remember
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import PLUGIN
-from weightcache.protocol.fingerprint import Traits, Wanted, differences
+from weightcache.protocol.fingerprint import Traits, Wanted, differences, origin
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SocketDir
@@ -111,7 +111,9 @@ class Plugin:
         origins = None
         try:
             with attaching(None, component, load.rank, self._terms, check) as cache:
-                origins = load.of_all_ranks(_origin(cache) if cache.device == load.device else None)
+                origins = load.of_all_ranks(
+                    origin(cache.manifest.fingerprint) if cache.device == load.device else None
+                )
                 if cache.device != load.device:
                     raise CacheMissError(
                         f"rank {load.rank} runs on {load.device}, and its weights are on {cache.device}; "
@@ -128,10 +130,6 @@ class Plugin:
             vllm.share_tuning()
         log.info("Attached to %d cached tensors of %s", len(cache.tensors), load.name)
         return remember(model, cache)  # type: ignore[no-any-return]
-
-
-def _origin(cache: Attachment) -> str:
-    return f"{cache.traits.digest} {cache.manifest.fingerprint.source.companions}"
 
 
 def _is_draft_cached(load: Load) -> bool:

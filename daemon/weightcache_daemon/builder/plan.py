@@ -9,14 +9,13 @@ from collections.abc import Callable
 from importlib import metadata
 
 from weightcache import devices
-from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import PLUGIN
 from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.status import Tier
 from weightcache_daemon import engines
 from weightcache_daemon.engines import functions
-from weightcache_daemon.settings import AUTO, Config, Settings, choose_transport, to_json
+from weightcache_daemon.settings import AUTO, Config, Settings, check_as_stored, choose_transport, to_json
 from weightcache_daemon.sources.examine import examine
 
 
@@ -28,10 +27,8 @@ def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[
     files, path = checkpoint.files, os.fsdecode(source.path)
     engine = settings.engine
     engine = engines.default_for(files, settings.trust_remote_code) if engine == AUTO else engine
-    if engine == "safetensors" and (settings.dtype != AUTO or settings.ranks > 1):
-        raise SettingsError(
-            f"{path} is served as stored, by the safetensors engine; drop --dtype and --tensor-parallel"
-        )
+    if engine == "safetensors":
+        check_as_stored(settings, path)
     source.recipe = recipe(settings)
     unchanged = False
     if resident and _outline(resident.manifest.fingerprint.source) == _outline(source):

@@ -20,7 +20,7 @@ from weightcache_daemon.settings import Settings
 _MAX_NAMED = 50  # differences, each of up to _MAX_PHRASE characters, must fit in a lease frame
 _MAX_PHRASE = 300
 # Gives the digests of stretches of a shard, each as its segment, offset and size.
-Digester = Callable[[Sequence[tuple[int, int, int]]], list[bytes]]
+DigestStretches = Callable[[Sequence[tuple[int, int, int]]], list[bytes]]
 
 
 def objection_to(shard: pb.ManifestReply, descriptors: Sequence[int], settings: Settings) -> str | None:
@@ -86,7 +86,7 @@ def _difference(resident: tuple[str, bytes] | None, fresh: tuple[str, bytes] | N
     return "other bytes" if resident[0] == fresh[0] else f"resident as {resident[0]}, loaded as {fresh[0]}"
 
 
-def _is_intact(manifest: pb.Manifest, digester: Digester) -> bool:
+def _is_intact(manifest: pb.Manifest, digester: DigestStretches) -> bool:
     runs = manifests.runs_by_segment(manifest.tensors)
     return all(
         segment.digest
@@ -96,7 +96,7 @@ def _is_intact(manifest: pb.Manifest, digester: Digester) -> bool:
 
 
 @contextmanager
-def _digester(shard: pb.ManifestReply, descriptors: Sequence[int]) -> Iterator[Digester]:
+def _digester(shard: pb.ManifestReply, descriptors: Sequence[int]) -> Iterator[DigestStretches]:
     manifest = shard.manifest
     manifests.check(manifest)
     handles: Sequence[transports.Handle] = descriptors or shard.ipc_handles

@@ -76,7 +76,7 @@ class Preparer:
     def check(self, devices: Iterable[str]) -> None:
         """Refuse, before a load, what is sure to fail after it."""
         if skip := self._skip(devices):
-            self._require(skip)
+            self._settings.check_tuned(skip)
 
     async def run(self, crew: Crew, recipe: str, auto: Sequence[Config] = ()) -> None:
         """Fills in each shard's `manifest.preparation`. Raises if engines must not have the shards."""
@@ -113,7 +113,7 @@ class Preparer:
             for shard, report in await Warmer(self._settings, self._state, crew).call(Action.WARM, size):
                 shard.manifest.preparation.tuning.CopyFrom(report.tuning)
         if tunable := [shard for shard in shards if not shard.manifest.runs_on]:
-            self._require(autotuned(tunable))
+            self._settings.check_tuned(autotuned(tunable))
 
     async def _tune(self, crew: Crew, shards: Sequence[Shard], scratch: str) -> None:
         for shard in shards:
@@ -137,7 +137,7 @@ class Preparer:
             except WeightCacheError as error:
                 reason = error.reason if error.reason == Untuned.TIMED_OUT else Untuned.FAILED
                 tuning.verdict.CopyFrom(untuned(reason, str(error)))
-                self._require(autotuned([shard]))
+                self._settings.check_tuned(autotuned([shard]))
                 log.info("Going on with %s untuned: %s", shard_name(shard.manifest.key), error)
                 await crew.dismiss(crew.workers_of(shard))  # it may hang, or have a broken context
             if _is_vllms(shard) and self._settings.function:
@@ -151,7 +151,3 @@ class Preparer:
         if not find_spec("flashinfer"):
             return untuned(Untuned.NO_FLASHINFER, "the package flashinfer-python is not installed")
         return None
-
-    def _require(self, verdict: pb.Condition) -> None:
-        if self._settings.autotune == Autotune.REQUIRED and not verdict.status:
-            raise WeightCacheError(f"autotuning is required: {verdict.message}", reason=verdict.reason)

@@ -2,15 +2,13 @@
 
 import contextlib
 import logging
-import os
-import socket
 import time
 from collections.abc import Iterator
 
 from weightcache.errors import UnavailableError
-from weightcache.lease import refused
+from weightcache.lease import greet, refused
 from weightcache.protocol import messages as pb
-from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket
+from weightcache.protocol.framing import FrameSocket
 from weightcache.protocol.sockets import SocketDir
 from weightcache.rpc import no_keeper
 
@@ -68,8 +66,5 @@ class Link:
 
     def _connect(self, greeting: pb.LeaseFrame) -> FrameSocket[pb.LeaseFrame]:
         self.close()
-        frames = self._frames = FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_LEASE_FRAME)
-        frames.socket.connect(os.fspath(self._folder.lease))
-        greeting.version = LEASE_VERSION
-        frames.send(greeting)
-        return frames
+        self._frames = greet(self._folder, greeting)
+        return self._frames

@@ -187,7 +187,7 @@ class NativeCache:
         if self._warm_up.autotune == Autotune.OFF:
             launch.untuned.CopyFrom(untuned(Untuned.OFF, "autotuning is off"))
         if launch.HasField("untuned"):
-            self._require(launch.untuned)
+            self._warm_up.check_tuned(launch.untuned)
         self._launch, source = launch, launch.source
         config = pb.RunningConfig(
             model=source.names[0],
@@ -222,12 +222,8 @@ class NativeCache:
             verdict = pb.Condition(type=ConditionType.AUTOTUNED, status=True, reason="Tuned", message=message)
         else:
             verdict = untuned(Untuned.NOTHING_TO_TUNE, "the daemon has left no entry in its tuning tables")
-        self._require(verdict)
+        self._warm_up.check_tuned(verdict)
         return pb.Tuning(verdict=verdict, entries=entries)
-
-    def _require(self, verdict: pb.Condition) -> None:
-        if self._warm_up.autotune == Autotune.REQUIRED and not verdict.status:
-            raise WeightCacheError(f"autotuning is required: {verdict.message}", reason=verdict.reason)
 
     def _publish(self, engine: Engine, tuning: pb.Tuning) -> None:
         launch = engine.launch

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from weightcache.checkpoints.files import CONFIG_FILE
-from weightcache.errors import InvalidModelError, SettingsError
+from weightcache.errors import InvalidModelError
 from weightcache.protocol.manifest import ALIGNMENT, ITEM_BYTES
-from weightcache_daemon.settings import AUTO, Settings
+from weightcache_daemon.settings import AUTO, Settings, check_as_stored
 
 _CAST = ("bfloat16", "float16", "float32", "float64")
 # Some models shard these. Counting them whole errs on the safe side.
@@ -62,10 +62,8 @@ def _engine(settings: Settings, headers: Headers, quantized: bool) -> str:
     if engine == AUTO:
         has_code = settings.trust_remote_code and headers.config.get("auto_map")
         engine = "transformers" if headers.config.get("model_type") or has_code else "safetensors"
-    if engine == "safetensors" and (settings.dtype != AUTO or settings.ranks > 1):
-        raise SettingsError(
-            f"{model} is served as stored, by the safetensors engine; drop --dtype and --tensor-parallel"
-        )
+    if engine == "safetensors":
+        check_as_stored(settings, model)
     if engine == "transformers" and (quantized or not headers.config):
         fault = "is quantized" if quantized else f"has no {CONFIG_FILE}"
         raise InvalidModelError(

@@ -18,12 +18,12 @@ from weightcache.checkpoints.files import (
     read_json,
     select,
 )
+from weightcache.checkpoints.header import DTYPES
 from weightcache.errors import InvalidModelError, ModelNotFoundError, WeightCacheError
 from weightcache.protocol.fingerprint import split_hub_name
 from weightcache_daemon.residency.sizes import Headers, Tensor
 from weightcache_daemon.sources.locate import check_hub_name, explain_hub_error
 
-_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 _REQUESTS_AT_ONCE = 8
 
 
@@ -69,7 +69,7 @@ def _fetch(model: str, scratch: str) -> Headers:
     def fetch_header(file: str) -> list[Tensor]:
         found = api.parse_safetensors_file_metadata(name, file, revision=info.sha).tensors
         return [
-            Tensor(key, _FLOATS.get(each.dtype, each.dtype), len(each.shape), end - start)
+            Tensor(key, DTYPES.get(each.dtype, each.dtype), len(each.shape), end - start)
             for key, each in found.items()
             for start, end in [each.data_offsets]
         ]

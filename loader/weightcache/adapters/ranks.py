@@ -12,6 +12,7 @@ import xxhash
 from weightcache.adapters.slots import slots
 from weightcache.attachment import Attachment
 from weightcache.errors import SettingsError
+from weightcache.protocol.fingerprint import origin
 
 
 def distributed_config(options: dict[str, Any]) -> Any:
@@ -66,8 +67,7 @@ def all_agree(attachment: Attachment | None, device: torch.device) -> bool:
     """A collective call: whether the ranks all have one cached checkpoint, or all loaded from disk."""
     mine = torch.zeros(1, dtype=torch.int64, device=device)
     if attachment:
-        origin = f"{attachment.traits.digest} {attachment.manifest.fingerprint.source.companions}"
-        mine.fill_(xxhash.xxh3_64_intdigest(origin.encode()) >> 1)
+        mine.fill_(xxhash.xxh3_64_intdigest(origin(attachment.manifest.fingerprint).encode()) >> 1)
     everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
     dist.all_gather(everyones, mine)
     return all(torch.equal(each, mine) for each in everyones)

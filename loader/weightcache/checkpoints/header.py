@@ -19,7 +19,7 @@ _POINTERS = {
     b"# xet ve": "Xet pointer, not the weights; download it with `hf download`",
     b"../../bl": "link that was copied as text, not the weights; copy it again with `cp -L`",
 }
-_DTYPES = {
+DTYPES = {
     "BOOL": "bool",
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -96,16 +96,16 @@ def _parse(name: str, entry: Any, path: Path, data_start: int) -> StoredTensor:
             pass
         case _:
             raise ValueError(f"has a malformed header entry for {name!r}; {_AGAIN}")
-    if stored not in _DTYPES:
+    if stored not in DTYPES:
         raise ValueError(f"stores {name!r} as {stored}, which torch has no type for; convert it")
     if stored == "F4":  # the header counts values, and torch counts pairs of them
         if not shape or shape[-1] % 2:
             raise ValueError(f"stores {name!r} as F4 with an odd last size, which torch cannot hold")
         shape[-1] //= 2
-    size = math.prod(shape) * ITEM_BYTES[_DTYPES[stored]]
+    size = math.prod(shape) * ITEM_BYTES[DTYPES[stored]]
     if end - begin != size:
         raise ValueError(f"gives {name!r} {end - begin} bytes where its shape needs {size}; {_AGAIN}")
-    return StoredTensor(name, _DTYPES[stored], tuple(shape), path, data_start + begin, size)
+    return StoredTensor(name, DTYPES[stored], tuple(shape), path, data_start + begin, size)
 
 
 def _check_extents(tensors: list[StoredTensor], data_start: int, file_size: int) -> None:

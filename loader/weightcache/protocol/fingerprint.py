@@ -74,6 +74,11 @@ def split_hub_name(model: str) -> tuple[str, str | None]:
     return name, revision or None
 
 
+def origin(fingerprint: pb.Fingerprint) -> str:
+    """The same for every rank of one checkpoint."""
+    return f"{Traits.of(fingerprint).digest} {fingerprint.source.companions}"
+
+
 def differences(wanted: Traits, cached: pb.Fingerprint) -> list[str]:
     """One phrase for each field that differs, with both values."""
     return [
