@@ -117,10 +117,10 @@ class Span:
 
 NO_PARKING = Parking()
 ONE_NODE = Span()
-RecordT = TypeVar("RecordT", Settings, Config, WarmUp)
+RecordT = TypeVar("RecordT", Settings, Config, WarmUp, Span)
 
 
-def to_json(record: Settings | Config | WarmUp) -> str:
+def to_json(record: Settings | Config | WarmUp | Span) -> str:
     return json.dumps(asdict(record))
 
 

@@ -29,7 +29,7 @@ from weightcache_daemon.cli.arguments import add_socket_dir, after_dashes, secon
 from weightcache_daemon.launcher.command import Command
 from weightcache_daemon.launcher.link import Link
 from weightcache_daemon.launcher.watch import Watch
-from weightcache_daemon.native import worker
+from weightcache_daemon.native import workers
 from weightcache_daemon.native.engines import engine_for
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         launch = link.await_launch(command.options.dialect.name, math.inf if timeout is None else timeout)
         engine = engine_for(launch, folder)
-        gpus, narrowed = _daemons_first(launch.gpus, asyncio.run(worker.visible_gpus()))
+        gpus, narrowed = _daemons_first(launch.gpus, asyncio.run(workers.visible_gpus()))
         words = command.attaching(engine, gpus, fallback)
     except (CacheMissError, UnavailableError) as error:
         link.close()

@@ -13,9 +13,9 @@ from weightcache.protocol.status import Tier, format_bytes, printable
 from weightcache.transports import DEVICE_KINDS
 from weightcache_daemon.cli import components
 from weightcache_daemon.cli.arguments import size
+from weightcache_daemon.residency.forecast import Component, Forecast, forecast
+from weightcache_daemon.residency.headers import read_headers
 from weightcache_daemon.residency.sizes import size_of
-from weightcache_daemon.residency.sizes_forecast import Component, Forecast, forecast
-from weightcache_daemon.residency.sizes_headers import read_headers
 from weightcache_daemon.settings import Settings
 
 NAME = "plan"

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from weightcache.errors import SettingsError
 from weightcache_daemon.cli import ENVIRONMENT, log_to, serve
-from weightcache_daemon.launch import module_command
+from weightcache_daemon.interpreter import module_command
 from weightcache_daemon.supervisor import loop
 from weightcache_daemon.supervisor.restarts import Restart
 

@@ -12,9 +12,10 @@ from weightcache.protocol.sockets import (
     SEED_TOKEN_VARIABLE,
     SocketDir,
 )
+from weightcache_daemon import seeding
 from weightcache_daemon.cli.arguments import address, count, function_name, seconds, size
 from weightcache_daemon.settings import Autotune, WarmUp
-from weightcache_daemon.warmup import seeding, sharing
+from weightcache_daemon.warmup import sharing
 
 _MOST_TOKENS = 1 << 20
 

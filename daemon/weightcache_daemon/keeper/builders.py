@@ -18,8 +18,8 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import MAX_MANIFEST_FRAME, FrameSocket
 from weightcache_daemon.builder.orders import MARK_VARIABLE, tunables
 from weightcache_daemon.errors import BuilderError
+from weightcache_daemon.interpreter import module_command
 from weightcache_daemon.keeper.frames import receive, send
-from weightcache_daemon.launch import module_command
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import grpc
 from weightcache.caches import CacheDir
 from weightcache.protocol import messages as pb
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.warmup.seeding import MAX_TABLE_BYTES, reply_proof, request_proof
+from weightcache_daemon.seeding import MAX_TABLE_BYTES, reply_proof, request_proof
 
 
 class Seeder:

@@ -20,16 +20,16 @@ from weightcache_daemon.errors import DaemonError
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel, first_of
-from weightcache_daemon.native import folders, worker
+from weightcache_daemon.native import folders, workers
 from weightcache_daemon.native.base import Engine, Start
 from weightcache_daemon.native.engines import engine_for
 from weightcache_daemon.native.group import NODES_DIFFER, Follower, Leader, Round, RoundEndedError
 from weightcache_daemon.native.process import Process, running
 from weightcache_daemon.native.room import Room
+from weightcache_daemon.seeding import own_token
 from weightcache_daemon.settings import Autotune, Settings, Span, WarmUp
 from weightcache_daemon.sources.changes import changed_file
 from weightcache_daemon.supervisor.restarts import next_delay
-from weightcache_daemon.warmup.seeding import own_token
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ class NativeCache:
             self.state.end_load([DEFAULT_COMPONENT])
 
     async def _plan(self) -> pb.Launch:
-        return await worker.plan(self._settings, self._span, self.state.enter)
+        return await workers.plan(self._settings, self._span, self.state.enter)
 
     async def _plan_until_whole(self) -> pb.Launch:
         """A model that is being replaced must not cost running engines their daemon."""

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 
 from weightcache.errors import DeviceError
 from weightcache_daemon.errors import DaemonError
-from weightcache_daemon.launch import module_command
+from weightcache_daemon.interpreter import module_command
 from weightcache_daemon.supervisor import processes, tree
 
 # A traceback's last line or argparse's complaint, perhaps after the name of a rank.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import Stage, format_bytes
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.native import worker
+from weightcache_daemon.native import workers
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Room:
     async def make(self, launch: pb.Launch, share: int) -> None:
         """Stop one engine after another, until each GPU has room for its share of the weights."""
         while self._tenants:
-            free = await worker.free_bytes(launch.gpus)
+            free = await workers.free_bytes(launch.gpus)
             if not free or min(free.values()) >= share + _WORKING_BYTES:
                 return
             await self.stop_one(f"a GPU has only {format_bytes(min(free.values()))} free")

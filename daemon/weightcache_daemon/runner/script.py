@@ -14,6 +14,7 @@ from pkgutil import get_importer, iter_modules
 from types import ModuleType
 
 from weightcache.errors import SettingsError
+from weightcache_daemon.interpreter import has_own_folder_first
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class Script:
 
 def _put_first(folder: str, always: bool = False) -> None:
     """In place of the folder that Python put there for our own command, unless told to put none."""
-    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+    if has_own_folder_first():
         sys.path[0] = folder
     elif always:
         sys.path.insert(0, folder)

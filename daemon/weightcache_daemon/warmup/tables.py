@@ -6,10 +6,10 @@ from pathlib import Path
 
 from weightcache.adapters import flashinfer
 from weightcache.caches import entries_in
+from weightcache_daemon import seeding
 from weightcache_daemon.errors import summary
 from weightcache_daemon.files import write_whole
 from weightcache_daemon.settings import WarmUp
-from weightcache_daemon.warmup import seeding
 
 # Where a table came from: the reasons of a true `Autotuned`.
 TUNED, CACHED, SEEDED = "Tuned", "Cached", "Seeded"

@@ -1,6 +1,11 @@
-"""The command line for another process of ours."""
+"""Keeps the working folder out of the imports of our own processes."""
 
 import sys
+
+
+def has_own_folder_first() -> bool:
+    """Whether Python has put the script's or the working folder first on `sys.path`. -P and -I stop it."""
+    return not getattr(sys.flags, "safe_path", sys.flags.isolated)
 
 
 def module_command(module: str, *arguments: str) -> list[str]:

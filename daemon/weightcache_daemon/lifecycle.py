@@ -33,8 +33,8 @@ from weightcache_daemon.keeper.tasks import cancel, first_of
 from weightcache_daemon.native.cache import NativeCache
 from weightcache_daemon.native.group import Follower, Leader
 from weightcache_daemon.native.sessions import LaunchSession
+from weightcache_daemon.seeding import own_token
 from weightcache_daemon.settings import ONE_NODE, Parking, Settings, Span, WarmUp
-from weightcache_daemon.warmup.seeding import own_token
 
 log = logging.getLogger(__name__)
 
