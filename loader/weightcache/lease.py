@@ -183,6 +183,12 @@ class _Link:
                     f"the keeper at {self._folder.lease} is still in stage {stage}; "
                     "raise the timeout, or follow it with `weightcache status --wait`"
                 ) from None
+            if frame.version > LEASE_VERSION:
+                close_all(descriptors)
+                raise ProtocolError(
+                    f"the keeper at {self._folder.lease} speaks lease version {frame.version} and this "
+                    f"loader {LEASE_VERSION}; use one release of weightcache for both"
+                )
             if frame.HasField("grant"):
                 self.descriptors = descriptors
                 return frame.grant
