@@ -99,11 +99,13 @@ class Session:
             "park": partial(self._cache.park, greeting.park.names),
             "wake": partial(self._cache.wake, greeting.wake.names),
         }
-        if greeting.version != LEASE_VERSION or asks not in ("acquire", "resume", *commands):
+        if greeting.version != LEASE_VERSION:
             raise ProtocolError(
                 f"the loader speaks lease version {greeting.version} and the keeper {LEASE_VERSION}; "
                 "use one release of weightcache for both"
             )
+        if asks not in ("acquire", "resume", *commands):
+            raise ProtocolError("it does not know this request; upgrade weightcache for the keeper")
         if asks in commands:
             peer.check_is_owner()
             return self._command(commands[asks])
