@@ -74,6 +74,7 @@ class _Follower:
         async for status in WATCH_STATUS.on(channel)(pb.StatusRequest()):
             self._channel = channel
             self.hold(self._held)
+            status.DiscardUnknownFields()  # a later keeper's, which may change often too
             for often_changing in ("progress", "leases", "tallies"):  # no decision reads these
                 status.ClearField(often_changing)
             for shard in status.shards:
