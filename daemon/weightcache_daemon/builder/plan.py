@@ -4,8 +4,10 @@ It runs in a builder, so that the keeper never imports the hub client, an engine
 """
 
 import hashlib
+import json
 import os
 from collections.abc import Callable
+from dataclasses import fields
 from importlib import metadata
 
 from weightcache import devices
@@ -55,7 +57,11 @@ def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[
 
 def recipe(settings: Settings) -> str:
     """A digest of all but the checkpoint that decides the tensors. Imports no engine."""
-    parts = [to_json(settings), *choose_transport(settings.device, settings.transport)]
+    # Without the defaults, so that a release with one more setting still takes these weights back.
+    chosen = {
+        at.name: value for at in fields(settings) if (value := getattr(settings, at.name)) != at.default
+    }
+    parts = [json.dumps(chosen, sort_keys=True), *choose_transport(settings.device, settings.transport)]
     if settings.engine != "safetensors":
         parts += map(_version, ("torch", "transformers"))
     if settings.engine == PLUGIN:
