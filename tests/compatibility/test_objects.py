@@ -1,0 +1,60 @@
+"""Today's operator, on each release's WeightCaches."""
+
+import pytest
+from pydantic import ValidationError
+
+from tests.compatibility.losses import losses
+from tests.compatibility.objects import unused_fields
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.specs.wiring import spec_hash
+
+PARTS = ("metadata", "spec", "status")
+
+
+def lost_in_reading(body):
+    return losses({part: body[part] for part in PARTS}, WeightCache.model_validate(body).to_json())
+
+
+def test_the_objects_use_every_field_of_their_release(release):
+    fields, objects = release.lines("surface/crd.txt"), release.objects()
+    assert unused_fields(fields, objects.values()) == []
+    assert "v1alpha1.spec.residency.workload" in unused_fields(fields, [objects["least"]])
+
+
+def test_they_are_read_whole(release):
+    objects = release.objects()
+    assert {name: lost_in_reading(body) for name, body in objects.items()} == {name: [] for name in objects}
+    spec = WeightCache.model_validate(objects["pipeline"]).spec
+    assert (spec.components[0].tier, spec.warmup.max_tokens, spec.residency.gpu_memory) == (
+        "Host",
+        4096,
+        "20Gi",
+    )
+
+
+def test_a_dropped_field_or_a_changed_value_would_show(release):
+    body = release.objects()["least"]
+    body["spec"] |= {"dropped": 1, "gpus": "2"}
+    assert lost_in_reading(body) == [".spec.gpus was '2' and is 2", ".spec.dropped is gone"]
+
+
+def test_their_daemons_are_not_replaced_by_an_upgrade(release):
+    specs = {name: WeightCache.model_validate(body).spec for name, body in release.objects().items()}
+    assert {name: spec_hash(spec) for name, spec in specs.items()} == release.json("spec-hashes.json")
+
+
+def test_fields_of_a_later_release_are_ignored(release):
+    body = release.objects()["pipeline"]
+    before, spec, status = WeightCache.model_validate(body), body["spec"], body["status"]
+    inner = (spec["engine"], spec["components"][0], spec["podTemplate"], spec["residency"], spec["warmup"])
+    for part in (body, spec, status, *inner, status["replicaStatuses"][0], status["conditions"][0]):
+        part["later"] = {"field": [1]}
+    after = WeightCache.model_validate(body)
+    assert (after, spec_hash(after.spec)) == (before, spec_hash(before.spec))
+
+
+def test_a_choice_of_a_later_release_is_named_and_not_guessed_at(release):
+    body = release.objects()["least"]
+    body["spec"]["transport"] = "later"
+    with pytest.raises(ValidationError, match=r"spec\.transport\n.*'later'"):
+        WeightCache.model_validate(body)
