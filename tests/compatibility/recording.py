@@ -12,6 +12,7 @@ from unittest import mock
 import grpc
 import torch
 import transformers
+from safetensors.torch import load, save_file
 
 import weightcache
 from tests.compatibility import wire
@@ -25,7 +26,7 @@ from weightcache.protocol.services import CHANNEL_OPTIONS, GET_TABLE
 from weightcache_daemon.warmup.seeding import request_proof
 
 _CPU = ["--transport=memfd", f"--cache-dir={HERE}/caches"]
-_TUNED = [f"{HERE}/inputs/layers.safetensors", "--engine=safetensors", "--writable=0.bias", *_CPU]
+_TUNED = [f"{HERE}/inputs/layers.safetensors", "--engine=safetensors", "--writable=steps", *_CPU]
 _TUNED += ["--autotune=required", "--max-tokens=4", f"--warmup={HERE}/inputs/warm_up.py:warm"]
 _LLAMA = [f"{HERE}/inputs/llama", "--engine=transformers", "--autotune=off", *_CPU]
 
@@ -68,7 +69,9 @@ def compile_caches(folder):
 def _make_inputs(folder):
     folder.mkdir()
     shutil.copy(Path(__file__).with_name("inputs") / "warm_up.py", folder)
-    save_layers(folder / "layers.safetensors", (16, 8), (8, 16))
+    # The writable tensor is no layer's: whether a copy in host memory is aligned for tuning is chance.
+    layers = save_layers(folder / "layers.safetensors", (16, 8), (8, 16))
+    save_file(load(layers.read_bytes()) | {"steps": torch.arange(3)}, layers)
     torch.manual_seed(0)
     sizes = dict(
         vocab_size=16, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2

@@ -128,4 +128,4 @@ def test_it_takes_the_weights_back_from_that_releases_engine(release, socket_dir
         assert wire.decoded(wire.receive(lease)[0]).recall
         wire.send(lease, release.bytes("wire/offer.frame"), [segment])
         assert granted(release, keeper.ready().folder).key == release.manifest("model").key
-        assert keeper.command("verify").stdout == "model rank 0: all 3 tensors match a fresh load\n"
+        assert keeper.command("verify").stdout == "model rank 0: all 4 tensors match a fresh load\n"

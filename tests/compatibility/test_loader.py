@@ -25,7 +25,7 @@ def test_it_attaches_and_knows_the_checkpoint_by_its_bytes(release, socket_dir, 
         cache = weightcache.attach(socket_dir, wanted=wanted)
         tensors = load_file(file)
         assert same_tensors(cache.tensors, tensors)
-        assert [name for name, each in cache.tensors.items() if not cache.holds(each)] == ["0.bias"]
+        assert [name for name, each in cache.tensors.items() if not cache.holds(each)] == ["steps"]
 
         save_file(tensors | {"0.bias": tensors["0.bias"] + 1}, tmp_path / "tuned.safetensors")
         with pytest.raises(weightcache.CacheMissError, match="digest: wanted"):

@@ -44,6 +44,6 @@ def test_a_renumbered_field_would_show(release):
 def test_a_real_keepers_status_is_shown(release):
     shown = as_json(pb.Status.FromString(release.bytes("wire/status.bin")))
     tuning = {"entries": 7, "profiled": 7, "token_counts": [1, 2, 4]}
-    shard = {"component": "model", "tensors": 3, "tier": "Host", "tuning": tuning}
-    expected = {"ready": True, "engine": "safetensors", "resident_bytes": 1536, "shards": [shard]}
+    shard = {"component": "model", "tensors": 4, "tier": "Host", "tuning": tuning}
+    expected = {"ready": True, "engine": "safetensors", "resident_bytes": 2048, "shards": [shard]}
     assert losses(expected, shown) == []
