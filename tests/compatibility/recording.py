@@ -1,5 +1,6 @@
 """Runs a real keeper and a real loader on tiny models, and keeps what they write and say."""
 
+import hmac
 import json
 import os
 import shutil
@@ -23,7 +24,6 @@ from tests.support.tuning import save_layers
 from weightcache import caches
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHANNEL_OPTIONS, GET_TABLE
-from weightcache_daemon.warmup.seeding import request_proof
 
 _CPU = ["--transport=memfd", f"--cache-dir={HERE}/caches"]
 _TUNED = [f"{HERE}/inputs/layers.safetensors", "--engine=safetensors", "--writable=steps", *_CPU]
@@ -104,7 +104,10 @@ def _record_grant(sockets, out, name):
 def _record_seeding(address, out):
     tuning = Release(out).manifest("model").preparation.tuning
     request = pb.TableRequest(environment=tuning.environment, table=tuning.tables[0], nonce=bytes(range(16)))
-    request.proof = request_proof(SEED_TOKEN.encode(), request)
+    facts = json.dumps(
+        ["request", request.nonce.hex(), request.table, dict(request.environment)], sort_keys=True
+    )
+    request.proof = hmac.digest(SEED_TOKEN.encode(), facts.encode(), "sha256")  # or the keeper refuses
     with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
         reply = GET_TABLE.on(channel)(request, timeout=60)
     write(out / "wire/table-request.bin", request.SerializeToString())
