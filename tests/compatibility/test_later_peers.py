@@ -123,7 +123,7 @@ def test_an_unknown_stage_and_an_unknown_reason_reach_the_caller(relay):
         (
             "to_loader",
             in_grants(lambda at: setattr(at, "transport", "later")),
-            "no transport 'later'.*upgrade",
+            "no transport 'later' for cpu",
         ),
         (
             "to_loader",
