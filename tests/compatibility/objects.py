@@ -83,11 +83,21 @@ def as_stored(name):
         "apiVersion": f"{names.GROUP}/{names.VERSION}",
         "kind": names.KIND,
         "metadata": dict(name=name, namespace="team", uid="cache-uid", generation=3, resourceVersion="7"),
-        "spec": Spec.model_validate(SPECS[name]).to_json(),
+        "spec": _defaulted(SPECS[name], crd.schema_of(Spec)),
         "status": Status.model_validate(
             _filled(crd.schema_of(Status)) if name == "pipeline" else {}
         ).to_json(),
     }
+
+
+def _defaulted(value, schema):
+    if isinstance(value, list):
+        return [_defaulted(each, schema.get("items", {})) for each in value]
+    if not isinstance(value, dict):
+        return value
+    fields = schema.get("properties", {})
+    defaults = {key: field["default"] for key, field in fields.items() if "default" in field}
+    return {key: _defaulted(each, fields.get(key, {})) for key, each in (defaults | value).items()}
 
 
 def _filled(schema, name=""):
@@ -104,7 +114,7 @@ def _filled(schema, name=""):
             return schema.get("enum", [name])[0]
         case "boolean":
             return True
-    return (1 << 40) + sum(name.encode())
+    return sum(name.encode()) << (30 if name.lower().endswith("bytes") else 0)
 
 
 def unused_fields(crd_lines, objects):
