@@ -181,7 +181,7 @@ class TestVersion:
     @pytest.mark.parametrize(
         ("module", "name", "said"),
         [
-            ("framing.py", "LEASE_VERSION", "lease version 1 and the keeper 99"),
+            ("framing.py", "LEASE_VERSION", "lease version 99 and this loader 1"),
             ("manifest.py", "MANIFEST_VERSION", "manifest has version 99"),
         ],
     )

@@ -15,7 +15,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import Stage, as_failure
 from weightcache_daemon.keeper.cache import Cache, Tell
-from weightcache_daemon.keeper.frames import receive, send
+from weightcache_daemon.keeper.frames import other_version, receive, send
 from weightcache_daemon.keeper.outcomes import PartlyDoneError
 from weightcache_daemon.keeper.peers import Access, Peer
 from weightcache_daemon.keeper.shards import Shard, key_of
@@ -100,10 +100,7 @@ class Session:
             "wake": partial(self._cache.wake, greeting.wake.names),
         }
         if greeting.version != LEASE_VERSION:
-            raise ProtocolError(
-                f"the loader speaks lease version {greeting.version} and the keeper {LEASE_VERSION}; "
-                "use one release of weightcache for both"
-            )
+            raise other_version(greeting)
         if asks not in ("acquire", "resume", *commands):
             raise ProtocolError("it does not know this request; upgrade weightcache for the keeper")
         if asks in commands:
