@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test lint e2e kind-e2e test-gpu test-engines test-vllm-cpu bench bench-restart bench-replacement bench-operator generate image
+.PHONY: help setup demo test lint e2e kind-e2e test-gpu test-pythons test-engines test-vllm-cpu bench bench-restart bench-replacement bench-operator generate dist image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -9,6 +9,8 @@ IMAGE ?= weightcache-operator:dev
 SOURCES := $(CURDIR)/loader:$(CURDIR)/daemon:$(CURDIR)/operator:$(CURDIR)/deploy
 WITH_SOURCES := PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}"
 RUN := $(WITH_SOURCES) $(PYTHON)
+# The oldest that the loader and the daemon run on, and the newest that torch has wheels for.
+PYTHONS ?= 3.10 3.15
 VLLM_CPU_VENV ?= build/vllm-cpu
 
 help: ## List these targets. ARGS=... passes arguments on.
@@ -30,12 +32,13 @@ demo: setup ## Cache a model in a throwaway cluster and replace its engine
 test: setup ## Run every test that this machine can
 	$(RUN) -m pytest -n auto --dist loadgroup $(ARGS)
 
-lint: setup ## Run ruff, mypy and helm lint, and check the imports' direction and the generated files
+lint: setup ## Run ruff, mypy, helm lint and actionlint, and check the imports' direction and the generated files
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 	$(RUN) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()' --no-cache --no-logo
 	$(RUN) -m sandbox.tools helm lint --strict charts/weightcache
+	$(RUN) -m sandbox.tools actionlint .github/workflows/*.yaml
 	$(RUN) deploy/generate.py --check
 
 e2e: setup ## Run the cluster tests; ARGS=--kubeconfig=FILE uses your own cluster
@@ -47,6 +50,9 @@ kind-e2e: setup ## Run the cluster tests on kind
 # test_services.py has no GPU test, and needs a package that a GPU machine may lack.
 test-gpu: setup ## Run the tests that need a GPU
 	$(RUN) -m pytest -m gpu --require-gpu tests/integration tests/gpu tests/engines --ignore tests/integration/test_services.py $(ARGS)
+
+test-pythons: setup ## Test the wheel's loader and daemon on each of PYTHONS
+	$(RUN) -m pytest tests/install/test_pythons.py --pythons='$(PYTHONS)' --capture=no $(ARGS)
 
 test-engines: setup ## Check our command lines against the official vLLM and SGLang wheels
 	$(RUN) -m pytest tests/engines/wheels --install-engines $(ARGS)
@@ -76,6 +82,10 @@ bench-operator: setup ## Measure the operator with 500 caches, in a local cluste
 
 generate: setup ## Write the CRD, the plain manifests, the API reference and the protobuf descriptors
 	$(RUN) deploy/generate.py
+
+dist: setup ## Build the wheel and the chart's archive, in dist/
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
+	$(RUN) -m sandbox.tools helm package charts/weightcache --destination dist
 
 image: ## Build the operator's image, named IMAGE
 	docker build --tag $(IMAGE) --file deploy/Dockerfile .

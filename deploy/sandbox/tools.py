@@ -16,18 +16,28 @@ from sandbox import CACHE, CannotRunError
 
 KUBERNETES = "1.34.3"
 _PACKAGES = {
+    "actionlint": "actionlint shellcheck",
+    "docker-compose": "docker-compose",
     "helm": "kubernetes-helm",
     "kind": "kubernetes-kind",
     "kubectl": f"kubernetes-client={KUBERNETES}",
 }
-# For a machine with no conda: the makers' own builds, and the suffix of the checksum beside each.
+# For a machine with no conda: the makers' own builds, and the file beside each that has its checksum.
 _RELEASES = {
-    "helm": ("https://get.helm.sh/helm-v4.2.0-linux-{arch}.tar.gz", ".sha256sum"),
+    "actionlint": (
+        "https://github.com/rhysd/actionlint/releases/download/v1.7.7/actionlint_1.7.7_linux_{arch}.tar.gz",
+        "actionlint_1.7.7_checksums.txt",
+    ),
+    "docker-compose": (
+        "https://github.com/docker/compose/releases/download/v2.39.2/docker-compose-linux-{machine}",
+        "{name}.sha256",
+    ),
+    "helm": ("https://get.helm.sh/helm-v4.2.0-linux-{arch}.tar.gz", "{name}.sha256sum"),
     "kind": (
         "https://github.com/kubernetes-sigs/kind/releases/download/v0.31.0/kind-linux-{arch}",
-        ".sha256sum",
+        "{name}.sha256sum",
     ),
-    "kubectl": (f"https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{{arch}}/kubectl", ".sha256"),
+    "kubectl": (f"https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{{arch}}/kubectl", "{name}.sha256"),
 }
 _DEBIAN_SOURCE = "deb http://deb.debian.org/debian {suite} main\n"
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
@@ -39,25 +49,29 @@ def find(program: str) -> str:
     if program == "promtool":  # conda-forge's prometheus lacks it
         return str(unpack_debian("prometheus") / "usr/bin" / program)
     if _conda():
-        return str(install(program, _PACKAGES[program]) / program)
-    url, checksum_suffix = _RELEASES[program]
-    return str(download(url.format(arch=ARCHITECTURE), checksum_suffix, CACHE / "tools/bin" / program))
+        return str(install(program, *_PACKAGES[program].split()) / program)
+    pattern, checksums = _RELEASES[program]
+    url = pattern.format(arch=ARCHITECTURE, machine=platform.machine())
+    return str(download(url, checksums, CACHE / "tools/bin" / program))
 
 
-def download(url: str, checksum_suffix: str, target: Path) -> Path:
+def download(url: str, checksums: str, target: Path) -> Path:
     if target.exists():
         return target
+    folder, _, name = url.rpartition("/")
     try:
-        content, checksum = (
-            urllib.request.urlopen(at, timeout=60).read() for at in (url, url + checksum_suffix)
+        content, listed = (
+            urllib.request.urlopen(at, timeout=60).read()
+            for at in (url, f"{folder}/{checksums.format(name=name)}")
         )
     except OSError as error:
         raise CannotRunError(f"{target.name} is not installed and cannot be fetched ({error})") from None
-    if not checksum.startswith(hashlib.sha256(content).hexdigest().encode()):
+    if hashlib.sha256(content).hexdigest().encode() not in listed.split():
         raise CannotRunError(f"{url} does not match its checksum")
     if url.endswith(".tar.gz"):
         with tarfile.open(fileobj=io.BytesIO(content)) as archive:
-            member = archive.extractfile(f"linux-{ARCHITECTURE}/{target.name}")
+            (path,) = (path for path in archive.getnames() if Path(path).name == target.name)
+            member = archive.extractfile(path)
             content = member.read() if member else b""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_suffix(".partial")
@@ -117,6 +131,8 @@ def unpack_debian(packages: str, suite: str = "") -> Path:
 
 if __name__ == "__main__":
     try:
-        os.execv(find(sys.argv[1]), sys.argv[1:])
+        program = find(sys.argv[1])
+        os.environ["PATH"] += f":{Path(program).parent}"  # actionlint looks for shellcheck there
+        os.execv(program, sys.argv[1:])
     except CannotRunError as error:
         sys.exit(str(error))
