@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from sandbox import ROOT, tools
+from sandbox import ROOT, chart, tools
 
 T = TypeVar("T")
 SYSTEM_NAMESPACE = "weightcache-system"
@@ -108,11 +109,9 @@ class Cluster:
     def release(self, *settings: str) -> None:
         """Install or upgrade in this namespace, with the default values but for these KEY=VALUE."""
         values = (f"image.repository={self.image_prefix}weightcache-operator", *settings)
-        chart = str(ROOT / "charts/weightcache")
-        waiting = ("--wait", f"--timeout={WAIT_SECONDS}s")
-        self.run(
-            "helm", "upgrade", "--install", "weightcache", chart, *waiting, *(f"--set={at}" for at in values)
-        )
+        flags = ("--wait", f"--timeout={WAIT_SECONDS}s", *(f"--set={at}" for at in values))
+        with tempfile.TemporaryDirectory() as folder:
+            self.run("helm", "upgrade", "--install", "weightcache", str(chart.package(Path(folder))), *flags)
 
         def going() -> list[Any]:
             return [pod for pod in self.get("pods")["items"] if "deletionTimestamp" in pod["metadata"]]
