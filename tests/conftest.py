@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--install-engines", action="store_true", help="fetch vLLM's and SGLang's wheels to test"
     )
+    parser.addoption("--pythons", default="", help="test the wheel on these too, as in '3.10 3.13'")
     parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests where they would skip")
 
 
@@ -35,6 +36,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "e2e":
             item.add_marker(pytest.mark.xdist_group("one cluster"))
+        elif item.path.parent.name == "install":
+            item.add_marker(pytest.mark.xdist_group("one set of environments"))
 
 
 def pytest_runtest_setup(item):
