@@ -48,4 +48,5 @@ def from_git(fresh, tmp_path_factory):
     git = ["git", f"--git-dir={folder / '.git'}", *(word for each in settings for word in ("-c", each))]
     for step in (["add", "--all"], ["commit", "--quiet", "--message=test"]):
         subprocess.run([*git, "--work-tree=.", *step], cwd=ROOT, check=True)
-    return fresh("git", requirement(f"git+{folder.as_uri()}", ENGINE_EXTRAS), torch_in_use())
+    url = folder.as_uri().replace("file://", "git+file://localhost")  # older pips refuse one with no host
+    return fresh("git", requirement(url, ENGINE_EXTRAS), torch_in_use())
