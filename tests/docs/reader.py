@@ -1,0 +1,100 @@
+"""Someone who pastes the manual's blocks into a shell, on a machine with no GPU and no network."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from tests.support.processes import CLI, eventually
+from weightcache import UnavailableError, rpc
+from weightcache.protocol import messages as pb
+from weightcache.protocol.services import GET_STATUS
+from weightcache.protocol.sockets import SocketDir
+
+
+class Shell:
+    """It stops at the first command that fails, and otherwise lasts as long as its background jobs."""
+
+    def __init__(self, script, folder, log, env):
+        self._log = log
+        with log.open("w") as file:
+            self.process = subprocess.Popen(
+                ["bash", "-ec", f"{script}\necho the block has ended\nwait"],
+                cwd=folder,
+                env=os.environ | env,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+
+    def close(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def until(self, check):
+        def holds():
+            alive, result = self.process.poll() is None, check()
+            assert result or alive, self._log.read_text()
+            return result
+
+        return eventually(holds, 300)
+
+    def says(self, words):
+        """All that it has said by then."""
+        self.until(lambda: words in self._log.read_text())
+        return self._log.read_text()
+
+    def done(self):
+        return self.says("the block has ended")
+
+    def ready(self, socket_dir=None):
+        """The status of the keeper that it runs."""
+
+        def status():
+            with suppress(UnavailableError):
+                found = rpc.call(SocketDir.locate(socket_dir), GET_STATUS, pb.StatusRequest())
+                return found.ready and found
+
+        return self.until(status)
+
+
+class Reader:
+    def __init__(self, folder, socket_dir, stack):
+        self.folder, self._stack, self._count = folder, stack, 0
+        self.names = {"/tmp/weightcache": socket_dir, "/models/": f"{folder}/models/"}
+        self.write("bin/weightcache", f'#!/bin/sh\nexec {" ".join(CLI)} "$@"\n').chmod(0o755)
+        os.environ.update(
+            PATH=f"{folder}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}",
+            WEIGHTCACHE_SOCKET_DIR=str(socket_dir),
+            CUDA_VISIBLE_DEVICES="",
+            HF_HUB_CACHE=str(folder / "hub"),
+            HF_HUB_OFFLINE="1",
+            OMP_NUM_THREADS="1",
+            no_proxy="*",
+        )
+
+    def write(self, name, text):
+        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def hub_snapshot(self, name):
+        """Where a stand-in for that model goes, to be found as if it had been downloaded."""
+        commit, folder = "0" * 40, f"hub/models--{name.replace('/', '--')}"
+        self.write(f"{folder}/refs/main", commit)
+        return self.folder / folder / "snapshots" / commit
+
+    def own(self, text):
+        """With this machine's paths and ports for the manual's."""
+        return re.sub("|".join(map(re.escape, self.names)), lambda found: str(self.names[found[0]]), text)
+
+    def paste(self, script, **env):
+        self._count += 1
+        shell = Shell(self.own(script), self.folder, self.folder / f"shell-{self._count}.log", env)
+        self._stack.callback(shell.close)
+        return shell

@@ -1,0 +1,20 @@
+"""The blocks that no test runs, each by its page and some of its words, with why.
+
+test_commands.py still parses their commands.
+"""
+
+_DIAGRAM = "a diagram"
+_VLLM = "needs vLLM and a GPU"
+
+UNRUN = {
+    ("README.md", "operator ──"): _DIAGRAM,
+    ("README.md", "make demo"): "tests/integration/test_demo.py runs the demo, and these tests are the other",
+    ("docs/architecture.md", "kubectl apply ─"): _DIAGRAM,
+    ("docs/contributing.md", "make e2e"): "needs a cluster of the reader's, and a registry",
+    ("docs/engines.md", "--engine vllm"): _VLLM,
+    ("docs/install.md", "make image"): "the image needs Docker and a registry; helm is dry-run",
+    ("docs/install.md", "certificate.sh"): "tests/e2e/test_release.py runs the script; kubectl is dry-run",
+    ("docs/readiness.md", "keeper's stages"): _DIAGRAM,
+    ("docs/vllm-plugin.md", "--load-format weightcache"): "needs vLLM, as `make test-vllm-cpu` has",
+    ("docs/vllm-plugin.md", "draft=DRAFT"): "needs vLLM, as `make test-vllm-cpu` has",
+}

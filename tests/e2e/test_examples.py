@@ -1,0 +1,84 @@
+"""The manual's YAML, helm and kubectl, and deploy/examples, put to a real API server and webhook."""
+
+import json
+
+import pytest
+import yaml
+
+from sandbox import ROOT
+from tests.docs.pages import BLOCKS, commands, find
+from tests.e2e.objects import GATE, bare_pod, tiny_example
+
+DRY_RUN = "--dry-run=server"
+READERS = ("get", "wait")
+# The cluster lacks these CRDs. A LeaderWorkerSet's pods are tried all the same.
+UNKNOWN_KIND, UNKNOWN_FILE = "LeaderWorkerSet", "deploy/manifests/cert-manager.yaml"
+
+
+def yaml_examples():
+    texts = {str(block): block.text for block in BLOCKS if block.language == "yaml"}
+    texts |= {path.name: path.read_text() for path in sorted((ROOT / "deploy/examples").glob("*.yaml"))}
+    return {where: list(map(whole, yaml.safe_load_all(text))) for where, text in texts.items()}
+
+
+def whole(body):
+    """A fragment is of a WeightCache's spec, and goes into the README's."""
+    if "kind" in body:
+        return body
+    cache = yaml.safe_load(find("README.md", "kind: WeightCache").text)
+    return cache | {"spec": cache["spec"] | body.get("spec", body)}
+
+
+def pod_of(body):
+    spec = body.get("spec", {})
+    template = spec.get("template") or spec.get("leaderWorkerTemplate", {}).get("workerTemplate")
+    return template and bare_pod("engine", template["spec"], {}) | {
+        "metadata": {"name": "engine", **template["metadata"]}
+    }
+
+
+def test_every_yaml_example_is_accepted_and_its_engine_pods_are_wired(namespace):
+    cluster, wired = namespace("privileged"), 0
+
+    def dry_run(*bodies):
+        flags = DRY_RUN, "--validate=strict", "-ojson", "-f-"
+        return cluster.kubectl("create", *flags, stdin=yaml.safe_dump_all(bodies))
+
+    for where, bodies in yaml_examples().items():
+        print(where)
+        dry_run(*(body for body in bodies if body["kind"] != UNKNOWN_KIND))
+        for pod in filter(None, map(pod_of, bodies)):
+            # The webhook reads the cache, so that must exist. With no replica, nothing starts.
+            (cache,) = (body for body in bodies if body["kind"] == "WeightCache")
+            cluster.apply(cache | {"spec": cache["spec"] | {"replicas": 0}})
+            assert pod["metadata"]["labels"]["weightcache.io/cache"] == cache["metadata"]["name"]
+            assert json.loads(dry_run(pod))["spec"]["readinessGates"] == [{"conditionType": GATE}]
+            cluster.kubectl("delete", "weightcache", cache["metadata"]["name"])
+            wired += 1
+    assert wired
+
+
+def test_every_command_that_writes_passes_a_dry_run(system):
+    found = [words for _, words in commands("helm", "kubectl") if words[1] not in READERS]
+    assert found
+    for program, *words in found:
+        if UNKNOWN_FILE not in words:
+            paths = [str(ROOT / word) if "/" in word and (ROOT / word).exists() else word for word in words]
+            # helm's uninstall has only the plain flag.
+            system.run(program, *paths, "--dry-run" if words[0] == "uninstall" else DRY_RUN)
+
+
+@pytest.fixture
+def with_a_cache(models):
+    cluster = models("restricted", "a.safetensors")
+    cluster.apply(tiny_example(cluster)[0])
+    return cluster
+
+
+def test_every_command_that_reads_works_and_prints_the_columns_shown(with_a_cache):
+    found = [(block, words) for block, words in commands("kubectl") if words[1] in READERS]
+    assert found
+    for block, words in found:
+        said = with_a_cache.run(*words)
+        if block.language == "console":
+            assert said.splitlines()[0].split() == block.lines[1].split()
