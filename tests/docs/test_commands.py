@@ -3,9 +3,9 @@
 import argparse
 import re
 import subprocess
-import tomllib
 
 import pytest
+import tomllib
 
 from sandbox import ROOT, tools
 from tests.docs.pages import BLOCKS, PAGES, code_in, commands, prose, rows

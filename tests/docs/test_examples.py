@@ -1,4 +1,4 @@
-"""The manual's Python and shell, run as written against real keepers. Tiny models stand in for those named."""
+"""The manual's Python and shell, run against real keepers. Tiny models stand in for those that it names."""
 
 import json
 import re
