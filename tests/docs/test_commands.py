@@ -54,10 +54,11 @@ def test_make_has_the_target_and_its_variables(words):
     assert [word for word in words if "=" in word and word.partition("=")[2] not in recipe] == []
 
 
-@each("pip")
-def test_the_package_has_the_extras(words):
+def test_the_package_has_the_extras():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    named = {name for listed in re.findall(r"\[(.*?)\]", " ".join(words)) for name in listed.split(",")}
+    installs = " ".join(word for _, words in commands("pip") for word in words)
+    named = {name for listed in re.findall(r"\[(.*?)\]", installs) for name in listed.split(",")}
+    assert named
     assert named <= extras.keys()
 
 
