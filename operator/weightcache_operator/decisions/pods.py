@@ -89,6 +89,11 @@ class Pod:
 @dataclass(frozen=True)
 class EnginePod(Pod):
     @property
+    def waiting(self) -> bool:
+        """For the operator to lift its scheduling gate."""
+        return self.live and self.gated
+
+    @property
     def daemon_uid(self) -> str | None:
         """The replica that it is bound to. A gated pod may be a copy that carries old annotations."""
         return None if self.gated else self.annotation(names.DAEMON_UID_ANNOTATION)
@@ -119,6 +124,12 @@ class Heard:
     failure: pb.Condition | None = None
     # It has not answered for longer than a restart takes.
     silent: bool = False
+    # The keeper that gave `status` has been ready.
+    was_ready: bool = False
+
+    @property
+    def has_recovered(self) -> bool:
+        return self.status is not None and self.was_ready
 
 
 @dataclass(frozen=True)
