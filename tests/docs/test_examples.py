@@ -55,6 +55,8 @@ def free_port():
 
 @shows(
     serve=("README.md", "weightcache serve"),
+    status=("docs/doctor.md", "weightcache status"),
+    doctor=("docs/doctor.md", "weightcache doctor"),
     readme=("README.md", "import weightcache"),
     loader=("docs/loader.md", "attachment_of"),
     tensors=("docs/loader.md", "cache.tensors"),
@@ -72,6 +74,8 @@ def test_one_model_on_one_machine(shown, reader, engine):
     install, *rest = shown["serve"].lines
     assert install.startswith("pip install")  # which the tests' own set-up has done
     reader.paste("\n".join(rest)).done()
+    assert models.SMOLLM in reader.paste(shown["status"].text).done()
+    assert "mapping" in reader.paste(shown["doctor"].text).done()
 
     python = engine("from tests.support.models import greedy")
     python.run(shown["readme"].text)

@@ -7,10 +7,10 @@ import yaml
 
 from sandbox import ROOT
 from tests.docs.pages import BLOCKS, commands, find
-from tests.e2e.objects import GATE, bare_pod, tiny_example
+from tests.e2e.objects import GATE, pod_spec, serving, tiny_example
 
 DRY_RUN = "--dry-run=server"
-READERS = ("get", "wait")
+READERS = ("exec", "get", "wait")
 # The cluster lacks these CRDs. A LeaderWorkerSet's pods are tried all the same.
 UNKNOWN_KIND, UNKNOWN_FILE = "LeaderWorkerSet", "deploy/manifests/cert-manager.yaml"
 
@@ -32,9 +32,10 @@ def whole(body):
 def pod_of(body):
     spec = body.get("spec", {})
     template = spec.get("template") or spec.get("leaderWorkerTemplate", {}).get("workerTemplate")
-    return template and bare_pod("engine", template["spec"], {}) | {
-        "metadata": {"name": "engine", **template["metadata"]}
-    }
+    if not template:
+        return None
+    metadata = {"name": "engine", **template["metadata"]}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
 def test_every_yaml_example_is_accepted_and_its_engine_pods_are_wired(namespace):
@@ -71,7 +72,10 @@ def test_every_command_that_writes_passes_a_dry_run(system):
 @pytest.fixture
 def with_a_cache(models):
     cluster = models("restricted", "a.safetensors")
-    cluster.apply(tiny_example(cluster)[0])
+    cache, deployment = tiny_example(cluster)
+    pod_spec(deployment)["containers"][0]["image"] = cache["spec"]["engine"]["image"]
+    cluster.apply(cache, deployment)
+    serving(cluster)
     return cluster
 
 
