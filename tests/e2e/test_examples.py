@@ -8,6 +8,7 @@ import yaml
 from sandbox import ROOT
 from tests.docs.pages import BLOCKS, commands, find
 from tests.e2e.objects import GATE, pod_spec, serving, tiny_example
+from weightcache_operator.api.names import SET_LABEL, WORKER_LABEL
 
 DRY_RUN = "--dry-run=server"
 READERS = ("exec", "get", "wait")
@@ -35,6 +36,8 @@ def pod_of(body):
     if not template:
         return None
     metadata = {"name": "engine", **template["metadata"]}
+    if body["kind"] == UNKNOWN_KIND:  # as its controller would
+        metadata["labels"] = metadata["labels"] | {SET_LABEL: body["metadata"]["name"], WORKER_LABEL: "0"}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
