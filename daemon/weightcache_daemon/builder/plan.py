@@ -17,6 +17,7 @@ from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.status import Tier
 from weightcache_daemon import engines
 from weightcache_daemon.engines import functions
+from weightcache_daemon.process import installed
 from weightcache_daemon.settings import AUTO, Config, Settings, check_as_stored, choose_transport, to_json
 from weightcache_daemon.sources.examine import examine
 
@@ -60,9 +61,9 @@ def recipe(settings: Settings) -> str:
     }
     parts = [json.dumps(chosen, sort_keys=True), *choose_transport(settings.device, settings.transport)]
     if settings.engine != "safetensors":
-        parts += map(_version, ("torch", "transformers"))
+        parts += map(installed, ("torch", "transformers"))
     if settings.engine == PLUGIN:
-        parts += map(_version, metadata.packages_distributions().get("vllm", ()))  # builds have other names
+        parts += map(installed, metadata.packages_distributions().get("vllm", ()))  # builds have other names
     if settings.engine not in (AUTO, *engines.NAMES):
         parts.append(functions.code_digest(settings.engine))
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
@@ -70,10 +71,3 @@ def recipe(settings: Settings) -> str:
 
 def _outline(source: pb.Source) -> tuple[str, str, int]:
     return source.recipe, source.companions, source.stored_bytes
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return ""
