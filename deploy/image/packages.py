@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
+PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 # Used only where an image lacks its own. The CUDA 12 bindings work with newer drivers too.
 REQUIREMENTS = [
     "cuda-bindings>=12.8,<13",

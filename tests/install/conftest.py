@@ -22,8 +22,11 @@ def fresh(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def builder(fresh):
-    return fresh("builder", "build")
+def builder(fresh, unavailable):
+    try:
+        return fresh("builder", "build")
+    except AssertionError as error:
+        unavailable(f"needs a package index: {error}")
 
 
 @pytest.fixture(scope="session")
@@ -40,7 +43,7 @@ def from_wheel(fresh, wheel):
 
 
 @pytest.fixture(scope="session")
-def from_git(fresh, tmp_path_factory):
+def from_git(fresh, builder, tmp_path_factory):
     """The repository is a new one, so that it has the changes that are not committed yet."""
     folder = tmp_path_factory.mktemp("repository")
     subprocess.run(["git", "init", "--quiet", folder], check=True)

@@ -68,7 +68,8 @@ def test_every_help_ends_with_an_example_that_parses(command, capsys, monkeypatc
 
 
 def test_the_version_is_the_installed_one():
-    assert cli("--version").stdout == f"weightcache {metadata.version('weightcache')}\n"
+    installed = [each.version for each in metadata.distributions(name="weightcache")]
+    assert cli("--version").stdout == f"weightcache {[*installed, '(not installed)'][0]}\n"
 
 
 def test_a_sharded_folder_is_served_as_stored(serve, tmp_path):

@@ -78,6 +78,10 @@ def stand_in_driver(tmp_path):
     return lambda index: {"PYTHONPATH": path, "NVIDIA_VISIBLE_DEVICES": GPUS[index]}
 
 
+def _without(package):
+    return python(f"import sys; sys.modules[{package!r}] = None; import weightcache_daemon.__main__")
+
+
 def _installed(folder, name, version):
     record = folder / f"{name}-{version}.dist-info"
     record.mkdir(parents=True)
@@ -137,6 +141,11 @@ class TestKeeper:
         keeper = serve(tmp_path / "nothing", "--linger=600")
         eventually(lambda: keeper.status().stage == "Failed")
         doctor().assert_has("keeper", "ModelNotFound", "log")
+
+    def test_one_whose_checkpoint_has_been_damaged(self, serve, doctor, file):
+        serve(file).ready()
+        file.write_bytes(file.read_bytes()[:-1])
+        doctor().assert_has("keeper", "is truncated", "log")
 
     def test_weights_that_were_released(self, serve, doctor, file):
         weightcache.attach(serve(file).ready().folder, mode="copy", release=True)
@@ -203,9 +212,25 @@ class TestVersion:
 class TestGpu:
     def test_another_one_and_none(self, serve, doctor, file, stand_in_driver):
         serve(file, "--device=cuda", "--autotune=off", transport="vmm", env=stand_in_driver(0)).ready()
-        remedy = f"CUDA_VISIBLE_DEVICES={GPUS[0]}"
+        remedy = f"{GPUS[0]} in CUDA_VISIBLE_DEVICES"
         doctor(env=stand_in_driver(1)).assert_has("gpu", f"{GPUS[0]} and this process sees {GPUS[1]}", remedy)
         doctor(env={"CUDA_VISIBLE_DEVICES": ""}).assert_has("gpu", "no GPU can be used", remedy)
+        doctor(program=_without("cuda")).assert_has("gpu", "CUDA cannot be called", "install cuda-bindings")
+
+    def test_a_host_tier_component_needs_its_gpu_too(self, serve, doctor, file, stand_in_driver):
+        flags = ["--device=cuda", "--autotune=off", "--tier=host"]
+        serve(file, *flags, transport="vmm", env=stand_in_driver(0)).ready()
+        doctor("--component=model", env=stand_in_driver(1)).assert_has("gpu", GPUS[0])
+        if not torch.backends.cuda.is_built():
+            doctor(env=stand_in_driver(0)).assert_has("torch", "CUDA", "build of torch")
+
+    def test_one_with_no_room_for_a_context(self, serve, doctor, file, stand_in_driver, tmp_path):
+        serve(file, "--device=cuda", "--autotune=off", transport="vmm", env=stand_in_driver(0)).ready()
+        with (tmp_path / "site/cuda/bindings/driver.py").open("a") as driver:
+            driver.write(
+                "def cuDevicePrimaryCtxRetain(_): return [SimpleNamespace(name='CUDA_ERROR_OUT_OF_MEMORY')]"
+            )
+        doctor(env=stand_in_driver(0)).assert_has("memory", "cuDevicePrimaryCtxRetain", "free about 1GiB")
 
     @pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a CPU build of torch")
     def test_other_bytes_and_a_torch_with_no_cuda(self, serve, doctor, file, stand_in_driver):
@@ -219,7 +244,7 @@ class TestGpu:
     @pytest.mark.gpu
     def test_a_real_one_that_is_hidden(self, serve, doctor, file):
         (gpu,) = serve(file, transport="vmm").ready().status().config.gpus
-        doctor(env={"CUDA_VISIBLE_DEVICES": ""}).assert_has("gpu", gpu, f"CUDA_VISIBLE_DEVICES={gpu}")
+        doctor(env={"CUDA_VISIBLE_DEVICES": ""}).assert_has("gpu", gpu, f"{gpu} in CUDA_VISIBLE_DEVICES")
         assert doctor(env={"CUDA_VISIBLE_DEVICES": gpu}).healthy
 
     @any_gpu
@@ -227,6 +252,8 @@ class TestGpu:
         keeper = gpu.serve({"model": 2}).ready()
         assert keeper.command("park").returncode == 0
         doctor(env=gpu.env()).assert_has("mapping", "is parked", "weightcache wake model", verdict="skipped")
+        in_pod = doctor(env=gpu.env() | IN_A_POD)
+        in_pod.assert_has("mapping", "is parked", "python3 -m weightcache_daemon wake", verdict="skipped")
         assert keeper.status().shards[0].parked
 
 
@@ -237,7 +264,8 @@ def test_namespaces_that_ipc_needs(serve, doctor, file, stand_in_driver, driver)
     serve(file, "--device=cuda", "--autotune=off", transport="ipc", env=env).ready()
     assert ("namespaces", "ok") in doctor(env=env).verdicts()
     for flags, names in [(["--ipc"], "IPC"), (["--pid"], "PID"), (["--ipc", "--pid"], "IPC and PID")]:
-        report = doctor(env=env, prefix=["unshare", *flags, "--fork", "--kill-child"])
+        report = doctor(env=env, prefix=["unshare", *flags, "--fork", "--kill-child", "--mount-proc"])
+        assert report.verdicts()[-1] == ("namespaces", "failed")
         report.assert_has("namespaces", f"keeper's {names} namespace", "--transport vmm")
 
 
@@ -257,7 +285,6 @@ class TestMemory:
 
 def test_a_torch_that_is_missing_or_broken(serve, doctor, file, tmp_path):
     serve(file).ready()
-    hidden = python("import sys; sys.modules['torch'] = None; import weightcache_daemon.__main__")
-    doctor(program=hidden).assert_has("torch", "not installed", "install torch", verdict="warning")
+    doctor(program=_without("torch")).assert_has("torch", "not installed", "install torch", verdict="warning")
     (tmp_path / "torch.py").write_text("raise OSError('libcudart.so: cannot open')")
     doctor(env={"PYTHONPATH": python_path(tmp_path)}).assert_has("torch", "libcudart.so", "build of torch")

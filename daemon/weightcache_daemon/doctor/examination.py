@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from weightcache.devices import gpu_ids
-from weightcache.errors import SettingsError, WeightCacheError
+from weightcache.errors import CacheMissError, SettingsError, UnavailableError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import NATIVE
+from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import shard_name
 from weightcache_daemon.doctor import mapping, reach, sharing, versions
 from weightcache_daemon.doctor.findings import Check, FaultError, Finding, Verdict
@@ -17,10 +18,6 @@ def examine(socket_dir: str | None, component: str | None, rank: int | None) -> 
         yield from _checks(socket_dir, component, rank)
     except FaultError as fault:
         yield fault.finding
-    except SettingsError:
-        raise
-    except WeightCacheError as error:  # it was ready a moment ago
-        yield Finding(Check.KEEPER, Verdict.FAILED, str(error), "run this again once it is ready")
 
 
 def _checks(socket_dir: str | None, component: str | None, rank: int | None) -> Iterator[Finding]:
@@ -29,14 +26,22 @@ def _checks(socket_dir: str | None, component: str | None, rank: int | None) -> 
     yield Finding(Check.SOCKET, Verdict.OK, f"a keeper answers at {folder.path}")
     yield versions.release(status)
     yield reach.readiness(status)
+    try:
+        yield from _as_an_engine(folder, status, component, rank)
+    except (CacheMissError, UnavailableError) as error:
+        reach.readiness(reach.ask(folder))  # it was ready, but a lease can start a reload
+        raise FaultError(Check.KEEPER, str(error), "run this again") from None
+
+
+def _as_an_engine(
+    folder: SocketDir, status: pb.Status, component: str | None, rank: int | None
+) -> Iterator[Finding]:
     yield reach.admission(folder, status)
     shards = _chosen(status, component, rank)
     if status.config.transport == "ipc":
         yield sharing.namespaces(folder)
-    everything = component is None and rank is None
-    if gpus := gpu_ids(status.config.gpus if everything else (shard.device for shard in shards)):
-        yield sharing.gpus(gpus)
     if status.config.engine in NATIVE:
+        yield from map(sharing.gpu, gpu_ids(shard.device for shard in shards))
         detail = f"only {status.config.engine} itself can map what its own daemon holds"
         yield Finding(Check.MAPPING, Verdict.SKIPPED, detail)
         return

@@ -46,3 +46,11 @@ class FaultError(Exception):
 def here(*, machine: str, pod: str) -> str:
     """The remedy for where this runs. The kubelet sets that variable in every container."""
     return pod if "KUBERNETES_SERVICE_HOST" in os.environ else machine
+
+
+def keeper_command(words: str) -> str:
+    """Pods have no `weightcache` on their PATH, and most commands are for the keeper's user."""
+    return here(
+        machine=f"`weightcache {words}`",
+        pod=f"`python3 -m weightcache_daemon {words}` in the keeper's container",
+    )

@@ -4,9 +4,10 @@ import contextlib
 import importlib.util
 from collections.abc import Iterator
 
-from weightcache import rpc
+from weightcache import devices, rpc
 from weightcache.attachment import map_shard
-from weightcache.errors import ProtocolError
+from weightcache.devices.host import HOST_ID
+from weightcache.errors import DeviceError, ProtocolError
 from weightcache.lease import Lease
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
@@ -14,8 +15,8 @@ from weightcache.protocol.services import GET_MANIFEST
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import format_bytes, shard_name
 from weightcache_daemon.builder.verify import is_intact
-from weightcache_daemon.doctor import versions
-from weightcache_daemon.doctor.findings import Check, FaultError, Finding, Verdict, here
+from weightcache_daemon.doctor import sharing, versions
+from weightcache_daemon.doctor.findings import Check, FaultError, Finding, Verdict, keeper_command
 from weightcache_daemon.errors import out_of_memory, summary
 
 _GRANT_SECONDS = 10.0
@@ -25,7 +26,7 @@ def try_shard(folder: SocketDir, shard: pb.ShardStatus) -> Iterator[Finding]:
     key = shard.key
     if shard.parked:  # waking it could park another
         detail = f"{shard_name(key)} is parked"
-        yield Finding(Check.MAPPING, Verdict.SKIPPED, detail, f"`weightcache wake {key.component}` first")
+        yield Finding(Check.MAPPING, Verdict.SKIPPED, detail, keeper_command(f"wake {key.component}"))
         return
     wanted = pb.Acquire(component=key.component, rank=key.rank, with_manifest=True)
     with contextlib.closing(Lease(folder, wanted, _GRANT_SECONDS)) as lease:
@@ -36,6 +37,7 @@ def try_shard(folder: SocketDir, shard: pb.ShardStatus) -> Iterator[Finding]:
             raise versions.incompatible(error) from None
         if finding := versions.engine(reply.manifest):
             yield finding
+        yield from map(sharing.gpu, devices.gpu_ids([manifests.home(reply.manifest)]))
         yield _read(reply, lease)
         yield _make_tensors(reply, lease)
 
@@ -45,10 +47,12 @@ def _read(reply: pb.ManifestReply, lease: Lease) -> Finding:
     name, size = shard_name(manifest.key), format_bytes(manifests.resident_bytes(manifest))
     try:
         intact = is_intact(reply, lease.descriptors)
+    except ProtocolError as error:  # a later release's transport or dtype
+        raise versions.incompatible(error) from None
     except Exception as error:  # bindings that do not match their driver raise anything
-        raise _unmappable(manifest, error) from None
+        raise _too_little(manifest, error) or _unmappable(manifest, error) from None
     if not intact:
-        remedy = "run `weightcache verify`, which has the keeper load it again, and restart the engines"
+        remedy = f"run {keeper_command('verify')}, which has it loaded again, and restart the engines"
         return Finding(Check.MAPPING, Verdict.FAILED, f"{name} has been written to", remedy)
     return Finding(Check.MAPPING, Verdict.OK, f"{name}: {size} mapped and read, and the digests match")
 
@@ -59,26 +63,35 @@ def _make_tensors(reply: pb.ManifestReply, lease: Lease) -> Finding:
         return Finding(Check.TORCH, Verdict.WARNING, "it is not installed, and an engine needs it", remedy)
     name = shard_name(reply.manifest.key)
     try:
+        import torch
+
         cache = map_shard(reply, lease.descriptors)
+        torch.empty(1, device=cache.runs_on)  # the host tier's mapping has not touched its GPU
     except Exception as error:  # a broken torch raises anything
         remedy = "install the build of torch that the keeper has"
-        raise FaultError(Check.TORCH, f"it cannot use {name}: {summary(error)}", remedy) from None
+        unusable = FaultError(Check.TORCH, f"it cannot use {name}: {summary(error)}", remedy)
+        raise _too_little(reply.manifest, error) or unusable from None
     return Finding(Check.TORCH, Verdict.OK, f"{name}: {len(cache.tensors)} tensors on {cache.device}")
 
 
-def _unmappable(manifest: pb.Manifest, error: Exception) -> FaultError:
-    name, size = shard_name(manifest.key), format_bytes(manifests.resident_bytes(manifest))
+def _too_little(manifest: pb.Manifest, error: Exception) -> FaultError | None:
+    said = getattr(error, "reason", None) == DeviceError.OUT_OF_MEMORY
     # With the segments mapped, there may be no room left for a thread's stack.
-    if out_of_memory(error) or "can't start new thread" in str(error):
-        remedy = (
-            f"raise this process's limit on address space (ulimit -v) by {size}"
-            if manifest.transport == "memfd"
-            else "free about 1GiB of the GPU for a CUDA context; an engine that runs may hold all the rest"
-        )
-        cause = summary(error).partition("; ")[0]
-        return FaultError(Check.MEMORY, f"there is too little to map {name}: {cause}", remedy)
-    remedy = here(
-        machine="check `nvidia-smi` here, and restart `weightcache serve`",
-        pod="check `nvidia-smi` in this pod, and delete the daemon pod",
+    if not (said or out_of_memory(error) or "can't start new thread" in str(error)):
+        return None
+    size, cause = format_bytes(manifests.resident_bytes(manifest)), summary(error).partition("; ")[0]
+    remedy = (
+        f"raise this process's limit on address space (ulimit -v) by {size}"
+        if manifest.device == HOST_ID and "CUDA" not in cause
+        else "free about 1GiB of the GPU for a CUDA context; an engine that runs may hold all the rest"
     )
-    return FaultError(Check.MAPPING, f"{name} cannot be mapped: {summary(error)}", remedy)
+    return FaultError(Check.MEMORY, f"there is too little to map {shard_name(manifest.key)}: {cause}", remedy)
+
+
+def _unmappable(manifest: pb.Manifest, error: Exception) -> FaultError:
+    remedy = (
+        "check what a sandbox or a security policy lets this process map"
+        if manifest.device == HOST_ID
+        else "check that `nvidia-smi` works here, and that cuda-bindings is no newer than the driver"
+    )
+    return FaultError(Check.MAPPING, f"{shard_name(manifest.key)} cannot be mapped: {summary(error)}", remedy)

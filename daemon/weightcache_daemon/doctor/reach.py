@@ -13,7 +13,7 @@ from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, SocketDir
 from weightcache.protocol.status import ConditionType, Stage, condition, format_bytes, served_bytes
 from weightcache_daemon.doctor import versions
-from weightcache_daemon.doctor.findings import Check, FaultError, Finding, Verdict, here
+from weightcache_daemon.doctor.findings import Check, FaultError, Finding, Verdict, here, keeper_command
 
 _DESCRIBE = "`kubectl describe weightcache` says why, and the daemon pod's log has more"
 
@@ -75,7 +75,9 @@ def readiness(status: pb.Status) -> Finding:
         raise FaultError(Check.MEMORY, f"the keeper has too little: {why.message}", remedy)
     if why.reason == status.stage and status.stage not in (Stage.RELEASED, Stage.DRAINING):
         raise FaultError(
-            Check.KEEPER, f"it is still in stage {status.stage}", "wait with `weightcache status --wait 600`"
+            Check.KEEPER,
+            f"it is still in stage {status.stage}",
+            f"wait with {keeper_command('status --wait 600')}",
         )
     remedy = here(machine="the keeper's log has more", pod="the daemon pod's log has more")
     raise FaultError(Check.KEEPER, f"it is not ready: {why.reason}: {why.message}", remedy)

@@ -1,7 +1,5 @@
 """What an engine must have in common with its keeper: the GPUs, and for ipc two namespaces."""
 
-from collections.abc import Sequence
-
 from weightcache import devices, rpc
 from weightcache.errors import DeviceError, UnavailableError
 from weightcache.protocol import messages as pb
@@ -11,21 +9,23 @@ from weightcache_daemon.doctor.findings import Check, FaultError, Finding, Verdi
 from weightcache_daemon.process import own_namespaces
 
 
-def gpus(wanted: Sequence[str]) -> Finding:
-    names = ",".join(wanted)
+def gpu(name: str) -> Finding:
     try:
-        for gpu in wanted:
-            devices.facts(gpu)
+        devices.facts(name)
     except DeviceError as error:
+        if isinstance(error.__cause__, ImportError):
+            raise FaultError(
+                Check.GPU, f"CUDA cannot be called: {error.__cause__}", "install cuda-bindings"
+            ) from None
         remedy = here(
-            machine=f"set CUDA_VISIBLE_DEVICES={names}, and start a container with that GPU and its driver",
+            machine=f"put {name} in CUDA_VISIBLE_DEVICES, and start a container with that GPU and its driver",
             pod="remove the pod's own CUDA_VISIBLE_DEVICES; if it has none, the node ignores "
             "NVIDIA_VISIBLE_DEVICES, so choose another gpuAccess in the WeightCache",
         )
         cause = str(error).rpartition("; ")[0] or str(error)
-        detail = cause if wanted[0] in cause else f"the weights are on {names}, and {cause}"
+        detail = cause if name in cause else f"the weights are on {name}, and {cause}"
         raise FaultError(Check.GPU, detail, remedy) from None
-    return Finding(Check.GPU, Verdict.OK, f"this process sees {names}")
+    return Finding(Check.GPU, Verdict.OK, f"this process sees {name}")
 
 
 def namespaces(folder: SocketDir) -> Finding:
@@ -46,4 +46,4 @@ def namespaces(folder: SocketDir) -> Finding:
         pod="use the transport vmm, which needs neither, or delete this pod: the next is wired for ipc",
     )
     detail = f"the ipc transport needs the keeper's {' and '.join(apart)} namespace, and this is in another"
-    return Finding(Check.NAMESPACES, Verdict.FAILED, detail, remedy)
+    raise FaultError(Check.NAMESPACES, detail, remedy)

@@ -10,7 +10,7 @@ from weightcache_operator.specs.gpus import VISIBLE_GPUS
 from weightcache_operator.specs.parts import add_named, add_once, helper, literal
 
 VOLUME = "weightcache-packages"
-PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
+PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14", "3.15")
 _PATH = "/weightcache"
 _MOUNT = {"name": VOLUME, "mountPath": _PATH}
 _IN_IMAGE = "/opt/weightcache"

@@ -20,6 +20,7 @@ from tests.support.processes import free_address, http_get
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import Result
 from weightcache_daemon.cli.main import main
+from weightcache_daemon.doctor.findings import Check, Verdict
 from weightcache_daemon.keeper import metrics, web
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.status_json import as_json
@@ -32,6 +33,9 @@ def describe():
     status.tallies.extend(pb.Tally(result=each, reason="Any") for each in (Result.MISS, Result.FALLBACK))
     yield from describe_json("status --json ", as_json(status))
     yield from describe_json("plan --json ", _plan())
+    yield from describe_json("doctor --json ", _doctor())
+    yield from (f"doctor --json has the check {each.value}" for each in Check)
+    yield from (f"doctor --json has the verdict {each.value}" for each in Verdict)
     yield from describe_metrics(text_string_to_metric_families(metrics.render(status).decode()))
     yield from describe_metrics(_operator_metrics())
     yield from asyncio.run(_keeper_routes())
@@ -63,6 +67,12 @@ def _plan():
         save_sparse(Path(folder, "model.safetensors"), {"weight": (4, 4)})
         assert main(["plan", folder, "--gpu-memory=80GiB", "--peak=1GiB", "--json"]) == 0
     return {**json.loads(printed.getvalue()), "notes": []}
+
+
+def _doctor():
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["doctor", "--socket-dir", folder, "--json"]) == 1
+    return json.loads(printed.getvalue())
 
 
 def _operator_metrics():
