@@ -34,6 +34,9 @@ def as_json(status: pb.Status) -> dict[str, Any]:
         "host_bytes": status.host_bytes,
         "placement": _placement(status.placement) if status.HasField("placement") else None,
         "leases": status.leases,
+        "attaches": [
+            {"result": each.result, "reason": each.reason, "count": each.count} for each in status.tallies
+        ],
         "progress": {"done_bytes": status.progress.done_bytes, "total_bytes": status.progress.total_bytes},
         "stage_seconds": stage_seconds(status),
         "shards": [

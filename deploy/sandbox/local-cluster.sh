@@ -121,7 +121,7 @@ control_plane() {
     --service-account-private-key-file="$PKI/accounts.key" --flex-volume-plugin-dir="$STATE/flex" \
     --pvclaimbinder-sync-period="${BINDER_SECONDS}s" --kube-api-qps=200 --kube-api-burst=300
   background scheduler kube-scheduler --kubeconfig="$STATE/scheduler.conf" --leader-elect=false --secure-port=0
-  for n in "${NODES[@]}"; do retry 300 kubectl wait --for=condition=Ready "node/node$n" --timeout=5s; done
+  for n in "${NODES[@]}"; do retry 900 kubectl wait --for=condition=Ready "node/node$n" --timeout=5s; done
   retry 60 kubectl get serviceaccount default
   rm "$STATE/images.tar"
   touch "$STATE/ready"

@@ -14,9 +14,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sandbox import CACHE, CannotRunError, layers, tools
-from sandbox.cluster import WAIT_SECONDS, Cluster
+from sandbox.cluster import Cluster
 from sandbox.images import Image
 
+_START_SECONDS = 900  # each node imports every image, which takes minutes on a busy machine
 _SCRIPT = Path(__file__).with_name("local-cluster.sh")
 _HOST_PROGRAMS = ("apt-get", "ip", "nsenter", "openssl", "setpriv", "unshare")
 _DEBIAN_PACKAGES = (
@@ -120,7 +121,7 @@ def _write_archive(path: Path, images: Sequence[Image], debian: Path) -> None:
 
 
 def _await_start(process: subprocess.Popen[bytes], state: Path) -> None:
-    deadline = time.monotonic() + WAIT_SECONDS
+    deadline = time.monotonic() + _START_SECONDS
     while not (state / "ready").exists():
         if process.poll() is not None or time.monotonic() > deadline:
             logs = [state / "start.log", *sorted(state.glob("log/*"))]

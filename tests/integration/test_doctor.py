@@ -127,6 +127,7 @@ class TestSocket:
 
     def test_a_keeper_that_hangs_and_is_then_killed(self, serve, doctor, file):
         keeper = serve(file).ready()
+        doctor(folder=keeper.folder / "keeper.sock").assert_has("socket", "is a socket", "give its folder")
         keeper.process.send_signal(signal.SIGSTOP)
         doctor().assert_has("socket", "does not answer", "restart")
         keeper.stop(signal.SIGKILL)
@@ -141,6 +142,16 @@ class TestKeeper:
         keeper = serve(tmp_path / "nothing", "--linger=600")
         eventually(lambda: keeper.status().stage == "Failed")
         doctor().assert_has("keeper", "ModelNotFound", "log")
+
+    def test_one_that_engines_have_missed(self, serve, doctor, file):
+        keeper = serve(file).ready()
+        with pytest.raises(weightcache.CacheMissError):
+            weightcache.attach(keeper.folder, wanted=weightcache.Wanted(dtype="int8"))
+        eventually(lambda: keeper.status().tallies)
+        doctor().assert_has("misses", "1 miss (OtherWeights)", f"ask for {file}", verdict="warning")
+        assert "Attaches:  1 miss (OtherWeights)" in keeper.command("status").stdout
+        counted = json.loads(keeper.command("status", "--json").stdout)["attaches"]
+        assert counted == [{"result": "miss", "reason": "OtherWeights", "count": 1}]
 
     def test_one_whose_checkpoint_has_been_damaged(self, serve, doctor, file):
         serve(file).ready()

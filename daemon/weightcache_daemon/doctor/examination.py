@@ -26,6 +26,8 @@ def _checks(socket_dir: str | None, component: str | None, rank: int | None) -> 
     yield Finding(Check.SOCKET, Verdict.OK, f"a keeper answers at {folder.path}")
     yield versions.release(status)
     yield reach.readiness(status)
+    if missed := reach.misses(status):
+        yield missed
     try:
         yield from _as_an_engine(folder, status, component, rank)
     except (CacheMissError, UnavailableError) as error:

@@ -10,6 +10,7 @@ class Check(str, Enum):
     USER = "user"
     VERSION = "version"
     KEEPER = "keeper"
+    MISSES = "misses"
     GPU = "gpu"
     NAMESPACES = "namespaces"
     MEMORY = "memory"

@@ -11,7 +11,15 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import NATIVE
 from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, SocketDir
-from weightcache.protocol.status import ConditionType, Stage, condition, format_bytes, served_bytes
+from weightcache.protocol.status import (
+    ConditionType,
+    Result,
+    Stage,
+    condition,
+    describe_tallies,
+    format_bytes,
+    served_bytes,
+)
 from weightcache_daemon.doctor import versions
 from weightcache_daemon.doctor.findings import Check, FaultError, Finding, Verdict, here, keeper_command
 
@@ -42,6 +50,8 @@ def ask(folder: SocketDir) -> pb.Status:
     except PermissionError:
         raise _shut_out(folder) from None
     except (FileNotFoundError, NotADirectoryError):
+        if folder.path.is_socket():
+            raise FaultError(Check.SOCKET, f"{folder.path} is a socket", "give its folder") from None
         missing = (
             f"{folder.path} has no socket" if folder.path.is_dir() else f"there is no folder {folder.path}"
         )
@@ -81,6 +91,17 @@ def readiness(status: pb.Status) -> Finding:
         )
     remedy = here(machine="the keeper's log has more", pod="the daemon pod's log has more")
     raise FaultError(Check.KEEPER, f"it is not ready: {why.reason}: {why.message}", remedy)
+
+
+def misses(status: pb.Status) -> Finding | None:
+    """The doctor takes whatever is cached, so only these counts show an engine that wants another model."""
+    if not (missed := [each for each in status.tallies if each.result != Result.HIT]):
+        return None
+    log = here(machine="the engine's log", pod="`kubectl logs`, with --previous after a crash,")
+    remedy = f"{log} says what differs; have the engine ask for {status.config.model}, or for no name"
+    return Finding(
+        Check.MISSES, Verdict.WARNING, f"since the keeper started: {describe_tallies(missed)}", remedy
+    )
 
 
 def admission(folder: SocketDir, status: pb.Status) -> Finding:

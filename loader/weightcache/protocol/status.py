@@ -1,7 +1,7 @@
 """The words that status is reported in."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
@@ -101,6 +101,12 @@ def untuned(reason: str, message: str) -> pb.Condition:
 def served_bytes(status: pb.Status) -> int:
     """Without retired shards, which only their old engines still use."""
     return sum(shard.resident_bytes for shard in status.shards if not shard.retired)
+
+
+def describe_tallies(tallies: Iterable[pb.Tally]) -> str:
+    return ", ".join(
+        f"{each.count} {each.result}{f' ({each.reason})' if each.reason else ''}" for each in tallies
+    )
 
 
 def shard_name(key: pb.ShardKey) -> str:

@@ -39,7 +39,11 @@ def _place(waiting: list[EnginePod], snapshot: Snapshot, installation: Installat
     cache, name = snapshot.cache, snapshot.key.name
     if cache is None:
         for engine in waiting:
-            yield from hold(engine, "NoCache", f"there is no WeightCache {name} in this namespace; create it")
+            yield from hold(
+                engine,
+                "NoCache",
+                f"there is no WeightCache {name} in this namespace; create it, or mend the label",
+            )
         return
     wanted, wired = str(snapshot.wiring(cache)), []
     for engine in waiting:
@@ -61,11 +65,11 @@ def _remove(engine: EnginePod, replica: Replica | None, snapshot: Snapshot) -> A
     """A budget can hold an engine back only while its GPUs are still reserved."""
     own = engine.body["spec"].get("terminationGracePeriodSeconds", _USUAL_GRACE_SECONDS)
     if replica is None or replica.finished or replica.evicted_by_kubelet or snapshot.is_lost(replica):
-        message = "its daemon pod has gone, and the GPUs' reservation with it"
+        message = "its daemon pod has gone, and with it any GPUs' reservation"
         return Delete(engine.body, "ReplicaGone", message, min(own, _USUAL_GRACE_SECONDS))
     end = datetime.fromisoformat(replica.body["metadata"]["deletionTimestamp"])
     left = int((end - snapshot.taken).total_seconds()) - _MARGIN_SECONDS
     grace = min(own, max(left, 1))
     if left <= min(own, _LONGEST_GRACE_SECONDS) + _MARGIN_SECONDS:
         return Delete(engine.body, "ReplicaGone", "its daemon pod can wait for it no longer", grace)
-    return Evict(engine, "ReplicaGone", "its daemon pod is going, and the GPUs' reservation with it", grace)
+    return Evict(engine, "ReplicaGone", "its daemon pod is going, and with it any GPUs' reservation", grace)

@@ -35,8 +35,8 @@ def failure_of(replica: Replica) -> Verdict | None:
             if failure := parse_failure_line(last_line):
                 return Verdict(False, failure.reason, failure.message)
             reason = "OutOfMemory" if ended.get("reason") == "OOMKilled" else "Crashed"
-            message = f"container {container['name']} exited with status {ended['exitCode']}. {last_line}"
-            return Verdict(False, reason, message.strip())
+            message = f"container {container['name']} exited with status {ended['exitCode']}"
+            return Verdict(False, reason, f"{message}; its last line: {last_line}" if last_line else message)
     reported = replica.heard.failure
     return Verdict(False, reported.reason, reported.message) if reported else None
 
