@@ -30,6 +30,8 @@ demo: setup ## Cache a model in a throwaway cluster and replace its engine
 	$(RUN) -m sandbox.demo $(ARGS)
 
 test: setup ## Run every test that this machine can
+	@# The tests start thousands of processes, and with PYTHONDONTWRITEBYTECODE each would compile our code.
+	$(RUN) -m compileall -q loader daemon operator
 	$(RUN) -m pytest -n auto --dist loadgroup $(ARGS)
 
 lint: setup ## Run ruff, mypy, helm lint and actionlint, and check the imports' direction and the generated files
