@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from tests.support import models
 from tests.support.engines import Engine
 from tests.support.processes import Keeper
+from weightcache import caches
 
 
 def pytest_addoption(parser):
@@ -58,6 +59,8 @@ def no_ambient_settings(cache_dir):
     with mock.patch.dict(os.environ):
         for name in [name for name in os.environ if name.startswith("WEIGHTCACHE_")]:
             del os.environ[name]
+        for name in caches._FOLDERS:  # the user's, or from an attach in a fixture that outlasts a test
+            os.environ.pop(name, None)
         os.environ["WEIGHTCACHE_ON_LOSS"] = "continue"  # pytest attaches too, and outlives its keepers
         os.environ["WEIGHTCACHE_CACHE_DIR"] = str(cache_dir)
         yield
