@@ -160,8 +160,7 @@ def attaching(
         lease = _acquire(folder, component, rank, terms.timeout)
     try:
         with _counting_misses(folder, "OtherWeights"):
-            reply = lease.published or rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(ticket=lease.ticket))
-            manifests.check_outline(reply.manifest)
+            reply = fetch_manifest(folder, lease)
             if check and (found := check(reply, lease.note_copy)):
                 raise CacheMissError(
                     f"component {component!r} at {folder.path} holds other weights: {'; '.join(found)}"
@@ -209,6 +208,13 @@ def _acquire(folder: SocketDir, component: str, rank: int | None, timeout: float
             raise
     # Only now, as asking torch for its GPU starts CUDA.
     return Lease(folder, asking(device=devices.current_id()), timeout)
+
+
+def fetch_manifest(folder: SocketDir, lease: Lease) -> pb.ManifestReply:
+    """From the grant, or else over gRPC. Its outline is checked."""
+    reply = lease.published or rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(ticket=lease.ticket))
+    manifests.check_outline(reply.manifest)
+    return reply
 
 
 def map_shard(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from weightcache.devices import gpu_ids
-from weightcache.errors import CacheMissError, SettingsError, UnavailableError
+from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import NATIVE
 from weightcache.protocol.sockets import SocketDir
@@ -30,6 +30,8 @@ def _checks(socket_dir: str | None, component: str | None, rank: int | None) -> 
         yield missed
     try:
         yield from _as_an_engine(folder, status, component, rank)
+    except ProtocolError as error:
+        raise versions.incompatible(error) from None
     except (CacheMissError, UnavailableError) as error:
         reach.readiness(reach.ask(folder))  # it was ready, but a lease can start a reload
         raise FaultError(Check.KEEPER, str(error), "run this again") from None

@@ -4,14 +4,13 @@ import contextlib
 import importlib.util
 from collections.abc import Iterator
 
-from weightcache import devices, rpc
-from weightcache.attachment import map_shard
+from weightcache import devices
+from weightcache.attachment import fetch_manifest, map_shard
 from weightcache.devices.host import HOST_ID
 from weightcache.errors import DeviceError, ProtocolError
 from weightcache.lease import Lease
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
-from weightcache.protocol.services import GET_MANIFEST
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import format_bytes, shard_name
 from weightcache_daemon.builder.verify import is_intact
@@ -30,11 +29,7 @@ def try_shard(folder: SocketDir, shard: pb.ShardStatus) -> Iterator[Finding]:
         return
     wanted = pb.Acquire(component=key.component, rank=key.rank, with_manifest=True)
     with contextlib.closing(Lease(folder, wanted, _GRANT_SECONDS)) as lease:
-        reply = lease.published or rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(ticket=lease.ticket))
-        try:
-            manifests.check_outline(reply.manifest)
-        except ProtocolError as error:
-            raise versions.incompatible(error) from None
+        reply = fetch_manifest(folder, lease)
         if finding := versions.engine(reply.manifest):
             yield finding
         yield from map(sharing.gpu, devices.gpu_ids([manifests.home(reply.manifest)]))
@@ -47,8 +42,8 @@ def _read(reply: pb.ManifestReply, lease: Lease) -> Finding:
     name, size = shard_name(manifest.key), format_bytes(manifests.resident_bytes(manifest))
     try:
         intact = is_intact(reply, lease.descriptors)
-    except ProtocolError as error:  # a later release's transport or dtype
-        raise versions.incompatible(error) from None
+    except ProtocolError:  # a later release's transport or dtype
+        raise
     except Exception as error:  # bindings that do not match their driver raise anything
         raise _too_little(manifest, error) or _unmappable(manifest, error) from None
     if not intact:

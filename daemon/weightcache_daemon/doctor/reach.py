@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 
 from weightcache import rpc
-from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
+from weightcache.errors import CacheMissError, SettingsError, UnavailableError
 from weightcache.lease import Lease
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import NATIVE
@@ -20,7 +20,6 @@ from weightcache.protocol.status import (
     format_bytes,
     served_bytes,
 )
-from weightcache_daemon.doctor import versions
 from weightcache_daemon.doctor.findings import Check, FaultError, Finding, Verdict, here, keeper_command
 
 _DESCRIBE = "`kubectl describe weightcache` says why, and the daemon pod's log has more"
@@ -122,8 +121,6 @@ def _knock(folder: SocketDir) -> None:
         Lease(folder, pb.Acquire(), 0).close()
     except CacheMissError:
         return
-    except ProtocolError as error:
-        raise versions.incompatible(error) from None
     except UnavailableError as error:
         if error.reason == "Forbidden":
             raise _shut_out(folder) from None
