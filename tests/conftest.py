@@ -1,6 +1,6 @@
 import os
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -53,8 +53,8 @@ def unavailable():
     return pytest.fail if os.environ.get("CI") else pytest.skip
 
 
-@pytest.fixture(autouse=True)
-def no_ambient_settings(cache_dir):
+@contextmanager
+def _without_settings(cache_dir):
     """Put back afterwards, as an attach changes the environment too."""
     with mock.patch.dict(os.environ):
         for name in [name for name in os.environ if name.startswith("WEIGHTCACHE_")]:
@@ -66,12 +66,31 @@ def no_ambient_settings(cache_dir):
         yield
 
 
-@pytest.fixture
-def cache_dir():
+@contextmanager
+def _reachable_folder():
     # Other users can reach it, unlike pytest's own folders.
     with tempfile.TemporaryDirectory(prefix="wc-cache") as folder:
         os.chmod(folder, 0o755)
         yield Path(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_ambient_settings_between_tests():
+    """Fixtures that outlast a test would otherwise write to the user's own cache folder."""
+    with _reachable_folder() as folder, _without_settings(folder):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_ambient_settings(cache_dir):
+    with _without_settings(cache_dir):
+        yield
+
+
+@pytest.fixture
+def cache_dir():
+    with _reachable_folder() as folder:
+        yield folder
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import logging
 import os
 import platform
 import re
+import stat
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -106,9 +107,11 @@ def point_at(folder: CacheDir) -> None:
         return
     base = folder.compiled / software_key()
     with suppress(OSError):
-        base.mkdir(exist_ok=True)
+        base.mkdir(parents=_is_ours_alone(folder.path), exist_ok=True)
     if not os.access(base, os.W_OK | os.X_OK):
-        log.warning("not sharing compile caches: this user cannot write to %s", base)
+        is_bare = os.access(folder.path, os.W_OK | os.X_OK) and not os.path.lexists(folder.compiled)
+        cause = "no keeper has made" if is_bare else "this user cannot write to"
+        log.warning("not sharing compile caches: %s %s", cause, folder.compiled if is_bare else base)
         return
     for variable in unset:
         os.environ[variable] = str(base / _FOLDERS[variable])
@@ -116,6 +119,15 @@ def point_at(folder: CacheDir) -> None:
         from weightcache.adapters import flashinfer
 
         flashinfer.move_workspace(Path(os.environ[_FLASHINFER]))
+
+
+def _is_ours_alone(path: Path) -> bool:
+    """Elsewhere `compiled` is for the keeper to make: one of ours would lock it out."""
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return True
+    return found.st_uid == os.geteuid() and not found.st_mode & stat.S_IWOTH
 
 
 def _is_unset(variable: str) -> bool:

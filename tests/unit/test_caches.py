@@ -50,6 +50,30 @@ def test_another_users_folder_is_used_only_when_it_is_named(folder):
     assert follow(folder) == VARIABLES
 
 
+@pytest.mark.parametrize("place", [".", "not/there/yet"])
+def test_a_folder_of_the_engines_own_needs_no_keeper(cache_dir, place, caplog):
+    os.environ["WEIGHTCACHE_CACHE_DIR"] = str(cache_dir / place)
+    assert follow(caches.CacheDir(cache_dir / place)) == VARIABLES
+    assert os.path.isdir(os.path.dirname(os.environ["TRITON_CACHE_DIR"]))
+    assert "compile caches" not in caplog.text
+
+
+@pytest.mark.usefixtures("as_root")
+@pytest.mark.parametrize(("owner", "mode"), [(1001, 0o755), (0, 0o1777)])
+def test_a_folder_that_another_users_keeper_may_use_is_left_for_it(cache_dir, owner, mode, caplog):
+    os.chown(cache_dir, owner, owner)
+    cache_dir.chmod(mode)
+    assert (follow(caches.CacheDir(cache_dir)), os.listdir(cache_dir)) == ([], [])
+    assert f"no keeper has made {cache_dir}/compiled" in caplog.text
+
+
+def test_a_folder_that_cannot_be_made_is_named(cache_dir, caplog):
+    (cache_dir / "file").touch()
+    os.environ["WEIGHTCACHE_CACHE_DIR"] = str(cache_dir / "file/caches")
+    assert follow(caches.CacheDir(cache_dir / "file/caches")) == []
+    assert f"cannot write to {cache_dir}/file/caches" in caplog.text
+
+
 def test_another_release_of_a_compiler_gets_another_folder(tmp_path, monkeypatch):
     (tmp_path / "vllm").mkdir()
     (tmp_path / "vllm/__init__.py").touch()
