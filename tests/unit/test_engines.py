@@ -190,6 +190,11 @@ def apart(topology, label):
 TAINT = {"key": "k", "value": "v", "effect": "NoSchedule"}
 
 
+def bounded(operator, bound, value):
+    tolerations = [{"key": "k", "operator": operator, "value": bound}]
+    return {"tolerations": tolerations}, {"taints": [TAINT | {"value": value}]}
+
+
 @pytest.mark.parametrize(
     ("spec", "node_spec", "fits"),
     [
@@ -209,6 +214,11 @@ TAINT = {"key": "k", "value": "v", "effect": "NoSchedule"}
         ({"tolerations": [{"key": "k", "value": "w"}]}, {"taints": [TAINT]}, False),
         ({"tolerations": [{"operator": "Exists", "effect": "NoExecute"}]}, {"taints": [TAINT]}, False),
         ({"tolerations": [{"operator": "Exists"}]}, {"taints": [TAINT], "unschedulable": True}, True),
+        (*bounded("Gt", "900", "1000"), True),
+        (*bounded("Gt", "900", "900"), False),
+        (*bounded("Lt", "900", "1000"), False),
+        (*bounded("Lt", "900", "95"), True),
+        (*bounded("Lt", "900", "high"), False),
         (apart("size", "llama"), {}, False),
         (apart("size", "another"), {}, True),
         (apart("kubernetes.io/hostname", "llama"), {}, True),

@@ -53,18 +53,24 @@ def _meets(labels: Mapping[str, str], requirement: Object) -> bool:
         case "Exists" | "DoesNotExist":
             return (value is not None) == (operator == "Exists")
         case _:
-            try:
-                difference = int(value or "") - int(values[0])
-            except ValueError:
-                return False
-            return difference > 0 if operator == "Gt" else difference < 0
+            return _compares(value or "", operator, values[0])
+
+
+def _compares(value: str, operator: str, bound: str) -> bool:
+    try:
+        return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
+    except ValueError:
+        return False
 
 
 def _tolerates(toleration: Object, taint: Object) -> bool:
     for field in ("key", "effect"):
         if toleration.get(field) and toleration[field] != taint[field]:
             return False
-    return toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", "")
+    operator, given, value = toleration.get("operator"), toleration.get("value", ""), taint.get("value", "")
+    if operator in ("Gt", "Lt"):
+        return _compares(value, operator, given)
+    return bool(operator == "Exists" or given == value)
 
 
 def _repels(term: Object, other: Object, node: Object, its_node: Object) -> bool:
