@@ -48,6 +48,15 @@ def test_each_difference_is_named_with_both_values(asked, expected):
     assert found(Traits(engine_version="5.1", dtype="bfloat16", config=CONFIG), **asked) == expected
 
 
+def test_of_another_architecture_only_the_type_is_named():
+    llama, gpt2 = CONFIG | {"model_type": "llama"}, {"model_type": "gpt2", "n_embd": 8}
+    assert found(Traits(config=llama), config=gpt2) == ["config.model_type: wanted gpt2, cached llama"]
+    assert found(Traits(config={"text": llama, "size": 1}), config={"text": gpt2, "size": 2}) == [
+        "config.size: wanted 2, cached 1",
+        "config.text.model_type: wanted gpt2, cached llama",
+    ]
+
+
 @pytest.mark.parametrize("field", fields(Traits), ids=lambda field: field.name)
 def test_every_trait_is_compared(field):
     name = field.name

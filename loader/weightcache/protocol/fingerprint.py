@@ -12,6 +12,7 @@ from weightcache.protocol import messages as pb
 HUB_SCHEME = "hf://"
 # Keys of a config that say who saved it, and nothing about the model.
 _PROVENANCE = frozenset({"_name_or_path", "_commit_hash", "transformers_version"})
+_KIND = "model_type"
 _MAX_SHOWN = 200  # characters of one value
 
 
@@ -91,7 +92,10 @@ def differences(wanted: Traits, cached: pb.Fingerprint) -> list[str]:
 def compare(field: str, wanted: Any, cached: Any) -> Iterator[str]:
     """JSON values, key by key. A missing key differs from a null: it means the model's default."""
     if isinstance(wanted, dict) and isinstance(cached, dict):
-        for key in sorted((wanted.keys() | cached.keys()) - _PROVENANCE):
+        keys = (wanted.keys() | cached.keys()) - _PROVENANCE
+        if _KIND in wanted and _KIND in cached and wanted[_KIND] != cached[_KIND]:
+            keys = {_KIND}  # dozens of others then differ, and would bury it
+        for key in sorted(keys):
             yield from compare(f"{field}.{key}", wanted.get(key, ...), cached.get(key, ...))
     elif wanted != cached and _show(wanted, None) != _show(cached, None):  # the second is for NaN
         yield phrase(field, _show(wanted, _MAX_SHOWN), _show(cached, _MAX_SHOWN))
