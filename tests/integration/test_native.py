@@ -361,6 +361,13 @@ def test_a_version_with_no_descriptors_gets_ipc(make, engine, version):
         ),
         ("vllm", ["--engine-arg=-tp=4"], "need 4 GPUs on this node, and it has 2"),
         ("vllm", ["--engine-arg=-tp=many"], "takes a number"),
+        ("vllm", ["--dtype=bfloat16", "--engine-arg=--dtype=half"], "--dtype is bfloat16, and --engine-arg"),
+        (
+            "sglang",
+            ["--tensor-parallel=2", "--engine-arg=--tp=1"],
+            "--tensor-parallel is 2, and --engine-arg",
+        ),
+        ("vllm", ["--trust-remote-code", "--engine-arg=--no-trust-remote-code"], "drop one of them"),
         ("vllm", ["--device=cpu"], "needs a GPU"),
         ("vllm", ["--component=draft=/x"], "takes no --component"),
         ("vllm", ["--nodes=2"], "needs --leader"),

@@ -101,7 +101,25 @@ def settings_from(arguments: argparse.Namespace) -> list[Settings]:
                 f"{own['engine']}'s daemon takes no --component; give vLLM's a draft with --engine-arg"
             )
     shared = {name: getattr(arguments, name) for name in ("device", "transport", "trust_remote_code")}
+    for own in chosen.values():
+        if own.get("engine") in DIALECTS:
+            _check_agreement(shared | own)
     return [Settings(component=name, **_with_vllms_words(shared | own)) for name, own in chosen.items()]
+
+
+def _check_agreement(fields: dict[str, Any]) -> None:
+    """Three settings can be given in our words or in the engine's."""
+    options = Options.parse(DIALECTS[fields["engine"]], fields.get("engine_args", ()))
+    for flag, own_flag, field, unset in (
+        (TENSOR, "--tensor-parallel", "ranks", None),
+        (DTYPE, DTYPE, "dtype", AUTO),
+        (TRUST, TRUST, "trust_remote_code", False),
+    ):
+        text, own = options.get(flag), fields.get(field, unset)
+        if text is not None and own != unset and (shown := str(own).lower()) != DTYPE_ALIASES.get(text, text):
+            raise SettingsError(
+                f"{own_flag} is {shown}, and --engine-arg gives {flag} {text}; drop one of them"
+            )
 
 
 def _with_vllms_words(fields: dict[str, Any]) -> dict[str, Any]:
@@ -110,19 +128,12 @@ def _with_vllms_words(fields: dict[str, Any]) -> dict[str, Any]:
         return fields
     options = Options.parse(VLLM, fields.get("engine_args", ()))
     taken: dict[str, Any] = {}
-
-    def take(flag: str, own_flag: str, field: str, unset: object, parse: Callable[[str], Any]) -> None:
-        if (text := options.get(flag)) is None:
-            return
-        taken[field], own = parse(text), fields.get(field, unset)
-        if own not in (unset, taken[field]):
-            raise SettingsError(
-                f"{own_flag} is {str(own).lower()}, and --engine-arg gives {flag} {text}; drop one of them"
-            )
-
-    take(TENSOR, "--tensor-parallel", "ranks", None, lambda text: _ranks(text, TENSOR))
-    take(DTYPE, DTYPE, "dtype", AUTO, lambda text: _dtype(DTYPE_ALIASES.get(text, text)))
-    take(TRUST, TRUST, "trust_remote_code", False, _trust)
+    if (text := options.get(TENSOR)) is not None:
+        taken["ranks"] = _ranks(text, TENSOR)
+    if (text := options.get(DTYPE)) is not None:
+        taken["dtype"] = _dtype(DTYPE_ALIASES.get(text, text))
+    if (text := options.get(TRUST)) is not None:
+        taken["trust_remote_code"] = _trust(text)
     rest = options.only(lambda flag: flag not in (TENSOR, DTYPE, TRUST))
     return fields | taken | {"engine_args": tuple(rest.words)}
 
