@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from weightcache.checkpoints.files import CONFIG_FILE, INDEX_FILE, SINGLE_FILE, read_json, reading, select
+from weightcache.checkpoints.files import (
+    CONFIG_FILE,
+    INDEX_FILE,
+    INDEX_SUFFIX,
+    SINGLE_FILE,
+    named_by_config,
+    read_json,
+    reading,
+    select,
+)
 from weightcache.errors import WeightCacheError
 
 log = logging.getLogger("weightcache")
@@ -66,8 +75,14 @@ def _ask(name: str, revision: str | None) -> Offered:
     def fetch(file: str) -> dict[str, Any]:
         return read_json(Path(hf_hub_download(name, file, revision=commit)))
 
+    def checksums(file: str) -> list[str]:
+        files = set(fetch(file)["weight_map"].values()) if file.endswith(INDEX_SUFFIX) else [file]
+        return sorted(metadata(each, commit).etag for each in files)
+
+    config = fetch(CONFIG_FILE)
+    if named := named_by_config(config, Path(name)):
+        return Offered(config, checksums(*named))
     try:
-        checksums = [metadata(SINGLE_FILE, commit).etag]
+        return Offered(config, checksums(SINGLE_FILE))
     except EntryNotFoundError:
-        checksums = [metadata(file, commit).etag for file in set(fetch(INDEX_FILE)["weight_map"].values())]
-    return Offered(fetch(CONFIG_FILE), sorted(checksums))
+        return Offered(config, checksums(INDEX_FILE))

@@ -1,21 +1,17 @@
 """`weightcache plan`, through its command line."""
 
-import hashlib
 import json
 import os
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.support.hub import COMMIT, stand_in_hub
 from tests.support.models import edit_json, save_sparse
 from tests.support.processes import assert_one_line_failure, cli, run_engine
 
 GIB = 1 << 30
-COMMIT = "a" * 40
 
 
 @pytest.fixture(autouse=True)
@@ -34,40 +30,8 @@ def pipeline(tmp_path):
 
 @pytest.fixture
 def hub(no_real_hub, tmp_path):
-    """A stand-in that offers a folder as team/model, and counts the bytes that it sends."""
-    offer = SimpleNamespace(folder=tmp_path / "offered", sent=0)
-    offer.folder.mkdir()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = self.path.partition("?")[0]
-            if path.startswith("/api/models/team/model"):
-                files = [{"rfilename": each.name} for each in offer.folder.iterdir()]
-                body = json.dumps({"id": "team/model", "sha": COMMIT, "siblings": files}).encode()
-            elif path.startswith(f"/team/model/resolve/{COMMIT}/"):
-                body = (offer.folder / path.rpartition("/")[2]).read_bytes()
-            else:
-                self.send_error(404)
-                return
-            if wanted := self.headers["Range"]:
-                first, last = map(int, wanted.removeprefix("bytes=").split("-"))
-                body = body[first : last + 1]
-            self.send_response(206 if wanted else 200)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.end_headers()
-            if self.command == "GET":
-                offer.sent += len(body)
-                self.wfile.write(body)
-
-        do_HEAD = do_GET  # noqa: N815
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        os.environ.update(HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_OFFLINE="0")
+    with stand_in_hub(tmp_path) as offer:
         yield offer
-        server.shutdown()
 
 
 def plan(*arguments, gpu="24GiB"):
@@ -235,6 +199,14 @@ def test_only_headers_are_fetched_from_the_hub(hub, tmp_path, files):
     assert size_of("hf://team/model@main") == size_of(hub.folder) == len(files) * 2048 * 2048 * 2
     assert hub.sent < 1 << 20
     assert not list(tmp_path.glob("hub/models--*"))
+
+
+def test_the_weights_that_a_hub_models_config_names_are_the_ones_planned(hub):
+    save_sparse(hub.folder / "model.safetensors", {"weight": (2048, 2048)}, "F32")
+    save_sparse(hub.folder / "small.safetensors", {"weight": (1024, 1024)}, "F32")
+    config = {"model_type": "llama", "dtype": "bfloat16", "transformers_weights": "small.safetensors"}
+    (hub.folder / "config.json").write_text(json.dumps(config))
+    assert size_of("team/model") == size_of(hub.folder) == 1024 * 1024 * 2
 
 
 def test_hub_models_that_cannot_be_planned(hub):

@@ -15,6 +15,7 @@ from weightcache.checkpoints.files import (
     INDEX_SUFFIX,
     SINGLE_FILE,
     local_path,
+    named_by_config,
     read_json,
     select,
 )
@@ -74,14 +75,16 @@ def _fetch(model: str, scratch: str) -> Headers:
             for start, end in [each.data_offsets]
         ]
 
+    config = fetch_json(CONFIG_FILE) if CONFIG_FILE in offered else {}
+    candidates = named_by_config(config, Path(name)) or offered
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        headers = pool.map(fetch_header, _weight_files(offered, fetch_json))
+        headers = pool.map(fetch_header, _weight_files(candidates, fetch_json))
         tensors = tuple(tensor for header in headers for tensor in header)
     if not tensors:
         raise ModelNotFoundError(f"{model} has no .safetensors weights at its top level; check the name")
     if len({tensor.name for tensor in tensors}) < len(tensors):
         raise InvalidModelError(f"{model} holds a tensor in two files; download the one to serve and give it")
-    return Headers(tensors, fetch_json(CONFIG_FILE) if CONFIG_FILE in offered else {})
+    return Headers(tensors, config)
 
 
 def _weight_files(offered: list[str], fetch_json: Callable[[str], dict[str, Any]]) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightcache import hub
-from weightcache.checkpoints.files import local_path
+from weightcache.checkpoints.files import CONFIG_FILE, local_path, named_by_config, read_json
 from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError
 from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
 
@@ -53,8 +53,11 @@ def _download(model: str, also: Sequence[str]) -> Place:
             path = Path(
                 snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
             )
-            if any(path.glob("*.safetensors")):
+            config = read_json(path / CONFIG_FILE) if (path / CONFIG_FILE).exists() else {}
+            if any(path.glob("*.safetensors")) and not named_by_config(config, path):
                 break
+    except WeightCacheError:
+        raise
     except Exception as error:  # the client's errors share no base across its versions
         raise explain_hub_error(model, error) from None
     return Place(path, (name,), tuple(dict.fromkeys([revision or "main", path.name])))

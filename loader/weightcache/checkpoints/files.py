@@ -74,7 +74,8 @@ def select(path: Path) -> Files:
         if not path.is_dir():
             return Files(path.parent, _stamp_all(path.parent, [path.name]))
         names = sorted(name for name in os.listdir(path) if not name.startswith("."))
-        candidates = _named_by_config(path, names) or names
+        config = read_json(path / CONFIG_FILE) if CONFIG_FILE in names else {}
+        candidates = named_by_config(config, path) or names
         listed = {} if SINGLE_FILE in candidates else _read_index(path, candidates)
         weights = sorted(set(listed.values())) or _without_index(path, candidates)
         companions = [name for name in names if name in (CONFIG_FILE, GENERATION_FILE)]
@@ -106,9 +107,8 @@ def _stamp_all(folder: Path, names: list[str]) -> dict[str, Stamp]:
     return {name: _stamp(folder / name) for name in names}
 
 
-def _named_by_config(folder: Path, names: list[str]) -> list[str]:
-    named = read_json(folder / CONFIG_FILE).get("transformers_weights") if CONFIG_FILE in names else None
-    if named is None:
+def named_by_config(config: Mapping[str, Any], folder: Path) -> list[str]:
+    if (named := config.get("transformers_weights")) is None:
         return []
     if not (isinstance(named, str) and named.endswith((".safetensors", INDEX_SUFFIX)) and _is_within(named)):
         raise InvalidModelError(

@@ -1,0 +1,58 @@
+"""A stand-in for the Hugging Face hub, on loopback."""
+
+import hashlib
+import json
+import os
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+COMMIT = "a" * 40
+_FILES = (f"/team/model/resolve/{COMMIT}/", "/team/model/resolve/main/")
+
+
+def _entry(path):
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    return {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": digest}
+
+
+@contextmanager
+def stand_in_hub(tmp_path):
+    """Offers a folder as team/model to processes that start meanwhile, and counts the bytes it sends."""
+    offer = SimpleNamespace(folder=tmp_path / "offered", sent=0)
+    offer.folder.mkdir()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            if path.startswith("/api/models/team/model/tree/"):
+                body = json.dumps([_entry(each) for each in offer.folder.iterdir()]).encode()
+            elif path.startswith("/api/models/team/model"):
+                files = [{"rfilename": each.name} for each in offer.folder.iterdir()]
+                body = json.dumps({"id": "team/model", "sha": COMMIT, "siblings": files}).encode()
+            elif path.startswith(_FILES) and (offer.folder / path.rpartition("/")[2]).exists():
+                body = (offer.folder / path.rpartition("/")[2]).read_bytes()
+            else:
+                self.send_error(404)
+                return
+            if wanted := self.headers["Range"]:
+                first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+                body = body[first : last + 1]
+            self.send_response(206 if wanted else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.end_headers()
+            if self.command == "GET":
+                offer.sent += len(body)
+                self.wfile.write(body)
+
+        do_HEAD = do_GET  # noqa: N815
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        os.environ.update(HF_HOME=str(tmp_path / "hf"), HF_HUB_CACHE=str(tmp_path / "hub"))
+        os.environ.update(HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_OFFLINE="0")
+        yield offer
+        server.shutdown()
