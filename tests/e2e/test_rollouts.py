@@ -67,6 +67,24 @@ def test_a_new_model_or_image_rolls_one_replica_at_a_time_and_a_bad_one_stops_th
     assert [attached_weights(cluster, pod) for pod in third] == [weights_of("b.safetensors")] * 2
 
 
+def test_with_a_second_cache_one_replica_changes_its_model_and_never_stops(models):
+    cluster = models("restricted", "a.safetensors", "b.safetensors")
+    cluster.apply(*tiny_example(cluster))
+    (first,) = serving(cluster)
+    successor, _ = tiny_example(cluster, model="pvc://models/b.safetensors")
+    successor["metadata"]["name"] = "next"
+    with recording(cluster) as history:
+        cluster.apply(successor)
+        await_reason(cluster, "next", "Ready", "Ready")
+        labelled = {"metadata": {"labels": {"weightcache.io/cache": "next"}}}
+        change(cluster, "deployment/smollm", template=labelled)
+        (second,) = serving(cluster, other_than=[first])
+        cluster.kubectl("delete", "weightcache", "smollm", "--cascade=foreground")
+    assert history.least(ready_engines) == 1
+    assert never_unready(cluster, second)
+    assert attached_weights(cluster, second) == weights_of("b.safetensors")
+
+
 def test_a_deleted_daemon_holds_on_while_a_budget_keeps_its_engine(models):
     cluster = models("restricted", "a.safetensors")
     cache, deployment = tiny_example(cluster)
