@@ -1,4 +1,4 @@
-"""A hub model whose config says which of its files are the weights."""
+"""A hub model whose config or index says which of its files are the weights."""
 
 import json
 import os
@@ -8,27 +8,69 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.hub import stand_in_hub
-from tests.support.processes import run_engine
+from tests.support.processes import assert_one_line_failure, run_engine
 
 ATTACH = """
     import json, weightcache
     cache = weightcache.attach(wanted=weightcache.Wanted(model="team/model@" + "a" * 40))
-    print(json.dumps(cache.tensors["weight"].tolist()))
+    print(json.dumps({name: tensor.tolist() for name, tensor in cache.tensors.items()}))
 """
 
 
-@pytest.mark.parametrize("named", ["tuned.safetensors", "tuned.safetensors.index.json"])
-def test_the_named_weights_are_downloaded_and_known_by_their_checksums(serve, tmp_path, named):
-    with stand_in_hub(tmp_path) as hub:
-        save_file({"weight": torch.zeros(2)}, hub.folder / "model.safetensors")
-        save_file({"weight": torch.ones(2)}, hub.folder / "tuned.safetensors")
-        index = {"weight_map": {"weight": "tuned.safetensors"}}
-        (hub.folder / "tuned.safetensors.index.json").write_text(json.dumps(index))
-        (hub.folder / "config.json").write_text(json.dumps({"transformers_weights": named}))
-        with serve("team/model", "--engine=safetensors").ready():
-            pass
-        # By its path, so that the keeper does not know the name; the engine has no copy, and asks the hub.
-        (snapshot,) = tmp_path.glob("hub/models--team--model/snapshots/*")
-        keeper = serve(snapshot, "--engine=safetensors").ready()
-        own = {"WEIGHTCACHE_SOCKET_DIR": str(keeper.folder), "HF_HUB_CACHE": str(tmp_path / "empty")}
-        assert run_engine(ATTACH, env=os.environ | own) == [1.0, 1.0]
+@pytest.fixture
+def hub(tmp_path):
+    with stand_in_hub(tmp_path) as offer:
+        (offer.folder / "more").mkdir()
+        yield offer
+
+
+def write_json(path, **fields):
+    path.write_text(json.dumps(fields))
+
+
+def download_and_attach(serve, tmp_path):
+    """The tensors that an engine gets, and the weight files that were downloaded."""
+    with serve("team/model", "--engine=safetensors").ready():
+        pass
+    # By its path, so that the keeper does not know the name; the engine has no copy, and asks the hub.
+    (snapshot,) = tmp_path.glob("hub/models--team--model/snapshots/*")
+    keeper = serve(snapshot, "--engine=safetensors").ready()
+    own = {"WEIGHTCACHE_SOCKET_DIR": str(keeper.folder), "HF_HUB_CACHE": str(tmp_path / "empty")}
+    files = {str(each.relative_to(snapshot)) for each in snapshot.rglob("*.safetensors")}
+    return run_engine(ATTACH, env=os.environ | own), files
+
+
+@pytest.mark.parametrize("suffix", ["", ".index.json"])
+@pytest.mark.parametrize("file", ["tuned.safetensors", "more/tuned.safetensors"])
+def test_the_named_weights_are_downloaded_and_known_by_their_checksums(serve, hub, tmp_path, file, suffix):
+    save_file({"weight": torch.zeros(2)}, hub.folder / "model.safetensors")
+    save_file({"weight": torch.zeros(2)}, hub.folder / "stray.safetensors")
+    save_file({"weight": torch.ones(2)}, hub.folder / file)
+    write_json(hub.folder / f"{file}.index.json", weight_map={"weight": file})
+    write_json(hub.folder / "config.json", transformers_weights=file + suffix)
+    tensors, files = download_and_attach(serve, tmp_path)
+    assert tensors == {"weight": [1.0, 1.0]}
+    assert "stray.safetensors" not in files
+
+
+def write_index(hub, head):
+    """As in a model whose extra head has a file of its own, beside the numbered ones."""
+    save_file({"body": torch.ones(1)}, hub.folder / "model-00001-of-00001.safetensors")
+    listed = {"body": "model-00001-of-00001.safetensors", "head": head}
+    write_json(hub.folder / "model.safetensors.index.json", weight_map=listed)
+    write_json(hub.folder / "config.json")
+    return set(listed.values())
+
+
+@pytest.mark.parametrize("head", ["mtp.safetensors", "more/head[1].safetensors"])
+def test_every_file_that_the_index_lists_is_downloaded_and_no_other(serve, hub, tmp_path, head):
+    listed = write_index(hub, head)
+    save_file({"head": torch.zeros(1)}, hub.folder / head)
+    save_file({"body": torch.zeros(1)}, hub.folder / "consolidated.safetensors")
+    assert download_and_attach(serve, tmp_path) == ({"body": [1.0], "head": [0.0]}, listed)
+
+
+def test_a_listed_file_that_the_hub_lacks_is_named(serve, hub):
+    write_index(hub, "mtp.safetensors")
+    done = serve("team/model", "--engine=safetensors").finished()
+    assert_one_line_failure(done, "InvalidModel", "mtp.safetensors")

@@ -7,14 +7,19 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 COMMIT = "a" * 40
 _FILES = (f"/team/model/resolve/{COMMIT}/", "/team/model/resolve/main/")
 
 
-def _entry(path):
+def _files_in(folder):
+    return {str(each.relative_to(folder)): each for each in folder.rglob("*") if each.is_file()}
+
+
+def _entry(name, path):
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    return {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": digest}
+    return {"type": "file", "path": name, "size": path.stat().st_size, "oid": digest}
 
 
 @contextmanager
@@ -25,16 +30,19 @@ def stand_in_hub(tmp_path):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            path = self.path.partition("?")[0]
+            path, files = unquote(self.path.partition("?")[0]), _files_in(offer.folder)
             if path.startswith("/api/models/team/model/tree/"):
-                body = json.dumps([_entry(each) for each in offer.folder.iterdir()]).encode()
+                body = json.dumps([_entry(*each) for each in files.items()]).encode()
             elif path.startswith("/api/models/team/model"):
-                files = [{"rfilename": each.name} for each in offer.folder.iterdir()]
-                body = json.dumps({"id": "team/model", "sha": COMMIT, "siblings": files}).encode()
-            elif path.startswith(_FILES) and (offer.folder / path.rpartition("/")[2]).exists():
-                body = (offer.folder / path.rpartition("/")[2]).read_bytes()
+                siblings = [{"rfilename": name} for name in files]
+                body = json.dumps({"id": "team/model", "sha": COMMIT, "siblings": siblings}).encode()
+            elif path.startswith(_FILES) and (file := files.get(path.split("/", 5)[5])):
+                body = file.read_bytes()
             else:
-                self.send_error(404)
+                self.send_response(404)
+                if path.startswith(_FILES):  # the client tells a missing file from a missing model by this
+                    self.send_header("X-Error-Code", "EntryNotFound")
+                self.end_headers()
                 return
             if wanted := self.headers["Range"]:
                 first, last = map(int, wanted.removeprefix("bytes=").split("-"))

@@ -1,12 +1,13 @@
 """Turns a model's name into a path on this machine."""
 
+import glob
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from weightcache import hub
-from weightcache.checkpoints.files import CONFIG_FILE, local_path, named_by_config, read_json
+from weightcache.checkpoints.files import CONFIG_FILE, local_path, named_by_config, read_index, read_json
 from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError
 from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
 
@@ -46,21 +47,32 @@ def check_hub_name(model: str) -> None:
 def _download(model: str, also: Sequence[str]) -> Place:
     name, revision = split_hub_name(model)
     try:
-        from huggingface_hub import snapshot_download
-
-        for weights in _WEIGHT_PATTERNS:
-            wanted = [*weights, "*config.json", "*.safetensors.index.json", *also]
-            path = Path(
-                snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
-            )
-            config = read_json(path / CONFIG_FILE) if (path / CONFIG_FILE).exists() else {}
-            if any(path.glob("*.safetensors")) and not named_by_config(config, path):
-                break
+        path = _fetch(name, revision, also)
     except WeightCacheError:
         raise
     except Exception as error:  # the client's errors share no base across its versions
         raise explain_hub_error(model, error) from None
     return Place(path, (name,), tuple(dict.fromkeys([revision or "main", path.name])))
+
+
+def _fetch(name: str, revision: str | None, also: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    for weights in _WEIGHT_PATTERNS:
+        wanted = [*weights, "*config.json", "*.safetensors.index.json", *also]
+        path = Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
+        config = read_json(path / CONFIG_FILE) if (path / CONFIG_FILE).exists() else {}
+        if (named := named_by_config(config, path)) or any(path.glob("*.safetensors")):
+            break
+
+    def complete(files: Iterable[str]) -> None:
+        if absent := [glob.escape(file) for file in set(files) if not (path / file).exists()]:
+            snapshot_download(name, revision=path.name, allow_patterns=absent)
+
+    # The config and the index may name files that no pattern takes.
+    complete(named)
+    complete(read_index(path, named or [each.name for each in path.glob("*")]).values())
+    return path
 
 
 def explain_hub_error(model: str, error: Exception) -> WeightCacheError:

@@ -76,7 +76,7 @@ def select(path: Path) -> Files:
         names = sorted(name for name in os.listdir(path) if not name.startswith("."))
         config = read_json(path / CONFIG_FILE) if CONFIG_FILE in names else {}
         candidates = named_by_config(config, path) or names
-        listed = {} if SINGLE_FILE in candidates else _read_index(path, candidates)
+        listed = read_index(path, candidates)
         weights = sorted(set(listed.values())) or _without_index(path, candidates)
         companions = [name for name in names if name in (CONFIG_FILE, GENERATION_FILE)]
         companions += [name for name in names if name.endswith(".py") and (path / name).is_file()]
@@ -122,11 +122,12 @@ def _is_within(name: str) -> bool:
     return name.isprintable() and not os.path.isabs(name) and ".." not in Path(name).parts
 
 
-def _read_index(folder: Path, names: list[str]) -> dict[str, str]:
+def read_index(folder: Path, names: list[str]) -> dict[str, str]:
+    """Each tensor's file, if an index among `names` decides which files are the weights."""
     indexes = [name for name in names if name.endswith(INDEX_SUFFIX)]
     if len(indexes) != 1:
         indexes = [name for name in indexes if name == INDEX_FILE]
-    if not indexes:
+    if SINGLE_FILE in names or not indexes:
         return {}
     index = folder / indexes[0]
     listed = read_json(index).get("weight_map")
