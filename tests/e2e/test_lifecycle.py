@@ -27,7 +27,7 @@ def test_a_missing_model_keeps_the_gate_closed_until_it_appears(models):
     cluster.apply(*tiny_example(cluster))
     ready = await_reason(cluster, "smollm", "Ready", "ModelNotFound")
     assert ready["status"] == "False"
-    assert "a.safetensors" in ready["message"]
+    assert "pvc://models/a.safetensors" in ready["message"]
     assert holds(cluster.get("weightcache", "smollm"), "Degraded")
 
     def is_up_and_told(pod):

@@ -57,6 +57,22 @@ def test_a_failure_is_shown_through_retries_and_cleared_by_success(status, reaso
     assert conditions(snapshot(cache(), [replica(cache(), status=status)]))["Degraded"].status == "False"
 
 
+@pytest.mark.parametrize(
+    ("said", "shown"),
+    [
+        ("'/mnt/weightcache-model/llama' is no folder", "'pvc://store/llama' is no folder"),
+        ("/mnt/weightcache-model-1/a and /mnt/weightcache-model.", "pvc://other/a and pvc://store."),
+        ("/mnt/weightcache-model-12/a", "/mnt/weightcache-model-12/a"),
+        ("/host/mnt/weightcache-model/a", "/host/mnt/weightcache-model/a"),
+    ],
+)
+def test_a_path_on_a_claim_is_shown_as_the_spec_writes_it(said, shown):
+    owner = cache(model="pvc://store/llama", components=[{"name": "draft", "model": "pvc://other/a"}])
+    status = ended(exitCode=1, message=f"weightcache: ModelNotFound: {said}")
+    failing = replica(owner, 0, None, status=status)
+    assert conditions(snapshot(owner, [failing]))["Ready"].message == f"{failing.name}: {shown}"
+
+
 @pytest.mark.parametrize("stage", ["Failed", "Stale"])
 def test_a_keepers_own_failure_degrades_before_the_kubelet_reports_it(stage):
     found = conditions(snapshot(cache(), [replica(cache(), 0, stage)]))

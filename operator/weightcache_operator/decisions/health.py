@@ -4,13 +4,15 @@ from weightcache.protocol.status import ConditionType, condition, parse_failure_
 from weightcache_operator.api.names import OUR_PREFIX
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.pods import Replica
+from weightcache_operator.specs.serve import with_claims_named
 
 _ORDINARY_WAITS = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 
 
 def replica_verdict(replica: Replica, kind: str) -> Verdict:
     verdict = _verdict(replica, kind)
-    return Verdict(verdict.holds, verdict.reason, f"{replica.name}: {verdict.message}")
+    message = with_claims_named(verdict.message, replica.body["spec"])
+    return Verdict(verdict.holds, verdict.reason, f"{replica.name}: {message}")
 
 
 def failure_of(replica: Replica) -> Verdict | None:

@@ -1,5 +1,6 @@
 """A spec as the arguments of `weightcache serve`, with the paths at which that finds the models."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -9,11 +10,13 @@ from weightcache.protocol.command_lines.options import Options
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache_operator.api import names
+from weightcache_operator.api.names import Object
 from weightcache_operator.api.residency import Residency
 from weightcache_operator.api.spec import PVC_SCHEME, Component, Spec
 from weightcache_operator.specs.parts import literal
 
 _MODELS_PATH = "/mnt/weightcache-model"
+_MOUNT_POINT = re.compile(rf"(?<![\w/]){_MODELS_PATH}[\w-]*")
 
 
 def serve_arguments(spec: Spec, *more: str) -> list[str]:
@@ -59,6 +62,18 @@ def locate(spec: Spec, model: str) -> str:
         return model
     claim, _, path = model.removeprefix(PVC_SCHEME).partition("/")
     return f"{claim_paths(spec)[claim]}/{path}"
+
+
+def with_claims_named(message: str, pod: Object) -> str:
+    """A keeper knows only where a claim is mounted, which the spec's author never wrote."""
+    sources = {each["name"]: each.get("persistentVolumeClaim") for each in pod.get("volumes", ())}
+    claims = {
+        mount["mountPath"]: PVC_SCHEME + source["claimName"]
+        for container in (*pod.get("initContainers", ()), *pod.get("containers", ()))
+        for mount in container.get("volumeMounts", ())
+        if (source := sources.get(mount["name"]))
+    }
+    return _MOUNT_POINT.sub(lambda found: claims.get(found[0], found[0]), message)
 
 
 def _components(spec: Spec) -> list[Component]:
