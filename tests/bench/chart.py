@@ -18,8 +18,8 @@ PANELS = {
     "Attach (ms)": [("WeightCache", "attach.vmm_ms"), ("torch's CUDA IPC", "attach.torch_ms")],
     "Fill from a warm page cache (s)": [
         ("WeightCache, with digests", "fill.fill_s"),
-        ("InstantTensor", "fill.peer_s"),
-        ("InstantTensor, with our glibc setting", "fill.peer_tuned_s"),
+        ("InstantTensor, with our glibc setting", "fill.peer_s"),
+        ("InstantTensor, without it", "fill.peer_plain_s"),
         ("from_pretrained", "fill.from_pretrained_s"),
         ("safetensors' load_file", "fill.load_file_s"),
     ],

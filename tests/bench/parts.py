@@ -35,7 +35,7 @@ class Bench(Harness):
         self._fills(model, WARM)
         for _ in range(self.runs):
             best = self.peer_settings[self._part]
-            self._note("peer_tuned_s", model.check(*self._as_builder(fills.instant, model.path, *best)))
+            self._note("peer_plain_s", model.check(*in_a_fork(fills.instant, model.path, *best)))
             self._fill("fill_transformers_s", model, "transformers")
             self._note("from_pretrained_s", model.check(*in_a_fork(fills.from_pretrained, model.path)))
             self._note("load_file_s", model.check(*in_a_fork(probes.load_files, model.path)))
@@ -161,8 +161,9 @@ class Bench(Harness):
 
     def _fills(self, model, candidates, before=lambda: None):
         def peer(settings):
+            """It gains as much as we do from a builder's settings for glibc, so it gets them."""
             before()
-            return model.check(*in_a_fork(fills.instant, model.path, *settings))
+            return model.check(*self._as_builder(fills.instant, model.path, *settings))
 
         def trial(settings):
             try:

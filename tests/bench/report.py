@@ -10,8 +10,8 @@ from tests.bench import kernels
 
 ROWS = {
     "fill_s": "Fill, safetensors engine (s)",
-    "peer_s": "  InstantTensor, at the best of its own settings (s)",
-    "peer_tuned_s": "  the same, with a builder's settings for glibc (s)",
+    "peer_s": "  InstantTensor at its best, with our glibc setting (s)",
+    "peer_plain_s": "  the same, without that setting (s)",
     "load_file_s": "  safetensors.torch.load_file (s)",
     "fill_transformers_s": "Load and fill, transformers engine (s)",
     "from_pretrained_s": "  from_pretrained (s)",
