@@ -89,6 +89,8 @@ def readiness(status: pb.Status) -> Finding:
             f"wait with {keeper_command('status --wait 600')}",
         )
     remedy = here(machine="the keeper's log has more", pod="the daemon pod's log has more")
+    if status.stage == Stage.STALE:
+        remedy = f"once that is mended, run {keeper_command('reload')}; {remedy}"
     raise FaultError(Check.KEEPER, f"it is not ready: {why.reason}: {why.message}", remedy)
 
 
@@ -97,7 +99,10 @@ def misses(status: pb.Status) -> Finding | None:
     if not (missed := [each for each in status.tallies if each.result != Result.HIT]):
         return None
     log = here(machine="the engine's log", pod="`kubectl logs`, with --previous after a crash,")
-    remedy = f"{log} says what differs; have the engine ask for {status.config.model}, or for no name"
+    remedy = (
+        f"{log} says what differs; have the engine ask for {status.config.model} with the keeper's "
+        "settings, or change the keeper's"
+    )
     return Finding(
         Check.MISSES, Verdict.WARNING, f"since the keeper started: {describe_tallies(missed)}", remedy
     )
