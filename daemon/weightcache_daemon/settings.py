@@ -1,15 +1,17 @@
 """What the user asked for, and what that has become. Both cross to builders as JSON."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from weightcache import devices
 from weightcache.caches import CacheDir
+from weightcache.checkpoints.files import local_path
 from weightcache.devices.host import HOST_ID
 from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
+from weightcache.protocol.fingerprint import HUB_SCHEME
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache.transports import DEVICE_KINDS
@@ -35,6 +37,19 @@ class Settings:
     # For vLLM's or SGLang's own parser.
     engine_args: tuple[str, ...] = ()
     tier: str = Tier.GPU
+    # `model` as an absolute path or an hf:// name, once it has been found.
+    found_as: str | None = None
+
+    @property
+    def origin(self) -> str:
+        return self.found_as or self.model
+
+    def pinned(self, source: pb.Source) -> "Settings":
+        """ORG/NAME can be a folder or a hub name, and must not turn into the other as folders come and go."""
+        if self.found_as:
+            return self
+        on_hub = HUB_SCHEME + self.model.removeprefix(HUB_SCHEME)
+        return replace(self, found_as=on_hub if source.revisions else str(local_path(self.model)))
 
 
 @dataclass(frozen=True)

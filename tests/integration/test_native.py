@@ -14,6 +14,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 import weightcache
+from tests.support.hub import stand_in_hub
 from tests.support.native import GPUS, Machine, write_model
 from tests.support.processes import (
     assert_one_line_failure,
@@ -134,6 +135,21 @@ def test_a_half_written_model_holds_new_engines_back_and_keeps_the_daemon(vllm):
     assert (len(vllm.running("daemon")), vllm.records("engine")) == (1, [])
     write_model(vllm.model, b"next")
     assert engine.weights() == b"next"
+
+
+def test_a_folder_that_goes_is_not_taken_for_a_hub_name(vllm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "team").mkdir()
+    own = write_model(tmp_path / "team/model")
+    with stand_in_hub(tmp_path) as offer:
+        write_model(offer.folder, b"hubs")
+        keeper = vllm.serve(model="team/model").ready()
+        (own / "model.safetensors").write_bytes(b"cut")
+        vllm.launch(model=own)
+        eventually(lambda: verdict(keeper, "Ready") == (False, "InvalidModel"))
+        shutil.rmtree(own)
+        eventually(lambda: offer.sent or verdict(keeper, "Ready") == (False, "ModelNotFound"))
+        assert offer.sent == 0
 
 
 def test_every_file_that_an_engine_might_read_is_in_the_key(vllm, tmp_path):

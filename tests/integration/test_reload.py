@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import weightcache
+from tests.support.hub import stand_in_hub
 from tests.support.models import save_constant, save_sparse
 from tests.support.pauses import Pause
 from tests.support.processes import assert_one_line_failure, eventually
@@ -124,6 +126,34 @@ def test_a_hub_cache_folder_follows_its_main(serve, tmp_path):
     assert value(keeper) == 1
     (tmp_path / "refs/main").write_text("2")
     assert value(keeper) == 2
+
+
+class TestNameOfBothAFolderAndAHubModel:
+    @pytest.fixture(autouse=True)
+    def hub(self, tmp_path):
+        with stand_in_hub(tmp_path) as offer:
+            save_constant(offer.folder / "model.safetensors", 2)
+            yield
+
+    @pytest.mark.parametrize("is_handed_back", [False, True])
+    def test_a_folder_stays_a_folder(self, serve, tmp_path, is_handed_back):
+        save_constant(tmp_path / "team/model/model.safetensors", 1)
+        keeper = serve("team/model", cwd=tmp_path).ready()
+        held = weightcache.attach(keeper.folder)
+        (tmp_path / "team").rename(tmp_path / "moved")
+        if is_handed_back:
+            keeper.stop(signal.SIGKILL)
+            keeper = serve("team/model", cwd=tmp_path).ready()
+        for command in ("verify", "reload"):
+            assert_one_line_failure(keeper.command(command), "ModelNotFound", f"{tmp_path}/team/model")
+        assert (value(keeper), generations(keeper)) == (1, [held.manifest.key.generation])
+
+    def test_a_hub_model_stays_one(self, serve, tmp_path):
+        keeper = serve("team/model", cwd=tmp_path).ready()
+        before = generations(keeper)
+        save_constant(tmp_path / "team/model/model.safetensors", 1)
+        assert [keeper.command(command).returncode for command in ("verify", "reload")] == [0, 0]
+        assert (value(keeper), generations(keeper)) == (2, before)
 
 
 def test_a_replacement_that_cannot_fit_does_not_cost_the_copy(serve, file):

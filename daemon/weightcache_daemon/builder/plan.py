@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib import metadata
 
 from weightcache import devices
@@ -26,7 +26,7 @@ def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[
     """With `resident`, also finds out whether a load would change anything."""
     kind, transport = choose_transport(settings.device, settings.transport)
     device_ids = devices.choose(kind, settings.ranks)
-    checkpoint, source = examine(settings.model, settings.name, settings.trust_remote_code, enter)
+    checkpoint, source = examine(settings.origin, settings.name, settings.trust_remote_code, enter)
     files, path = checkpoint.files, os.fsdecode(source.path)
     engine = settings.engine
     engine = engines.default_for(files, settings.trust_remote_code) if engine == AUTO else engine
@@ -55,6 +55,7 @@ def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[
 
 def recipe(settings: Settings) -> str:
     """A digest of all but the checkpoint that decides the tensors. Imports no engine."""
+    settings = replace(settings, found_as=None)
     # Without the defaults, so that a release with one more setting still takes these weights back.
     chosen = {
         at.name: value for at in fields(settings) if (value := getattr(settings, at.name)) != at.default

@@ -131,7 +131,7 @@ class Cache:
         async def verify(component: str) -> list[pb.Outcome]:
             with self._lot.wanting(component):
                 await self._lot.wake(component)
-                found = await self._loads.compare(self._settings[component])
+                found = await self._loads.compare(component)
             if any(outcome.damaged for outcome in found):
                 log.info("The memory of %s is damaged", component)
                 self._loads.retire(component)

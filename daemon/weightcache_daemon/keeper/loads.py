@@ -46,6 +46,7 @@ class Loads:
         self._room = Room(warm_up.gpu_bytes)
         self._preparer = Preparer(warm_up, state, self._room)
         self._turn = asyncio.Lock()
+        self._pinned: dict[str, Settings] = {}
         self._exporters = Exporters(watch)
         self.lot = Lot(parking, state, self._room, self._exporters, self._turn)
 
@@ -64,6 +65,7 @@ class Loads:
             [home(shard.manifest) for shard in shards],
         )
         transport = choose_transport("cuda", settings.transport)[1] if first.runs_on else first.transport
+        self._pinned[settings.component] = settings.pinned(first.fingerprint.source)
         self._describe(settings.component, first.fingerprint.source, engine, transport, devices)
         self._note_size(settings, devices, sum(shard.size for shard in shards))
         if first.preparation.HasField("placement"):
@@ -91,13 +93,15 @@ class Loads:
             state.start_over()
             recipe = await self._preparer.recipe(crew)
             sources, configs = {}, []
-            for settings in components:
+            for given in components:
+                settings = self._pinned.get(given.component, given)
                 shards = state.current(settings.component)
                 # No kernel can run on what is parked.
                 may_stay = len(shards) == settings.ranks and all(
                     not each.parked_in or self._preparer.is_done(each, recipe) for each in shards
                 )
                 plan = await crew.plan(settings, shards[0] if may_stay else None, state.enter)
+                self._pinned[settings.component] = settings.pinned(plan.source)
                 config = from_json(Config, plan.config)
                 if settings.tier == Tier.AUTO and state.placement:
                     is_promoted = state.placement.tiers.get(config.component) == Tier.GPU
@@ -144,15 +148,15 @@ class Loads:
                 state.touch(shard.key.component)
                 self._exporters.watch(shard)
 
-    async def compare(self, settings: Settings) -> list[pb.Outcome]:
+    async def compare(self, component: str) -> list[pb.Outcome]:
         """Each resident rank against a fresh load, which stays on the host."""
         async with self._turn, Crew() as crew:
-            shards = self._state.current(settings.component)
-            if not shards:
+            if not (shards := self._state.current(component)):
                 return []
+            settings = self._pinned[component]
             if revisions := shards[0].manifest.fingerprint.source.revisions:  # the hub may have moved on
                 settings = replace(
-                    settings, model=f"{HUB_SCHEME}{split_hub_name(settings.model)[0]}@{revisions[-1]}"
+                    settings, found_as=f"{HUB_SCHEME}{split_hub_name(settings.model)[0]}@{revisions[-1]}"
                 )
             with ExitStack() as leases:
                 for shard in shards:

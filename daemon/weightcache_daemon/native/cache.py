@@ -189,6 +189,7 @@ class NativeCache:
         if launch.HasField("untuned"):
             self._warm_up.check_tuned(launch.untuned)
         self._launch, source = launch, launch.source
+        self._settings = self._settings.pinned(source)
         config = pb.RunningConfig(
             model=source.names[0],
             revision=source.revisions[-1] if source.revisions else "",

@@ -34,7 +34,7 @@ def plan(settings: Settings, span: Span, enter: Callable[[str], None]) -> pb.Lau
         node_rank=span.rank,
     )
     with_code, also = options.get(TRUST) == ON, ["*.safetensors", identity.MISTRAL_CONFIG]
-    checkpoint, source = examine(settings.model, settings.name, with_code, enter, also)
+    checkpoint, source = examine(settings.origin, settings.name, with_code, enter, also)
     if not os.path.isdir(source.path):
         raise SettingsError(
             f"{settings.engine} loads a folder with a {CONFIG_FILE}, not the file {settings.model}"
