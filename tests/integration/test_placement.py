@@ -148,6 +148,12 @@ def test_it_says_why_it_skips(gpu, function, flags, workload, why):
     assert why in keeper.status().placement.message
 
 
+@any_gpu
+def test_a_compiled_model_is_skipped_though_it_ran_eagerly_on_the_host(gpu):
+    placement = serve(gpu, "compiles_the_model", workload=1).ready().status().placement
+    assert (placement.reason, "runs torch.compile" in placement.message) == ("Skipped", True)
+
+
 @stand_in_gpu
 def test_a_quantized_model_is_skipped(gpu):
     (gpu.folder / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "fp8"}}))

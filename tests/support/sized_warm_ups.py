@@ -77,5 +77,9 @@ def compiles(request):
     torch.compile(lambda x: x + 1, backend="eager")(torch.zeros(1))
 
 
+def compiles_the_model(request):
+    torch.compile(request.cache.assign(Holder(request.cache.tensors["weight"].shape)), backend="eager")()
+
+
 def build(request):
     return dict(request.tensors)

@@ -29,5 +29,6 @@ class Gauge:
 
 
 def has_compiled() -> bool:
+    """Or tried to: a model on the host tier gives the compiler frames, and no graph."""
     utils = sys.modules.get("torch._dynamo.utils")
-    return bool(utils and utils.counters["stats"]["unique_graphs"])
+    return bool(utils and (utils.counters["stats"]["unique_graphs"] or utils.counters["frames"]["total"]))
