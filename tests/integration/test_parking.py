@@ -194,6 +194,13 @@ def test_a_command_goes_on_past_a_component_that_refuses(gpu):
 
 
 @stand_in_gpu
+def test_components_that_are_woken_together_do_not_give_way_to_each_other(gpu):
+    keeper = gpu.serve(THREE, ROOM_FOR_TWO, "--parking").ready()
+    assert_one_line_failure(keeper.command("wake"), "OutOfMemory", "wake fewer at once")
+    assert (keeper.command("wake", "third").returncode, len(parked(keeper))) == (0, 1)
+
+
+@stand_in_gpu
 def test_without_parking_all_must_fit(gpu):
     assert_one_line_failure(gpu.serve(THREE, ROOM_FOR_TWO).finished(), "OutOfMemory", "--tier or --parking")
 

@@ -145,10 +145,11 @@ class Lot:
         needed = bytes_by_device(shards, awake=True)
         await self.make_room(needed, [component])
         if lack := self._room.lack(needed, self._held()):
-            users = ", ".join(self._users(needed)) or "older copies"
-            raise DeviceError(
-                f"{lack}; stop the engines of {users}, or park them", reason=DeviceError.OUT_OF_MEMORY
-            )
+            users = self._users(needed)
+            advice = f"stop the engines of {', '.join(users) or 'older copies'}, or park them"
+            if any(self._wanted[each] for each in users):
+                advice = f"wake fewer at once, or {advice}"
+            raise DeviceError(f"{lack}; {advice}", reason=DeviceError.OUT_OF_MEMORY)
         while True:
             try:
                 outcomes = await self._move(shards, lambda shard: shard.manifest.transport, lambda: True)
