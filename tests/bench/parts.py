@@ -37,8 +37,8 @@ class Bench(Harness):
             best = self.peer_settings[self._part]
             self._note("peer_plain_s", model.check(*in_a_fork(fills.instant, model.path, *best)))
             self._fill("fill_transformers_s", model, "transformers")
-            self._note("from_pretrained_s", model.check(*in_a_fork(fills.from_pretrained, model.path)))
-            self._note("load_file_s", model.check(*in_a_fork(probes.load_files, model.path)))
+            for row, load in ("from_pretrained_s", fills.from_pretrained), ("load_file_s", probes.load_files):
+                self._note(row, model.check(*self._as_builder(load, model.path)))
             self._note("pinned_s", in_a_fork(fills.pinned, model.size))
 
     def cold(self):
