@@ -154,9 +154,12 @@ class TestKeeper:
         assert counted == [{"result": "miss", "reason": "OtherWeights", "count": 1}]
 
     def test_one_whose_checkpoint_has_been_damaged(self, serve, doctor, file):
-        serve(file).ready()
-        file.write_bytes(file.read_bytes()[:-1])
-        doctor().assert_has("keeper", "is truncated", "log")
+        keeper, whole = serve(file).ready(), file.read_bytes()
+        file.write_bytes(whole[:-1])
+        doctor().assert_has("keeper", "is truncated", "run `weightcache reload`; the keeper's log")
+        file.write_bytes(whole)
+        assert keeper.command("reload").returncode == 0
+        assert doctor().healthy
 
     def test_weights_that_were_released(self, serve, doctor, file):
         weightcache.attach(serve(file).ready().folder, mode="copy", release=True)
@@ -257,6 +260,19 @@ class TestGpu:
         (gpu,) = serve(file, transport="vmm").ready().status().config.gpus
         doctor(env={"CUDA_VISIBLE_DEVICES": ""}).assert_has("gpu", gpu, f"{gpu} in CUDA_VISIBLE_DEVICES")
         assert doctor(env={"CUDA_VISIBLE_DEVICES": gpu}).healthy
+
+    @pytest.mark.gpu
+    @pytest.mark.alone
+    def test_a_real_one_that_is_full(self, serve, doctor, file):
+        serve(file, "--autotune=off", transport="vmm").ready()
+        ballast = torch.empty(torch.cuda.mem_get_info()[0] - (64 << 20), dtype=torch.uint8, device="cuda")
+        try:
+            report = doctor()
+        finally:
+            del ballast
+            torch.cuda.empty_cache()
+        report.assert_has("memory", "too little to map model rank 0", "free about 1GiB")
+        assert doctor().healthy
 
     @any_gpu
     def test_a_parked_component_stays_parked(self, gpu, doctor):
