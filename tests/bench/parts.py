@@ -161,7 +161,7 @@ class Bench(Harness):
 
     def _fills(self, model, candidates, before=lambda: None):
         def peer(settings):
-            """It gains as much as we do from a builder's settings for glibc, so it gets them."""
+            """On some CPUs it gains as much as we do from a builder's settings for glibc."""
             before()
             return model.check(*self._as_builder(fills.instant, model.path, *settings))
 

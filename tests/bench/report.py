@@ -10,7 +10,7 @@ from tests.bench import kernels
 
 ROWS = {
     "fill_s": "Fill, safetensors engine (s)",
-    "peer_s": "  InstantTensor at its best, with our glibc setting (s)",
+    "peer_s": "  InstantTensor, with our glibc setting (s)",
     "peer_plain_s": "  the same, without that setting (s)",
     "load_file_s": "  safetensors.torch.load_file (s)",
     "fill_transformers_s": "Load and fill, transformers engine (s)",
@@ -53,6 +53,7 @@ ROWS = {
 # Ours, its peer, and how many times as fast it must be.
 RATIOS = [
     ("fill.fill_s", "fill.peer_s", 1.1),
+    ("fill.fill_s", "fill.peer_plain_s", 1.1),  # which is the faster depends on the CPU
     ("fill.fill_s", "fill.load_file_s", 3),
     ("fill.fill_transformers_s", "fill.from_pretrained_s", 2),
     ("cold.fill_s", "cold.peer_s", 1),
