@@ -105,7 +105,7 @@ class Plugin:
             return (
                 differences(Traits(engine=PLUGIN), reply.manifest.fingerprint)
                 or identity.differences_from(wanted, reply, on_copy)
-                or load.differences(reply.manifest.engine_data)
+                or vllm.differences(load, reply.manifest.engine_data)
             )
 
         origins = None
@@ -121,7 +121,7 @@ class Plugin:
                     )
                 if len(set(origins)) > 1:
                     raise CacheMissError("the ranks did not all attach to one checkpoint; start them again")
-                model = load.assemble(cache.tensors, cache.manifest.engine_data)
+                model = vllm.assemble(load, cache.tensors, cache.manifest.engine_data)
         except WeightCacheError:
             if origins is None:
                 load.of_all_ranks(None)  # the others wait for this rank's word

@@ -13,9 +13,9 @@ from image import packages
 from tests.support.processes import cli, run_engine
 from weightcache import CacheMissError, SettingsError, vllm_plugin
 from weightcache.adapters import blanks
-from weightcache.adapters import vllm as adapter
 from weightcache.adapters.flashinfer import Activity
 from weightcache.adapters.slots import slots
+from weightcache.adapters.vllm import weights
 from weightcache.terms import patience
 from weightcache_daemon.cli import components
 from weightcache_daemon.engines.vllm_plugin import arguments_for
@@ -87,10 +87,10 @@ def test_a_weight_that_is_transformed_again_is_a_miss():
 def test_a_layer_that_cannot_use_cached_weights_is_refused_in_our_terms():
     model = Model()
     model.quant_method = SimpleNamespace(supports_pre_processed_weights=True)
-    adapter._check_methods(model)
+    weights._check_methods(model)
     model.quant_method.supports_pre_processed_weights = False
     with pytest.raises(SettingsError, match="cannot use cached weights"):
-        adapter._check_methods(model)
+        weights._check_methods(model)
 
 
 def test_a_weight_that_is_loaded_in_part_shows():

@@ -54,7 +54,7 @@ def load(job: Job) -> Weights:
     try:
         with vllm.Rank(arguments, job.rank, device, job.rendezvous).loading() as work:
             work.check_supported()
-            publication = work.publish(MappedCheckpoint(job.checkpoint).tensors)
+            publication = vllm.publication_of(work, MappedCheckpoint(job.checkpoint).tensors)
     except WeightCacheError:
         raise
     except Exception as error:  # vLLM raises all kinds

@@ -22,7 +22,7 @@ class _Resident:
     cache: Attachment
 
     def model(self, load: vllm.Load) -> torch.nn.Module:
-        return load.assemble(self.cache.tensors, self.cache.manifest.engine_data)
+        return vllm.assemble(load, self.cache.tensors, self.cache.manifest.engine_data)
 
     def external_bytes(self, load: vllm.Load) -> int:
         return 0  # a builder has no budget
