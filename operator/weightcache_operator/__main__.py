@@ -1,137 +1,17 @@
-"""The operator image's three programs. The Helm chart starts each with the right flags."""
+"""`weightcache-operator`, which pip installs whichever extras are chosen."""
 
-import argparse
-import asyncio
-import logging
-import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
-from pathlib import Path
-
-import prometheus_client
-from kubernetes.utils import parse_quantity
-
-from weightcache_operator import metrics, node_agent
-from weightcache_operator.controller import handlers
-from weightcache_operator.installation import Installation, SetupError
-from weightcache_operator.webhook import server
-
-_COMMAND = "weightcache-operator"
-_IMAGE = "--image=weightcache-operator:dev"
-_NODE_ROOT = "--node-root=/var/lib/weightcache"
-
-
-def _parse(words: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog=_COMMAND,
-        description=__doc__,
-        epilog=f"example: {_COMMAND} controller {_IMAGE} {_NODE_ROOT}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,  # wrapping would break a flag at a hyphen
-    )
-    parser.add_argument("--version", action="version", version=f"{_COMMAND} {_version()}")
-    programs = parser.add_subparsers(dest="program", required=True)
-
-    def program(name: str, purpose: str, example: str) -> argparse.ArgumentParser:
-        return programs.add_parser(
-            name,
-            help=purpose,
-            description=purpose,
-            epilog=f"example: {_COMMAND} {name} {example}",
-            formatter_class=parser.formatter_class,
-        )
-
-    controller = program("controller", "reconcile WeightCaches", f"{_IMAGE} {_NODE_ROOT} --namespace=team-a")
-    admission = program("webhook", "wire engine pods as they are created", f"{_IMAGE} --tls-dir=/tls")
-    agent = program(
-        "node-agent", "make and remove socket folders on this node", f"{_NODE_ROOT} --folder-limit=50Gi"
-    )
-    for add in (controller.add_argument, admission.add_argument):
-        add("--image", required=True, help="this image, which supplies pods with our packages")
-        add(
-            "--device-class",
-            default=Installation.device_class,
-            help="the DRA class of the GPUs (default: %(default)s)",
-        )
-        add("--no-visible-devices", action="store_true", help="the runtime ignores NVIDIA_VISIBLE_DEVICES")
-    for add in (controller.add_argument, agent.add_argument):
-        add("--node-root", required=True, help="the folder on each node for socket folders")
-    add = controller.add_argument
-    add(
-        "--lease",
-        type=_lease,
-        default="default/weightcache-controller",
-        metavar="NAMESPACE/NAME",
-        help="the Lease that elects a leader (default: %(default)s)",
-    )
-    add("--volume-owner", metavar="CLUSTERROLE", help="socket volumes are deleted with this")
-    add("--namespace", action="append", default=[], help="watch only this; can be repeated (default: all)")
-    admission.add_argument("--tls-dir", type=Path, required=True, help="a folder with tls.crt and tls.key")
-    admission.add_argument(
-        "--image-volumes", action="store_true", help="mount our packages in engine pods, and copy none"
-    )
-    agent.add_argument(
-        "--folder-limit",
-        type=_size,
-        default="20Gi",
-        help="prune a cache's folder to this size (default: %(default)s)",
-    )
-    return parser.parse_args(words)
-
-
-def _version() -> str:
-    try:
-        return metadata.version("weightcache")
-    except metadata.PackageNotFoundError:
-        return "(run from source, so of no known version)"
-
-
-def _lease(text: str) -> str:
-    if text.count("/") != 1 or not all(text.split("/")):
-        raise argparse.ArgumentTypeError(f"{text!r} names no Lease: write NAMESPACE/NAME")
-    return text
-
-
-def _size(text: str) -> int:
-    try:
-        if (size := parse_quantity(text)) > 0:
-            return int(size)
-    except (ValueError, ArithmeticError):
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is no size above 0: write one such as 20Gi")
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    if arguments.program == "node-agent":
-        node_agent.run(Path(arguments.node_root), arguments.folder_limit)
-        return
-
-    installation = Installation(
-        arguments.image,
-        node_root=getattr(arguments, "node_root", ""),
-        device_class=arguments.device_class,
-        visible_devices=not arguments.no_visible_devices,
-        image_volumes=getattr(arguments, "image_volumes", False),
-        volume_owner=getattr(arguments, "volume_owner", None),
-        namespaces=tuple(getattr(arguments, "namespace", ())),
-    )
-    prometheus_client.start_http_server(metrics.PORT)
-    if arguments.program == "controller":
-        handlers.run(installation, arguments.lease)
-    else:
-        asyncio.run(server.serve(installation, arguments.tls_dir))
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    arguments = _parse(words)
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    for chatty in ("kopf.objects", "kopf.activities", "aiohttp.access"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # PID 1 has no default action
+    if sys.version_info < (3, 11):
+        sys.exit("weightcache-operator: this needs Python 3.11 or newer; install it with one of those")
     try:
-        _run(arguments)
-    except SetupError as error:
-        sys.exit(f"{_COMMAND}: {error}")
+        from weightcache_operator import cli
+    except ModuleNotFoundError as error:
+        sys.exit(f"weightcache-operator: {error}; install weightcache with its extra [operator]")
+    cli.main(words)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,12 @@ def test_the_main_job(environment, small_llama, socket_dir, tmp_path, monkeypatc
     main_job.check(environment, small_llama, tmp_path)
 
 
+def test_the_operators_command_says_what_it_lacks(environment, version):
+    command = environment.command("weightcache-operator")
+    (line,) = subprocess.run(command, capture_output=True, **environment.options).stderr.splitlines()
+    assert ("Python 3.11 or newer" if version == "3.10" else "[operator]") in line
+
+
 def test_the_loaders_and_the_daemons_own_tests(environment):
     files = [f"tests/integration/test_{name}.py" for name in SUITE]
     command = environment.command("python", "-m", "pytest", "-rfE", *files)

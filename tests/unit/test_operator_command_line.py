@@ -9,7 +9,7 @@ import pytest
 from kubernetes.config import kube_config
 
 from tests.support.chart import SCOPED, container, render
-from weightcache_operator import __main__ as command
+from weightcache_operator import cli as command
 from weightcache_operator.installation import Installation
 
 IMAGE, ROOT = "weightcache-operator:dev", "/var/lib/weightcache"

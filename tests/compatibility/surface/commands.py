@@ -4,7 +4,7 @@ import argparse
 from unittest import mock
 
 from weightcache_daemon.cli.main import build_parser
-from weightcache_operator.__main__ import _parse
+from weightcache_operator.cli import _parse
 
 
 def describe():
