@@ -11,6 +11,7 @@ import signal
 import socket
 import stat
 import struct
+import subprocess
 import termios
 from importlib import metadata
 
@@ -20,7 +21,7 @@ from safetensors.torch import load_file, save_file
 
 import weightcache
 from tests.support.models import edit_json, same_tensors
-from tests.support.processes import assert_one_line_failure, cli, eventually
+from tests.support.processes import CLI, assert_one_line_failure, cli, eventually
 from weightcache_daemon.cli import main
 
 
@@ -49,6 +50,17 @@ def test_status_with_no_keeper(socket_dir):
     assert json.loads(done.stdout)["ready"] is False
 
 
+def test_a_wait_for_an_absent_keeper_says_so_once_and_only_on_a_terminal(socket_dir):
+    words = ["status", f"--socket-dir={socket_dir}", "--wait=2"]
+    reader, terminal = pty.openpty()
+    subprocess.run([*CLI, *words], stderr=terminal)
+    said = os.read(reader, 1 << 16).decode()
+    os.close(terminal)
+    os.close(reader)
+    assert said.count(f"Waiting for a keeper to start at {socket_dir}") == 1
+    assert_one_line_failure(cli(*words), "Unavailable", str(socket_dir))
+
+
 def test_status_gives_json_even_with_no_socket_folder():
     done = cli("status", "--json")
     assert_one_line_failure(done, "InvalidSettings", "no socket folder is set")
@@ -62,9 +74,21 @@ def test_every_help_ends_with_an_example_that_parses(command, capsys, monkeypatc
         main.parse([*filter(None, [command]), "--help"])
     examples = re.split(r"\nexamples?:\n", capsys.readouterr().out)[1].splitlines()
     assert examples
-    for program, *words in map(shlex.split, examples):
+    for example in examples:
+        plain = example.strip().removeprefix("WEIGHTCACHE_SOCKET_DIR=/tmp/weightcache ")
+        program, *words = shlex.split(plain)
         assert (program, words[0]) == ("weightcache", command or words[0])
         assert callable(main.parse(words).run)
+        assert "/tmp/weightcache" in example or command == "plan"  # the others need a socket folder
+
+
+@pytest.mark.parametrize("command", [each.NAME for each in main.COMMANDS])
+def test_a_mistyped_flag_shows_the_usage_of_its_command(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main.parse([command, "--typo", "word"])
+    said = capsys.readouterr().err
+    assert said.startswith(f"usage: weightcache {command} ")
+    assert "unrecognized arguments: --typo" in said
 
 
 def test_the_version_is_the_installed_one():

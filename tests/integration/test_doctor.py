@@ -104,8 +104,10 @@ def test_it_maps_every_shard_and_leaves_no_trace(serve, doctor, assorted_file, a
     assert not keeper.status().tallies
 
     doctor("--component=draft", "--rank=0").assert_has("mapping", "draft rank 0", verdict="ok")
-    failed = keeper.command("doctor", "--rank=1")
+    failed = keeper.command("doctor", "--rank=1", "--json")
     assert_one_line_failure(failed, "InvalidSettings", "the keeper has model rank 0, draft rank 0")
+    assert not Report(failed).healthy
+    assert "match nothing" in json.loads(failed.stdout)["error"]
 
 
 def test_a_person_reads_the_fault_and_then_the_remedy(socket_dir):

@@ -258,6 +258,15 @@ class TestArguments:
         assert_one_line_failure(done, "InvalidSettings", text)
         assert list(socket_dir.iterdir()) == []
 
+    @pytest.mark.parametrize(
+        ("words", "text"),
+        [([], "no socket folder is set"), ([f"--serve=--socket-dir=/{'x' * 99}"], "shorter")],
+    )
+    def test_without_a_usable_socket_folder_it_starts_nothing(self, tmp_path, words, text):
+        done = cli("supervise", "--serve=m", *words, "--", "touch", tmp_path / "started")
+        assert_one_line_failure(done, "InvalidSettings", text)
+        assert not (tmp_path / "started").exists()
+
     @pytest.mark.parametrize("word", ["--restart=sometimes", "engine", "--serv=x", "--serve"])
     def test_its_own_bad_ones_show_the_usage(self, word):
         done = cli("supervise", "--serve=m", word)

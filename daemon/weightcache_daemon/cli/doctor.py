@@ -4,6 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
+from weightcache.errors import WeightCacheError
 from weightcache.protocol.status import printable
 from weightcache_daemon.cli.arguments import add_socket_dir
 from weightcache_daemon.doctor.findings import Finding
@@ -23,15 +24,24 @@ def run(arguments: argparse.Namespace) -> int:
     from weightcache_daemon.doctor.examination import examine  # here, or every keeper would import it
 
     findings = []
-    for finding in examine(arguments.socket_dir, arguments.component, arguments.rank):
-        if finding not in findings:  # ranks share their versions
-            findings.append(finding)
-            if not arguments.json:
-                print(printable(_as_text(finding)), flush=True)
+    try:
+        for finding in examine(arguments.socket_dir, arguments.component, arguments.rank):
+            if finding not in findings:  # ranks share their versions
+                findings.append(finding)
+                if not arguments.json:
+                    print(printable(_as_text(finding)), flush=True)
+    except WeightCacheError as error:
+        if arguments.json:
+            print(_as_json(False, findings, error=str(error)))
+        raise
     healthy = not any(finding.is_failure for finding in findings)
     if arguments.json:
-        print(json.dumps({"healthy": healthy, "findings": [*map(asdict, findings)]}, indent=2))
+        print(_as_json(healthy, findings))
     return 0 if healthy else 1
+
+
+def _as_json(healthy: bool, findings: list[Finding], **more: str) -> str:
+    return json.dumps({"healthy": healthy, "findings": [*map(asdict, findings)], **more}, indent=2)
 
 
 def _as_text(finding: Finding) -> str:

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol.status import as_failure, failure_line
@@ -33,6 +34,16 @@ class _Formatter(argparse.HelpFormatter):
         return text if text.startswith("example") else super()._fill_text(text, width, indent)
 
 
+class _CommandParser(argparse.ArgumentParser):
+    """Refuses an unknown flag itself, so that the error comes with this command's usage."""
+
+    def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
+        arguments, unknown = super().parse_known_args(*args, **kwargs)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return arguments, unknown
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="weightcache",
@@ -42,7 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"weightcache {VERSION or '(not installed)'}")
     parser.set_defaults(failure_file=None)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)
     for command in COMMANDS:
         subparser = commands.add_parser(
             command.NAME,

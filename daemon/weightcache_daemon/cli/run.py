@@ -9,6 +9,7 @@ import time
 
 from weightcache import runner
 from weightcache.errors import SettingsError
+from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE
 from weightcache_daemon.cli import ENVIRONMENT, log_to
 from weightcache_daemon.cli.arguments import after_dashes, count
 from weightcache_daemon.runner import preload
@@ -19,7 +20,7 @@ from weightcache_daemon.supervisor.restarts import LONG_RUN_SECONDS, Restart
 log = logging.getLogger(__name__)
 
 NAME = "run"
-EXAMPLE = "weightcache run --standby -- engine.py --port 8000"
+EXAMPLE = f"{SOCKET_DIR_VARIABLE}=/tmp/weightcache weightcache run --standby -- engine.py --port 8000"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

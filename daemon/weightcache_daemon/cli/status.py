@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import sys
 import time
 
 from weightcache import rpc
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _await_status(folder: SocketDir, wait: float) -> pb.Status:
     deadline = time.monotonic() + wait
-    answered = False
+    answered, is_quiet = False, not sys.stderr.isatty()
     with contextlib.closing(ProgressBar()) as bar:
         while True:
             try:
@@ -50,6 +51,9 @@ def _await_status(folder: SocketDir, wait: float) -> pb.Status:
                 # A keeper that has not come yet is worth waiting for; one that has gone is not.
                 if answered or time.monotonic() >= deadline:
                     raise
+                if not is_quiet:
+                    print(f"Waiting for a keeper to start at {folder.path}", file=sys.stderr)
+                    is_quiet = True
             else:
                 answered = True
                 bar.update(status)

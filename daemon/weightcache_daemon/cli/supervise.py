@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from weightcache.errors import SettingsError
+from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, SocketDir
 from weightcache_daemon.cli import ENVIRONMENT, log_to, serve
 from weightcache_daemon.interpreter import module_command
 from weightcache_daemon.supervisor import loop
 from weightcache_daemon.supervisor.restarts import Restart
 
 NAME = "supervise"
-EXAMPLE = "weightcache supervise --serve=/models/llama --serve=--dtype=float16 -- python engine.py"
+EXAMPLE = (
+    f"{SOCKET_DIR_VARIABLE}=/tmp/weightcache "
+    "weightcache supervise --serve=/models/llama --serve=--dtype=float16 -- python engine.py"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +58,7 @@ class _ServeParser(argparse.ArgumentParser):
 
 def run(arguments: argparse.Namespace) -> int:
     serve.add_arguments(checker := _ServeParser(add_help=False))
-    checker.parse_args(arguments.serve)
+    SocketDir.locate(checker.parse_args(arguments.serve).socket_dir)  # no restart would mend that
     log_to(sys.stderr)
     keeper = module_command("weightcache_daemon", serve.NAME, *arguments.serve)
     return loop.run(keeper, arguments.command, arguments.restart, ENVIRONMENT)
