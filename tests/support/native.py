@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from tests.support.processes import CLI, Keeper, eventually, free_address, http_get, is_running
 from tests.support.stand_in_engines import layout
+from weightcache.protocol.status import condition
 
 GPUS = [f"GPU-00000000-0000-0000-0000-00000000000{index}" for index in range(2)]
 PROGRAMS = {
@@ -107,3 +108,20 @@ class Launched:
         self.process.kill()
         if not self.process.stderr.closed:
             self.finished()
+
+
+def verdict(keeper, kind):
+    found = condition(keeper.status(), kind)
+    return found.status, found.reason
+
+
+def tallies(keeper):
+    return {each.result: each.count for each in keeper.status().tallies}
+
+
+def serving(machine, keeper, count):
+    engines = []
+    for index in range(count):
+        engines.append(machine.launch())
+        eventually(lambda hits=index + 1: tallies(keeper).get("hit") == hits)
+    return engines
