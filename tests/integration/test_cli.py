@@ -25,6 +25,17 @@ from tests.support.processes import CLI, assert_one_line_failure, cli, eventuall
 from weightcache_daemon.cli import main
 
 
+@pytest.fixture
+def terminal():
+    """Its descriptor, and a function that returns what has been written to it."""
+    reader, writer = pty.openpty()
+    fcntl.ioctl(writer, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    os.set_blocking(reader, False)
+    yield writer, lambda: os.read(reader, 1 << 16).decode()
+    os.close(writer)
+    os.close(reader)
+
+
 def test_status_reports_what_is_running(serve, assorted_file, assorted, socket_dir, monkeypatch):
     serve(assorted_file, "--device", "cpu", transport="auto")
     monkeypatch.setenv("WEIGHTCACHE_SOCKET_DIR", str(socket_dir))
@@ -50,14 +61,11 @@ def test_status_with_no_keeper(socket_dir):
     assert json.loads(done.stdout)["ready"] is False
 
 
-def test_a_wait_for_an_absent_keeper_says_so_once_and_only_on_a_terminal(socket_dir):
+def test_a_wait_for_an_absent_keeper_says_so_once_and_only_on_a_terminal(socket_dir, terminal):
     words = ["status", f"--socket-dir={socket_dir}", "--wait=2"]
-    reader, terminal = pty.openpty()
-    subprocess.run([*CLI, *words], stderr=terminal)
-    said = os.read(reader, 1 << 16).decode()
-    os.close(terminal)
-    os.close(reader)
-    assert said.count(f"Waiting for a keeper to start at {socket_dir}") == 1
+    screen, shown = terminal
+    subprocess.run([*CLI, *words], stderr=screen)
+    assert shown().count(f"Waiting for a keeper to start at {socket_dir}") == 1
     assert_one_line_failure(cli(*words), "Unavailable", str(socket_dir))
 
 
@@ -108,15 +116,10 @@ def test_a_sharded_folder_is_served_as_stored(serve, tmp_path):
     assert same_tensors(weightcache.attach(keeper.folder).tensors, expected)
 
 
-def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(serve, assorted_file):
-    reader, terminal = pty.openpty()
-    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
-    serve(assorted_file, stderr=terminal).ready().stop()
-    os.set_blocking(reader, False)
-    drawn = os.read(reader, 1 << 16).decode()
-    os.close(terminal)
-    os.close(reader)
-    assert "Filling: 100%" in drawn
+def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(serve, assorted_file, terminal):
+    screen, shown = terminal
+    serve(assorted_file, stderr=screen).ready().stop()
+    assert "Filling: 100%" in shown()
     assert serve(assorted_file).ready().stop().stderr == ""
 
 

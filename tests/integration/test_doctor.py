@@ -104,8 +104,9 @@ def test_it_maps_every_shard_and_leaves_no_trace(serve, doctor, assorted_file, a
     assert not keeper.status().tallies
 
     doctor("--component=draft", "--rank=0").assert_has("mapping", "draft rank 0", verdict="ok")
-    failed = keeper.command("doctor", "--rank=1", "--json")
-    assert_one_line_failure(failed, "InvalidSettings", "the keeper has model rank 0, draft rank 0")
+    for flags in ([], ["--json"]):
+        failed = keeper.command("doctor", "--rank=1", *flags)
+        assert_one_line_failure(failed, "InvalidSettings", "the keeper has model rank 0, draft rank 0")
     assert not Report(failed).healthy
     assert "match nothing" in json.loads(failed.stdout)["error"]
 

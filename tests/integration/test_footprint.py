@@ -57,7 +57,10 @@ def test_the_keeper_loads_neither_torch_nor_cuda(serve, small_llama):
 
 
 def test_the_operator_imports_neither_torch_nor_the_daemon():
-    imported = run_engine("import json, sys, weightcache_operator.cli; print(json.dumps(list(sys.modules)))")
+    imported = run_engine(
+        "import json, sys, weightcache_operator.__main__, weightcache_operator.cli; "
+        "print(json.dumps(list(sys.modules)))"
+    )
     assert "kopf" in imported
     assert {"torch", "weightcache_daemon"}.isdisjoint(imported)
 
