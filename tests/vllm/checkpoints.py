@@ -1,0 +1,166 @@
+"""Tiny seeded checkpoints, one for each way in which vLLM lays weights out on an H100."""
+
+import base64
+import io
+import itertools
+import json
+import string
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests.vllm import architectures
+from tests.vllm.architectures import IMAGE_SIDE, LAYERS, PATCH_SIDE, SPECIAL_TOKENS, VOCABULARY
+from tests.vllm.quantizers import FORMATS, FP8_MAX, Format, calibrated
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message['role'] }}: "
+    "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
+    "{% for part in message['content'] %}"
+    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}<image>{% endif %}"
+    "{% endfor %}{% endif %}</s>{% endfor %}assistant:"
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    architecture: Callable
+    format: Format | None = None
+    arguments: tuple[str, ...] = ()
+    # It writes what the case needs beside the model, and gives the arguments that name it.
+    companion: Callable = lambda folder: []
+
+    def make(self, folder: Path) -> list[str]:
+        """Write the model into `folder`, and give the further arguments that `vllm serve` needs for it."""
+        config, tensors = self.architecture()
+        if self.format:
+            config["quantization_config"] = self.format.config
+            for name in [name for name in tensors if name.endswith("_proj.weight")]:
+                layer = name.removesuffix(".weight")
+                parts = self.format.quantize(layer, tensors.pop(name))
+                tensors |= {f"{layer}.{suffix}": value for suffix, value in parts.items()}
+        write_tensors(folder / "model.safetensors", tensors)
+        write_json(folder / "config.json", config)
+        write_tokenizer(folder)
+        return [*self.arguments, *self.companion(folder)]
+
+
+def write_json(path, content):
+    path.write_text(json.dumps(content, indent=2))
+
+
+def write_tensors(path, tensors):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: value.contiguous() for name, value in tensors.items()}, path, dict(format="pt"))
+
+
+def write_tokenizer(folder):
+    """Bytes and pairs of letters, so that any text encodes and any token decodes."""
+    singles = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = list(itertools.product(string.ascii_letters, string.ascii_lowercase))[
+        : VOCABULARY - len(singles)
+    ]
+    tokens = singles + [first + second for first, second in merges]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = dict(tokenizer_class="PreTrainedTokenizerFast", bos_token="<s>", eos_token="</s>")
+    write_json(folder / "tokenizer_config.json", settings | dict(unk_token="</s>", pad_token="</s>"))
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+
+
+def write_processor(folder):
+    images = dict(
+        image_processor_type="CLIPImageProcessor",
+        processor_class="LlavaProcessor",
+        size=dict(shortest_edge=IMAGE_SIDE),
+        crop_size=dict(height=IMAGE_SIDE, width=IMAGE_SIDE),
+    )
+    processor = dict(
+        processor_class="LlavaProcessor",
+        image_token="<image>",
+        patch_size=PATCH_SIDE,
+        num_additional_image_tokens=1,
+        vision_feature_select_strategy="default",
+    )
+    write_json(folder / "preprocessor_config.json", images)
+    write_json(folder / "processor_config.json", processor)
+    return []
+
+
+def image_request(model, **settings):
+    """The body of a chat request that shows the `multimodal` case a picture."""
+    ramp = Image.linear_gradient("L")
+    picture = io.BytesIO()
+    Image.merge("RGB", [ramp, ramp.rotate(90), Image.radial_gradient("L")]).save(picture, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
+    content = [dict(type="image_url", image_url=dict(url=url)), dict(type="text", text="What is this?")]
+    return (
+        dict(model=model, messages=[dict(role="user", content=content)], max_tokens=16, temperature=0)
+        | settings
+    )
+
+
+def write_adapter(folder):
+    rank, adapter, tensors = 8, folder / "adapter", {}
+    for name, weight in architectures.llama()[1].items():
+        if name.endswith("_proj.weight"):
+            outputs, inputs = weight.shape
+            prefix = f"base_model.model.{name.removesuffix('.weight')}"
+            tensors |= architectures.weights(prefix, lora_A=[rank, inputs], lora_B=[outputs, rank])
+    targets = sorted({name.split(".")[-3] for name in tensors})
+    config = dict(peft_type="LORA", task_type="CAUSAL_LM", r=rank, lora_alpha=4, target_modules=targets)
+    write_tensors(adapter / "adapter_model.safetensors", tensors)
+    write_json(adapter / "adapter_config.json", config)
+    return ["--enable-lora", "--lora-modules", f"adapter={adapter}"]
+
+
+def speculation(method, **settings):
+    return "--speculative-config", json.dumps(dict(method=method, num_speculative_tokens=2) | settings)
+
+
+def draft(method, architecture):
+    def write(folder):
+        Case(architecture).make(folder / "draft")
+        return speculation(method, model=str(folder / "draft"))
+
+    return write
+
+
+def with_kv_scales(architecture):
+    def build():
+        config, tensors = architecture()
+        for name in [f"{layer}.self_attn.{kind}_scale" for layer in LAYERS for kind in "kv"]:
+            tensors[name] = calibrated(name) / FP8_MAX
+        return config, tensors
+
+    return build
+
+
+# For an FP8 cache vLLM prefers FlashAttention 4, which needs CuTe DSL.
+FP8_CACHE = "--kv-cache-dtype", "fp8", "--attention-backend", "TRITON_ATTN"
+
+CASES: dict[str, Case] = {}
+for kind, model in dict(dense=architectures.llama, experts=architectures.qwen3_moe).items():
+    CASES[f"bf16-{kind}"] = Case(model)
+    CASES[f"fp8-online-{kind}"] = Case(model, arguments=("--quantization", "fp8"))
+    CASES[f"fp8-kv-{kind}"] = Case(with_kv_scales(model), FORMATS["fp8-tensor"], FP8_CACHE)
+    CASES |= {f"{name}-{kind}": Case(model, layout) for name, layout in FORMATS.items()}
+
+CASES |= {
+    "mxfp4-experts": Case(architectures.gpt_oss),
+    "mxfp4-marlin-experts": Case(architectures.gpt_oss, arguments=("--moe-backend", "marlin")),
+    "multimodal": Case(architectures.llava, companion=write_processor),
+    "mamba-hybrid": Case(architectures.granite_hybrid),
+    "mla": Case(architectures.deepseek, arguments=("--attention-backend", "TRITON_MLA")),
+    "lora": Case(architectures.llama, companion=write_adapter),
+    "eagle": Case(architectures.llama, companion=draft("eagle", architectures.eagle)),
+    "mtp": Case(architectures.mimo, arguments=speculation("mtp")),
+    "draft-model": Case(architectures.llama, companion=draft("draft_model", architectures.qwen3)),
+}
