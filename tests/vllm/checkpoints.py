@@ -154,6 +154,11 @@ for kind, model in dict(dense=architectures.llama, experts=architectures.qwen3_m
     CASES |= {f"{name}-{kind}": Case(model, layout) for name, layout in FORMATS.items()}
 
 CASES |= {
+    # vLLM runs Llama through Transformers, and Qwen3 with code of its own.
+    "bf16-native-dense": Case(architectures.qwen3),
+    # Machete comes first on Hopper, but Marlin takes the shapes that it cannot.
+    "awq-marlin-dense": Case(architectures.llama, FORMATS["awq"], ("--linear-backend", "marlin")),
+    "gptq-marlin-dense": Case(architectures.llama, FORMATS["gptq"], ("--linear-backend", "marlin")),
     "mxfp4-experts": Case(architectures.gpt_oss),
     "mxfp4-marlin-experts": Case(architectures.gpt_oss, arguments=("--moe-backend", "marlin")),
     "multimodal": Case(architectures.llava, companion=write_processor),

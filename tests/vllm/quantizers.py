@@ -167,16 +167,15 @@ def _four_bits(layout, kind, strategy, size, inputs=None):
     return compressed_tensors(layout, dict(num_bits=4, type=kind, strategy=strategy, group_size=size), inputs)
 
 
+_KEPT = ["lm_head", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
+_FP8 = dict(quant_method="fp8", activation_scheme="dynamic", fmt="e4m3", modules_to_not_convert=_KEPT)
 _FP4 = dict(dynamic=False, num_bits=4, type="float", group_size=16)
 
 FORMATS = {
     "fp8-tensor": Format(
-        fp8_per_tensor, dict(quant_method="fp8", activation_scheme="static", ignored_layers=["lm_head"])
+        fp8_per_tensor, dict(quant_method="fp8", activation_scheme="static", ignored_layers=_KEPT)
     ),
-    "fp8-block": Format(
-        fp8_per_block,
-        dict(quant_method="fp8", activation_scheme="dynamic", fmt="e4m3", weight_block_size=[GROUP, GROUP]),
-    ),
+    "fp8-block": Format(fp8_per_block, _FP8 | dict(weight_block_size=[GROUP, GROUP])),
     "awq": Format(awq, dict(quant_method="awq", bits=4, group_size=GROUP, zero_point=True, version="gemm")),
     "gptq": Format(gptq, dict(quant_method="gptq", bits=4, group_size=GROUP, sym=True, desc_act=False)),
     "ct-int8": Format(int8_per_channel, _w8a8("int-quantized", "int")),

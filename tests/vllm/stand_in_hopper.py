@@ -101,8 +101,15 @@ def install():
         sys.modules[name].__spec__ = ModuleSpec(name, None)
     torch.cuda.get_device_properties = lambda device=None: PROPERTIES
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
+    torch.cuda.Stream = torch.cuda.Event = types.SimpleNamespace
     torch.accelerator.empty_cache = lambda: None
     torch.accelerator.max_memory_allocated = lambda device=None: 0
+    if find_spec("triton"):
+        from triton.backends.compiler import GPUTarget
+        from triton.runtime import driver
+
+        # The layout of MXFP4 experts follows Triton's target.
+        driver.set_active(types.SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
 
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
