@@ -159,10 +159,12 @@ CASES |= {
     # Machete comes first on Hopper, but Marlin takes the shapes that it cannot.
     "awq-marlin-dense": Case(architectures.llama, FORMATS["awq"], ("--linear-backend", "marlin")),
     "gptq-marlin-dense": Case(architectures.llama, FORMATS["gptq"], ("--linear-backend", "marlin")),
+    # vLLM renders chats for gpt-oss in a vocabulary of its own, so these two can serve only completions.
     "mxfp4-experts": Case(architectures.gpt_oss),
     "mxfp4-marlin-experts": Case(architectures.gpt_oss, arguments=("--moe-backend", "marlin")),
     "multimodal": Case(architectures.llava, companion=write_processor),
     "mamba-hybrid": Case(architectures.granite_hybrid),
+    # Triton's kernel spares this case those that are compiled for DeepSeek's heads alone.
     "mla": Case(architectures.deepseek, arguments=("--attention-backend", "TRITON_MLA")),
     "lora": Case(architectures.llama, companion=write_adapter),
     "eagle": Case(architectures.llama, companion=draft("eagle", architectures.eagle)),

@@ -26,7 +26,7 @@ def seeded(name):
 
 
 def calibrated(name):
-    """A bound on a layer's inputs. Layers that read the same input agree on it, as after calibration."""
+    """A bound of 16 to 32 on a layer's inputs. Layers that read the same input agree on it."""
     for twin, first in ("k_proj", "q_proj"), ("v_proj", "q_proj"), ("up_proj", "gate_proj"):
         name = name.replace(twin, first)
     return 16 + 16 * torch.rand((), generator=seeded(name))
@@ -112,8 +112,8 @@ def packed_int4(name, weight):
 
 def modelopt_nvfp4(name, weight):
     groups, largest = grouped(weight, 16)
-    # Layers that vLLM fuses must share the outer scale. A power of two above the largest weight gives that.
-    outer = 2 ** largest.max().clamp(min=0.5).log2().ceil() / (FP4_MAX * FP8_MAX)
+    # Layers that vLLM fuses must share the outer scale, so it comes from a shared bound, of 0.5 to 1.
+    outer = calibrated(f"{name}.weight") / 32 / (FP4_MAX * FP8_MAX)
     scales = to_fp8(largest / FP4_MAX / outer)
     return dict(
         weight=to_fp4(groups / (scales.float() * outer)).flatten(1),

@@ -3,6 +3,8 @@
 vLLM selects the quant methods, kernels and MoE back ends that it would there. The compiled ops that loading
 calls are replaced: their results have the real shape and type and follow from every input value, but the
 repacked layouts are not the real ones, so no forward pass can run.
+
+The `mxfp4-experts` and `mamba-hybrid` cases need Triton to be installed, and `multimodal` needs torchvision.
 """
 
 import contextlib
@@ -46,7 +48,7 @@ def marlin_repack(weight, size_k, size_n, bits, *_):
 
 
 def machete_prepack(weight, *_):
-    return weight.flip(0)
+    return weight.flip(0).contiguous()
 
 
 def static_fp8(output, values, scale, group_shape=None):
@@ -116,6 +118,7 @@ def install():
 
     class Hopper(NonNvmlCudaPlatform):
         device_type = "cpu"
+        dispatch_key = "CPU"
         dist_backend = "gloo"
         device_count = classmethod(lambda cls: 1)
         is_pin_memory_available = classmethod(lambda cls: False)
