@@ -23,7 +23,9 @@ from weightcache.protocol.status import Stage, as_failure
 from weightcache_daemon.errors import summary
 from weightcache_daemon.keeper.cache import Cache
 from weightcache_daemon.keeper.folder import claim, creating_sockets, forget_manifest
+from weightcache_daemon.keeper.group import Follower, Leader
 from weightcache_daemon.keeper.leases import Session, listen, serve_leases
+from weightcache_daemon.keeper.nodes import Nodes
 from weightcache_daemon.keeper.peers import Access
 from weightcache_daemon.keeper.report import status_of
 from weightcache_daemon.keeper.seeder import Seeder
@@ -31,7 +33,6 @@ from weightcache_daemon.keeper.services import Methods, local_server, tcp_server
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel, first_of
 from weightcache_daemon.native.cache import NativeCache
-from weightcache_daemon.native.group import Follower, Leader
 from weightcache_daemon.native.sessions import LaunchSession
 from weightcache_daemon.seeding import own_token
 from weightcache_daemon.settings import ONE_NODE, Parking, Settings, Span, WarmUp
@@ -106,8 +107,15 @@ async def run(
                 )
                 await _keep(native, lambda at: LaunchSession(at, native).run(), listener, options, signals)
             else:
+                nodes = Nodes(options.span, group) if options.span.nodes > 1 else None
                 cache = Cache(
-                    components, options.warm_up, options.folder, options.may_release, state, options.parking
+                    components,
+                    options.warm_up,
+                    options.folder,
+                    options.may_release,
+                    state,
+                    options.parking,
+                    nodes,
                 )
                 await _keep(
                     cache, lambda at: Session(at, cache, options.access).run(), listener, options, signals

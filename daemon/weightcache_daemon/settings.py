@@ -71,6 +71,13 @@ class Config:
     engine_args: tuple[str, ...] = ()
     # Its segments are host memory, though `devices` are GPUs.
     on_host: bool = False
+    # The rest are for an engine whose own start is the build.
+    digest: str = ""
+    nodes: int = 1
+    node_rank: int = 0
+    leader_host: str = ""
+    # A folder that the keeper removes afterwards.
+    scratch: str = ""
 
     def memory_of(self, rank: int) -> str:
         """The device that holds a rank's segments."""
@@ -128,6 +135,14 @@ class Span:
     rank: int = 0
     # The status address of the keeper with rank 0.
     leader: str = ""
+
+    @property
+    def leader_host(self) -> str:
+        return host_of(self.leader)
+
+
+def host_of(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
 
 
 NO_PARKING = Parking()

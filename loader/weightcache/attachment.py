@@ -210,6 +210,15 @@ def _acquire(folder: SocketDir, component: str, rank: int | None, timeout: float
     return Lease(folder, asking(device=devices.current_id()), timeout)
 
 
+def peek(folder: SocketDir, component: str, rank: int, timeout: float | None) -> pb.Manifest:
+    """Waits as an attach does, and maps nothing."""
+    lease = Lease(folder, pb.Acquire(component=component, rank=rank, with_manifest=True), timeout)
+    try:
+        return fetch_manifest(folder, lease).manifest
+    finally:
+        lease.close()
+
+
 def fetch_manifest(folder: SocketDir, lease: Lease) -> pb.ManifestReply:
     """From the grant, or else over gRPC. Its outline is checked."""
     reply = lease.published or rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(ticket=lease.ticket))

@@ -42,6 +42,12 @@ class InvalidModelError(WeightCacheError):
     reason = "InvalidModel"
 
 
+class UnprovenError(WeightCacheError):
+    """A model that was attached is not the one that was loaded, so the cache is not offered."""
+
+    reason = "ProofFailed"
+
+
 class DeviceError(WeightCacheError):
     """Memory could not be allocated or mapped."""
 

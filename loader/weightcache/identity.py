@@ -53,7 +53,7 @@ def _file_differences(path: Path, reply: pb.ManifestReply, on_copy: OnCopy, know
     fingerprint = reply.manifest.fingerprint
     try:
         try:
-            files = select(path)
+            files = select(path, fingerprint.source.every_file)
         except ModelNotFoundError:
             if not known:
                 raise

@@ -14,12 +14,13 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import MAX_MANIFEST_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import as_failure, printable
 from weightcache_daemon.builder import build, verify
+from weightcache_daemon.builder.engine.build import EngineBuild
 from weightcache_daemon.builder.move import move
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.builder.plan import plan
 from weightcache_daemon.engines import functions
 from weightcache_daemon.errors import BuilderError, WarmUpError, out_of_memory, summary
-from weightcache_daemon.settings import Config, Settings, from_json
+from weightcache_daemon.settings import Config, Settings, WarmUp, from_json
 from weightcache_daemon.warmup import meter, work
 from weightcache_daemon.warmup.sweep import sweep
 
@@ -30,6 +31,7 @@ class _Builder:
     def __init__(self, keeper: FrameSocket[pb.BuilderOrder]) -> None:
         self._keeper = keeper
         self._loaded: list[build.Loaded] = []
+        self._engine: EngineBuild | None = None
 
     def follow(self, order: pb.BuilderOrder, descriptors: tuple[int, ...]) -> None:
         send = self._keeper.send
@@ -37,7 +39,9 @@ class _Builder:
         match order.action:
             case Action.PLAN:
                 settings = from_json(Settings, order.details)
-                made = plan(settings, resident, lambda stage: send(pb.BuilderReport(stage=stage)))
+                made = plan(
+                    settings, resident, order.with_digest, lambda stage: send(pb.BuilderReport(stage=stage))
+                )
                 send(pb.BuilderReport(plan=made))
             case Action.LOAD:
                 self._loaded = [build.load(from_json(Config, order.details), order.key, order.rendezvous)]
@@ -51,6 +55,17 @@ class _Builder:
                 send(
                     pb.BuilderReport(outcome=verify.compare(self._loaded.pop(), order.resident, descriptors))
                 )
+            case Action.CHECK:
+                send(pb.BuilderReport(outcome=verify.check(order.resident, descriptors, order.details)))
+            case Action.START | Action.NOTE | Action.STOP:
+                engine = self._engine_build(order)
+                {Action.START: engine.start, Action.NOTE: engine.measure, Action.STOP: engine.stop}[
+                    order.action
+                ]()
+                send(pb.BuilderReport(outcome=pb.Outcome()))
+            case Action.TAKE:
+                published, segments = self._engine_build(order).take(order.key.rank)
+                send(pb.BuilderReport(published=published), segments)
             case Action.ADOPT:
                 objection = verify.objection_to(
                     order.resident, descriptors, from_json(Settings, order.details)
@@ -75,6 +90,15 @@ class _Builder:
             case Action.MEASURE:
                 send(pb.BuilderReport(readings=meter.read(order.devices)))
         close_all(descriptors)
+
+    def _engine_build(self, order: pb.BuilderOrder) -> EngineBuild:
+        self._engine = self._engine or EngineBuild(
+            from_json(Config, order.details),
+            from_json(WarmUp, order.warm_up),
+            order.resident.manifest,
+            lambda **news: self._keeper.send(pb.BuilderReport(**news)),
+        )
+        return self._engine
 
 
 def _listen(keeper: FrameSocket[pb.BuilderOrder], orders: queue.SimpleQueue[Order]) -> None:

@@ -1,12 +1,14 @@
 """One rank's build, in two steps: device memory is taken only once every rank is known to load and fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from weightcache import devices, transports
 from weightcache.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from weightcache.checkpoints.files import CONFIG_FILE, select
+from weightcache.devices import usage
+from weightcache.engines import ENGINES
 from weightcache.errors import DeviceError, InvalidModelError
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
@@ -41,11 +43,15 @@ class Loaded:
         )
 
 
-def load(config: Config, key: pb.ShardKey, rendezvous: str) -> Loaded:
-    files = select(Path(config.path))
+def checkpoint_of(config: Config) -> Checkpoint:
+    files = select(Path(config.path), every_file=config.engine in ENGINES)
     if files.stamp != config.stamp:
         raise InvalidModelError(f"{config.path} changed while it was read; try again")
-    checkpoint = open_checkpoint(files)
+    return open_checkpoint(files)
+
+
+def load(config: Config, key: pb.ShardKey, rendezvous: str) -> Loaded:
+    checkpoint = checkpoint_of(config)
     weights = engines.load(Job(config, checkpoint, key.rank, rendezvous))
     return Loaded(config, key, checkpoint, weights, layout.plan(weights.extents))
 
@@ -58,12 +64,18 @@ def fill(loaded: Loaded, on_progress: Callable[[int], None]) -> tuple[pb.Manifes
     try:
         allocations = [transport.allocate(segment.size) for segment in segments]
     except DeviceError as error:
-        raise DeviceError(f"cannot allocate for {config.path}: {error}", reason=error.reason) from None
+        causes = [str(error), *usage.describe(devices.gpu_ids([device.id]))]
+        raise DeviceError(
+            f"cannot allocate for {config.path}: {'; '.join(causes)}", reason=error.reason
+        ) from None
     found = filling.fill(device, segments, [allocation.address for allocation in allocations], on_progress)
+    said, digest = loaded.weights.traits.encode(), loaded.checkpoint.digest(found)
     manifest = pb.Manifest(
         version=manifests.MANIFEST_VERSION,
         key=loaded.key,
-        fingerprint=pb.Fingerprint(traits=_traits(loaded, loaded.checkpoint.digest(found))),
+        fingerprint=pb.Fingerprint(
+            traits=traits_of(config, loaded.checkpoint, loaded.key.rank, said, digest)
+        ),
         transport=transport_name,
         device=device.id,
         runs_on=loaded.device_id if config.on_host else "",
@@ -85,9 +97,11 @@ def fill(loaded: Loaded, on_progress: Callable[[int], None]) -> tuple[pb.Manifes
     return published, [handle for handle in handles if isinstance(handle, int)]
 
 
-def _traits(loaded: Loaded, digest: str) -> dict[str, str]:
+def traits_of(
+    config: Config, checkpoint: Checkpoint, rank: int, said: Mapping[str, str], digest: str
+) -> dict[str, str]:
     """The checkpoint and the settings say most of it. The engine adds to that, or knows better."""
-    config, settings = loaded.config, loaded.checkpoint.files.json(CONFIG_FILE)
+    settings = checkpoint.files.json(CONFIG_FILE)
     quantization = (settings or {}).get("quantization_config")
     quantization = quantization if isinstance(quantization, dict) else None
     named = (settings or {}).get("architectures")
@@ -100,7 +114,7 @@ def _traits(loaded: Loaded, digest: str) -> dict[str, str]:
         quantization=quantization.get("quant_method") if quantization else None,
         quantization_config=quantization,
         tensor_parallel_size=len(config.devices),
-        tensor_parallel_rank=loaded.key.rank,
+        tensor_parallel_rank=rank,
     )
-    measured = Traits(digest=digest, gpu_architecture=devices.facts(loaded.device_id).architecture)
-    return general.encode() | loaded.weights.traits.encode() | measured.encode()
+    measured = Traits(digest=digest, gpu_architecture=devices.facts(config.devices[rank]).architecture)
+    return general.encode() | dict(said) | measured.encode()

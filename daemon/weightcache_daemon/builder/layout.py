@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from weightcache import digests
 from weightcache.digests import Span
 from weightcache.protocol import messages as pb
-from weightcache.protocol.manifest import ALIGNMENT
+from weightcache.protocol.manifest import ALIGNMENT, SEGMENT_BYTES
 from weightcache_daemon.engines.base import Extent
-
-SEGMENT_BYTES = 8 << 30  # each segment costs an engine one more mapping
 
 
 @dataclass(frozen=True)

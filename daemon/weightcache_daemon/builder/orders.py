@@ -21,6 +21,16 @@ class Action:
     FILL = "fill"
     # Compare what was loaded with a resident shard.
     COMPARE = "compare"
+    # Check a resident shard against its digests, and against that of its checkpoint.
+    CHECK = "check"
+    # Start the engine itself. The first start loads and publishes, and the second attaches.
+    START = "start"
+    # Note what that start has tuned.
+    NOTE = "note"
+    # End that start.
+    STOP = "stop"
+    # Hand over one rank's shard, after both starts.
+    TAKE = "take"
     # Check a shard that an engine has handed back.
     ADOPT = "adopt"
     # Copy a shard to another kind of memory.

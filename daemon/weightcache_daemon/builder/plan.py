@@ -9,10 +9,12 @@ import os
 from collections.abc import Callable
 from dataclasses import fields, replace
 from importlib import metadata
+from importlib.util import find_spec
 
 from weightcache import devices
+from weightcache.engines import ENGINES
+from weightcache.errors import InvalidModelError, SettingsError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.dialects import PLUGIN
 from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.status import Tier
 from weightcache_daemon import engines
@@ -22,20 +24,26 @@ from weightcache_daemon.settings import AUTO, Config, Settings, check_as_stored,
 from weightcache_daemon.sources.examine import examine
 
 
-def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[[str], None]) -> pb.Plan:
+def plan(
+    settings: Settings, resident: pb.ManifestReply | None, with_digest: bool, enter: Callable[[str], None]
+) -> pb.Plan:
     """With `resident`, also finds out whether a load would change anything."""
     kind, transport = choose_transport(settings.device, settings.transport)
     device_ids = devices.choose(kind, settings.ranks)
-    checkpoint, source = examine(settings.origin, settings.name, settings.trust_remote_code, enter)
-    files, path = checkpoint.files, os.fsdecode(source.path)
     engine = settings.engine
+    checkpoint, source = examine(
+        settings.origin, settings.name, settings.trust_remote_code, enter, engine in ENGINES
+    )
+    files, path = checkpoint.files, os.fsdecode(source.path)
+    if engine in ENGINES:
+        _check_startable(engine, path, device_ids)
     engine = engines.default_for(files, settings.trust_remote_code) if engine == AUTO else engine
     if engine == "safetensors":
         check_as_stored(settings, path)
     source.recipe = recipe(settings)
-    unchanged = False
-    if resident and _outline(resident.manifest.fingerprint.source) == _outline(source):
-        unchanged = Traits.of(resident.manifest.fingerprint).digest == checkpoint.digest()
+    may_be_same = resident and _outline(resident.manifest.fingerprint.source) == _outline(source)
+    digest = checkpoint.digest() if may_be_same or with_digest else ""
+    unchanged = bool(resident and may_be_same and Traits.of(resident.manifest.fingerprint).digest == digest)
     config = Config(
         component=settings.component,
         path=path,
@@ -48,6 +56,7 @@ def plan(settings: Settings, resident: pb.ManifestReply | None, enter: Callable[
         devices=device_ids,
         engine_args=settings.engine_args,
         on_host=settings.tier != Tier.GPU and kind != "cpu",
+        digest=digest,
     )
     checkpoint.check_unchanged()
     return pb.Plan(config=to_json(config), source=source, unchanged=unchanged)
@@ -63,11 +72,22 @@ def recipe(settings: Settings) -> str:
     parts = [json.dumps(chosen, sort_keys=True), *choose_transport(settings.device, settings.transport)]
     if settings.engine != "safetensors":
         parts += map(installed, ("torch", "transformers"))
-    if settings.engine == PLUGIN:
-        parts += map(installed, metadata.packages_distributions().get("vllm", ()))  # builds have other names
-    if settings.engine not in (AUTO, *engines.NAMES):
+    if settings.engine in ENGINES:  # builds have other names
+        parts += map(installed, metadata.packages_distributions().get(settings.engine, ()))
+    elif settings.engine not in (AUTO, *engines.NAMES):
         parts.append(functions.code_digest(settings.engine))
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
+
+
+def _check_startable(engine: str, path: str, device_ids: tuple[str, ...]) -> None:
+    if not find_spec(engine):
+        raise SettingsError(f"the {engine} engine needs the package {engine}; use the engine's own image")
+    if not os.path.isdir(path):
+        raise InvalidModelError(f"{engine} loads a folder with a config, not the file {path}; give that")
+    if 0 < (gpus := len(devices.gpu_ids(device_ids))) < len(device_ids):
+        raise SettingsError(
+            f"the parallel sizes need {len(device_ids)} GPUs on this node, and it has {gpus}; lower them"
+        )
 
 
 def _outline(source: pb.Source) -> tuple[str, str, int]:

@@ -10,6 +10,7 @@ from weightcache.digests import Span
 from weightcache.errors import ProtocolError, WeightCacheError
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
+from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.status import printable
 from weightcache_daemon.builder import held
 from weightcache_daemon.builder.build import Loaded
@@ -38,6 +39,27 @@ def objection_to(shard: pb.ManifestReply, descriptors: Sequence[int], settings: 
 def is_intact(shard: pb.ManifestReply, descriptors: Sequence[int]) -> bool:
     with _digester(shard, descriptors) as digest:
         return _is_intact(shard.manifest, digest)
+
+
+def add_digests(shard: pb.ManifestReply, descriptors: Sequence[int]) -> None:
+    with _digester(shard, descriptors) as digester:
+        for segment, digest in zip(
+            shard.manifest.segments, _segment_digests(shard.manifest, digester), strict=True
+        ):
+            segment.digest = digest
+
+
+def check(shard: pb.ManifestReply, descriptors: Sequence[int], digest: str) -> pb.Outcome:
+    """For a shard whose fresh load would need the GPU. `digest` is of the checkpoint as it is now."""
+    manifest, damaged = shard.manifest, not is_intact(shard, descriptors)
+    found = ["the memory no longer matches its digests"] * damaged
+    found += ["the checkpoint has other bytes than were loaded"] * (
+        Traits.of(manifest.fingerprint).digest != digest
+    )
+    count = len(manifest.tensors)
+    return pb.Outcome(
+        key=manifest.key, tensors=count, differing=len(found), differences=found, damaged=damaged
+    )
 
 
 def compare(fresh: Loaded, shard: pb.ManifestReply, descriptors: Sequence[int]) -> pb.Outcome:
@@ -87,12 +109,15 @@ def _difference(resident: tuple[str, bytes] | None, fresh: tuple[str, bytes] | N
 
 
 def _is_intact(manifest: pb.Manifest, digester: DigestStretches) -> bool:
+    return [segment.digest for segment in manifest.segments] == _segment_digests(manifest, digester)
+
+
+def _segment_digests(manifest: pb.Manifest, digester: DigestStretches) -> list[str]:
     runs = manifests.runs_by_segment(manifest.tensors)
-    return all(
-        segment.digest
-        == segment_digest(digester([(index, at.start, at.size) for at in runs.get(index, ()) if at.size]))
-        for index, segment in enumerate(manifest.segments)
-    )
+    return [
+        segment_digest(digester([(index, at.start, at.size) for at in runs.get(index, ()) if at.size]))
+        for index in range(len(manifest.segments))
+    ]
 
 
 @contextmanager

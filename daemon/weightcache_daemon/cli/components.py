@@ -5,18 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from weightcache.engines import ENGINES
 from weightcache.errors import SettingsError
-from weightcache.protocol.command_lines.dialects import (
-    DIALECTS,
-    DTYPE,
-    DTYPE_ALIASES,
-    NATIVE,
-    OFF,
-    PLUGIN,
-    TENSOR,
-    TRUST,
-    VLLM,
-)
+from weightcache.protocol.command_lines.dialects import DIALECTS, DTYPE, DTYPE_ALIASES, NATIVE, TENSOR, TRUST
 from weightcache.protocol.command_lines.options import ON, Options
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
@@ -27,7 +18,7 @@ from weightcache_daemon.settings import AUTO, Settings
 
 _FOR_COMPONENT = re.compile(r"(?P<component>\w[\w-]{0,62})=(?P<value>.*)", re.ASCII | re.DOTALL)
 _DTYPES = (AUTO, "bfloat16", "float16", "float32", "float64")
-_ENGINES = (AUTO, *engines.NAMES, *NATIVE)
+_ENGINES = (AUTO, *engines.NAMES, *DIALECTS)
 _MAX_RANKS = 64
 
 
@@ -66,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
 
 
-def settings_from(arguments: argparse.Namespace) -> list[Settings]:
+def settings_from(arguments: argparse.Namespace, nodes: int = 1) -> list[Settings]:
     chosen: dict[str, dict[str, Any]] = {DEFAULT_COMPONENT: {"model": arguments.model}}
     for text in arguments.component:
         match = _FOR_COMPONENT.fullmatch(text)
@@ -97,14 +88,12 @@ def settings_from(arguments: argparse.Namespace) -> list[Settings]:
         if own.get("tier", Tier.GPU) != Tier.GPU and own.get("engine") in DIALECTS:
             raise SettingsError(f"--engine {own['engine']} needs its weights on the GPU; drop --tier")
         if own.get("engine") in NATIVE and len(chosen) > 1:
-            raise SettingsError(
-                f"{own['engine']}'s daemon takes no --component; give vLLM's a draft with --engine-arg"
-            )
+            raise SettingsError(f"{own['engine']}'s daemon takes no --component; remove it")
     shared = {name: getattr(arguments, name) for name in ("device", "transport", "trust_remote_code")}
     for own in chosen.values():
         if own.get("engine") in DIALECTS:
             _check_agreement(shared | own)
-    return [Settings(component=name, **_with_vllms_words(shared | own)) for name, own in chosen.items()]
+    return [Settings(component=name, **_settled(shared | own, nodes)) for name, own in chosen.items()]
 
 
 def _check_agreement(fields: dict[str, Any]) -> None:
@@ -122,26 +111,20 @@ def _check_agreement(fields: dict[str, Any]) -> None:
             )
 
 
-def _with_vllms_words(fields: dict[str, Any]) -> dict[str, Any]:
-    """The plugin's keeper acts on three of vLLM's flags itself, so they become settings."""
-    if fields.get("engine") != PLUGIN:
+def _settled(fields: dict[str, Any], nodes: int) -> dict[str, Any]:
+    """The engine gets all three in its own words, and the keeper learns how many ranks this node has."""
+    if not (engine := ENGINES.get(fields.get("engine", ""))):
         return fields
-    options = Options.parse(VLLM, fields.get("engine_args", ()))
-    taken: dict[str, Any] = {}
-    if (text := options.get(TENSOR)) is not None:
-        taken["ranks"] = _ranks(text, TENSOR)
-    if (text := options.get(DTYPE)) is not None:
-        taken["dtype"] = _dtype(DTYPE_ALIASES.get(text, text))
-    if (text := options.get(TRUST)) is not None:
-        taken["trust_remote_code"] = _trust(text)
-    rest = options.only(lambda flag: flag not in (TENSOR, DTYPE, TRUST))
-    return fields | taken | {"engine_args": tuple(rest.words)}
-
-
-def _trust(text: str) -> bool:
-    if text not in (ON, OFF):
-        raise SettingsError(f"{TRUST} takes no value, not {text!r}")
-    return text == ON
+    options = engine.settle(Options.parse(DIALECTS[engine.name], fields.get("engine_args", ())))
+    options = options.completed(
+        fields.get("ranks", 1), fields.get("dtype", AUTO), fields["trust_remote_code"]
+    )
+    return fields | {
+        "engine": engine.name,
+        "engine_args": tuple(options.words),
+        "ranks": _ranks(str(options.ranks_on_each(nodes)), "each node"),
+        "trust_remote_code": options.get(TRUST) == ON,
+    }
 
 
 def _engine(text: str) -> str:

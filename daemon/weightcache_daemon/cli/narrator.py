@@ -1,5 +1,6 @@
 """What `serve` prints: one line for each stage that takes time or ends the wait."""
 
+from weightcache.engines import ENGINES
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, format_bytes, printable, served_bytes
@@ -32,7 +33,9 @@ class Narrator:
             case Stage.PLACING:
                 return "Measuring the warm-up, to place the components whose tier is auto"
             case Stage.TUNING:
-                return "Tuning FlashInfer's kernels"
+                return "Compiling and tuning" if config.engine in ENGINES else "Tuning FlashInfer's kernels"
+            case Stage.PROVING:
+                return "Starting the engine again, attached, to prove that it is the same model"
             case Stage.WARMING:
                 return "Running the warm-up function"
             case Stage.RELEASED:

@@ -1,4 +1,4 @@
-"""Run a Python engine, and fork another as soon as it dies, with its imports already done."""
+"""Run vLLM or a Python engine, and fork another as soon as it dies, with its imports already done."""
 
 import argparse
 import logging
@@ -6,12 +6,16 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Sequence
 
 from weightcache import runner
+from weightcache.engines import ENGINES
 from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE
-from weightcache_daemon.cli import ENVIRONMENT, log_to
+from weightcache_daemon.cli import ENVIRONMENT, launch, log_to
 from weightcache_daemon.cli.arguments import after_dashes, count
+from weightcache_daemon.launcher.command import Command
+from weightcache_daemon.launcher.watch import Watch
 from weightcache_daemon.runner import preload
 from weightcache_daemon.runner.loop import Forked, Runner
 from weightcache_daemon.runner.script import Script
@@ -20,7 +24,7 @@ from weightcache_daemon.supervisor.restarts import LONG_RUN_SECONDS, Restart
 log = logging.getLogger(__name__)
 
 NAME = "run"
-EXAMPLE = f"{SOCKET_DIR_VARIABLE}=/tmp/weightcache weightcache run --standby -- engine.py --port 8000"
+EXAMPLE = f"{SOCKET_DIR_VARIABLE}=/tmp/weightcache weightcache run -- vllm serve /models/llama"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"give up after N runs in a row of under {LONG_RUN_SECONDS:g} s (default: %(default)s)",
     )
-    add("words", nargs=argparse.REMAINDER, metavar="-- SCRIPT ARGS", help="or -- -m MODULE ARGS")
+    launch.add_attaching_arguments(parser)
+    add(
+        "words",
+        nargs=argparse.REMAINDER,
+        metavar="-- SCRIPT ARGS",
+        help="or -m MODULE ARGS, or vllm serve ARGS",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -57,14 +67,11 @@ def run(arguments: argparse.Namespace) -> int:
     logging.getLogger("weightcache_daemon").propagate = False  # a preloaded module may set up logging
     if "GRPC_VERBOSITY" not in ENVIRONMENT:
         os.environ.pop("GRPC_VERBOSITY", None)
-    script = Script.locate(after_dashes(arguments.words))
-    if names := preload.defaults() if arguments.preload is None else arguments.preload:
-        start = time.monotonic()
-        preload.import_all(names, optional=arguments.preload is None)
-        log.info("Preloaded in %.1f s", time.monotonic() - start)
-    if arguments.standby:
-        log.info("A standby follows once the engine has called weightcache.await_turn()")
-    outcome = Runner(arguments.restart, arguments.max_crashes, arguments.standby).run()
+    words = after_dashes(arguments.words)
+    # A script's own arguments may mention an engine.
+    command = None if not words or words[0] == "-m" or words[0].endswith(".py") else Command.find(words)
+    script, forker = _server(command, arguments) if command else _script(words, arguments)
+    outcome = forker.run()
     if not isinstance(outcome, Forked):
         return outcome
     # The engine leaves through this same call, so that Python joins its threads and runs its exit hooks.
@@ -73,6 +80,42 @@ def run(arguments: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, on_sigterm)
     preload.after_fork()
     return script.run()
+
+
+def _script(words: list[str], arguments: argparse.Namespace) -> tuple[Script, Runner]:
+    if arguments.socket_dir or arguments.fallback or arguments.timeout is not None:
+        raise SettingsError(
+            "--socket-dir, --timeout and --fallback are for vLLM; a script attaches by itself"
+        )
+    script = Script.locate(words)
+    _preload(
+        preload.defaults() if arguments.preload is None else arguments.preload, arguments.preload is None
+    )
+    if arguments.standby:
+        log.info("A standby follows once the engine has called weightcache.await_turn()")
+    return script, Runner(arguments.restart, arguments.max_crashes, arguments.standby)
+
+
+def _server(command: Command, arguments: argparse.Namespace) -> tuple[Script, Runner]:
+    title = command.options.dialect.title
+    if not (engine := ENGINES.get(command.options.dialect.name)):
+        raise SettingsError(f"{title} cannot be forked; use `weightcache launch`")
+    if arguments.standby:
+        raise SettingsError(f"{title} has no standby; drop --standby")
+    module, watch = engine.forked_module(command.program), Watch(command.options, arguments.started_port)
+    attached = launch.attach(engine, command, arguments)
+    _preload([*engine.preloads, *(arguments.preload or ())], optional=False)
+    # A server whose core has failed can shut down with status 0.
+    restart = Restart.NEVER if arguments.restart == Restart.NEVER else Restart.ALWAYS
+    script = Script("-m", module, [*["serve"] * (command.program[-1] == "serve"), *attached.arguments])
+    return script, Runner(restart, arguments.max_crashes, False, watch.start, attached.explain_failure)
+
+
+def _preload(names: Sequence[str], optional: bool) -> None:
+    if names:
+        start = time.monotonic()
+        preload.import_all(names, optional)
+        log.info("Preloaded in %.1f s", time.monotonic() - start)
 
 
 def _leave(number: int, _: object) -> None:

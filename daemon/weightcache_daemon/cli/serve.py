@@ -8,7 +8,7 @@ import pwd
 import sys
 
 from weightcache.errors import SettingsError, WeightCacheError
-from weightcache.protocol.command_lines.dialects import NATIVE
+from weightcache.protocol.command_lines.dialects import DIALECTS
 from weightcache.protocol.sockets import SocketDir
 from weightcache_daemon import lifecycle
 from weightcache_daemon.cli import components, log_to, warmup
@@ -91,10 +91,10 @@ def run(arguments: argparse.Namespace) -> int:
     log_to(sys.stdout)
     status_address = arguments.status_address and address(arguments.status_address, "listen on")
     try:
-        settings = components.settings_from(arguments)
         options = _options(arguments, status_address)
-        if options.span.nodes > 1 and settings[0].engine not in NATIVE:
-            raise SettingsError(f"--nodes needs an --engine of {', '.join(NATIVE)}")
+        settings = components.settings_from(arguments, options.span.nodes)
+        if options.span.nodes > 1 and (settings[0].engine not in DIALECTS or settings[1:]):
+            raise SettingsError("--nodes needs an --engine of vllm or sglang, and no --component")
     except WeightCacheError as error:
         if status_address and arguments.linger:
             asyncio.run(lifecycle.run_failed(error, status_address, arguments.linger))

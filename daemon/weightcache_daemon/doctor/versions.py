@@ -1,14 +1,14 @@
 """Whether the software here goes with the keeper's."""
 
+from weightcache.engines import ENGINES
 from weightcache.errors import ProtocolError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.dialects import PLUGIN
 from weightcache.protocol.fingerprint import Traits
 from weightcache_daemon.doctor.findings import Check, FaultError, Finding, Verdict, here
 from weightcache_daemon.process import VERSION, installed
 
 # By engine, where its loader misses on another version of the package.
-_PACKAGES = {"transformers": "transformers", PLUGIN: "vllm"}
+_PACKAGES = {"transformers": "transformers", **{name: each.name for name, each in ENGINES.items()}}
 
 
 def release(status: pb.Status) -> Finding:

@@ -5,10 +5,9 @@ from importlib.util import find_spec
 
 from weightcache.checkpoints.files import CONFIG_FILE, Files
 from weightcache.errors import SettingsError
-from weightcache.protocol.command_lines.dialects import PLUGIN
 from weightcache_daemon.engines.base import Job, Weights
 
-NAMES = ("safetensors", "transformers", PLUGIN)
+NAMES = ("safetensors", "transformers")
 
 
 def default_for(files: Files, trust_remote_code: bool) -> str:
@@ -24,7 +23,7 @@ def default_for(files: Files, trust_remote_code: bool) -> str:
 def load(job: Job) -> Weights:
     name = job.config.engine
     try:
-        module = import_module(f"{__name__}.{name.replace('-', '_') if name in NAMES else 'custom'}")
+        module = import_module(f"{__name__}.{name if name in NAMES else 'custom'}")
     except ModuleNotFoundError as error:
         raise SettingsError(f"the {name} engine needs the package {error.name}; install it") from None
     weights: Weights = module.load(job)

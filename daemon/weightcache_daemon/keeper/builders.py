@@ -33,6 +33,9 @@ class Builder:
         self._process = process
         self._frames = frames
         self.dismissed = False
+        # The shards whose memory it owns.
+        self.exported: set[object] = set()
+        self._turn = asyncio.Lock()
         self._exit = asyncio.create_task(process.wait())
         self._exit.add_done_callback(self._hang_up)
 
@@ -61,6 +64,12 @@ class Builder:
         on_news: Callable[[pb.BuilderReport], None] = lambda report: None,
     ) -> tuple[pb.BuilderReport, tuple[int, ...]]:
         """The report that ends the order. `on_news` gets the stages and the progress before it."""
+        async with self._turn:
+            return await self._ask(order, descriptors, on_news)
+
+    async def _ask(
+        self, order: pb.BuilderOrder, descriptors: Sequence[int], on_news: Callable[[pb.BuilderReport], None]
+    ) -> tuple[pb.BuilderReport, tuple[int, ...]]:
         try:
             await send(self._frames, order, descriptors)
             while True:

@@ -14,6 +14,7 @@ from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, as_failure, printable
 from weightcache_daemon.keeper.folder import forget_manifest
 from weightcache_daemon.keeper.loads import Loads
+from weightcache_daemon.keeper.nodes import Nodes
 from weightcache_daemon.keeper.outcomes import for_each
 from weightcache_daemon.keeper.recall import Recall
 from weightcache_daemon.keeper.report import RELEASED
@@ -39,13 +40,15 @@ class Cache:
         may_release: bool,
         state: State | None = None,
         parking: Parking = NO_PARKING,
+        nodes: Nodes | None = None,
     ) -> None:
+        self._nodes = nodes
         self._settings = {each.component: each for each in components}
         self._folder = folder
         self._may_release = may_release
         self.state = state or State(self._settings)
         self.recall = Recall(folder, components)
-        self._loads = Loads(self.state, folder, warm_up, parking, self._watch)
+        self._loads = Loads(self.state, folder, warm_up, parking, self._watch, nodes)
         self._lot = self._loads.lot
         self._changes: dict[str, str | None] = {}  # so that many engines make one line in the log
         # Why each component's last load failed, even if what is resident is still right.
@@ -69,6 +72,8 @@ class Cache:
         self.state.end_load(self._settings)
         self._watch(self._retry_stale())
         self._watch(self._lot.park_the_idle())
+        if self._nodes:
+            self._watch(self._nodes.stand_by(self._rebuild))
 
     async def failure(self) -> None:
         """Raises what ends the keeper, once that happens."""
@@ -77,6 +82,8 @@ class Cache:
     async def close(self) -> None:
         await cancel(*self._tasks)
         await self._loads.close()
+        if self._nodes:
+            await self._nodes.close()
         self.recall.close()
         if self.state.failure:  # it may linger; the manifests stay, for its successor
             for key in list(self.state.shards):
@@ -226,6 +233,12 @@ class Cache:
             for component in self.state.problems:
                 self._begin_load(component)
             await asyncio.sleep(_RETRY_SECONDS)
+
+    def _rebuild(self) -> None:
+        """Another node has no weights, and its engine cannot start without one here."""
+        for component in self._settings.keys() - self.state.loading:
+            self._loads.retire(component)
+            self._begin_load(component)
 
     def _begin_load(self, component: str) -> None:
         """It goes on even if the engine that caused it gives up."""

@@ -9,7 +9,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from weightcache.devices import gpu_ids
 from weightcache.protocol import messages as pb
@@ -17,10 +17,12 @@ from weightcache.protocol.framing import close_all
 from weightcache.protocol.manifest import home
 from weightcache.transports import DEVICE_KINDS
 from weightcache_daemon.builder.orders import Action
+from weightcache_daemon.errors import WarmUpError
 from weightcache_daemon.keeper.builders import Builder
+from weightcache_daemon.keeper.nodes import KeepPace
 from weightcache_daemon.keeper.shards import Key, Shard
-from weightcache_daemon.keeper.tasks import all_of
-from weightcache_daemon.settings import Config, Settings, to_json
+from weightcache_daemon.keeper.tasks import all_of, in_time
+from weightcache_daemon.settings import Config, Settings, WarmUp, to_json
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,18 @@ class Crew:
             close_all(shard.descriptors)
         await self.dismiss(self._builders)
 
-    async def plan(self, settings: Settings, resident: Shard | None, enter: Callable[[str], None]) -> pb.Plan:
+    async def plan(
+        self,
+        settings: Settings,
+        resident: Shard | None,
+        enter: Callable[[str], None],
+        with_digest: bool = False,
+    ) -> pb.Plan:
         order = pb.BuilderOrder(
-            action=Action.PLAN, details=to_json(settings), resident=resident.published if resident else None
+            action=Action.PLAN,
+            details=to_json(settings),
+            resident=resident.published if resident else None,
+            with_digest=with_digest,
         )
         report, _ = await (await self._first()).ask(order, on_news=lambda news: enter(news.stage))
         return report.plan
@@ -118,6 +129,46 @@ class Crew:
             self._meter = await self._hire()  # so that it has started by the time that it is needed
         advance(pb.Progress(total_bytes=total))
         await all_of(fill_rank(index, each.builder) for index, each in enumerate(loaded))
+
+    async def start_engine(
+        self,
+        config: Config,
+        source: pb.Source,
+        warm_up: WarmUp,
+        enter: Callable[[str], None],
+        keep_pace: KeepPace,
+    ) -> None:
+        """Build all ranks of a component by the engine's own start."""
+        builder = await self._hire()
+        key = pb.ShardKey(generation=uuid.uuid4().hex, component=config.component)
+        blank = pb.ManifestReply(manifest=pb.Manifest(key=key, fingerprint=pb.Fingerprint(source=source)))
+        with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
+            details = to_json(replace(config, scratch=scratch))
+            try:
+                await keep_pace()
+                for action in (Action.START, Action.NOTE, Action.STOP) * 2:
+                    order = pb.BuilderOrder(
+                        action=action, details=details, warm_up=to_json(warm_up), resident=blank
+                    )
+                    step = builder.ask(order, on_news=lambda news: enter(news.stage))
+                    await in_time(step, warm_up.timeout, "the engine's start", WarmUpError.TIMED_OUT)
+                    await keep_pace()
+            except BaseException:
+                await self.dismiss([builder])  # now, as another try would need its memory
+                raise
+        for key.rank in range(len(config.devices)):
+            report, descriptors = await builder.ask(pb.BuilderOrder(action=Action.TAKE, key=key))
+            self._shards.append(
+                shard := Shard(report.published, descriptors, None if descriptors else builder)
+            )
+            self._hands[shard.key].append(builder)
+        if not builder.exported:
+            await self.dismiss([builder])
+
+    async def check(self, shard: Shard, digest: str) -> pb.Outcome:
+        order = pb.BuilderOrder(action=Action.CHECK, resident=shard.published, details=digest)
+        report, _ = await (await self._first()).ask(order, shard.descriptors)
+        return report.outcome
 
     async def compare(self, loaded: Loaded, shard: Shard) -> pb.Outcome:
         order = pb.BuilderOrder(action=Action.COMPARE, resident=shard.published)

@@ -91,7 +91,8 @@ class Session:
         peer, asks = Peer.of(self._frames.socket), greeting.WhichOneof("body")
         if asks == "launching":
             raise SettingsError(
-                f"it runs no daemon of {greeting.launching}; give it --engine {greeting.launching}"
+                f"it runs no daemon of {greeting.launching}; give it --engine {greeting.launching}, "
+                "and use one release of weightcache for both"
             )
         commands: dict[str | None, Command] = {
             "reload": self._cache.reload,

@@ -6,9 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import Any
 
+from weightcache.caches import key_of
 from weightcache.devices import gpu_ids
+from weightcache.engines import ENGINES
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import HUB_SCHEME, Traits, split_hub_name
@@ -18,9 +22,10 @@ from weightcache.protocol.status import Stage, Tier
 from weightcache_daemon.keeper.crew import Crew, Loaded
 from weightcache_daemon.keeper.exporters import Exporters
 from weightcache_daemon.keeper.folder import forget_manifest, save_manifest
+from weightcache_daemon.keeper.nodes import Nodes
 from weightcache_daemon.keeper.parking import Lot
 from weightcache_daemon.keeper.preparation import Preparer
-from weightcache_daemon.keeper.room import NoRoomError, Room, demand_of
+from weightcache_daemon.keeper.room import NoRoomError, Room, bytes_by_device, demand_of
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import all_of
@@ -37,11 +42,13 @@ class Loads:
         warm_up: WarmUp,
         parking: Parking,
         watch: Callable[[Coroutine[Any, Any, None]], None],
+        nodes: Nodes | None,
     ) -> None:
         """`watch` runs a coroutine in the background, and ends the keeper if that raises."""
         self._state = state
         self._parking = parking
-        self._has_function = bool(warm_up.function)
+        self._warm_up = warm_up
+        self._nodes = nodes
         self._folder = folder
         self._room = Room(warm_up.gpu_bytes)
         self._preparer = Preparer(warm_up, state, self._room)
@@ -100,7 +107,9 @@ class Loads:
                 may_stay = len(shards) == settings.ranks and all(
                     not each.parked_in or self._preparer.is_done(each, recipe) for each in shards
                 )
-                plan = await crew.plan(settings, shards[0] if may_stay else None, state.enter)
+                plan = await crew.plan(
+                    settings, shards[0] if may_stay else None, state.enter, bool(self._nodes)
+                )
                 self._pinned[settings.component] = settings.pinned(plan.source)
                 config = from_json(Config, plan.config)
                 if settings.tier == Tier.AUTO and state.placement:
@@ -128,18 +137,22 @@ class Loads:
             state.enter(Stage.LOADING)
             for config in configs:
                 log.info("Loading %s with the %s engine", sources[config.component].names[0], config.engine)
-            loaded = await crew.load(configs)
+            loaded = await crew.load(each for each in configs if each.engine not in ENGINES)
 
             # The old copy goes only once the new one is known to load and to fit, and before it is filled.
             await self._find_room(components, loaded)
             for config in configs:
                 self.retire(config.component)
             await self._exporters.reap()
-            state.enter(Stage.FILLING)
-            await crew.fill(loaded, state.advance)
+            if loaded:
+                state.enter(Stage.FILLING)
+                await crew.fill(loaded, state.advance)
+            for settings, config in product(components, configs):
+                if config.engine in ENGINES and config.component == settings.component:
+                    await self._start_engine(crew, settings, config, sources[config.component])
             for shard in crew.shards:
                 shard.manifest.fingerprint.source.CopyFrom(sources[shard.key.component])
-            await self._wake_for_warm_up(demand_of(loaded))
+            await self._wake_for_warm_up(bytes_by_device(crew.shards))
             auto = {each.component for each in components if each.tier == Tier.AUTO}
             await self._preparer.run(crew, recipe, [each for each in configs if each.component in auto])
             for shard in await crew.hand_over():
@@ -161,8 +174,13 @@ class Loads:
             with ExitStack() as leases:
                 for shard in shards:
                     leases.enter_context(self._state.lease(shard.key))
-                plan = await crew.plan(settings, None, lambda stage: None)
-                loaded = await crew.load([from_json(Config, plan.config)])
+                is_started = settings.engine in ENGINES
+                config = from_json(
+                    Config, (await crew.plan(settings, None, lambda _: None, is_started)).config
+                )
+                if is_started:
+                    return [await crew.check(shard, config.digest) for shard in shards]
+                loaded = await crew.load([config])
                 return await all_of(crew.compare(loaded[shard.key.rank], shard) for shard in shards)
 
     def retire(self, component: str) -> None:
@@ -172,6 +190,24 @@ class Loads:
 
     async def close(self) -> None:
         await self._exporters.close()
+
+    async def _start_engine(self, crew: Crew, settings: Settings, config: Config, source: pb.Source) -> None:
+        """It loads straight to the device, so what it needs can only be guessed beforehand."""
+        share = source.stored_bytes // len(config.devices)
+        await self.lot.make_room(dict.fromkeys(config.devices, share), {config.component})
+        if self._nodes:
+            span = self._nodes.span
+            config = replace(config, nodes=span.nodes, node_rank=span.rank, leader_host=span.leader_host)
+        build = partial(crew.start_engine, config, source, self._warm_up, self._state.enter)
+        if self._nodes:
+            self._state.enter(Stage.GATHERING)
+            await self._nodes.together(
+                key_of([config.digest, source.companions, source.revisions[-1:], config.engine_args]), build
+            )
+        else:
+            await build(partial(asyncio.sleep, 0))
+        own = (shard.size for shard in crew.shards if shard.key.component == config.component)
+        self._note_size(settings, config.devices, sum(own))
 
     async def _find_room(self, components: Sequence[Settings], loaded: Sequence[Loaded]) -> None:
         for each in loaded:
@@ -185,7 +221,7 @@ class Loads:
 
     async def _wake_for_warm_up(self, beside: Counter[str]) -> None:
         """A pipeline's function needs all its components."""
-        if self._has_function:
+        if self._warm_up.function:
             await self.lot.wake_beside(beside)
 
     def _note_size(self, settings: Settings, devices: Sequence[str], size: int) -> None:

@@ -2,17 +2,16 @@
 
 import logging
 import os
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from importlib.util import find_spec
-from itertools import chain, groupby
+from itertools import chain
 
 from weightcache.caches import entries_in, key_of, software_key
 from weightcache.devices import gpu_ids
+from weightcache.engines import ENGINES
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.dialects import PLUGIN
 from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.status import Stage, Untuned, shard_name, untuned
 from weightcache_daemon.builder.orders import Action
@@ -32,17 +31,8 @@ log = logging.getLogger(__name__)
 _HOST_TIER = untuned(Untuned.HOST_TIER, "the weights are in the host tier, which is not tuned")
 
 
-def _is_vllms(shard: Shard) -> bool:
-    return Traits.of(shard.manifest.fingerprint).engine == PLUGIN
-
-
-def _turns(shards: Sequence[Shard]) -> Iterator[list[list[Shard]]]:
-    """Queues that run side by side. Shards that share a GPU would spoil each other's timings."""
-    for _, ranks in groupby(filter(_is_vllms, shards), lambda shard: shard.key.component):
-        yield [[each] for each in ranks]  # vLLM's ranks wait for each other
-    rest = [shard for shard in shards if not _is_vllms(shard)]
-    devices = {shard.manifest.device for shard in rest}
-    yield [[each for each in rest if each.manifest.device == at] for at in devices]
+def _is_tuned_by_its_engine(shard: Shard) -> bool:
+    return Traits.of(shard.manifest.fingerprint).engine in ENGINES
 
 
 class Preparer:
@@ -68,6 +58,8 @@ class Preparer:
     def is_done(self, shard: Shard, recipe: str) -> bool:
         """Whether an earlier run still stands. Engines that hold a shard may leave no room for another."""
         done = shard.manifest.preparation
+        if _is_tuned_by_its_engine(shard):  # which only a build does
+            return done.recipe == recipe
         tuning = done.tuning
         found = [entries_in(self._settings.folder.table(tuning.environment, name)) for name in tuning.tables]
         is_whole = all(found) and max(found, default=0) >= tuning.entries
@@ -103,11 +95,16 @@ class Preparer:
     async def _prepare(self, crew: Crew, recipe: str, size: int) -> None:
         shards, self._size = crew.shards, size
         for shard in shards:
-            cache_dir = os.fsencode(self._settings.cache_dir)
-            shard.manifest.preparation.CopyFrom(pb.Preparation(recipe=recipe, cache_dir=cache_dir))
-        with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
-            for queues in _turns(shards):
-                await all_of(self._tune(crew, queue, scratch) for queue in queues)
+            tuning = shard.manifest.preparation.tuning if _is_tuned_by_its_engine(shard) else None
+            fresh = pb.Preparation(
+                recipe=recipe, cache_dir=os.fsencode(self._settings.cache_dir), tuning=tuning
+            )
+            shard.manifest.preparation.CopyFrom(fresh)
+        # Shards that share a GPU would spoil each other's timings.
+        devices = {shard.manifest.device for shard in shards}
+        await all_of(
+            self._tune(crew, [at for at in shards if at.manifest.device == each]) for each in devices
+        )
         if self._settings.function:
             self._state.enter(Stage.WARMING)
             for shard, report in await Warmer(self._settings, self._state, crew).call(Action.WARM, size):
@@ -115,20 +112,16 @@ class Preparer:
         if tunable := [shard for shard in shards if not shard.manifest.runs_on]:
             self._settings.check_tuned(autotuned(tunable))
 
-    async def _tune(self, crew: Crew, shards: Sequence[Shard], scratch: str) -> None:
+    async def _tune(self, crew: Crew, shards: Sequence[Shard]) -> None:
         for shard in shards:
             tuning = shard.manifest.preparation.tuning
             if skip := _HOST_TIER if shard.manifest.runs_on else self._skip([shard.manifest.device]):
                 tuning.verdict.CopyFrom(skip)
                 continue
+            if _is_tuned_by_its_engine(shard):
+                continue
             self._state.enter(Stage.TUNING)
-            rendezvous = os.path.join(scratch, shard.key.component)
-            order = pb.BuilderOrder(
-                action=Action.TUNE, details=to_json(self._settings), rendezvous=rendezvous
-            )
-            # vLLM's worker wants a process to itself, and leaves its own process groups there.
-            if _is_vllms(shard):
-                await crew.dismiss(crew.workers_of(shard))
+            order = pb.BuilderOrder(action=Action.TUNE, details=to_json(self._settings))
             try:
                 report = await in_time(
                     crew.work(shard, order), self._settings.timeout, "tuning", Untuned.TIMED_OUT
@@ -140,8 +133,6 @@ class Preparer:
                 self._settings.check_tuned(autotuned([shard]))
                 log.info("Going on with %s untuned: %s", shard_name(shard.manifest.key), error)
                 await crew.dismiss(crew.workers_of(shard))  # it may hang, or have a broken context
-            if _is_vllms(shard) and self._settings.function:
-                await crew.dismiss(crew.workers_of(shard))
 
     def _skip(self, devices: Iterable[str]) -> pb.Condition | None:
         if self._settings.autotune == Autotune.OFF:

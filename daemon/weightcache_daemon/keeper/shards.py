@@ -30,6 +30,10 @@ class Shard:
     # While it is parked, the transport of the host memory that `descriptors` then hold.
     parked_in: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.exporter:
+            self.exporter.exported.add(self.key)
+
     @property
     def manifest(self) -> pb.Manifest:
         return self.published.manifest
@@ -52,4 +56,6 @@ class Shard:
         else:
             close_all(self.descriptors)
         if self.exporter:
-            self.exporter.dismiss()
+            self.exporter.exported.discard(self.key)
+            if not self.exporter.exported:
+                self.exporter.dismiss()

@@ -1,1 +1,1 @@
-"""Starts vLLM or SGLang as a client of its daemon, once that is ready."""
+"""Starts vLLM or SGLang so that it attaches, once its keeper is ready."""

@@ -12,10 +12,9 @@ from weightcache.checkpoints.files import local_path, select
 from weightcache.errors import CacheMissError, SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines import matching
-from weightcache.protocol.command_lines.dialects import LOAD_FORMAT, LOADER_CONFIG, MODEL, NATIVE
+from weightcache.protocol.command_lines.dialects import DIALECTS, LOAD_FORMAT, LOADER_CONFIG, MODEL
 from weightcache.protocol.command_lines.options import Options
 from weightcache_daemon.errors import summary
-from weightcache_daemon.native import identity
 from weightcache_daemon.native.base import Engine
 
 _REPLACED = (MODEL, "--revision", LOAD_FORMAT, LOADER_CONFIG)
@@ -31,16 +30,13 @@ class Command:
     options: Options
 
     @classmethod
-    def parse(cls, words: Sequence[str]) -> "Command":
-        for dialect in NATIVE.values():
+    def find(cls, words: Sequence[str]) -> "Command | None":
+        for dialect in DIALECTS.values():
             if found := dialect.find(words):
                 written = Options.parse(dialect, words[found[1] :])
                 options = Options.parse(dialect, _from_file(written.get("--config")))
                 return cls(tuple(words[: found[1]]), written, Options(dialect, options.given + written.given))
-        raise SettingsError(
-            "after `--` give the engine's command: `vllm serve ...`, `sglang serve ...` "
-            "or `python -m sglang.launch_server ...`"
-        )
+        return None
 
     @property
     def words(self) -> list[str]:
@@ -96,16 +92,16 @@ def _check_model(asked: str, revision: str | None, engine: Engine) -> None:
 def _holds(folder: str, launch: pb.Launch) -> bool:
     """Reads the weights only if they are other files than the daemon's."""
     try:
-        files = select(local_path(folder))
+        files = select(local_path(folder), every_file=True)
         configs = files.companions.keys() - files.code
         if launch.source.companions not in (
             digest_of_files(files.folder, each) for each in (configs, files.companions)
         ):
             return False
-        if identity.stamp(files) == launch.source.stamp:
+        if files.weights_stamp == launch.source.stamp:
             return True
-        is_as_large = open_checkpoint(files).stored_bytes == launch.source.stored_bytes
-        return is_as_large and identity.digest(files) == launch.digest
+        checkpoint = open_checkpoint(files)
+        return checkpoint.stored_bytes == launch.source.stored_bytes and checkpoint.digest() == launch.digest
     except WeightCacheError:
         return False
 

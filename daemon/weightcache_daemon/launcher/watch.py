@@ -7,15 +7,13 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 
-from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.options import ON, Options
 from weightcache.terms import LOSS_EXIT_STATUS
 from weightcache_daemon.errors import cannot_listen
 from weightcache_daemon.probing import accepts, http_status, unix_http_status
-from weightcache_daemon.supervisor import processes, tree
 
 log = logging.getLogger(__name__)
 
@@ -30,29 +28,25 @@ class Watch:
         self._announcer = _bound(started_port) if started_port else None
         self._started = threading.Event()
         self._stopped_by_us = False
+        self._on_started: Callable[[], None] = lambda: None
+        self._threads = [threading.Thread(target=self._announce, daemon=True)]
 
-    def run(
-        self,
-        command: Sequence[str],
-        environment: Mapping[str, str],
-        news: Iterable[pb.LeaseFrame],
-        on_started: Callable[[], None],
-        may_fall_back: bool,
-    ) -> int:
-        signals = processes.Signals()
-        processes.adopt_orphans()
-        try:
-            child = processes.spawn(command, {**os.environ, **environment})
-        except OSError as error:
-            raise SettingsError(
-                f"cannot start {command[0]!r}: {error.strerror}; check the command and PATH"
-            ) from None
-        threading.Thread(target=self._announce, args=[on_started], daemon=True).start()
-        threading.Thread(target=self._follow, args=[news, child.pid, may_fall_back], daemon=True).start()
-        status = tree.see_out(child, signals, lambda number: os.kill(child.pid, number))
-        return LOSS_EXIT_STATUS if self._stopped_by_us else status
+    def follow(
+        self, news: Iterable[pb.LeaseFrame], on_started: Callable[[], None], may_fall_back: bool
+    ) -> None:
+        """For an engine that depends on a daemon of its own."""
+        self._on_started = on_started
+        self._threads.append(threading.Thread(target=self._follow, args=[news, may_fall_back], daemon=True))
 
-    def _follow(self, news: Iterable[pb.LeaseFrame], group: int, may_fall_back: bool) -> None:
+    def start(self) -> None:
+        """Call it once the engine has been forked."""
+        for thread in self._threads:
+            thread.start()
+
+    def status(self, engines: int) -> int:
+        return LOSS_EXIT_STATUS if self._stopped_by_us else engines
+
+    def _follow(self, news: Iterable[pb.LeaseFrame], may_fall_back: bool) -> None:
         for frame in news:
             if frame.make_room:
                 why = "the next daemon needs its memory"
@@ -64,13 +58,13 @@ class Watch:
             self._stopped_by_us = True
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(_GRACE_SECONDS)
-            processes.kill_group(group)
+            os._exit(LOSS_EXIT_STATUS)  # its guard kills it
 
-    def _announce(self, on_started: Callable[[], None]) -> None:
+    def _announce(self) -> None:
         while not self._is_healthy():
             time.sleep(_POLL_SECONDS)
         self._started.set()
-        on_started()
+        self._on_started()
         if self._announcer:
             self._announcer.listen()
             while True:

@@ -3,7 +3,6 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,21 +11,16 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import DIALECTS, MODEL
 from weightcache.protocol.command_lines.options import Options
 
-RENDEZVOUS_PORT = 7483  # and the next, for a draft
+RENDEZVOUS_PORT = 7483
 
 
 @dataclass(frozen=True)
 class Start:
     """One run of a daemon."""
 
-    # A free one on loopback.
-    health_port: int
     # Rank 0's, for a model that spans nodes.
     leader_host: str
     seconds: float
-    autotune: bool
-    seed_token: bytes
-    seed_hosts: Sequence[str]
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -43,6 +37,7 @@ class Engine(ABC):
     OWN_FLAGS: tuple[str, ...]
     TOKENIZER_FLAG: str
     LONGEST_SOCKET_NAME: int
+    UNTUNED: pb.Condition
     CLEAN_UP: pb.Condition
 
     def __init__(self, launch: pb.Launch, folder: Path) -> None:
@@ -56,7 +51,7 @@ class Engine(ABC):
 
     @property
     def model(self) -> str:
-        """Both engines know a hub model by its name and revision, so a client needs no weight files."""
+        """The engine knows a hub model by its name and revision, so a client needs no weight files."""
         source = self.launch.source
         return source.names[-1] if self.is_from_hub else os.fsdecode(source.path)
 
@@ -87,12 +82,5 @@ class Engine(ABC):
     def client_flags(self, fallback: bool) -> list[str]: ...
 
     @abstractmethod
-    async def serves(self, start: Start) -> bool | None:
-        """Whether every rank does, or None if it does not say."""
-
-    @abstractmethod
-    def skips_tuning(self, capability: int) -> pb.Condition | None:
-        """`capability` is the GPU's, such as 90."""
-
-    def tuned_entries(self, environment: dict[str, str]) -> int:
-        return 0
+    def serves(self) -> bool:
+        """Whether every rank does."""

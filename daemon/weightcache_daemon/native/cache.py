@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import secrets
-import socket
 import time
 from collections.abc import Callable
 
@@ -15,18 +14,17 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import DTYPE, PIPELINE, TENSOR
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import ConditionType, Stage, Untuned, as_failure, untuned
+from weightcache.protocol.status import Stage, Untuned, as_failure, untuned
 from weightcache_daemon.errors import DaemonError
+from weightcache_daemon.keeper.group import NODES_DIFFER, Follower, Leader, Round, RoundEndedError
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel, first_of
 from weightcache_daemon.native import folders, workers
 from weightcache_daemon.native.base import Engine, Start
 from weightcache_daemon.native.engines import engine_for
-from weightcache_daemon.native.group import NODES_DIFFER, Follower, Leader, Round, RoundEndedError
 from weightcache_daemon.native.process import Process, running
 from weightcache_daemon.native.room import Room
-from weightcache_daemon.seeding import own_token
 from weightcache_daemon.settings import Autotune, Settings, Span, WarmUp
 from weightcache_daemon.sources.changes import changed_file
 from weightcache_daemon.supervisor.restarts import next_delay
@@ -128,7 +126,8 @@ class NativeCache:
             self.state.enter(Stage.GATHERING)
         await this.started.wait()
         self.state.enter(Stage.LOADING)
-        start, environment = self._start(), engine.environment(self._warm_up.folder)
+        start = Start(self._span.leader_host, self._warm_up.timeout)
+        environment = engine.environment(self._warm_up.folder)
         log.info("Loading %s with %s %s's daemon", engine.model, self.engine_name, engine.launch.version)
         async with running(
             engine.options.dialect.title, engine.daemon_command(start), environment
@@ -137,23 +136,22 @@ class NativeCache:
                 await first_of(process.failure(), self._await_load(engine, start, process))
                 if await asyncio.to_thread(changed_file, engine.launch.source):
                     return  # it may have read some of each
-                tuning = self._tuning(engine, environment)
                 this.loaded_here = True
                 await first_of(process.failure(), this.loaded_everywhere.wait())
-                self._publish(engine, tuning)
-                await first_of(process.failure(), self._watch(engine, start, process), self._follow_files())
+                self._publish(engine)
+                await first_of(process.failure(), self._watch(engine, process), self._follow_files())
             finally:
                 self._withdraw()
 
     async def _await_load(self, engine: Engine, start: Start, process: Process) -> None:
         deadline = time.monotonic() + start.seconds
-        while not await engine.serves(start):
+        while not engine.serves():
             if time.monotonic() > deadline:
                 raise process.error(f"was not ready in {start.seconds:g} s (the warm-up's timeout)")
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _watch(self, engine: Engine, start: Start, process: Process) -> None:
-        while await engine.serves(start) is not False:
+    async def _watch(self, engine: Engine, process: Process) -> None:
+        while engine.serves():
             await asyncio.sleep(4 * _POLL_SECONDS)
         raise process.error("has lost a rank")
 
@@ -186,8 +184,7 @@ class NativeCache:
         launch.cache_dir = os.fsencode(self._warm_up.cache_dir)
         if self._warm_up.autotune == Autotune.OFF:
             launch.untuned.CopyFrom(untuned(Untuned.OFF, "autotuning is off"))
-        if launch.HasField("untuned"):
-            self._warm_up.check_tuned(launch.untuned)
+        self._warm_up.check_tuned(launch.untuned)
         self._launch, source = launch, launch.source
         self._settings = self._settings.pinned(source)
         config = pb.RunningConfig(
@@ -202,32 +199,8 @@ class NativeCache:
         )
         self.state.configure(DEFAULT_COMPONENT, config)
 
-    def _start(self) -> Start:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        return Start(
-            health_port=port,
-            leader_host=_host(self._span.leader),
-            seconds=self._warm_up.timeout,
-            autotune=self._warm_up.autotune != Autotune.OFF,
-            seed_token=own_token(),
-            seed_hosts=[*map(_host, self._warm_up.seed_from)],
-        )
-
-    def _tuning(self, engine: Engine, environment: dict[str, str]) -> pb.Tuning:
-        """A tuner can end with nothing tuned and no error, so the entries are counted."""
-        if engine.launch.HasField("untuned"):
-            return pb.Tuning(verdict=engine.launch.untuned)
-        if entries := engine.tuned_entries(environment):
-            message = f"the daemon's tuning tables have {entries} entries"
-            verdict = pb.Condition(type=ConditionType.AUTOTUNED, status=True, reason="Tuned", message=message)
-        else:
-            verdict = untuned(Untuned.NOTHING_TO_TUNE, "the daemon has left no entry in its tuning tables")
-        self._warm_up.check_tuned(verdict)
-        return pb.Tuning(verdict=verdict, entries=entries)
-
-    def _publish(self, engine: Engine, tuning: pb.Tuning) -> None:
-        launch = engine.launch
+    def _publish(self, engine: Engine) -> None:
+        launch, tuning = engine.launch, pb.Tuning(verdict=engine.launch.untuned)
         for index, gpu in enumerate(launch.gpus):
             manifest = pb.Manifest(
                 key=launch.key,
@@ -248,10 +221,6 @@ class NativeCache:
         self.state.begin_load(DEFAULT_COMPONENT)
         for shard in self.state.current(DEFAULT_COMPONENT):
             self.state.retire(shard.key)
-
-
-def _host(address: str) -> str:
-    return address.rpartition(":")[0].strip("[]")
 
 
 def _identity(launch: pb.Launch) -> list[str]:

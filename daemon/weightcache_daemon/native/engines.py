@@ -4,9 +4,8 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache_daemon.native.base import Engine
 from weightcache_daemon.native.sglang import Sglang
-from weightcache_daemon.native.vllm import Vllm
 
-ENGINES: dict[str, type[Engine]] = {"vllm": Vllm, "sglang": Sglang}
+ENGINES: dict[str, type[Engine]] = {"sglang": Sglang}
 
 
 def engine_for(launch: pb.Launch, folder: SocketDir) -> Engine:

@@ -3,52 +3,48 @@
 import os
 from collections.abc import Callable
 from importlib import metadata
-from pathlib import Path
 
 from weightcache import devices
 from weightcache.checkpoints.files import CONFIG_FILE, Files
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines import matching
-from weightcache.protocol.command_lines.dialects import DTYPE, MODEL, NATIVE, TENSOR, TRUST
+from weightcache.protocol.command_lines.dialects import MODEL, NATIVE, TRUST
 from weightcache.protocol.command_lines.options import ON, Options
-from weightcache_daemon.native import identity
 from weightcache_daemon.native.base import release
 from weightcache_daemon.native.engines import ENGINES
-from weightcache_daemon.settings import AUTO, Settings, Span
+from weightcache_daemon.settings import Settings, Span
 from weightcache_daemon.sources.examine import examine
 
 _PLACING = (MODEL, "--revision", "--nnodes", "--node-rank", "--config")
 
 
 def plan(settings: Settings, span: Span, enter: Callable[[str], None]) -> pb.Launch:
-    options = arguments_of(settings, span)
+    options = arguments_of(settings)
     version = _version(settings.engine)
     launch = pb.Launch(
         engine=settings.engine,
         version=version,
         transport=_transport(settings, version),
         arguments=options.words,
-        gpus=_gpus(options.ranks // span.nodes),
+        gpus=_gpus(options.ranks_on_each(span.nodes)),
         nodes=span.nodes,
         node_rank=span.rank,
     )
-    with_code, also = options.get(TRUST) == ON, ["*.safetensors", identity.MISTRAL_CONFIG]
-    checkpoint, source = examine(settings.origin, settings.name, with_code, enter, also)
+    with_code = options.get(TRUST) == ON
+    checkpoint, source = examine(settings.origin, settings.name, with_code, enter, every_file=True)
     if not os.path.isdir(source.path):
         raise SettingsError(
             f"{settings.engine} loads a folder with a {CONFIG_FILE}, not the file {settings.model}"
         )
     launch.source.CopyFrom(source)
-    launch.source.stamp, launch.digest = identity.stamp(checkpoint.files), identity.digest(checkpoint.files)
+    launch.digest = checkpoint.digest()
     launch.dtype = _own_dtype(checkpoint.files)
-    capability = int(str(devices.facts(launch.gpus[0]).architecture).removeprefix("sm_"))
-    if skipped := ENGINES[settings.engine](launch, Path()).skips_tuning(capability):
-        launch.untuned.CopyFrom(skipped)
+    launch.untuned.CopyFrom(ENGINES[settings.engine].UNTUNED)
     return launch
 
 
-def arguments_of(settings: Settings, span: Span) -> Options:
+def arguments_of(settings: Settings) -> Options:
     """Raises for any that the daemon could not serve."""
     options = Options.parse(NATIVE[settings.engine], settings.engine_args)
     for option in options.given:
@@ -56,19 +52,9 @@ def arguments_of(settings: Settings, span: Span) -> Options:
             raise SettingsError(f"the keeper chooses {option.flag} itself; remove {option.words[0]}")
     if settings.writable:
         raise SettingsError(f"{settings.engine}'s daemon has no private copies; remove --writable")
-    implied = {
-        TENSOR: settings.ranks > 1 and f"{TENSOR}={settings.ranks}",
-        DTYPE: settings.dtype != AUTO and f"{DTYPE}={settings.dtype}",
-        TRUST: settings.trust_remote_code and TRUST,
-    }
-    options = options.plus(*(word for flag, word in implied.items() if word and options.get(flag) is None))
+    options = options.completed(settings.ranks, settings.dtype, settings.trust_remote_code)
     if problem := next(matching.unsupported(options), None):
         raise SettingsError(problem)
-    if options.ranks % span.nodes:
-        raise SettingsError(
-            f"{options.ranks} ranks cannot be shared evenly by {span.nodes} nodes; "
-            "change --nodes or the parallel sizes"
-        )
     return options
 
 

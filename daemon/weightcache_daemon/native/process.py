@@ -2,30 +2,20 @@
 
 import asyncio
 import os
-import re
-import sys
-from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
-from weightcache.errors import DeviceError
+from weightcache_daemon.complaints import LONGEST_LINE, Complaints
 from weightcache_daemon.errors import DaemonError
 from weightcache_daemon.interpreter import module_command
 from weightcache_daemon.supervisor import processes, tree
-
-# A traceback's last line or argparse's complaint, perhaps after the name of a rank.
-_COMPLAINT = re.compile(r"(\(.*?\) |\[rank\d+\]: )?(?P<said>([\w.]+(Error|Exception)|(\S.*: )?error): .+)")
-_NO_MEMORY = re.compile(r"out.?of.?memory|not enough memory|free memory|cannot allocate", re.IGNORECASE)
-_LONGEST_LINE = 1 << 16
 
 
 class Process:
     def __init__(self, guard: asyncio.subprocess.Process, output: asyncio.StreamReader, title: str) -> None:
         self._guard = guard
         self._title = title
-        # The last is often only the launcher's news of the one before.
-        self._complaints: deque[str] = deque(maxlen=2)
-        self._ran_out_of_memory = False
+        self._complaints = Complaints()
         self._ended = asyncio.gather(self._see_out(), self._relay(output))
 
     async def failure(self) -> None:
@@ -34,9 +24,9 @@ class Process:
         raise self.error(f"exited with status {self._guard.returncode}")
 
     def error(self, what: str) -> DaemonError:
-        said = "; ".join(self._complaints) or "see the keeper's log"
-        reason = DeviceError.OUT_OF_MEMORY if self._ran_out_of_memory else None
-        return DaemonError(f"{self._title}'s daemon {what}: {said}", reason=reason)
+        return DaemonError(
+            f"{self._title}'s daemon {what}: {self._complaints}", reason=self._complaints.reason
+        )
 
     async def stop(self) -> None:
         assert self._guard.stdin
@@ -49,16 +39,8 @@ class Process:
             await asyncio.to_thread(tree.kill_children)
 
     async def _relay(self, output: asyncio.StreamReader) -> None:
-        partial = b""
-        while data := await output.read(_LONGEST_LINE):
-            with suppress(OSError):
-                sys.stdout.buffer.write(data)
-                sys.stdout.flush()
-            *lines, partial = (partial[-_LONGEST_LINE:] + data).split(b"\n")
-            for line in lines:
-                if found := _COMPLAINT.match(line[:600].decode(errors="replace")):
-                    self._complaints.append(found["said"].strip())
-                    self._ran_out_of_memory |= bool(_NO_MEMORY.search(found["said"]))
+        while data := await output.read(LONGEST_LINE):
+            self._complaints.relay(data)
 
 
 @asynccontextmanager

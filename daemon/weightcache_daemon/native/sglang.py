@@ -28,6 +28,9 @@ class Sglang(Engine):
     )
     TOKENIZER_FLAG = "--tokenizer-path"
     LONGEST_SOCKET_NAME = len(f"GPU-{'0' * 36}.sock")
+    UNTUNED = untuned(
+        Untuned.LEFT_TO_ENGINE, "SGLang's daemon does not autotune; each engine does as it starts"
+    )
     CLEAN_UP = pb.Condition(
         type=ConditionType.WORKSPACE_RELEASED,
         reason=Untuned.LEFT_TO_ENGINE,
@@ -66,15 +69,10 @@ class Sglang(Engine):
         """It falls back only if there is no socket, and the launcher starts it only while there is one."""
         return ["--weight-cache-mode=client"]
 
-    async def serves(self, start: Start) -> bool | None:
+    def serves(self) -> bool:
         """A ready file outlives a rank that is killed."""
         alive = sum(map(_names_a_live_process, self.folder.glob("*.ready")))
         return alive >= len(self.launch.gpus) and self.has_sockets()
-
-    def skips_tuning(self, capability: int) -> pb.Condition | None:
-        return untuned(
-            Untuned.LEFT_TO_ENGINE, "SGLang's daemon does not autotune; each engine does as it starts"
-        )
 
     def _spelt_out(self) -> Iterator[str]:
         """The daemon would take `--tp 2` for `--tp-rank 2`, and start that rank alone."""

@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,7 +33,17 @@ class _Engine:
 
 
 class Runner:
-    def __init__(self, policy: str, max_crashes: int, wants_standby: bool) -> None:
+    def __init__(
+        self,
+        policy: str,
+        max_crashes: int,
+        wants_standby: bool,
+        on_start: Callable[[], None] = lambda: None,
+        on_failure: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_start` is called after the first fork, and `on_failure` once a failed engine has gone."""
+        self._on_start: Callable[[], None] | None = on_start
+        self._on_failure = on_failure
         self._policy = policy
         self._max_crashes = max_crashes
         self._wants_standby = wants_standby
@@ -96,6 +107,9 @@ class Runner:
                 self._active.channel.close()
             return Forked(theirs, is_standby=self._active is not None)
         theirs.close()
+        if on_start := self._on_start:
+            self._on_start = None
+            on_start()
         engine = _Engine(pid, Channel(ours, self._listeners))
         if self._active:
             self._standby = engine
@@ -124,6 +138,8 @@ class Runner:
     def _end_active(self, status: int, seconds: float) -> None:
         self._active, self._status = None, status
         self._listeners.reset()
+        if status and not self._is_stopping:
+            self._on_failure()
         self._crashes = self._crashes + 1 if seconds < LONG_RUN_SECONDS else 0
         if self._is_stopping or not starts_again(self._policy, status):
             self._stop()

@@ -38,5 +38,5 @@ def changed_file(source: pb.Source) -> str | None:
         return changed[0]
     if gone := before.keys() - now.keys():
         with contextlib.suppress(WeightCacheError):  # nothing whole is left, so nothing contradicts the cache
-            return min(gone) if select(path).weights_stamp != source.stamp else None
+            return min(gone) if select(path, source.every_file).weights_stamp != source.stamp else None
     return None

@@ -5,7 +5,6 @@ from itertools import islice
 
 from weightcache.attachment import Attachment, map_shard
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.dialects import PLUGIN
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.settings import WarmUp, from_json
 from weightcache_daemon.warmup import sharing
@@ -16,7 +15,6 @@ def follow(
 ) -> pb.BuilderReport:
     """It maps the shard as an engine does, so that `vmm` and `memfd` weights cannot be written to."""
     from weightcache.adapters.flashinfer import working_on
-    from weightcache_daemon.warmup import vllm_tuning
     from weightcache_daemon.warmup.function import probe, request_for, warm
     from weightcache_daemon.warmup.tune import tune
 
@@ -24,8 +22,6 @@ def follow(
     sharing.create(settings.folder)  # again, as people clear caches
     try:
         with working_on(cache.runs_on):
-            if order.action == Action.TUNE and cache.traits.engine == PLUGIN:
-                return pb.BuilderReport(tuning=vllm_tuning.tune(cache, order.rendezvous))
             if order.action == Action.TUNE:
                 return pb.BuilderReport(tuning=tune(cache, settings, note))
             request = request_for(cache, others, settings, order)

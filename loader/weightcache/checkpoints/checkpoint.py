@@ -54,16 +54,19 @@ class Checkpoint:
         """
         unread = [span for span in map(self.span, self.tensors) if span not in known]
         found = {**known, **dict(zip(unread, digests.of_spans(unread), strict=True))}
-        self.check_unchanged()
-        return digests.combine(
+        parts = [
             json.dumps([tensor.name, tensor.dtype, tensor.shape]).encode() + found[self.span(tensor)]
             for tensor in sorted(self.tensors, key=lambda tensor: tensor.name)
-        ).hex()
+        ]
+        if self.files.others:
+            parts.append(digest_of_large_files(self.files.folder, self.files.others).encode())
+        self.check_unchanged()
+        return digests.combine(parts).hex()
 
     def check_unchanged(self) -> None:
         """Call after reading: a file that was replaced meanwhile may have given a mix of two models."""
         with reading(self.files.folder):
-            for name, before in {**self.files.weights, **self.files.companions}.items():
+            for name, before in {**self.files.weights, **self.files.companions, **self.files.others}.items():
                 if Stamp.of(self.files.folder / name) != before:
                     raise InvalidModelError(
                         f"{self.files.folder / name} changed while it was read; try again"
@@ -95,3 +98,12 @@ def digest_of_files(folder: Path, names: Iterable[str]) -> str:
         return digests.combine(
             os.fsencode(name) + digests.combine([(folder / name).read_bytes()]) for name in sorted(names)
         ).hex()
+
+
+def digest_of_large_files(folder: Path, names: Iterable[str]) -> str:
+    with reading(folder):
+        spans = {
+            name: Span(FileReader(folder / name), 0, (folder / name).stat().st_size) for name in sorted(names)
+        }
+    found = digests.of_spans(list(spans.values()))
+    return digests.combine(os.fsencode(name) + each for name, each in zip(spans, found, strict=True)).hex()

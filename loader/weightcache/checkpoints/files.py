@@ -1,5 +1,6 @@
 """Decides which files make up a checkpoint. Opens none of the weights."""
 
+import fnmatch
 import json
 import os
 import re
@@ -19,6 +20,14 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_JSON_BYTES = 200_000_000  # an index of the most tensors that a checkpoint may have
 INDEX_SUFFIX = ".safetensors.index.json"
+# What vLLM and SGLang may read besides: Mistral's own format, and the settings of some quantizations.
+OTHER_FILES = (
+    "*.safetensors",
+    "params.json",
+    "hf_quant_config.json",
+    "quant_config.json",
+    "quantize_config.json",
+)
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 
@@ -32,14 +41,16 @@ class Files:
     companions: Mapping[str, Stamp] = field(default_factory=dict)
     # The file that an index gives for each tensor.
     listed: Mapping[str, str] = field(default_factory=dict)
+    # For an engine that chooses its own files: all else that it could choose.
+    others: Mapping[str, Stamp] = field(default_factory=dict)
 
     @property
     def stamp(self) -> str:
-        return digest_of([*self.weights.values(), *self.companions.values()])
+        return digest_of([*self.weights.values(), *self.companions.values(), *self.others.values()])
 
     @property
     def weights_stamp(self) -> str:
-        return digest_of(self.weights.values())
+        return digest_of([*self.weights.values(), *self.others.values()])
 
     @property
     def code(self) -> list[str]:
@@ -69,7 +80,7 @@ def local_path(model: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(model)))
 
 
-def select(path: Path) -> Files:
+def select(path: Path, every_file: bool = False) -> Files:
     with reading(path):
         if not path.is_dir():
             return Files(path.parent, _stamp_all(path.parent, [path.name]))
@@ -80,7 +91,9 @@ def select(path: Path) -> Files:
         weights = sorted(set(listed.values())) or _without_index(path, candidates)
         companions = [name for name in names if name in (CONFIG_FILE, GENERATION_FILE)]
         companions += [name for name in names if name.endswith(".py") and (path / name).is_file()]
-        return Files(path, _stamp_all(path, weights), _stamp_all(path, companions), listed)
+        others = {name for pattern in OTHER_FILES if every_file for name in fnmatch.filter(names, pattern)}
+        rest = _stamp_all(path, sorted(others.difference(weights)))
+        return Files(path, _stamp_all(path, weights), _stamp_all(path, companions), listed, rest)
 
 
 def read_json(path: Path) -> dict[str, Any]:

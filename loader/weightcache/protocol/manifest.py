@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 MANIFEST_VERSION = 1
 ALIGNMENT = 512  # what torch's GPU allocator gives, so kernels pick the same code paths
+SEGMENT_BYTES = 8 << 30  # each segment costs an engine one more mapping
 _MAX_AXES = 64
 _INDEX_LIMIT = 1 << 63  # torch counts in int64
 DEFAULT_COMPONENT = "model"

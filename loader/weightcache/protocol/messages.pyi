@@ -204,7 +204,7 @@ class Fingerprint(_message.Message):
     def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., traits: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("names", "revisions", "path", "files", "stamp", "checksums", "companions", "recipe", "stored_bytes")
+    __slots__ = ("names", "revisions", "path", "files", "stamp", "checksums", "companions", "recipe", "stored_bytes", "every_file")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     REVISIONS_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +214,7 @@ class Source(_message.Message):
     COMPANIONS_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EVERY_FILE_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     revisions: _containers.RepeatedScalarFieldContainer[str]
     path: bytes
@@ -223,7 +224,8 @@ class Source(_message.Message):
     companions: str
     recipe: str
     stored_bytes: int
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., revisions: _Optional[_Iterable[str]] = ..., path: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., stamp: _Optional[str] = ..., checksums: _Optional[_Iterable[str]] = ..., companions: _Optional[str] = ..., recipe: _Optional[str] = ..., stored_bytes: _Optional[int] = ...) -> None: ...
+    every_file: bool
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., revisions: _Optional[_Iterable[str]] = ..., path: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., stamp: _Optional[str] = ..., checksums: _Optional[_Iterable[str]] = ..., companions: _Optional[str] = ..., recipe: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., every_file: _Optional[bool] = ...) -> None: ...
 
 class FileStamp(_message.Message):
     __slots__ = ("name", "size", "modified_ns", "inode", "changed_ns")
@@ -268,28 +270,32 @@ class Namespaces(_message.Message):
     def __init__(self, ipc: _Optional[str] = ..., pid: _Optional[str] = ...) -> None: ...
 
 class MeetRequest(_message.Message):
-    __slots__ = ("node_rank", "attempt", "round", "key", "loaded")
+    __slots__ = ("node_rank", "attempt", "round", "key", "loaded", "steps")
     NODE_RANK_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     node_rank: int
     attempt: str
     round: str
     key: str
     loaded: bool
-    def __init__(self, node_rank: _Optional[int] = ..., attempt: _Optional[str] = ..., round: _Optional[str] = ..., key: _Optional[str] = ..., loaded: _Optional[bool] = ...) -> None: ...
+    steps: int
+    def __init__(self, node_rank: _Optional[int] = ..., attempt: _Optional[str] = ..., round: _Optional[str] = ..., key: _Optional[str] = ..., loaded: _Optional[bool] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class MeetReply(_message.Message):
-    __slots__ = ("round", "loaded", "refusal")
+    __slots__ = ("round", "loaded", "refusal", "steps")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     round: str
     loaded: bool
     refusal: str
-    def __init__(self, round: _Optional[str] = ..., loaded: _Optional[bool] = ..., refusal: _Optional[str] = ...) -> None: ...
+    steps: int
+    def __init__(self, round: _Optional[str] = ..., loaded: _Optional[bool] = ..., refusal: _Optional[str] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class Launch(_message.Message):
     __slots__ = ("key", "engine", "version", "transport", "source", "digest", "arguments", "dtype", "gpus", "nodes", "node_rank", "cache_dir", "untuned")
@@ -566,7 +572,7 @@ class Move(_message.Message):
     def __init__(self, bytes: _Optional[int] = ..., copy_seconds: _Optional[float] = ..., start_seconds: _Optional[float] = ...) -> None: ...
 
 class BuilderOrder(_message.Message):
-    __slots__ = ("action", "details", "key", "resident", "rendezvous", "devices", "others", "size", "transport", "room_bytes", "host_use")
+    __slots__ = ("action", "details", "key", "resident", "rendezvous", "devices", "others", "size", "transport", "room_bytes", "host_use", "with_digest", "warm_up")
     ACTION_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
@@ -578,6 +584,8 @@ class BuilderOrder(_message.Message):
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     ROOM_BYTES_FIELD_NUMBER: _ClassVar[int]
     HOST_USE_FIELD_NUMBER: _ClassVar[int]
+    WITH_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    WARM_UP_FIELD_NUMBER: _ClassVar[int]
     action: str
     details: str
     key: ShardKey
@@ -589,7 +597,9 @@ class BuilderOrder(_message.Message):
     transport: str
     room_bytes: int
     host_use: HostUse
-    def __init__(self, action: _Optional[str] = ..., details: _Optional[str] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident: _Optional[_Union[ManifestReply, _Mapping]] = ..., rendezvous: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., others: _Optional[_Iterable[_Union[ManifestReply, _Mapping]]] = ..., size: _Optional[int] = ..., transport: _Optional[str] = ..., room_bytes: _Optional[int] = ..., host_use: _Optional[_Union[HostUse, _Mapping]] = ...) -> None: ...
+    with_digest: bool
+    warm_up: str
+    def __init__(self, action: _Optional[str] = ..., details: _Optional[str] = ..., key: _Optional[_Union[ShardKey, _Mapping]] = ..., resident: _Optional[_Union[ManifestReply, _Mapping]] = ..., rendezvous: _Optional[str] = ..., devices: _Optional[_Iterable[str]] = ..., others: _Optional[_Iterable[_Union[ManifestReply, _Mapping]]] = ..., size: _Optional[int] = ..., transport: _Optional[str] = ..., room_bytes: _Optional[int] = ..., host_use: _Optional[_Union[HostUse, _Mapping]] = ..., with_digest: _Optional[bool] = ..., warm_up: _Optional[str] = ...) -> None: ...
 
 class HostUse(_message.Message):
     __slots__ = ("held_bytes", "needed_bytes")
@@ -600,7 +610,7 @@ class HostUse(_message.Message):
     def __init__(self, held_bytes: _Optional[int] = ..., needed_bytes: _Optional[int] = ...) -> None: ...
 
 class BuilderReport(_message.Message):
-    __slots__ = ("stage", "done_bytes", "failure", "note", "plan", "demand", "published", "outcome", "digest", "tuning", "swept", "readings", "moved", "probed")
+    __slots__ = ("stage", "done_bytes", "failure", "note", "plan", "demand", "published", "outcome", "digest", "tuning", "swept", "readings", "moved", "probed", "joining", "wanted_bytes", "metering")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -615,6 +625,9 @@ class BuilderReport(_message.Message):
     READINGS_FIELD_NUMBER: _ClassVar[int]
     MOVED_FIELD_NUMBER: _ClassVar[int]
     PROBED_FIELD_NUMBER: _ClassVar[int]
+    JOINING_FIELD_NUMBER: _ClassVar[int]
+    WANTED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    METERING_FIELD_NUMBER: _ClassVar[int]
     stage: str
     done_bytes: int
     failure: Failure
@@ -629,7 +642,10 @@ class BuilderReport(_message.Message):
     readings: Readings
     moved: Moved
     probed: Probed
-    def __init__(self, stage: _Optional[str] = ..., done_bytes: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., note: _Optional[str] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., digest: _Optional[str] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., swept: _Optional[_Union[Swept, _Mapping]] = ..., readings: _Optional[_Union[Readings, _Mapping]] = ..., moved: _Optional[_Union[Moved, _Mapping]] = ..., probed: _Optional[_Union[Probed, _Mapping]] = ...) -> None: ...
+    joining: int
+    wanted_bytes: int
+    metering: int
+    def __init__(self, stage: _Optional[str] = ..., done_bytes: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., note: _Optional[str] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., digest: _Optional[str] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., swept: _Optional[_Union[Swept, _Mapping]] = ..., readings: _Optional[_Union[Readings, _Mapping]] = ..., moved: _Optional[_Union[Moved, _Mapping]] = ..., probed: _Optional[_Union[Probed, _Mapping]] = ..., joining: _Optional[int] = ..., wanted_bytes: _Optional[int] = ..., metering: _Optional[int] = ...) -> None: ...
 
 class Moved(_message.Message):
     __slots__ = ("ipc_handles", "seconds")

@@ -21,6 +21,7 @@ class Stage:
     FILLING = "Filling"
     PLACING = "Placing"
     TUNING = "Tuning"
+    PROVING = "Proving"
     WARMING = "Warming"
     RELEASING = "Releasing"
     READY = "Ready"

@@ -89,7 +89,8 @@ def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_sta
         length = int(seq_lens[place])
         blocks = rest["block_table"][place, : -(-length // key_cache.shape[2])]
         keys, values = (
-            each[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float() for each in (key_cache, value_cache)
+            each[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float()
+            for each in (key_cache, value_cache)
         )
         mask = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
         attended = functional.scaled_dot_product_attention(

@@ -17,7 +17,6 @@ LOAD_FORMAT = "--load-format"
 LOADER_CONFIG = "--model-loader-extra-config"
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 OFF = "false"
-PLUGIN = "vllm-plugin"
 
 _PYTHON = re.compile(r"python[\d.]*")
 _SIZES = {TENSOR: "1", PIPELINE: "1", DATA: "1"}
@@ -52,7 +51,7 @@ class Dialect:
         return None
 
 
-_MOVES_WEIGHTS = "it moves weights that the daemon owns"
+_MOVES_WEIGHTS = "it moves weights that the cache owns"
 
 VLLM = Dialect(
     name="vllm",
@@ -94,10 +93,7 @@ VLLM = Dialect(
         "--enable-sleep-mode": (_MOVES_WEIGHTS, (OFF,)),
         "--enable-eplb": (_MOVES_WEIGHTS, (OFF,)),
     },
-    client_flags=(
-        "--load-format ipc_cache --model-loader-extra-config "
-        """'{"socket_dir": "$WEIGHTCACHE_SOCKET_DIR/DIGEST", "fallback": false}'"""
-    ),
+    client_flags="--load-format weightcache",
 )
 
 SGLANG = Dialect(
@@ -157,5 +153,6 @@ SGLANG = Dialect(
     client_flags="--weight-cache-mode client, with SGLANG_WEIGHT_CACHE_SOCKET_TEMPLATE",
 )
 
-NATIVE = {each.name: each for each in (VLLM, SGLANG)}
-DIALECTS = {**NATIVE, PLUGIN: VLLM}
+# The engines that run a weight daemon of their own.
+NATIVE = {SGLANG.name: SGLANG}
+DIALECTS = {VLLM.name: VLLM, **NATIVE, "vllm-plugin": VLLM}

@@ -9,7 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from weightcache.errors import SettingsError
-from weightcache.protocol.command_lines.dialects import DATA, MODEL, OFF, PIPELINE, TENSOR, VLLM, Dialect
+from weightcache.protocol.command_lines.dialects import (
+    DATA,
+    DTYPE,
+    MODEL,
+    OFF,
+    PIPELINE,
+    TENSOR,
+    TRUST,
+    VLLM,
+    Dialect,
+)
 
 ON = "true"
 _FLAG = re.compile(r"--?[A-Za-z]")
@@ -64,6 +74,23 @@ class Options:
     @property
     def ranks(self) -> int:
         return self.size(TENSOR) * self.size(PIPELINE) * self.size(DATA)
+
+    def ranks_on_each(self, nodes: int) -> int:
+        if self.ranks % nodes:
+            raise SettingsError(
+                f"{self.ranks} ranks cannot be shared evenly by {nodes} nodes; "
+                "change --nodes or the parallel sizes"
+            )
+        return self.ranks // nodes
+
+    def completed(self, ranks: int, dtype: str, trusts_code: bool) -> Options:
+        """With the settings that were given in the keeper's words alone."""
+        implied = {
+            TENSOR: ranks > 1 and f"{TENSOR}={ranks}",
+            DTYPE: dtype != "auto" and f"{DTYPE}={dtype}",
+            TRUST: trusts_code and TRUST,
+        }
+        return self.plus(*(word for flag, word in implied.items() if word and self.get(flag) is None))
 
     def only(self, wanted: Callable[[str], bool]) -> Options:
         return Options(self.dialect, tuple(option for option in self.given if wanted(option.flag)))

@@ -1,4 +1,4 @@
-"""The keepers of a model that spans nodes start their daemons in rounds, and end each round together."""
+"""The keepers of a model that spans nodes load it in rounds, and end each round together."""
 
 from __future__ import annotations
 
@@ -31,10 +31,13 @@ class RoundEndedError(WeightCacheError):
 class Round:
     """As one node sees it."""
 
+    # Empty where it has nothing to load.
     key: str
     started: asyncio.Event = field(default_factory=asyncio.Event)
     loaded_here: bool = False
     loaded_everywhere: asyncio.Event = field(default_factory=asyncio.Event)
+    steps_here: int = 0
+    steps_everywhere: int = 0
 
 
 class Leader:
@@ -68,11 +71,13 @@ class Leader:
         if self._name and self._heard[rank][0].attempt != request.attempt:
             self._ending = RoundEndedError(f"node {rank} has started over")
             return pb.MeetReply()
-        if request.key != this.key:
+        if request.key and this.key and request.key != this.key:
             self._ending = RoundEndedError(f"node {rank} differs, and may be right", reason=NODES_DIFFER)
             return pb.MeetReply(refusal="the leader has other weights, arguments or engine version")
         self._heard[rank] = request, time.monotonic()
-        return pb.MeetReply(round=self._name, loaded=this.loaded_everywhere.is_set())
+        return pb.MeetReply(
+            round=self._name, loaded=this.loaded_everywhere.is_set(), steps=this.steps_everywhere
+        )
 
     def _advance(self, this: Round) -> None:
         for rank, (_, when) in list(self._heard.items()):
@@ -84,6 +89,8 @@ class Leader:
         if not self._name and len(self._heard) == self._nodes - 1:
             self._name = secrets.token_hex(8)
             this.started.set()
+        if self._name:
+            this.steps_everywhere = min([this.steps_here, *(said.steps for said, _ in self._heard.values())])
         if self._name and this.loaded_here and all(said.loaded for said, _ in self._heard.values()):
             this.loaded_everywhere.set()
 
@@ -98,7 +105,7 @@ class Follower:
         async with self._calls() as call:
             last_answer = time.monotonic()
             while True:
-                request.loaded = this.loaded_here
+                request.loaded, request.steps = this.loaded_here, this.steps_here
                 try:
                     reply = await call(request, timeout=_SILENT_SECONDS / 4)
                 except grpc.RpcError:
@@ -114,7 +121,7 @@ class Follower:
             raise RoundEndedError("the leader has ended the round")
         if reply.refusal:
             raise SettingsError(f"cannot join {self._span.leader}: {reply.refusal}", reason=NODES_DIFFER)
-        request.round = reply.round
+        request.round, this.steps_everywhere = reply.round, reply.steps
         if reply.round:
             this.started.set()
         if reply.loaded:

@@ -1,0 +1,66 @@
+"""What the engine has compiled and tuned, as parts of an archive that other keepers fetch like tables."""
+
+import tarfile
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from weightcache.caches import key_of, software_key
+from weightcache.errors import UnavailableError
+from weightcache_daemon import seeding
+from weightcache_daemon.errors import summary
+from weightcache_daemon.files import write_whole
+from weightcache_daemon.settings import WarmUp
+
+_MOST_PARTS = 64
+
+
+class Seeds:
+    def __init__(self, settings: WarmUp, environment: Mapping[str, str], facts: object) -> None:
+        """A peer must have the same `environment`, and `facts` about the model."""
+        self._settings = settings
+        self._environment = environment
+        self._names = [key_of([facts, part]) for part in range(_MOST_PARTS)]
+        self._folder = settings.folder.compiled / software_key()
+
+    def fetch(self, note: Callable[[str], None]) -> bool:
+        """Files that are here already stay as they are."""
+        for peer in () if self._path(self._names[0]).exists() else self._settings.seed_from:
+            try:
+                self._fetch(peer)
+            except (UnavailableError, OSError, EOFError, tarfile.TarError) as error:
+                note(f"Not seeding from {peer}: {summary(error)}")
+            else:
+                note(f"Seeded the compile and tuning caches from {peer}")
+                return True
+        return False
+
+    def save(self, note: Callable[[str], None]) -> list[str]:
+        """The names of the parts. The last is short, if need be empty."""
+        if not seeding.own_token():
+            return []
+        with tempfile.TemporaryFile(dir=self._settings.folder.tables) as archive:
+            with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as tar:
+                tar.add(self._folder, ".")
+            if (count := archive.tell() // seeding.MAX_TABLE_BYTES + 1) > _MOST_PARTS:
+                note(f"Not offering {self._folder} to other keepers, as it is too large")
+                return []
+            archive.seek(0)
+            for name in self._names[:count]:
+                self._path(name).parent.mkdir(exist_ok=True)
+                write_whole(self._path(name), archive.read(seeding.MAX_TABLE_BYTES), 0o644)
+        return self._names[:count]
+
+    def _fetch(self, peer: str) -> None:
+        with tempfile.TemporaryFile(dir=self._settings.folder.tables) as archive:
+            for name in self._names:
+                part = seeding.fetch(peer, seeding.own_token(), self._environment, name)
+                if archive.write(part) < seeding.MAX_TABLE_BYTES:
+                    break
+            archive.seek(0)
+            with tarfile.open(fileobj=archive) as tar:
+                new = [each for each in tar if each.isfile() and not (self._folder / each.name).exists()]
+                tar.extractall(self._folder, new, filter="data")
+
+    def _path(self, name: str) -> Path:
+        return self._settings.folder.table(self._environment, name)

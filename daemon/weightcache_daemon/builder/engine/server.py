@@ -1,0 +1,81 @@
+"""The engine, as a builder runs it."""
+
+import json
+import os
+import socket
+import subprocess
+import threading
+from collections.abc import Mapping
+from contextlib import closing
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import Any
+
+from weightcache.engines.base import Launch
+from weightcache_daemon.complaints import LONGEST_LINE, Complaints
+from weightcache_daemon.errors import BuilderError
+from weightcache_daemon.interpreter import module_command
+from weightcache_daemon.probing import unix_http_status
+from weightcache_daemon.supervisor import processes, tree
+
+_LAST_WORDS_SECONDS = 5.0
+
+
+class Server:
+    """It stays in the builder's process group, and so ends with the builder."""
+
+    def __init__(self, title: str, launch: Launch, address: Path) -> None:
+        self._title = title
+        self._address = address
+        self._complaints = Complaints()
+        address.unlink(missing_ok=True)
+        processes.adopt_orphans()
+        self._process = subprocess.Popen(
+            module_command(*launch.words),
+            env={**os.environ, **launch.environment},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        self._relay = threading.Thread(target=self._relay_output, daemon=True)
+        self._relay.start()
+
+    def is_healthy(self) -> bool:
+        return unix_http_status(str(self._address)) == HTTPStatus.OK
+
+    def check_running(self) -> None:
+        if (code := self._process.poll()) is not None:
+            raise self._error(f"exited with status {processes.status_of(code)}")
+
+    def post(self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]) -> Any:
+        try:
+            with closing(HTTPConnection("localhost")) as connection:
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.connect(str(self._address))
+                connection.request(
+                    "POST", path, json.dumps(body), {"Content-Type": "application/json", **headers}
+                )
+                reply = connection.getresponse()
+                status, content = reply.status, reply.read()
+        except (OSError, HTTPException) as error:
+            raise self._error(f"did not answer a request ({error})") from None
+        if status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
+            raise self._error(f"answered a request with {status} {content[:300].decode(errors='replace')}")
+        return json.loads(content) if status == HTTPStatus.OK else None
+
+    def stop(self) -> None:
+        """Returns once its GPU memory is free."""
+        self._process.kill()
+        self._process.wait()
+        tree.kill_children()
+        self._relay.join(_LAST_WORDS_SECONDS)
+
+    def _error(self, what: str) -> BuilderError:
+        self.stop()
+        return BuilderError(f"{self._title} {what}: {self._complaints}", reason=self._complaints.reason)
+
+    def _relay_output(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            while data := os.read(output.fileno(), LONGEST_LINE):
+                self._complaints.relay(data)

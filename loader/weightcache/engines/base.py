@@ -1,0 +1,80 @@
+"""What the keeper, its builders and the launcher ask of an engine."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines.options import Options
+
+_RECIPE = "recipe"  # a key of a manifest's engine_data
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a builder started the engine. An engine that follows it finds everything compiled and tuned."""
+
+    # A folder, or a hub name and its commit.
+    model: str
+    revision: str | None
+    arguments: Sequence[str]
+    gpus: Sequence[str]
+
+    @classmethod
+    def of(cls, manifest: pb.Manifest) -> Recipe | None:
+        text = manifest.engine_data.get(_RECIPE)
+        return cls(**json.loads(text)) if text else None
+
+    def store(self, manifest: pb.Manifest) -> None:
+        manifest.engine_data[_RECIPE] = json.dumps(asdict(self))
+
+
+@dataclass(frozen=True)
+class Start:
+    """One start of the engine by a builder."""
+
+    recipe: Recipe
+    folder: Path
+    # Where its HTTP server listens, on the first node.
+    socket: Path
+    autotune: bool
+    nodes: int
+    node_rank: int
+    leader_host: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    words: Sequence[str]
+    environment: Mapping[str, str]
+
+
+# Sends JSON to a path of the engine's server, with more headers. None if it has no such path.
+Post = Callable[[str, Mapping[str, Any], Mapping[str, str]], Any]
+
+
+class Engine(Protocol):
+    name: str
+    # What `weightcache run` imports once.
+    preloads: tuple[str, ...]
+
+    def settle(self, given: Options) -> Options:
+        """The builder's arguments. Raises SettingsError for any that it cannot follow."""
+
+    def building(self, start: Start) -> Launch: ...
+
+    def disk_options(self, recipe: Recipe) -> Mapping[str, Any]:
+        """What a builder's ranks must know to load as the arguments ask."""
+
+    def answers(self, recipe: Recipe, post: Post) -> list[list[float]]:
+        """To fixed prompts, each as numbers that follow from the whole model."""
+
+    def attaching(self, written: Options, resolved: Options, manifest: pb.Manifest, fallback: bool) -> Launch:
+        """An engine's arguments, made to attach. `resolved` includes those that it reads from a file."""
+
+    def forked_module(self, program: Sequence[str]) -> str:
+        """The module that does what these first words of a command do."""

@@ -1,0 +1,192 @@
+"""One rank's load of one model, as vLLM has resolved it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from weightcache.engines.vllm.hooks import hook
+from weightcache.errors import SettingsError
+from weightcache.protocol.fingerprint import Traits, as_json_value
+from weightcache.replay.graph import literal
+from weightcache.replay.steps import Conventions, Module, OnBuilt
+
+_PLAIN_KV_CACHES = ("auto", "bfloat16", "float16")
+_PROCESS = "process_weights_after_loading"
+_CONVENTIONS = Conventions(
+    foreign=("vllm.config", "vllm.compilation", "vllm.distributed", "vllm.logger", "vllm.platforms"),
+    # Our own patch, a timer, and vLLM's notes for reloading weights in place, which hold addresses.
+    ignored=frozenset(
+        {
+            _PROCESS,
+            "online_quantization_time",
+            "_ckpt",
+            "_ckpt_owner",
+            "_ckpt_param_names",
+            "_loaded_params",
+            "_required_params",
+        }
+    ),
+    kernel_attributes=frozenset({"quant_method", "scheme"}),
+)
+
+
+@dataclass(frozen=True)
+class VllmLoad:
+    config: Any
+    model_config: Any
+    prefix: str = ""
+    # Fields of vLLM's LoadConfig for reading the disk.
+    disk: Mapping[str, Any] = field(
+        default_factory=lambda: dict(load_format="auto", model_loader_extra_config={})
+    )
+    conventions = _CONVENTIONS
+
+    @property
+    def name(self) -> str:
+        return str(self.model_config.model)
+
+    @property
+    def revision(self) -> str | None:
+        return str(self.model_config.revision) if self.model_config.revision else None
+
+    @property
+    def rank(self) -> int:
+        """Among those on this node."""
+        parallel = self.config.parallel_config
+        return int(parallel.get_local_gpu_index(parallel.rank % parallel.local_world_size))
+
+    @property
+    def device(self) -> torch.device:
+        kind = self.config.device_config.device.type
+        return torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+
+    def check_supported(self) -> None:
+        config, offload = self.config, self.config.offload_config
+        for is_used, what in (
+            (config.model_config.enable_sleep_mode, "sleep mode"),
+            (config.parallel_config.enable_eplb, "expert load balancing"),
+            (config.weight_transfer_config, "weight transfer"),
+            (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size, "offloading"),
+        ):
+            if is_used:
+                raise SettingsError(
+                    f"{what} moves or changes weights, which the cache shares read-only; turn it off",
+                    reason="Unsupported",
+                )
+
+    def traits(self) -> Traits:
+        parallel, kernels = self.config.parallel_config, self.config.kernel_config
+        tensor, pipeline = hook("get_tp_group")(), hook("get_pp_group")()
+        copies, copy = parallel.data_parallel_size, parallel.data_parallel_rank
+        experts = copies * tensor.world_size if parallel.enable_expert_parallel else 1
+        kv_cache = self.config.cache_config.cache_dtype
+        return Traits(
+            engine_version=hook("version"),
+            architecture=self.model_config.architecture,
+            dtype=str(self.model_config.dtype).removeprefix("torch."),
+            quantization=self.model_config.quantization,
+            kv_cache_dtype=None if kv_cache in _PLAIN_KV_CACHES else kv_cache,
+            kernel_backends={"linear": str(kernels.linear_backend), "moe": str(kernels.moe_backend)},
+            tensor_parallel_size=tensor.world_size,
+            tensor_parallel_rank=tensor.rank_in_group,
+            pipeline_parallel_size=pipeline.world_size,
+            pipeline_parallel_rank=pipeline.rank_in_group,
+            data_parallel_size=copies,
+            data_parallel_rank=copy,
+            expert_parallel_size=experts,
+            expert_parallel_rank=(copy * tensor.world_size + tensor.rank_in_group) % experts,
+        )
+
+    def request(self) -> dict[str, Any]:
+        """Call it before the load, which changes the configs."""
+        model, parallel = self.model_config, self.config.parallel_config
+        quantization = (
+            getattr(self.config.quant_config, "__dict__", {}) if model is self.config.model_config else {}
+        )
+        choices = asdict(self.traits()) | {
+            "config": model.hf_config.to_dict(),  # with --hf-overrides
+            "quantization_config": {name: literal(value) for name, value in quantization.items()},
+            "convert": model.convert_type,
+            "expert_placement": parallel.expert_placement_strategy,
+            "prefill_context_parallel_size": parallel.prefill_context_parallel_size,
+            "encoder_parallelism": getattr(model.multimodal_config, "mm_encoder_tp_mode", None),
+        }
+        return dict(as_json_value(choices))
+
+    def of_all_ranks(self, value: str | None) -> list[str | None]:
+        """A collective call."""
+        world = hook("get_world_group")()
+        values = [value] * world.world_size
+        if len(values) > 1:
+            torch.distributed.all_gather_object(values, value, group=world.cpu_group)
+        return values
+
+    def from_disk(self) -> Module:
+        return self._load_with(self._disk_loader())
+
+    def run(self, on_built: OnBuilt, on_processed: Callable[[Module], None]) -> Module:
+        """After an error, vLLM is left able to load the model again."""
+        loader = self._disk_loader()
+        read = loader.load_weights
+        with self._forgotten_on_error(), ExitStack() as patches:
+
+            def load_weights(model: Module, model_config: Any) -> None:
+                found = (getattr(layer, "quant_method", None) for layer in model.modules())
+                methods = {id(each): each for each in found if hasattr(each, _PROCESS)}.values()
+                for method in methods:
+                    patches.enter_context(_followed_by(method, on_processed))
+
+                def pass_over() -> None:
+                    if any(getattr(each, "uses_meta_device", False) for each in methods):
+                        hook("finalize_layerwise_processing")(model, model_config)
+
+                on_built(model, partial(read, model, model_config), pass_over)
+
+            patches.callback(delattr, loader, "load_weights")
+            loader.load_weights = load_weights
+            return self._load_with(loader)
+
+    def _disk_loader(self) -> Any:
+        return hook("get_model_loader")(replace(self.config.load_config, **self.disk))
+
+    def _load_with(self, loader: Any) -> Module:
+        model: Module = loader.load_model(
+            vllm_config=self.config, model_config=self.model_config, prefix=self.prefix
+        )
+        return model
+
+    @contextmanager
+    def _forgotten_on_error(self) -> Iterator[None]:
+        """Layers enter themselves in tables, where a second model would clash with them or reuse them."""
+        compilation = self.config.compilation_config
+        tables = [hook("rotary_tables"), compilation.static_forward_context]
+        before, experts = [set(table) for table in tables], len(compilation.static_all_moe_layers)
+        try:
+            yield
+        except Exception:
+            for table, kept in zip(tables, before, strict=True):
+                for key in table.keys() - kept:
+                    del table[key]
+            del compilation.static_all_moe_layers[experts:]
+            raise
+
+
+@contextmanager
+def _followed_by(method: Any, on_processed: Callable[[Module], None]) -> Iterator[None]:
+    process = getattr(method, _PROCESS)
+
+    def process_and_tell(layer: Module, *arguments: Any, **options: Any) -> None:
+        process(layer, *arguments, **options)
+        on_processed(layer)
+
+    setattr(method, _PROCESS, process_and_tell)
+    try:
+        yield
+    finally:
+        delattr(method, _PROCESS)

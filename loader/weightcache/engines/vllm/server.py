@@ -1,0 +1,162 @@
+"""How `vllm serve` is started, for a builder and for a user."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from weightcache.engines.base import Launch, Post, Recipe, Start
+from weightcache.errors import SettingsError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines import matching
+from weightcache.protocol.command_lines.dialects import DATA, LOAD_FORMAT, LOADER_CONFIG, MODEL, VLLM
+from weightcache.protocol.command_lines.options import Options
+
+FORMAT = "weightcache"
+TUNING_VARIABLE = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"
+_MASTER_PORT, _DATA_PORT = 7483, 7484
+_TUNE = "--enable-flashinfer-autotune"
+_CHOSEN_BY_KEEPER = (
+    *(MODEL, "--model-weights", "--hf-config-path", "--revision", "--config", "--nnodes", "--node-rank"),
+    *("--master-addr", "--master-port", "--headless", "--data-parallel-address", "--data-parallel-rank"),
+    *("--data-parallel-size-local", "--data-parallel-start-rank"),
+)
+_FOR_CLIENTS = ("--host", "--port", "--uds", "--api-", "--ssl-", "--grpc", "--root-path", "--middleware")
+# The others read no weights, or none that the checkpoint's digest covers.
+_DISK_FORMATS = ("auto", "hf", "safetensors", "mistral", "fastsafetensors", "instanttensor", "runai_streamer")
+_PROMPTS = [[10 + (7 * place + length) % 80 for place in range(length)] for length in (1, 3, 8, 17, 24)]
+
+
+class Vllm:
+    name = VLLM.name
+    preloads: tuple[str, ...] = ("weightcache.engines.vllm.preload",)
+
+    def settle(self, given: Options) -> Options:
+        for option in given.given:
+            if option.flag in _CHOSEN_BY_KEEPER:
+                raise SettingsError(f"the keeper chooses {option.flag} itself; remove {option.words[0]}")
+        if (disk := given.get(LOAD_FORMAT) or "auto") not in _DISK_FORMATS:
+            raise SettingsError(f"{LOAD_FORMAT} {disk} cannot fill a cache; use {', '.join(_DISK_FORMATS)}")
+        for problem in matching.unsupported(given):
+            raise SettingsError(problem)
+        return given.only(lambda flag: not flag.startswith(_FOR_CLIENTS))
+
+    def building(self, start: Start) -> Launch:
+        recipe, options = start.recipe, Options.parse(VLLM, start.recipe.arguments)
+        has_tokenizer = options.get("--tokenizer") or recipe.revision or _has_tokenizer(start.folder)
+        decides_tuning = options.get(_TUNE) or "enable_flashinfer_autotune" in options.mapping(
+            "--kernel-config"
+        )
+        words = [
+            *("serve", recipe.model, *_with_our_format(options), "--uvicorn-log-level=warning"),
+            *([f"--revision={recipe.revision}"] if recipe.revision else []),
+            *([] if has_tokenizer else ["--skip-tokenizer-init"]),
+            *([] if start.autotune or decides_tuning else [_TUNE.replace("--", "--no-", 1)]),
+            *(["--headless"] if start.node_rank else [f"--uds={start.socket}", "--api-server-count=1"]),
+            *_rendezvous(start, options),
+        ]
+        local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        own = {"VLLM_API_KEY": "", "VLLM_NO_USAGE_STATS": "1", **(local if start.nodes == 1 else {})}
+        own["VLLM_LOGGING_LEVEL"] = os.environ.get("VLLM_LOGGING_LEVEL") or "WARNING"
+        _adopt_earlier_tables()
+        return Launch([self.forked_module(["vllm", "serve"]), *words], _environment() | own)
+
+    def disk_options(self, recipe: Recipe) -> Mapping[str, Any]:
+        options = Options.parse(VLLM, recipe.arguments)
+        return {
+            "load_format": options.get(LOAD_FORMAT) or "auto",
+            "model_loader_extra_config": options.mapping(LOADER_CONFIG),
+        }
+
+    def answers(self, recipe: Recipe, post: Post) -> list[list[float]]:
+        copies = Options.parse(VLLM, recipe.arguments).size(DATA)
+        headers = [{"X-data-parallel-rank": str(copy)} for copy in range(copies)] if copies > 1 else [{}]
+        return [answer for each in headers for prompt in _PROMPTS if (answer := _answer(post, prompt, each))]
+
+    def attaching(self, written: Options, resolved: Options, manifest: pb.Manifest, fallback: bool) -> Launch:
+        """What shapes the weights, and the engine leaves out, is taken from the cache."""
+        recipe, source = Recipe.of(manifest), manifest.fingerprint.source
+        cached = Options.parse(VLLM, recipe.arguments if recipe else ())
+        inherited = cached.only(lambda flag: flag in VLLM.shaping and resolved.get(flag) is None)
+        words = [*_with_our_format(written), *inherited.words, *[f"{LOADER_CONFIG}.fallback=true"] * fallback]
+        # A branch may have moved on, and the config and the tokenizer must be those of these weights.
+        is_same = (
+            resolved.get(MODEL) in source.names and (resolved.get("--revision") or "main") in source.revisions
+        )
+        return Launch([*words, *([f"--revision={source.revisions[-1]}"] if is_same else [])], _environment())
+
+    def forked_module(self, program: Sequence[str]) -> str:
+        if os.path.basename(program[0]) != self.name and program[1:-1] != ("-m",):
+            raise SettingsError("`run` forks vLLM from its own Python, so put nothing before `vllm serve`")
+        return "vllm.entrypoints.cli.main" if program[-1] == "serve" else program[-1]
+
+
+def tuning_folder() -> Path | None:
+    """Beside vLLM's compile cache, which builders and engines share."""
+    root = os.environ.get("VLLM_CACHE_ROOT")
+    return (
+        Path(given)
+        if (given := os.environ.get(TUNING_VARIABLE))
+        else Path(root, "autotune")
+        if root
+        else None
+    )
+
+
+def _environment() -> dict[str, str]:
+    """vLLM's command would spawn its core, which then imports everything again."""
+    chosen = {"VLLM_WORKER_MULTIPROC_METHOD": os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") or "fork"}
+    if (plugins := os.environ.get("VLLM_PLUGINS")) is not None:
+        chosen["VLLM_PLUGINS"] = f"{plugins},{FORMAT}"
+    return chosen | ({TUNING_VARIABLE: str(folder)} if (folder := tuning_folder()) else {})
+
+
+def _with_our_format(options: Options) -> list[str]:
+    """Any loader's config was for the loader that ours replaces."""
+    return [
+        *options.only(lambda flag: flag not in (LOAD_FORMAT, LOADER_CONFIG)).words,
+        f"{LOAD_FORMAT}={FORMAT}",
+    ]
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(path.name.startswith(("tokenizer", "tekken", "vocab", "spiece")) for path in folder.iterdir())
+
+
+def _rendezvous(start: Start, options: Options) -> list[str]:
+    if start.nodes == 1:
+        return []
+    across_copies = [f"--data-parallel-address={start.leader_host}", f"--data-parallel-rpc-port={_DATA_PORT}"]
+    return [
+        *(f"--nnodes={start.nodes}", f"--node-rank={start.node_rank}"),
+        *(f"--master-addr={start.leader_host}", f"--master-port={_MASTER_PORT}"),
+        *(across_copies if options.size(DATA) > 1 else []),
+    ]
+
+
+def _adopt_earlier_tables() -> None:
+    """Release 0.1.0 kept a folder of them for each command line."""
+    if folder := tuning_folder():
+        for earlier in folder.parent.with_name("vllm-tables").glob("*"):
+            for path in (each for each in earlier.rglob("*") if each.is_file()):
+                if not (target := folder / path.relative_to(earlier)).exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(path, target)
+
+
+def _answer(post: Post, prompt: list[int], headers: Mapping[str, str]) -> list[float]:
+    """The salt keeps a repeated prompt out of the prefix cache, whose sums are taken in another order."""
+    salt = {"cache_salt": secrets.token_hex(8)}
+    greedy = dict(prompt=prompt, max_tokens=4, temperature=0, ignore_eos=True, **salt)
+    if reply := post("/v1/completions", dict(greedy, logprobs=0, return_tokens_as_token_ids=True), headers):
+        return list(reply["choices"][0]["logprobs"]["token_logprobs"])
+    reply = post("/pooling", dict(input=prompt, **salt), headers)
+    return _flat(reply["data"][0]["data"]) if reply else []
+
+
+def _flat(value: Any) -> list[float]:
+    return [number for each in value for number in _flat(each)] if isinstance(value, list) else [value]
