@@ -7,7 +7,7 @@ spec:
   model: pvc://models/large
   engine:
     name: vllm
-    image: vllm/vllm-openai:v0.35.0
+    image: vllm/vllm-openai:v0.36.0
     args: [--pipeline-parallel-size=2] # tensor parallelism takes the other GPUs
   gpus: 8
   nodes: 2
@@ -27,7 +27,7 @@ spec:
       spec:
         containers:
           - name: engine
-            image: vllm/vllm-openai:v0.35.0
+            image: vllm/vllm-openai:v0.36.0
             command: [sh, -c]
             args:
               - |

@@ -1,4 +1,4 @@
-# vLLM with its own weight daemon. The Deployment is an ordinary one, but for one label.
+# Stock vLLM. The Deployment is an ordinary one, but for one label and one optional annotation.
 apiVersion: weightcache.io/v1alpha1
 kind: WeightCache
 metadata:
@@ -6,9 +6,9 @@ metadata:
 spec:
   model: hf://Qwen/Qwen3-8B
   engine:
-    name: vllm # or vllm-plugin
-    image: vllm/vllm-openai:v0.35.0
-    args: [--max-model-len=8192]
+    name: vllm
+    image: vllm/vllm-openai:v0.36.0
+    args: [--max-model-len=8192] # the engine's own, so that it finds everything compiled and tuned
   gpus: 1
 ---
 apiVersion: apps/v1
@@ -23,11 +23,13 @@ spec:
       labels:
         app: vllm
         weightcache.io/cache: vllm
+      annotations:
+        weightcache.io/run: fork # after a crash, vLLM restarts in place with its imports done
     spec:
       enableServiceLinks: false # or the Service would set VLLM_PORT, which vLLM reads
       containers:
         - name: engine
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           args: [Qwen/Qwen3-8B, --max-model-len, "8192", --host, 0.0.0.0]
           ports:
             - {name: http, containerPort: 8000}

@@ -38,7 +38,7 @@ def test_a_dropped_field_or_a_changed_value_would_show(release):
     assert lost_in_reading(body) == [".spec.gpus was '2' and is 2", ".spec.dropped is gone"]
 
 
-def test_their_daemons_are_not_replaced_by_an_upgrade(release):
+def test_an_upgrade_does_not_take_their_specs_for_changed(release):
     specs = {name: WeightCache.model_validate(body).spec for name, body in release.objects().items()}
     assert {name: spec_hash(spec) for name, spec in specs.items()} == release.json("spec-hashes.json")
 

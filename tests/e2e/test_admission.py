@@ -8,7 +8,8 @@ from sandbox.cluster import Cluster, CommandError
 from tests.e2e.objects import change
 
 VLLM = {"name": "vllm", "image": "any"}
-PLUGIN = {"name": "vllm-plugin", "image": "any"}
+SGLANG = {"name": "sglang", "image": "any"}
+DRAFT = [{"name": "draft", "model": "/x", "engine": "vllm"}]
 
 
 @pytest.fixture
@@ -45,9 +46,10 @@ def pod(labels, **spec):
         ({"placement": "Sidecar", "podTemplate": {"nodeSelector": {"a": "b"}}}, "the pod is the engine's"),
         ({"enginesPerReplica": 0}, "spec.enginesPerReplica"),
         ({"engine": {"image": "any", "args": ["--failure-file=/x"]}}, "must be --dtype="),
-        ({"engine": VLLM}, "daemons need a GPU"),
-        ({"gpus": 1, "engine": VLLM, "components": [{"name": "a", "model": "/x"}]}, "take no components"),
-        ({"gpus": 1, "engine": VLLM, "warmup": {"function": "a:b"}}, "run no warmup.function"),
+        ({"engine": SGLANG}, "daemon needs a GPU"),
+        ({"gpus": 1, "engine": SGLANG, "components": DRAFT}, "daemon takes no components"),
+        ({"gpus": 1, "nodes": 2, "engine": VLLM, "components": DRAFT}, "spans nodes takes no components"),
+        ({"gpus": 1, "engine": SGLANG, "warmup": {"function": "a:b"}}, "runs no warmup.function"),
         ({"gpus": 1, "nodes": 2}, "nodes needs the engine vllm or sglang"),
         ({"gpus": 1, "nodes": 2, "engine": VLLM, "placement": "Sidecar"}, "and placement Pod"),
         ({"components": [{"name": "a", "model": "/x", "args": ["-tp=2"]}]}, "must be --dtype="),
@@ -64,16 +66,16 @@ def pod(labels, **spec):
         ({"components": [{"name": "a", "model": "/x", "tier": "Auto"}]}, "need a GPU to run on"),
         ({"gpus": 1, "tier": "host"}, "spec.tier: Unsupported value"),
         ({"gpus": 1, "tier": "Auto", "engine": VLLM}, "need their weights on the GPU"),
-        ({"gpus": 1, "tier": "Host", "engine": PLUGIN}, "need their weights on the GPU"),
+        ({"gpus": 1, "tier": "Host", "engine": SGLANG}, "need their weights on the GPU"),
         (
             {
                 "gpus": 1,
-                "components": [{"name": "a", "model": "/x", "engine": "vllm-plugin", "tier": "Host"}],
+                "components": [{"name": "a", "model": "/x", "engine": "vllm", "tier": "Host"}],
             },
             "need their weights on the GPU",
         ),
         ({"residency": {"parking": True}}, "parking frees a GPU's memory"),
-        ({"gpus": 1, "engine": VLLM, "residency": {"idleSeconds": 60}}, "daemons cannot park"),
+        ({"gpus": 1, "engine": SGLANG, "residency": {"idleSeconds": 60}}, "daemon cannot park"),
         ({"gpus": 1, "residency": {"gpuMemory": "20 gigs"}}, "must be bytes above 0"),
         ({"gpus": 1, "residency": {"gpuMemory": "0Gi"}}, "must be bytes above 0"),
         ({"gpus": 1, "residency": {"gpuMemory": 0}}, "must be bytes above 0"),
@@ -96,23 +98,43 @@ def test_the_production_example_is_accepted(system, dry_run):
 def test_the_residency_examples_are_accepted(system, dry_run):
     pipeline, turns = system.example("residency.yaml")
     assert dry_run(pipeline)["spec"]["residency"]["promotion"] is True
-    turns["spec"]["engine"] = PLUGIN
+    turns["spec"]["engine"] = VLLM
     turns["spec"]["residency"]["gpuMemory"] = 20 << 30
     assert dry_run(turns)["spec"]["components"][0]["tier"] == "GPU"
 
 
-@pytest.mark.parametrize("name", ["vllm.yaml", "sglang.yaml", "vllm-two-nodes.yaml"])
-def test_an_engines_example_is_accepted_and_its_pods_get_the_launcher(namespace, name):
+@pytest.mark.parametrize("name", ["vllm", "vllm-plugin"])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"gpus": 0},
+        {"components": DRAFT, "warmup": {"function": "a:b"}, "residency": {"idleSeconds": 60}},
+        {"nodes": 2},
+    ],
+)
+def test_vllm_takes_what_our_keeper_can_do(system, dry_run, name, spec):
+    cache = system.example("vllm.yaml")[0]
+    cache["spec"] |= spec
+    cache["spec"]["engine"]["name"] = name
+    assert dry_run(cache)["spec"]["engine"]["name"] == name
+
+
+@pytest.mark.parametrize(
+    ("name", "launcher"), [("vllm.yaml", "run"), ("sglang.yaml", "launch"), ("vllm-two-nodes.yaml", "launch")]
+)
+def test_an_engines_example_is_accepted_and_its_pods_get_the_launcher(namespace, name, launcher):
     cluster = namespace("baseline")
     cache, workload, _ = cluster.example(name)
     cache["spec"]["replicas"] = 0
     cluster.apply(cache)
     template = workload["spec"].get("template") or workload["spec"]["leaderWorkerTemplate"]["workerTemplate"]
     labels = {**template["metadata"]["labels"], "leaderworkerset.sigs.k8s.io/name": "any"}
-    body = json.dumps(pod(labels, **template["spec"]))
+    made = pod(labels, **template["spec"])
+    made["metadata"]["annotations"] = template["metadata"].get("annotations", {})
+    body = json.dumps(made)
     admitted = json.loads(cluster.kubectl("create", "--dry-run=server", "-ojson", "-f-", stdin=body))
     (engine,) = admitted["spec"]["containers"]
-    assert "weightcache_daemon launch" in " ".join([*engine["command"], *engine["args"]])
+    assert f"weightcache_daemon {launcher}" in " ".join([*engine["command"], *engine["args"]])
 
 
 def test_only_labelled_pods_are_changed(dry_run):

@@ -17,18 +17,22 @@ from weightcache_operator.specs.engine import inject
 from weightcache_operator.specs.parts import UnwirableError
 
 LAUNCH = ["python3", "-m", "weightcache_daemon", "launch", "--"]
+RUN = [*LAUNCH[:3], "run", "--restart=always", "--"]
+FORK = {"run": "fork"}
 SERVE = ["vllm", "serve", "org/llama"]
 SGLANG = ["python3", "-u", "-m", "sglang.launch_server", "--model-path", "org/llama"]
 
 
 def owner(name="vllm", args=(), **spec):
     made = cache(engine={"name": name, "image": "vllm/vllm-openai:1", "args": [*args]}, **{"gpus": 1, **spec})
-    resolved = Resolved(placement=made.spec.placement, dtype="bfloat16", revision="c" * 40)
+    dtype = "bfloat16" if name == "sglang" else None  # only its keeper says
+    resolved = Resolved(placement=made.spec.placement, dtype=dtype, revision="c" * 40)
     return made.model_copy(update={"status": Status(observed_generation=3, resolved=resolved)})
 
 
-def pod_with(**container):
+def pod_with(annotations=None, **container):
     pod = engine_body("a")
+    pod["metadata"]["annotations"] = {f"weightcache.io/{k}": v for k, v in (annotations or {}).items()}
     pod["spec"]["containers"][0] |= {"image": "vllm/vllm-openai:2", **copy.deepcopy(container)}
     return pod
 
@@ -81,15 +85,18 @@ def test_the_launcher_goes_right_before_the_engine_and_only_once(name, written, 
         'if true; then\n  (vllm serve "org/llama" --port=$(echo 1) 2>/dev/null) & wait\nfi',
     ],
 )
-def test_a_real_shell_runs_the_launcher_where_it_would_have_run_the_engine(tmp_path, script):
+@pytest.mark.parametrize(("annotations", "prefix"), [({}, LAUNCH), (FORK, RUN)])
+def test_a_real_shell_runs_the_launcher_where_it_would_have_run_the_engine(
+    tmp_path, script, annotations, prefix
+):
     echo = tmp_path / "python3"
     echo.write_text('#!/bin/sh\necho python3 "$@"\n')
     echo.chmod(0o755)
-    container = admit(pod_with(command=["/bin/sh", "-ec"], args=[script]))
+    container = admit(pod_with(annotations, command=["/bin/sh", "-ec"], args=[script]))
     done = subprocess.run(
         words(container), env={"PATH": f"{tmp_path}:/usr/bin"}, capture_output=True, text=True
     )
-    assert shlex.split(done.stdout) == [*LAUNCH, *SERVE, "--port=1"]
+    assert shlex.split(done.stdout) == [*prefix, *SERVE, "--port=1"]
 
 
 def test_each_branch_of_a_script_gets_it():
@@ -100,11 +107,7 @@ def test_each_branch_of_a_script_gets_it():
 
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [
-        ("vllm", "--load-format ipc_cache"),
-        ("sglang", "--weight-cache-mode client"),
-        ("vllm-plugin", "--load-format weightcache"),
-    ],
+    [("vllm", "--load-format weightcache"), ("sglang", "--weight-cache-mode client")],
 )
 def test_a_script_that_cannot_be_seen_is_refused_with_what_to_add(name, flags):
     pod = pod_with(command=["/start.sh"])
@@ -121,8 +124,9 @@ def test_another_images_entrypoint_is_never_guessed():
         admit(pod_with(image="acme/own:1", args=["org/llama"]), of)
 
 
-def test_a_launcher_of_the_users_own_is_kept_and_probed():
-    command = ["weightcache", "launch", "--fallback", "--", *SERVE]
+@pytest.mark.parametrize("launcher", ["launch", "run"])
+def test_a_launcher_of_the_users_own_is_kept_and_probed(launcher):
+    command = ["weightcache", launcher, "--fallback", "--", *SERVE]
     container = admit(pod_with(command=command))
     assert (words(container), probed_port(container)) == (command, 7470)
 
@@ -150,9 +154,10 @@ def test_a_variable_that_the_pod_spells_out_is_checked():
 )
 def test_a_pod_that_counts_on_root_is_not_quietly_given_another_user(written, sign):
     with pytest.raises(UnwirableError, match=f"{sign}.*podTemplate.securityContext.runAsUser to 0"):
-        admit(pod_with(command=SERVE, **written))
-    of = owner(podTemplate={"securityContext": {"runAsUser": 0}})
-    assert admit(pod_with(command=SERVE, **written), of)["securityContext"]["runAsUser"] == 0
+        admit(pod_with(command=SGLANG, **written), owner("sglang"))
+    of = owner("sglang", podTemplate={"securityContext": {"runAsUser": 0}})
+    assert admit(pod_with(command=SGLANG, **written), of)["securityContext"]["runAsUser"] == 0
+    assert "runAsUser" not in admit(pod_with(command=SERVE, **written)).get("securityContext", {})
 
 
 @pytest.mark.parametrize(
@@ -161,7 +166,6 @@ def test_a_pod_that_counts_on_root_is_not_quietly_given_another_user(written, si
         ("vllm", ["vllm", "serve", "org/other"], "the model org/other and the cache holds hf://org/llama"),
         ("vllm", ["vllm", "serve", "--port=1"], "give the model"),
         ("vllm", [*SERVE, "--revision=v2"], "revision v2"),
-        ("vllm", [*SERVE, "--dtype", "half"], "--dtype half and the cache bfloat16"),
         ("vllm", [*SERVE, "-tp", "2"], "--tensor-parallel-size 2 and the cache 1"),
         ("vllm", [*SERVE, "--pipeline_parallel_size=2"], "--pipeline-parallel-size 2"),
         ("vllm", ["sh", "-c", "vllm serve org/llama -q fp8"], "--quantization fp8"),
@@ -169,7 +173,7 @@ def test_a_pod_that_counts_on_root_is_not_quietly_given_another_user(written, si
         ("vllm", [*SERVE, "--limit-mm-per-prompt.video.count", "0"], "--limit-mm-per-prompt"),
         ("vllm", [*SERVE, "--enable-sleep-mode"], "does not support --enable-sleep-mode"),
         ("vllm", [*SERVE, "--load-format=gguf"], "would go past the cache"),
-        ("vllm", [*SERVE, "-sc", json.dumps({"method": "eagle", "model": "d"})], "draft model"),
+        ("sglang", [*SGLANG, "--dtype", "half"], "--dtype half and the cache bfloat16"),
         ("sglang", [*SGLANG, "--tp=2"], "--tensor-parallel-size 2"),
         ("sglang", [*SGLANG, "--speculative-algorithm", "EAGLE"], "holds no draft model"),
     ],
@@ -187,6 +191,7 @@ def test_what_would_miss_is_refused(name, command, why):
         ["--limit-mm-per-prompt.image=4"],
         ["-tp", "$(SIZE)"],
         ["--revision", "c" * 40],
+        ["-sc", json.dumps({"method": "eagle", "model": "org/draft"})],
         [],
     ],
 )
@@ -199,11 +204,44 @@ def test_turning_off_what_the_daemon_has_on_is_a_miss():
         admit(pod_with(command=[*SERVE, "--disable-expert-parallel"]), owner(args=["-ep"]))
 
 
-def test_the_plugins_engine_inherits_nothing_and_keeps_its_user():
-    with pytest.raises(UnwirableError, match="--tensor-parallel-size 1 and the cache 2"):
-        admit(pod_with(command=SERVE), owner("vllm-plugin", gpus=2))
-    container = admit(pod_with(command=SERVE), owner("vllm-plugin"))
-    assert ("--plugin" in container["command"], container.get("securityContext")) == (True, None)
+def test_a_dtype_that_the_cache_names_is_checked():
+    with pytest.raises(UnwirableError, match="--dtype half and the cache bfloat16"):
+        admit(pod_with(command=[*SERVE, "--dtype=half"]), owner(args=["--dtype=bfloat16"]))
+
+
+@pytest.mark.parametrize("context", [{}, {"runAsUser": 0}, {"runAsUser": 1234}])
+def test_vllm_keeps_its_user_its_home_and_its_own_mount_of_the_model(context):
+    own = {"name": "own", "mountPath": "/root/models"}
+    pod = pod_with(args=["/root/models/llama"], securityContext=context, volumeMounts=[own])
+    pod["spec"]["volumes"] = [{"name": "own", "persistentVolumeClaim": {"claimName": "store"}}]
+    of = owner(model="pvc://store/llama")
+    assert inject(pod, of, wiring_of(of), "operator") == []
+    (container,) = pod["spec"]["containers"]
+    assert (container["securityContext"], container["volumeMounts"][0]) == (context, own)
+    assert {"HOME", "USER"}.isdisjoint(each["name"] for each in container["env"])
+    assert pod["spec"].keys().isdisjoint({"hostIPC", "hostPID", "securityContext"})
+
+
+def test_vllms_other_name_gives_the_same_pods():
+    def made(name):
+        pod, of = pod_with(FORK, command=SERVE), owner(name, gpus=2)
+        admit(pod, of)
+        daemon = daemon_pod(of, 0, wiring_of(of), "operator", NOW)
+        del daemon["metadata"]["annotations"]["weightcache.io/spec-hash"]
+        (keeper,) = daemon["spec"]["containers"]
+        return pod, settings_from(build_parser().parse_args(["serve", *keeper.pop("args")])), daemon
+
+    assert made("vllm-plugin") == made("vllm")
+
+
+@pytest.mark.parametrize("name", ["vllm", "sglang"])
+def test_a_daemon_pod_has_the_shared_memory_and_the_home_that_an_engine_needs(name):
+    pod = daemon_pod(owner(name), 0, wiring_of(owner(name)), "operator", NOW)["spec"]
+    (keeper,) = pod["containers"]
+    volumes = {each["name"]: each.get("emptyDir") for each in pod["volumes"]}
+    mounted = {each["mountPath"]: volumes[each["name"]] for each in keeper["volumeMounts"]}
+    home = next(each["value"] for each in keeper["env"] if each["name"] == "HOME")
+    assert (mounted["/dev/shm"], mounted[home]) == ({"medium": "Memory"}, {})
 
 
 @pytest.mark.parametrize(
@@ -220,25 +258,26 @@ def test_a_model_on_a_claim_is_known_wherever_the_engine_mounts_it(path, fits):
             admit(pod, owner(model="pvc://store/all/llama"))
 
 
-def test_engine_and_daemon_get_one_user():
-    pod = pod_with(command=SERVE)
-    (warning,) = inject(pod, owner(), wiring_of(owner()), "operator")
+def test_sglang_and_its_daemon_get_one_user():
+    pod, of = pod_with(command=SGLANG), owner("sglang")
+    (warning,) = inject(pod, of, wiring_of(of), "operator")
     assert pod["spec"]["containers"][0]["securityContext"] == {"runAsUser": 65532}
     assert "will run as uid 65532" in warning
-    pod = pod_with(command=SERVE)
+    pod = pod_with(command=SGLANG)
     pod["spec"]["securityContext"] = {"runAsUser": 0}
     with pytest.raises(UnwirableError, match=r"set the WeightCache's podTemplate.*runAsUser to 0"):
-        admit(copy.deepcopy(pod))
-    of = owner(podTemplate={"securityContext": {"runAsUser": 0}})
+        admit(copy.deepcopy(pod), of)
+    of = owner("sglang", podTemplate={"securityContext": {"runAsUser": 0}})
     admit(pod, of)
     (keeper,) = daemon_pod(of, 0, wiring_of(of), "operator", NOW)["spec"]["containers"]
     assert (keeper["securityContext"]["runAsUser"], keeper["securityContext"]["runAsNonRoot"]) == (0, False)
 
 
-def test_a_sidecar_takes_its_engines_user_and_shared_memory():
+@pytest.mark.parametrize(("name", "command"), [("vllm", SERVE), ("sglang", SGLANG)])
+def test_a_sidecar_takes_its_engines_user_and_shared_memory(name, command):
     shared = {"name": "shm", "mountPath": "/dev/shm"}
-    pod = pod_with(command=SERVE, securityContext={"runAsUser": 7}, volumeMounts=[shared])
-    admit(pod, owner(placement="Sidecar"), Access.DRA)
+    pod = pod_with(command=command, securityContext={"runAsUser": 7}, volumeMounts=[shared])
+    admit(pod, owner(name, placement="Sidecar"), Access.DRA)
     keeper = pod["spec"]["initContainers"][-1]
     assert (keeper["securityContext"]["runAsUser"], shared in keeper["volumeMounts"]) == (7, True)
 
@@ -275,5 +314,69 @@ def test_the_keeper_gets_the_engines_arguments_and_uses_every_gpu(args, added):
     of = owner(args=args, gpus=4, nodes=2)
     (keeper,) = daemon_pod(of, 0, wiring_of(of), "operator", NOW)["spec"]["containers"]
     arguments = build_parser().parse_args([keeper["command"][-1], *keeper["args"]])
-    (settings,) = settings_from(arguments)
+    (settings,) = settings_from(arguments, arguments.nodes)
     assert (settings.engine, settings.engine_args, arguments.nodes) == ("vllm", (*args, *added), 2)
+
+
+class TestFork:
+    module = ("python3", "-m", "vllm.entrypoints.openai.api_server", "--model=org/llama")
+
+    @pytest.mark.parametrize(
+        ("written", "before", "after"),
+        [
+            ({"command": SERVE}, [], SERVE),
+            ({"args": ["org/llama"]}, [], SERVE),
+            ({"command": ["tini", "--"], "args": SERVE}, ["tini", "--"], SERVE),
+            ({"command": [*module]}, [], module),
+        ],
+    )
+    def test_run_goes_where_launch_would_and_only_once(self, written, before, after):
+        pod = pod_with(FORK, **written)
+        pod["spec"]["containers"].append(proxy := {"name": "proxy", "image": "envoy", "command": ["envoy"]})
+        container = admit(pod)
+        assert (words(container), probed_port(container)) == ([*before, *RUN, *after], 7470)
+        assert proxy["command"] == ["envoy"]
+        once = copy.deepcopy(pod)
+        assert (inject(pod, owner(), wiring_of(owner()), "operator"), pod) == ([], once)
+
+    def test_runs_own_parser_reads_the_preloads_and_the_restart_policy(self):
+        pod = pod_with(FORK | {"preload": "my.plugin, numpy"}, command=SERVE)
+        pod["spec"]["restartPolicy"] = "OnFailure"
+        parsed = build_parser().parse_args(words(admit(pod))[3:])
+        assert (parsed.preload, parsed.restart, parsed.words[-3:]) == (
+            ["my.plugin", "numpy"],
+            "on-failure",
+            SERVE,
+        )
+
+    @pytest.mark.parametrize(
+        ("annotations", "container", "cached", "why"),
+        [
+            ({"run": "standby"}, {}, {}, "vLLM has no standby: set weightcache.io/run to fork"),
+            ({"run": "standby"}, {"command": SGLANG}, {"name": "sglang"}, "SGLang cannot be forked"),
+            (FORK, {"command": SGLANG}, {"name": "sglang"}, "SGLang cannot be forked"),
+            ({"run": "true"}, {}, {}, "must be fork or standby"),
+            ({"preload": "numpy"}, {}, {}, "needs the annotation weightcache.io/run"),
+            (
+                FORK | {"launch": "manual"},
+                {"command": ["/start.sh"]},
+                {},
+                "run --` before the engine yourself",
+            ),
+            (FORK, {"command": [*LAUNCH, *SERVE]}, {}, "already has"),
+            (FORK, {"command": ["sh", "-c", shlex.join([*RUN, *SERVE])]}, {}, "already has"),
+            (FORK, {"command": ["python3", "-u", *module[1:]]}, {}, "would not get -u"),
+            (FORK, {"restartPolicy": "Never"}, {}, "set restartPolicy to OnFailure"),
+            (FORK, {}, {"nodes": 2}, "must restart on all of them"),
+            (FORK, {"args": ["-tp=2"]}, {}, "--tensor-parallel-size 2 and the cache 1"),
+        ],
+    )
+    def test_what_cannot_be_forked_is_refused(self, annotations, container, cached, why):
+        with pytest.raises(UnwirableError, match=why):
+            admit(pod_with(annotations, **{"command": SERVE, **container}), owner(**cached))
+
+    @pytest.mark.parametrize("written", [{"args": ["org/llama"]}, {"command": SERVE}])
+    def test_a_pod_that_comes_before_its_cache_is_let_in_to_be_made_again(self, written):
+        pod = pod_with(FORK, **written)
+        inject(pod, None, wiring_of(cache(gpus=1)), "operator")
+        assert pod["metadata"]["annotations"]["weightcache.io/wiring"] != str(wiring_of(owner()))

@@ -33,7 +33,7 @@ LWS = "leaderworkerset.sigs.k8s.io"
 
 
 def vllm(name="vllm", image="engine", **spec):
-    return cache(engine={"name": name, "image": image}, gpus=1, **spec)
+    return cache(engine={"name": name, "image": image}, **{"gpus": 1, **spec})
 
 
 def client(name, of, bound_to=None, holds=(), group=None, rank=0):
@@ -97,12 +97,12 @@ def test_a_new_spec_evicts_no_engine_until_one_that_fits_it_waits(change, why):
 
 
 def test_an_engine_with_no_descriptors_has_its_daemon_made_again_with_host_namespaces():
-    first = leader(vllm())
-    assert of_kind(Replace, snapshot(vllm(), [first])) == []
+    first = leader(sglang := vllm("sglang"))
+    assert of_kind(Replace, snapshot(sglang, [first])) == []
     first.keeper.config.transport = "ipc"
-    seen = snapshot(vllm(), [first])
+    seen = snapshot(sglang, [first])
     assert [each.replica for each in of_kind(Replace, seen)] == [first]
-    assert seen.wiring(vllm()).host_namespaces
+    assert seen.wiring(sglang).host_namespaces
 
 
 class TestGroups:
@@ -164,6 +164,14 @@ class TestGroups:
         assert named(Delete, snapshot(self.owner, [second])) == [second.name]
         first.body["status"]["podIP"] = "10.0.9.9"
         assert named(Delete, snapshot(self.owner, [first, second])) == [second.name]
+
+    def test_with_no_gpus_a_worker_waits_for_none(self):
+        owner = vllm(nodes=2, gpus=0)
+        first = leader(owner)
+        second = follower(owner, first)
+        second.keeper.config.ClearField("gpus")
+        engines = [client("worker", owner, group="g", rank=1), client("first", owner, "daemon-0", group="g")]
+        assert [each.replica for each in of_kind(Bind, snapshot(owner, [first, second], engines))] == [second]
 
     def test_a_worker_follows_its_own_leader(self):
         owner = vllm(nodes=2, replicas=2)

@@ -166,12 +166,6 @@ def test_an_annotation_that_cannot_be_meant_is_refused(written, why):
         admit(pod_with(**written))
 
 
-def test_vllm_is_not_forked():
-    pod = pod_with("python3 -m vllm.entrypoints.openai.api_server")
-    with pytest.raises(UnwirableError, match="start their own workers"):
-        admit(pod, gpus=1, engine={"name": "vllm", "image": "other"})
-
-
 def test_a_proxy_beside_the_engine_must_be_left_out_by_name():
     pod = pod_with()
     pod["spec"]["containers"].append(proxy := {"name": "proxy", "image": "proxy", "command": ["envoy"]})

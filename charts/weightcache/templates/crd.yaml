@@ -63,14 +63,14 @@ spec:
                   name:
                     default: auto
                     description: '`transformers` caches a loaded model and `safetensors` the tensors as stored.
-                      `auto` is the first where it knows the model''s config. `vllm` and `sglang` run that engine''s
-                      own daemon, and `vllm-plugin` is our loader for vLLM.'
+                      `auto` is the first where it knows the model''s config. `vllm` caches what vLLM itself loads,
+                      and `vllm-plugin` is another name for it. `sglang` runs SGLang''s own daemon.'
                     enum:
                     - auto
                     - safetensors
                     - transformers
-                    - vllm-plugin
                     - vllm
+                    - vllm-plugin
                     - sglang
                     type: string
                   image:
@@ -129,6 +129,7 @@ spec:
                       - auto
                       - safetensors
                       - transformers
+                      - vllm
                       - vllm-plugin
                       type: string
                     args:
@@ -305,7 +306,7 @@ spec:
                         maximum: 2147483647
                         minimum: 0
                         type: integer
-                        description: 65532 by default. With `vllm` and `sglang`, engines run as this user too.
+                        description: 65532 by default. With `sglang`, engines run as this user too.
                       fsGroup:
                         maximum: 2147483647
                         minimum: 1
@@ -491,13 +492,12 @@ spec:
               rule: self.gpuAccess != 'SameContainer' || self.placement == 'Sidecar'
             - message: 'the safetensors engine cannot shard a model: set gpus to 1'
               rule: self.gpus <= 1 || self.engine.name != 'safetensors'
-            - message: 'vLLM''s and SGLang''s daemons need a GPU: set gpus to 1'
-              rule: '!(self.engine.name in [''vllm'', ''sglang'']) || self.gpus > 0'
-            - message: 'vLLM''s and SGLang''s daemons take no components: give vLLM a draft in engine.args'
-              rule: '!(self.engine.name in [''vllm'', ''sglang'']) || !has(self.components) || size(self.components)
-                == 0'
-            - message: vLLM's and SGLang's daemons run no warmup.function
-              rule: '!(self.engine.name in [''vllm'', ''sglang'']) || !has(self.warmup) || !has(self.warmup.function)'
+            - message: 'SGLang''s daemon needs a GPU: set gpus to 1'
+              rule: '!(self.engine.name in [''sglang'']) || self.gpus > 0'
+            - message: SGLang's daemon takes no components
+              rule: '!(self.engine.name in [''sglang'']) || !has(self.components) || size(self.components) == 0'
+            - message: SGLang's daemon runs no warmup.function
+              rule: '!(self.engine.name in [''sglang'']) || !has(self.warmup) || !has(self.warmup.function)'
             - message: 'tiers Host and Auto need a GPU to run on: set gpus to 1, or leave out tier'
               rule: self.gpus > 0 || (self.tier == 'GPU' && (!has(self.components) || self.components.all(c, c.tier
                 == 'GPU')))
@@ -505,11 +505,14 @@ spec:
               rule: self.tier == 'GPU' || !(self.engine.name in ['vllm', 'sglang', 'vllm-plugin'])
             - message: 'parking frees a GPU''s memory: set gpus to 1'
               rule: self.gpus > 0 || !(has(self.residency) && (self.residency.parking || has(self.residency.idleSeconds)))
-            - message: 'vLLM''s and SGLang''s daemons cannot park: leave out residency.parking and idleSeconds'
-              rule: '!(self.engine.name in [''vllm'', ''sglang'']) || !(has(self.residency) && (self.residency.parking
-                || has(self.residency.idleSeconds)))'
+            - message: 'SGLang''s daemon cannot park: leave out residency.parking and idleSeconds'
+              rule: '!(self.engine.name in [''sglang'']) || !(has(self.residency) && (self.residency.parking ||
+                has(self.residency.idleSeconds)))'
             - message: nodes needs the engine vllm or sglang, and placement Pod
-              rule: self.nodes == 1 || (self.engine.name in ['vllm', 'sglang'] && self.placement == 'Pod')
+              rule: self.nodes == 1 || (self.engine.name in ['vllm', 'sglang', 'vllm-plugin'] && self.placement
+                == 'Pod')
+            - message: a replica that spans nodes takes no components
+              rule: self.nodes == 1 || !has(self.components) || size(self.components) == 0
             - message: 'with placement Sidecar each engine pod is a replica: scale the Deployment, and leave out
                 replicas and enginesPerReplica'
               rule: self.placement == 'Pod' || (self.replicas == 1 && !has(self.enginesPerReplica))
@@ -549,8 +552,7 @@ spec:
                     description: The commit of a hub model, while all replicas agree.
                   dtype:
                     type: string
-                    description: With `vllm` and `sglang`, what the dtype `auto` comes to, if the model's config
-                      settles it.
+                    description: With `sglang`, what the dtype `auto` comes to, if the model's config settles it.
                   pythonPath:
                     type: string
                     description: The `PYTHONPATH` of `spec.engine.image`, once a daemon pod has said and while all

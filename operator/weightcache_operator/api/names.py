@@ -48,7 +48,7 @@ ACCESS_ANNOTATION = f"{GROUP}/gpu-access"
 PEERS_ANNOTATION = f"{GROUP}/seed-from"
 WIRING_ANNOTATION = f"{GROUP}/wiring"
 SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
-# On an engine pod that starts through `weightcache launch`.
+# On the engine pods and the daemon pods of vLLM and SGLang.
 ENGINE_ANNOTATION = f"{GROUP}/engine"
 # On the daemon pods of a replica that spans nodes. The annotations are on all but the first.
 GROUP_LABEL = f"{GROUP}/group"

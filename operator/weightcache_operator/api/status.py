@@ -106,7 +106,7 @@ class Resolved(Record):
     revision: str | None = None
     """The commit of a hub model, while all replicas agree."""
     dtype: str | None = None
-    """With `vllm` and `sglang`, what the dtype `auto` comes to, if the model's config settles it."""
+    """With `sglang`, what the dtype `auto` comes to, if the model's config settles it."""
     python_path: str | None = None
     """The `PYTHONPATH` of `spec.engine.image`, once a daemon pod has said and while all agree."""
     python_version: str | None = None

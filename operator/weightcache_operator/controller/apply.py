@@ -48,7 +48,7 @@ class Applier:
                 for each in (each for each in first if each.live):
                     await self.apply(actions.Evict(each, "Outdated", "its daemon pod is to be replaced"))
                 if not first:
-                    await self._delete(replica.body, "Outdated", "the spec has changed")
+                    await self._delete(replica.body, "Outdated", "its spec or its release is out of date")
             case actions.Remake(engine, message):
                 await self._delete(engine.body, "Rewiring", message)
             case actions.Evict(engine, reason, message, grace):

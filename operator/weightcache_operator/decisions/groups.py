@@ -49,7 +49,7 @@ def place_worker(snapshot: Snapshot, cache: WeightCache, worker: EnginePod) -> I
     if worker.node_rank >= cache.spec.nodes:
         message = f"it is worker {worker.node_rank}, and a replica has only {cache.spec.nodes} nodes"
         return (yield from hold(worker, "NoMatchingReplica", message))
-    daemon = _daemon_for(snapshot, worker)
+    daemon = _daemon_for(snapshot, cache, worker)
     if daemon is None:
         message = (
             f"it waits for its leader to be bound, and for that replica's node {worker.node_rank} to start"
@@ -68,7 +68,7 @@ def place_worker(snapshot: Snapshot, cache: WeightCache, worker: EnginePod) -> I
         yield bind(worker, daemon, snapshot)
 
 
-def _daemon_for(snapshot: Snapshot, worker: EnginePod) -> Replica | None:
+def _daemon_for(snapshot: Snapshot, cache: WeightCache, worker: EnginePod) -> Replica | None:
     key = worker.label(names.GROUP_KEY_LABEL)
     for replica in snapshot.current_replicas:
         if any(each.label(names.GROUP_KEY_LABEL) == key for each in snapshot.engines_of(replica)):
@@ -76,7 +76,7 @@ def _daemon_for(snapshot: Snapshot, worker: EnginePod) -> Replica | None:
                 if (
                     each.node_rank == worker.node_rank
                     and each.live
-                    and each.gpus
+                    and (each.gpus or not cache.spec.gpus)
                     and each.node in snapshot.nodes
                 ):
                     return each

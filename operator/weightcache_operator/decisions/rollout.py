@@ -1,6 +1,5 @@
 """Which replicas may go: those that are one too many, and those that run an old spec."""
 
-from weightcache.protocol.command_lines.dialects import DIALECTS
 from weightcache_operator.api.names import KEEPER_CONTAINER, SIDECAR_CONTAINER
 from weightcache_operator.api.status import Replacing
 from weightcache_operator.api.types import WeightCache
@@ -56,7 +55,7 @@ def _open_step(snapshot: Snapshot, cache: WeightCache) -> Replacing | None:
 
 def _misfit(snapshot: Snapshot, cache: WeightCache) -> str | None:
     """An evicted engine's replacement would be refused or would miss, so wait for a pod that fits."""
-    if cache.spec.engine.name not in DIALECTS:
+    if not cache.spec.dialect:
         return None
     old_images = {image for each in snapshot.outdated_replicas for image in _keeper_images(each)}
     old_images.discard(cache.spec.engine.image)

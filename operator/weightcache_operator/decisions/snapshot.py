@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
+from weightcache.protocol.command_lines.dialects import VLLM
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access
@@ -97,8 +98,21 @@ class Snapshot:
             if each.live
             and each.annotation(names.SPEC_HASH_ANNOTATION) == wanted
             and (_sees_host(each) or not needs_host)
+            and not self._must_give_way(self.cache, each)
             and not (each.claim in self.gpu_claims and is_going(self.gpu_claims[str(each.claim)]))
         ]
+
+    def _must_give_way(self, cache: WeightCache, replica: Replica) -> bool:
+        """No new vLLM can attach to a daemon pod from 0.1.0, which is one without the engine's annotation.
+
+        It counts as current while it has engines and no new one waits, so that an upgrade evicts none.
+        """
+        if cache.spec.dialect is not VLLM or replica.annotation(names.ENGINE_ANNOTATION):
+            return False
+        wanted = str(self.wiring(cache))
+        return not self.engines_of(replica) or any(
+            each.waiting and each.annotation(names.WIRING_ANNOTATION) == wanted for each in self.engines
+        )
 
     @cached_property
     def outdated_replicas(self) -> list[Replica]:

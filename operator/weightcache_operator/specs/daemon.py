@@ -76,7 +76,7 @@ def daemon_pod(
     memory.cover(container, host_bytes)
     if spec.nodes > 1:
         _join_group(metadata, pod, container, cache, following)
-    if spec.is_native and not (wiring.host_namespaces or shared_memory_mount(container)):
+    if spec.dialect and not (wiring.host_namespaces or shared_memory_mount(container)):
         # The ranks' NCCL needs more than a container's usual 64 MiB.
         add_named(pod, "volumes", {"name": "weightcache-shm", "emptyDir": {"medium": "Memory"}})
         add_once(container, "volumeMounts", {"name": "weightcache-shm", "mountPath": SHARED_MEMORY})

@@ -53,8 +53,13 @@ def inject(
     own_keeper = cache if wiring.sidecar else None
     host = _host(engines) if own_keeper and wiring.access is Access.SAME_CONTAINER else None
     users, warnings = _take_gpu_requests(spec, [host] if host else engines, wiring)
-    restarts.wire(pod, engines, has_launcher=bool(wiring.engine))
-    servers = launch.wire(pod, engines, cache, wiring, warnings) if cache and wiring.engine else []
+    servers = []
+    if cache and wiring.engine:
+        servers = launch.wire(pod, engines, cache, wiring, warnings)
+    elif cache or not any(
+        map(launch.may_run_vllm, engines)
+    ):  # such a pod is made again once its cache exists
+        restarts.wire(pod, engines)
 
     sockets.add_volume(spec, None if own_keeper else metadata["labels"][names.CACHE_LABEL])
     resolved = cache.resolved if cache else None
@@ -149,8 +154,8 @@ def _add_sidecar(
     wiring: Wiring,
     operator_image: str,
 ) -> None:
-    """An engine's own daemon must have its servers' user, and with `ipc` their /dev/shm."""
-    first = servers[0] if servers and cache.spec.is_native else None
+    """The keeper starts vLLM or SGLang too, so it takes the engine's user and its /dev/shm."""
+    first = servers[0] if servers else None
     container = sidecar.sidecar(spec, cache, uid_in(spec, first) if first else UNPRIVILEGED_UID)
     if first and (mount := shared_memory_mount(first)) and not shared_memory_mount(container):
         add_once(container, "volumeMounts", mount)

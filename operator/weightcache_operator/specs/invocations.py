@@ -28,11 +28,14 @@ _TOKEN = re.compile(
 
 @dataclass(frozen=True)
 class Invocation:
+    # Up to the engine's first argument.
+    program: Sequence[str]
     options: Options
     # Which word of the command and then the arguments starts it, or holds the script that does.
     word: int
     # Where in that script.
     offset: int | None
+    # It is behind `weightcache launch` or `weightcache run` already.
     is_launched: bool
 
 
@@ -54,11 +57,11 @@ def find(container: Object, dialect: Dialect) -> list[Invocation]:
 
     if found := dialect.find(words):
         start, end = found
-        return [Invocation(parse(words[end:]), start, None, _launches(words[:start]))]
+        return [Invocation(words[start:end], parse(words[end:]), start, None, _launches(words[:start]))]
     return [
-        Invocation(parse(arguments), at, offset, _launches(before))
+        Invocation(command[start:end], parse(command[end:]), at, offset, _launches(command[:start]))
         for at in _scripts(words)
-        for before, offset, arguments in _in_script(words[at], dialect)
+        for command, start, end, offset in _in_script(words[at], dialect)
     ]
 
 
@@ -89,7 +92,7 @@ def _place(container: Object, word: int) -> tuple[list[str], int]:
 
 def _launches(before: Sequence[str]) -> bool:
     return any(
-        os.path.basename(first) in ("weightcache", "weightcache_daemon") and second == "launch"
+        os.path.basename(first) in ("weightcache", "weightcache_daemon") and second in ("launch", "run")
         for first, second in pairwise(before)
     )
 
@@ -108,13 +111,13 @@ def _literals(container: Object) -> dict[str, str]:
     return {reference: value for reference, value in values.items() if _PLAIN.fullmatch(value)}
 
 
-def _in_script(script: str, dialect: Dialect) -> Iterator[tuple[list[str], int, list[str]]]:
-    """The words before each server's program, where that starts, and its arguments."""
+def _in_script(script: str, dialect: Dialect) -> Iterator[tuple[list[str], int, int, int]]:
+    """Each server's command, the span of its program among those words, and that program's offset."""
     for command in _commands(script):
         words = [_unquoted(token[0]) for token in command]
         if (found := dialect.find(words)) and not set(words[: found[0]]).intersection(_ONLY_MENTIONS):
             start, end = found
-            yield words[:start], command[start].start(), words[end:]
+            yield words, start, end, command[start].start()
 
 
 def _commands(script: str) -> Iterator[list[re.Match[str]]]:

@@ -3,17 +3,19 @@
 import posixpath
 import random
 
-from weightcache.protocol.command_lines.dialects import DIALECTS, PLUGIN, VLLM
+from weightcache.protocol.command_lines.dialects import DIALECTS, VLLM
 from weightcache.protocol.sockets import STARTED_PORT_VARIABLE
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.specs import invocations, keeper, packages, users
+from weightcache_operator.specs import invocations, keeper, packages, restarts, users
 from weightcache_operator.specs.misses import MANUAL, is_manual, objection
 from weightcache_operator.specs.parts import UnwirableError, add_named, shared_memory_mount
 from weightcache_operator.specs.wiring import Wiring
 
+_LAUNCH = [*keeper.PROGRAM, "launch", "--"]
+_RUN = [*keeper.PROGRAM, "run"]
 _START_SECONDS = 7200  # the wait for the daemon, and then the engine's own start
 _HOST_PORTS = range(20000, 29000)  # for pods that share their node's, and below the node ports
 _NOT_ARGUMENTS = ("sh", "bash", "python", "python3")
@@ -24,6 +26,8 @@ def wire(
 ) -> list[Object]:
     """Returns those of the containers that run the engine."""
     spec, dialect = pod["spec"], DIALECTS[cache.spec.engine.name]
+    if (mode := restarts.mode_of(pod)) and (obstacle := _obstacle_to_run(pod, mode, cache.spec)):
+        raise UnwirableError(obstacle)
     of_image = [each for each in containers if packages.runs_image(each, cache.spec.engine.image)]
     if is_manual(pod):
         servers = of_image or containers
@@ -40,17 +44,19 @@ def wire(
     if problem := objection({**pod, "spec": {**spec, "containers": servers}}, cache):
         raise UnwirableError(f"it would miss WeightCache {cache.metadata.name}: {problem}")
 
-    pod["metadata"]["annotations"][names.ENGINE_ANNOTATION] = cache.spec.engine.name
     first_port = random.choice(_HOST_PORTS) if spec.get("hostNetwork") else names.STARTED_PORT
     for port, container in enumerate(servers, first_port):
         for each in reversed(invocations.find(container, dialect)):
-            if not (each.is_launched or is_manual(pod)):
-                invocations.put_before(container, each, _launcher(cache.spec))
+            if mode:
+                _check_forkable(each)
+                invocations.put_before(container, each, [*_RUN, *restarts.run_arguments(pod, container)])
+            elif not (each.is_launched or is_manual(pod)):
+                invocations.put_before(container, each, _LAUNCH)
         if not container.get("startupProbe"):
             add_named(container, "env", {"name": STARTED_PORT_VARIABLE, "value": str(port)})
             probe = {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": _START_SECONDS}
             container["startupProbe"] = probe
-        keeper.mount_models(spec, container, cache.spec)  # SGLang knows a model by its path
+        keeper.mount_models(spec, container, cache.spec)  # the engine may name the daemon's path
         if cache.spec.is_native:
             uid = users.uid_in(spec, servers[0]) if wiring.uid is None else wiring.uid
             users.match(spec, container, uid, wiring, warnings)
@@ -60,28 +66,57 @@ def wire(
     return servers
 
 
-def _launcher(spec: Spec) -> list[str]:
-    return [*keeper.PROGRAM, "launch", *["--plugin"] * (spec.engine.name == PLUGIN), "--"]
+def may_run_vllm(container: Object) -> bool:
+    return _has_stock_entrypoint(container) or bool(invocations.find(container, VLLM))
+
+
+def _obstacle_to_run(pod: Object, mode: str, spec: Spec) -> str | None:
+    if spec.is_native:
+        return f"SGLang cannot be forked: remove {names.RUN_ANNOTATION}"
+    if mode == "standby":
+        return f"vLLM has no standby: set {names.RUN_ANNOTATION} to fork"
+    if spec.nodes > 1:
+        return f"an engine that spans nodes must restart on all of them: remove {names.RUN_ANNOTATION}"
+    if is_manual(pod):
+        return (
+            f"with {names.LAUNCH_ANNOTATION}: {MANUAL} no command is changed: "
+            f"put `{' '.join(_RUN)} --` before the engine yourself, and remove {names.RUN_ANNOTATION}"
+        )
+    return None
+
+
+def _check_forkable(invocation: invocations.Invocation) -> None:
+    if invocation.is_launched:
+        raise UnwirableError(
+            f"its command already has `weightcache launch` or `run`: remove that, or {names.RUN_ANNOTATION}"
+        )
+    if switches := invocation.program[1:-2]:
+        raise UnwirableError(
+            f"{names.RUN_ANNOTATION} forks vLLM from a Python of its own, which would not get "
+            f"{' '.join(switches)}: remove that, or set a variable such as PYTHONUNBUFFERED instead"
+        )
 
 
 def _how_to_launch(spec: Spec) -> str:
     dialect = DIALECTS[spec.engine.name]
-    flags = "--load-format weightcache" if spec.engine.name == PLUGIN else dialect.client_flags
     no_ray = ". Use --nnodes and --node-rank, not Ray" if spec.nodes > 1 else ""
     return (
         f"no container's command shows `{dialect.name} serve` or `python3 -m {dialect.modules[0]}`. "
         "If the image's entrypoint is that, write it out as `command`. "
-        f"Where a script starts the engine, put `{' '.join(_launcher(spec))}` before that command, "
-        f"which adds {flags}. "
+        f"Where a script starts the engine, put `{' '.join(_LAUNCH)}` before that command, "
+        f"which adds {dialect.client_flags}. "
         f"Then give the pod the annotation {names.LAUNCH_ANNOTATION}: {MANUAL}{no_ray}"
     )
+
+
+def _has_stock_entrypoint(container: Object) -> bool:
+    return "vllm-openai" in posixpath.basename(container.get("image", "")) and not container.get("command")
 
 
 def _spell_out_entrypoint(container: Object) -> None:
     """vLLM's image has the entrypoint `vllm serve`, and most Deployments give it arguments alone."""
     given = invocations.words_of(container)
-    is_stock = "vllm-openai" in posixpath.basename(container.get("image", ""))
-    if not is_stock or container.get("command") or not given or invocations.find(container, VLLM):
+    if not _has_stock_entrypoint(container) or not given or invocations.find(container, VLLM):
         return
     if given[0] == "serve":
         container["command"] = ["vllm"]

@@ -22,27 +22,34 @@ _MODULE_SWITCH = re.compile(f"-({_PLAIN_SWITCHES})m(.*)")
 _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 
 
-def wire(pod: Object, containers: list[Object], has_launcher: bool) -> None:
+def mode_of(pod: Object) -> str | None:
     annotations = pod["metadata"]["annotations"]
     if RUN_ANNOTATION not in annotations:
         if PRELOAD_ANNOTATION in annotations:
             raise UnwirableError(f"{PRELOAD_ANNOTATION} needs the annotation {RUN_ANNOTATION}: fork")
-        return
+        return None
     if (mode := annotations[RUN_ANNOTATION]) not in _MODES:
         raise UnwirableError(f"{RUN_ANNOTATION} must be fork or standby, not {mode!r}")
-    if has_launcher:
-        raise UnwirableError(f"vLLM and SGLang start their own workers: remove {RUN_ANNOTATION}")
-    flags = [*_MODES[mode], *_preload(annotations.get(PRELOAD_ANNOTATION))]
-    for container in containers:
-        if (restart := restart_policy(pod["spec"], container)) == "never":
-            raise UnwirableError(f"{RUN_ANNOTATION} restarts the engine: set restartPolicy to OnFailure")
+    return str(mode)
+
+
+def run_arguments(pod: Object, container: Object) -> list[str]:
+    """What goes between `weightcache run` and the engine, in a pod that has the annotation."""
+    if (restart := restart_policy(pod["spec"], container)) == "never":
+        raise UnwirableError(f"{RUN_ANNOTATION} restarts the engine: set restartPolicy to OnFailure")
+    return [*_flags(pod), f"--restart={restart}", "--"]
+
+
+def wire(pod: Object, containers: list[Object]) -> None:
+    for container in containers if mode_of(pod) else ():
+        arguments = run_arguments(pod, container)
         _split_module_switch(container)
         words = invocations.words_of(container)
         if (at := _script_at(invocations.expanded(container, words))) is None:
-            raise UnwirableError(_how_to_run(container, flags, len(containers) > 1))
+            raise UnwirableError(_how_to_run(container, _flags(pod), len(containers) > 1))
         if words[at : at + len(_RUN)] == _RUN:
             raise UnwirableError(f"its command already has `weightcache run`: remove {RUN_ANNOTATION}")
-        invocations.insert(container, at, [*_RUN, *flags, f"--restart={restart}", "--"])
+        invocations.insert(container, at, [*_RUN, *arguments])
 
 
 def unheeded(pod: Object) -> list[str]:
@@ -53,6 +60,11 @@ def unheeded(pod: Object) -> list[str]:
     mode = pod["metadata"]["annotations"].get(RUN_ANNOTATION)
     warning = f"{RUN_ANNOTATION} does not change a copy of a wired pod: make it from its template"
     return [] if mode is None or mode in modes else [warning]
+
+
+def _flags(pod: Object) -> list[str]:
+    annotations = pod["metadata"]["annotations"]
+    return [*_MODES[annotations[RUN_ANNOTATION]], *_preload(annotations.get(PRELOAD_ANNOTATION))]
 
 
 def _preload(given: str | None) -> list[str]:

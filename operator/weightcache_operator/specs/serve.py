@@ -77,7 +77,7 @@ def with_claims_named(message: str, pod: Object) -> str:
 
 
 def _components(spec: Spec) -> list[Component]:
-    if spec.engine.name in DIALECTS:
+    if spec.dialect:
         arguments = engine_options(spec).words
     else:
         # The later wins.

@@ -1,4 +1,4 @@
-"""vLLM's and SGLang's daemons serve only their own user."""
+"""SGLang's daemon serves only its own user."""
 
 import re
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 from dataclasses import dataclass
 
-from weightcache.protocol.command_lines.dialects import DIALECTS
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
@@ -34,12 +33,13 @@ class Wiring:
     @classmethod
     def of(cls, spec: Spec, access: Access | None, transport: str | None = None) -> "Wiring":
         """`transport` is what `auto` has come to, which for an engine's own daemon depends on its version."""
+        uses_ipc = spec.transport == "ipc" or (spec.is_native and transport == "ipc")
         return cls(
             access,
-            host_namespaces="ipc" in (spec.transport, transport) and not spec.in_engine_pod,
+            host_namespaces=uses_ipc and not spec.in_engine_pod,
             runtime_class=spec.runtime_class_name,
             sidecar=spec_hash(spec) if spec.in_engine_pod else None,
-            engine=spec.engine.name if spec.engine.name in DIALECTS else None,
+            engine=spec.dialect.name if spec.dialect else None,
             uid=uid_of(spec) if spec.is_native and not spec.in_engine_pod else None,
         )
 
@@ -63,6 +63,8 @@ class Wiring:
         if self.access:
             pod["metadata"]["annotations"][names.ACCESS_ANNOTATION] = self.access.value
             add_once(spec, "tolerations", names.GPU_TOLERATION)
+        if self.engine:
+            pod["metadata"]["annotations"][names.ENGINE_ANNOTATION] = self.engine
         if self.host_namespaces:
             spec |= {"hostIPC": True, "hostPID": True}
             # The API server refuses it beside hostPID, and the host's namespace is shared too.
