@@ -26,19 +26,11 @@ def _stand_in_tuner_layers():
     return [*ENGINE.layers(), layers.files("stand-in-tuner", {f"{layers.SITE}/{at.name}": at for at in own})]
 
 
-def _stand_in_engines_layers():
-    def write(root):
-        layout.write(root / "opt/stand-in", "/usr/bin/env python3", sglang="0.5.23")
-
-    return [layers.staged("stand-in-engines", write)]
-
-
 STAND_IN_ENGINES = Image(
-    "weightcache-stand-in-vllm-openai:dev",
+    "weightcache-stand-in-sglang:dev",
     _SUPPORT / "stand_in_engines/Dockerfile",
-    _stand_in_engines_layers,
-    entrypoint=("vllm", "serve"),
-    env={"PYTHONPATH": "/opt/stand-in", "PATH": "/opt/stand-in/bin:/usr/local/bin:/usr/bin"},
+    lambda: [layers.staged("stand-in-engines", layout.write_image)],
+    env={"PYTHONPATH": "/opt/stand-in"},
 )
 STAND_IN_GPU = Image(
     "weightcache-stand-in-gpu:dev", _GPU / "Dockerfile", _stand_in_layers, env={"PYTHONPATH": "/opt/stand-in"}

@@ -1,4 +1,4 @@
-"""The vLLM and SGLang examples on real pods. The engines, the GPUs and LeaderWorkerSet are stand-ins."""
+"""SGLang's own daemon on real pods. SGLang, the GPUs and LeaderWorkerSet are stand-ins."""
 
 import json
 
@@ -26,6 +26,8 @@ from tests.e2e.objects import (
 
 LWS = "leaderworkerset.sigs.k8s.io"
 SCRIPT = "/run/weightcache-caches"
+# A release that has no descriptor transport.
+OLDER = [{"name": "PYTHONPATH", "value": "/opt/older"}]
 ASK = "import sys, urllib.request as u; print(u.urlopen(f'http://127.0.0.1:{sys.argv[1]}/health').read().decode())"
 KILL_RANK = f"""
 import json, os
@@ -70,13 +72,13 @@ def example(models, advertise_gpus):
         until(lambda at=cluster: not at.pods("weightcache.io/role"), "free GPUs")
 
 
-def answer(cluster, pod, port=8000):
-    said = json.loads(cluster.execute(name_of(pod), "python3", "-c", ASK, str(port)))
+def answer(cluster, pod):
+    said = json.loads(cluster.execute(name_of(pod), "python3", "-c", ASK, "30000"))
     return said | {"weights": bytes(said["weights"] or ())}
 
 
-def test_a_vllm_deployment_needs_only_the_label(example):
-    cluster, cache, deployment, template = example("vllm.yaml", "restricted")
+def test_a_deployment_needs_only_the_label(example):
+    cluster, cache, deployment, template = example("sglang.yaml", "restricted")
     restricted = cluster.example("smollm.yaml")[1]["spec"]["template"]["spec"]["containers"][0][
         "securityContext"
     ]
@@ -86,7 +88,6 @@ def test_a_vllm_deployment_needs_only_the_label(example):
     del container["readinessProbe"]  # so that only our gate holds traffic back
     cluster.apply(cache)
     await_reason(cluster, "smollm", "Ready", "Ready")
-    await_reason(cluster, "smollm", "WorkspaceReleased", "DaemonCleanedUp")
     (daemon,) = cluster.pods(DAEMONS)
 
     cluster.execute(name_of(daemon), "touch", f"{SCRIPT}/hold-warm-up")
@@ -109,24 +110,26 @@ def test_a_vllm_deployment_needs_only_the_label(example):
     await_reason(cluster, "smollm", "Ready", "Ready")
     assert never_unready(cluster, second)
 
-    wrong = {**template["spec"], "containers": [{**container, "args": ["/models/base", "--dtype=half"]}]}
+    (script,) = container["args"]
+    wrong = {**template["spec"], "containers": [{**container, "args": [f"{script.strip()} --dtype=half"]}]}
     with pytest.raises(CommandError, match="--dtype half and the cache bfloat16"):
         cluster.apply(bare_pod("wrong", wrong, template["metadata"]["labels"]))
 
     change(cluster, "weightcache/smollm", model="pvc://models/next")
     assert "engine pods that fit it" in await_reason(cluster, "smollm", "Ready", "Progressing")["message"]
     assert never_unready(cluster, second)
-    container["args"][0] = "/models/next"
+    container["args"] = [script.replace("/models/base", "/models/next")]
     cluster.apply(deployment)
     (third,) = serving(cluster, other_than=[second])
     assert answer(cluster, third)["weights"] == b"next"
 
 
 def test_an_sglang_with_no_descriptors_gets_host_namespaces_by_itself(example):
-    cluster, cache, deployment, _ = example("sglang.yaml", "privileged")
+    cluster, cache, deployment, template = example("sglang.yaml", "privileged", podTemplate={"env": OLDER})
+    template["spec"]["containers"][0]["env"] = OLDER
     cluster.apply(cache, deployment)
     (engine,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
-    said = answer(cluster, engine, 30000)
+    said = answer(cluster, engine)
     assert (said["from"], said["weights"]) == ("daemon", b"base")
     assert [(pod["spec"]["hostPID"], pod["spec"]["hostIPC"]) for pod in (engine, daemon)] == [
         (True, True)
@@ -138,27 +141,34 @@ def test_an_sglang_with_no_descriptors_gets_host_namespaces_by_itself(example):
 
 
 def test_as_a_sidecar_it_needs_none_and_outlives_the_engines_container(example):
-    cluster, cache, deployment, template = example("sglang.yaml", placement="Sidecar")
+    cluster, cache, deployment, template = example(
+        "sglang.yaml", placement="Sidecar", podTemplate={"env": OLDER}
+    )
+    template["spec"]["containers"][0]["env"] = OLDER
     template["spec"]["securityContext"] = {"runAsUser": 1234}
     cluster.apply(cache, deployment)
     (pod,) = serving(cluster)
     cluster.execute(name_of(pod), "python3", "-c", KILL_RANK.replace("'rank'", "'engine'"))
     until(lambda: cluster.pods(ENGINES)[0]["status"]["containerStatuses"][0]["restartCount"], "a restart")
     cluster.wait("--for=jsonpath={.status.containerStatuses[0].ready}=true", f"pod/{name_of(pod)}")
-    said = answer(cluster, pod, 30000)
+    said = answer(cluster, pod)
     assert (said["weights"], said["uid"], loads(cluster, pod, "weightcache-keeper")) == (b"base", 1234, 1)
 
 
 def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(example):
     cluster, cache, _, template = example("vllm-two-nodes.yaml")
-    cache["spec"]["engine"]["args"] = []
+    cache["spec"]["engine"] |= {"name": "sglang", "args": []}
+    template["spec"]["containers"][0]["args"] = [
+        "exec python3 -m sglang.launch_server --model-path /models/base --host 0.0.0.0"
+        ' --nnodes 2 --node-rank "$LWS_WORKER_INDEX"'
+    ]
     cluster.apply(cache)
     await_reason(cluster, "smollm", "Ready", "Ready")
 
     def member(rank):
         """As LeaderWorkerSet would make it."""
         own = {f"{LWS}/name": "smollm", f"{LWS}/group-key": "key", f"{LWS}/worker-index": str(rank)}
-        env = {"LWS_WORKER_INDEX": str(rank), "LWS_LEADER_ADDRESS": "127.0.0.1"}
+        env = {"LWS_WORKER_INDEX": str(rank)}
         (container,) = template["spec"]["containers"]
         container = {**container, "env": [{"name": name, "value": value} for name, value in env.items()]}
         spec = {**template["spec"], "containers": [container]}

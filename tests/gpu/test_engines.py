@@ -1,29 +1,27 @@
-"""Native mode with the real vLLM and SGLang. Each engine's tests run where it is installed."""
+"""The real SGLang and its own daemon, where it is installed."""
 
 import json
 import os
 import signal
 import subprocess
-import sys
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.support.native import PROGRAMS
+from tests.support.native import PROGRAM
 from tests.support.processes import CLI, Keeper, children_of, eventually, free_address, http_get
 from tests.support.wheels import FRUGAL
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone, pytest.mark.timeout(3600)]
 
 PATIENCE = 900  # a first start compiles kernels
-# What each logs once it has mapped its daemon's weights.
-ATTACHED = {"vllm": "tensors from the weight cache daemon", "sglang": "Loaded model via IPC"}
+# What it logs once it has mapped its daemon's weights.
+ATTACHED = "Loaded model via IPC"
 
 
 def save_model(folder, seed):
@@ -86,13 +84,13 @@ class Server:
 
 
 class Machine:
-    def __init__(self, engine, root, folder, stack):
-        self._engine, self._root, self._folder, self._stack = engine, root, folder, stack
+    def __init__(self, root, folder, stack):
+        self._root, self._folder, self._stack = root, folder, stack
 
     def serve(self, model):
         # It relays its daemon's output, which would fill a pipe that nobody reads.
         to_log = ["sh", "-c", 'exec "$@" >"$0"', str(self._root / "keeper.log")]
-        keeper = Keeper(model, self._folder, "--engine", self._engine, prefix=to_log, stderr=None)
+        keeper = Keeper(model, self._folder, "--engine", "sglang", prefix=to_log, stderr=None)
         self._stack.enter_context(keeper)
         eventually(lambda: generation(keeper), PATIENCE)
         return keeper
@@ -106,27 +104,24 @@ class Machine:
 
     def attached_tokens(self, server):
         tokens = server.tokens()
-        assert ATTACHED[self._engine] in server.log.read_text()
+        assert ATTACHED in server.log.read_text()
         return tokens
 
     def _start(self, prefix, model):
         log = self._root / f"engine-{len(list(self._root.glob('engine-*')))}.log"
-        server = Server([*prefix, *PROGRAMS[self._engine], model, *FRUGAL[self._engine]], log)
+        server = Server([*prefix, *PROGRAM, model, *FRUGAL], log)
         self._stack.callback(lambda: server.process.returncode is None and server.close())
         return server
 
 
-@pytest.fixture(params=["vllm", "sglang"])
-def machine(request, tmp_path, socket_dir, monkeypatch):
-    if not find_spec(request.param):
-        pytest.skip(f"needs {request.param}")
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    for name, value in dict(
-        VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", SGLANG_HOST_IP="127.0.0.1"
-    ).items():
-        monkeypatch.setenv(name, value)
+@pytest.fixture
+def machine(tmp_path, socket_dir, monkeypatch):
+    if not find_spec("sglang"):
+        pytest.skip("needs sglang")
+    monkeypatch.setenv("PATH", os.path.dirname(PROGRAM[0]), prepend=os.pathsep)
+    monkeypatch.setenv("SGLANG_HOST_IP", "127.0.0.1")
     with ExitStack() as stack:
-        yield Machine(request.param, tmp_path, socket_dir, stack)
+        yield Machine(tmp_path, socket_dir, stack)
 
 
 def generation(keeper):

@@ -1,4 +1,4 @@
-"""Native mode on the real driver and NVML. The engines are the scripted stand-ins."""
+"""Native mode on the real driver and NVML. The engine is the scripted stand-in for SGLang."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 def test_an_old_engine_is_stopped_only_on_a_full_gpu(tmp_path, socket_dir, is_full):
     with ExitStack() as stack:
         stack.callback(torch.cuda.empty_cache)
-        machine = Machine(tmp_path, socket_dir, stack, "vllm")
+        machine = Machine(tmp_path, socket_dir, stack)
         machine.use_real_gpu()
         keeper = machine.serve().ready()
         assert keeper.status().config.gpus == [devices.current_id()]

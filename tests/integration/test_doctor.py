@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
@@ -73,7 +72,7 @@ def file(tmp_path, socket_dir):
 @pytest.fixture
 def stand_in_driver(tmp_path):
     """The environment of a process that sees this one of two GPUs."""
-    layout.write(tmp_path / "site", sys.executable)
+    layout.write(tmp_path / "site")
     path = python_path(tmp_path / "site")
     return lambda index: {"PYTHONPATH": path, "NVIDIA_VISIBLE_DEVICES": GPUS[index]}
 
@@ -189,9 +188,9 @@ class TestUser:
     def test_an_engines_own_daemon_serves_one_user(self, doctor, tmp_path, socket_dir):
         socket_dir.chmod(0o755)
         with ExitStack() as stack:
-            machine = Machine(tmp_path, socket_dir, stack, "vllm")
+            machine = Machine(tmp_path, socket_dir, stack)
             machine.serve("--any-user").ready()
-            doctor(env=machine.env).assert_has("mapping", "only vllm itself", verdict="skipped")
+            doctor(env=machine.env).assert_has("mapping", "only sglang itself", verdict="skipped")
             other = doctor(env=machine.env | IN_A_POD, program=python(AS_USER, 1001))
         other.assert_has("user", "serves only uid 0", "runAsUser to 0")
 

@@ -1,4 +1,4 @@
-"""A machine with the stand-in engines on it, for real keepers and launchers to drive."""
+"""A machine with the stand-in for SGLang on it, for real keepers and launchers to drive."""
 
 import json
 import os
@@ -13,10 +13,7 @@ from tests.support.stand_in_engines import layout
 from weightcache.protocol.status import condition
 
 GPUS = [f"GPU-00000000-0000-0000-0000-00000000000{index}" for index in range(2)]
-PROGRAMS = {
-    "vllm": ["vllm", "serve"],
-    "sglang": [sys.executable, "-m", "sglang.launch_server", "--model-path"],
-}
+PROGRAM = [sys.executable, "-m", "sglang.launch_server", "--model-path"]
 
 
 def write_model(folder, weights=b"base"):
@@ -29,13 +26,12 @@ def write_model(folder, weights=b"base"):
 
 
 class Machine:
-    def __init__(self, root, folder, stack, engine, **versions):
-        self.engine, self.folder, self.script, self._stack = engine, folder, root / "script", stack
+    def __init__(self, root, folder, stack, **release):
+        self.folder, self.script, self._stack = folder, root / "script", stack
         self.script.mkdir(parents=True)
         self.model = write_model(root / "model")
-        layout.write(root / "site", sys.executable, **versions)
+        layout.write(root / "site", **release)
         self.env = {
-            "PATH": f"{root}/site/bin:{os.environ['PATH']}",
             "PYTHONPATH": os.pathsep.join(
                 [str(root / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
             ),
@@ -51,13 +47,11 @@ class Machine:
         del self.env["NVIDIA_VISIBLE_DEVICES"]
 
     def serve(self, *flags, model=None, **env):
-        keeper = Keeper(model or self.model, self.folder, "--engine", self.engine, *flags, env=self.env | env)
+        keeper = Keeper(model or self.model, self.folder, "--engine", "sglang", *flags, env=self.env | env)
         return self._stack.enter_context(keeper)
 
     def launch(self, *words, model=None, own=(), prefix=(), **env):
-        launched = Launched(
-            [*PROGRAMS[self.engine], model or self.model, *words], own, prefix, self.env | env
-        )
+        launched = Launched([*PROGRAM, model or self.model, *words], own, prefix, self.env | env)
         self._stack.callback(launched.close)
         return launched
 

@@ -1,4 +1,4 @@
-"""Environments with an engine's official wheel, and enough of its requirements to run it with no GPU."""
+"""An environment with SGLang's official wheel, and enough of its requirements to run it with no GPU."""
 
 import json
 import os
@@ -11,17 +11,16 @@ from packaging.requirements import Requirement
 
 from sandbox import ROOT
 
-PINNED = {"vllm": "0.35.0", "sglang": "1.0.1"}
+VERSION = "1.0.1"
+FOLDER = ROOT / "build" / f"sglang-{VERSION}"
+PYTHON = FOLDER / "bin/python"
 # For the GPU tests: a quick start, little memory, and no reuse of an earlier request's work.
-FRUGAL = {
-    "vllm": ["--enforce-eager", "--gpu-memory-utilization=0.3", "--no-enable-prefix-caching"],
-    "sglang": [
-        "--disable-decode-cuda-graph",
-        "--disable-prefill-cuda-graph",
-        "--max-total-tokens=4096",
-        "--disable-radix-cache",
-    ],
-}
+FRUGAL = [
+    "--disable-decode-cuda-graph",
+    "--disable-prefill-cuda-graph",
+    "--max-total-tokens=4096",
+    "--disable-radix-cache",
+]
 # In place of some that are left out, or that those would have brought.
 _ADDED = ("torch==2.13.0", "compressed-tensors", "safetensors", "dill")
 # Kernels and what would bring a build of torch for them come to many gigabytes. No parser imports the rest.
@@ -32,27 +31,19 @@ _LEFT_OUT = re.compile(
 )
 
 
-def folder_of(engine):
-    return ROOT / "build" / f"{engine}-{PINNED[engine]}"
+def is_installed():
+    return (FOLDER / ".installed").exists()
 
 
-def installed(engine):
-    """Its Python, or None."""
-    folder = folder_of(engine)
-    return folder / "bin/python" if (folder / ".installed").exists() else None
-
-
-def install(engine):
-    folder = folder_of(engine)
-    subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-    pip = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
-    subprocess.run([*pip, "--no-deps", f"{engine}=={PINNED[engine]}"], check=True)
-    (wheel,) = metadata.distributions(name=engine, path=[str(next(folder.glob("lib/*/site-packages")))])
+def install():
+    subprocess.run([sys.executable, "-m", "venv", "--clear", FOLDER], check=True)
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
+    subprocess.run([*pip, "--no-deps", f"sglang=={VERSION}"], check=True)
+    (wheel,) = metadata.distributions(name="sglang", path=[str(next(FOLDER.glob("lib/*/site-packages")))])
     needs = [each for each in map(Requirement, wheel.requires) if "extra" not in str(each.marker)]
     wanted = [str(each) for each in needs if not _LEFT_OUT.match(each.name)]
     subprocess.run([*pip, *_ADDED, *wanted], check=True)
-    (folder / ".installed").touch()
-    return installed(engine)
+    (FOLDER / ".installed").touch()
 
 
 class WheelError(Exception):
@@ -60,25 +51,22 @@ class WheelError(Exception):
 
 
 class Wheel:
-    """Calls the functions of tests/engines/inside/ENGINE_side.py, in the engine's environment."""
+    """Calls the functions of tests/engines/inside/sglang_side.py, in SGLang's environment."""
 
-    def __init__(self, engine, home):
-        self.name = engine
-        theirs = ("PYTHON", "VLLM_", "SGLANG_", "HF_", "XDG_")
+    def __init__(self, home):
+        theirs = ("PYTHON", "SGLANG_", "HF_", "XDG_")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(theirs)} | {
             "HOME": str(home),
-            "PYTHONPYCACHEPREFIX": str(folder_of(engine) / "bytecode"),
+            "PYTHONPYCACHEPREFIX": str(FOLDER / "bytecode"),
             "CUDA_VISIBLE_DEVICES": "",
             # Nothing leaves loopback.
             "HF_HUB_OFFLINE": "1",
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_HOST_IP": "127.0.0.1",
             "SGLANG_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
             "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0",  # a killed rank would leave it in /dev/shm
         }
         self._process = subprocess.Popen(
-            [installed(engine), ROOT / "tests/engines/inside/answer.py", engine],
+            [PYTHON, ROOT / "tests/engines/inside/answer.py"],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -88,7 +76,7 @@ class Wheel:
     def call(self, function, *arguments, env=None):
         print(json.dumps([function, arguments, env or {}], default=str), file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
-        assert line, f"{self.name}'s process exited with status {self._process.wait()}"
+        assert line, f"SGLang's process exited with status {self._process.wait()}"
         answer = json.loads(line)
         if "error" in answer:
             raise WheelError(answer["error"])

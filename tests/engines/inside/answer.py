@@ -1,6 +1,6 @@
-"""Runs in a wheel's environment, and answers calls to the functions of `ENGINE_side.py`.
+"""Runs in the wheel's environment, and answers calls to the functions of `sglang_side.py`.
 
-Each call has a process of its own, forked after the imports: those are slow, and engines keep global state.
+Each call has a process of its own, forked after the imports: those are slow, and SGLang keeps global state.
 """
 
 import json
@@ -19,10 +19,10 @@ def _answer(side, name, arguments, environment):
         return {"error": f"{type(error).__name__}: {error}"}
 
 
-def main(engine):
+def main():
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # the engines log there
-    side = import_module(f"{engine}_side")
+    os.dup2(2, 1)  # SGLang logs there
+    side = import_module("sglang_side")
     for line in sys.stdin:
         if not (child := os.fork()):
             print(json.dumps(_answer(side, *json.loads(line)), default=str), file=answers, flush=True)
@@ -32,4 +32,4 @@ def main(engine):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

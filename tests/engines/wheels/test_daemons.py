@@ -1,4 +1,4 @@
-"""The engines' own daemons and loaders, running with a stand-in for the weights."""
+"""SGLang's own daemon and loader, running with a stand-in for the weights."""
 
 import os
 import signal
@@ -10,9 +10,6 @@ from tests.support.processes import children_of, eventually, has_ended, is_runni
 from tests.support.wheel_nodes import (
     WHEEL_MARKS,
     await_serving,
-    both,
-    only_sglang,
-    only_vllm,
     save_model,
 )
 from tests.support.wheels import WheelError
@@ -46,12 +43,11 @@ def start(socket_dir, hold):
         yield run
 
 
-@both
-def test_a_daemon_serves_once_every_rank_has_loaded_and_until_one_dies(name, node, start, hold, socket_dir):
+def test_a_daemon_serves_once_every_rank_has_loaded_and_until_one_dies(node, start, hold, socket_dir):
     hold.touch()
     here = node("--tensor-parallel-size=2")
     pid = start(here)
-    eventually(lambda: len(children_of(pid)) == 2 and here.serves() is not None)
+    eventually(lambda: len(children_of(pid)) == 2)
     assert (here.serves(), os.listdir(here.ours.folder)) == (False, [])
     hold.unlink()
     await_serving(here, pid)
@@ -66,7 +62,6 @@ def test_a_daemon_serves_once_every_rank_has_loaded_and_until_one_dies(name, nod
     assert not here.ours.folder.exists()
 
 
-@both
 def test_an_engine_attaches_only_with_the_daemons_uid_and_settings(node, start):
     here = node()
     await_serving(here, start(here))
@@ -77,7 +72,6 @@ def test_an_engine_attaches_only_with_the_daemons_uid_and_settings(node, start):
         here.attach("--dtype=float16")
 
 
-@both
 def test_the_engine_cannot_tell_a_fine_tune_but_our_folder_can(node, start, model):
     old = node()
     await_serving(old, start(old))
@@ -87,15 +81,6 @@ def test_the_engine_cannot_tell_a_fine_tune_but_our_folder_can(node, start, mode
     assert node().ours.folder != old.ours.folder
 
 
-@only_vllm
-def test_vllm_reads_the_disk_only_when_asked_to(node):
-    here = node()
-    with pytest.raises(WheelError, match="did not become ready"):
-        here.attach()
-    assert here.attach(fallback=True) == "disk"
-
-
-@only_sglang
 def test_sglang_reads_the_disk_with_no_socket_and_fails_on_a_stale_one(node, start):
     here = node()
     assert here.attach() == "disk"  # which is why the launcher stops an engine that loses its daemon early

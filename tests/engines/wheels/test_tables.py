@@ -1,4 +1,4 @@
-"""Our tables of flags, held to the wheels' parsers and checks."""
+"""Our tables of flags, held to the wheel's parsers and checks."""
 
 import json
 
@@ -6,17 +6,14 @@ import pytest
 
 from tests.support.wheel_nodes import (
     WHEEL_MARKS,
-    both,
     column,
-    only_sglang,
-    only_vllm,
 )
 from tests.support.wheels import WheelError
-from weightcache.errors import CacheMissError, SettingsError
+from weightcache.errors import SettingsError
 from weightcache.protocol.command_lines import matching
-from weightcache.protocol.command_lines.dialects import NATIVE
+from weightcache.protocol.command_lines.dialects import SGLANG
 from weightcache.protocol.command_lines.options import Options
-from weightcache_daemon.native.engines import ENGINES
+from weightcache_daemon.native.sglang import Sglang
 
 pytestmark = WHEEL_MARKS
 
@@ -31,9 +28,8 @@ def field_of(table, flag):
     return field
 
 
-@both
-def test_aliases_mean_what_we_say_and_none_is_missing(name, wheel):
-    dialect, table = NATIVE[name], wheel.call("flags", "engine")
+def test_aliases_mean_what_we_say_and_none_is_missing(wheel):
+    dialect, table = SGLANG, wheel.call("flags", "engine")
     for alias, flag in dialect.aliases.items():
         assert field_of(table, alias) == table[flag]["field"], alias
     read = {*dialect.shaping, *dialect.unsupported, *dialect.aliases.values(), "--model", "--revision"}
@@ -42,153 +38,87 @@ def test_aliases_mean_what_we_say_and_none_is_missing(name, wheel):
             assert Options.parse(dialect, [spelling]).get(flag) is not None, spelling
 
 
-@only_vllm
-def test_disable_is_the_opposite_of_enable(name, wheel):
-    flag, opposite = "--enable-expert-parallel", "--disable-expert-parallel"
-    assert opposite in wheel.call("flags", "engine")[flag]["spellings"]
-    assert Options.parse(NATIVE[name], [opposite]).get(flag) == "false"
-
-
-@both
 @pytest.mark.parametrize("role", ["daemon", "engine"])
-def test_shaping_flags_have_the_defaults_that_we_say(name, wheel, node, role):
+def test_shaping_flags_have_the_defaults_that_we_say(wheel, node, role):
     table, parsed = wheel.call("flags", role), getattr(node(), role)()["parsed"]
-    for flag, ours in NATIVE[name].shaping.items():
+    for flag, ours in SGLANG.shaping.items():
         default = table[flag]["default"]
         if default is None and ours:  # left for a later step to settle
             default = parsed[table[flag]["field"]]
         assert ours == ("" if default in (None, []) else json.dumps(default).strip('"')), flag
 
 
-@both
-def test_the_keeper_owns_every_flag_that_it_sets(name, wheel, node):
-    here = node("--tensor-parallel-size=2", "--data-parallel-size=1", nodes=2, seed_token=b"secret")
-    commands = [here.daemon_words()]
-    if name == "vllm":
-        commands.append(node("-dp=2", nodes=2).daemon_words())
-    ours = {word for words in commands for word in words if word.startswith("--")}
-    for word in ours - {word for word in ours if word.partition("=")[0] in NATIVE[name].shaping}:
+def test_the_keeper_owns_every_flag_that_it_sets(wheel, node):
+    here = node("--tensor-parallel-size=2", "--data-parallel-size=1", nodes=2)
+    ours = {word for word in here.daemon_words() if word.startswith("--")}
+    for word in ours - {word for word in ours if word.partition("=")[0] in SGLANG.shaping}:
         with pytest.raises(SettingsError, match="the keeper chooses"):
             node(word)
     table = wheel.call("flags", "daemon")
-    for start in ENGINES[name].OWN_FLAGS:
+    for start in Sglang.OWN_FLAGS:
         assert any(flag.startswith(start) for flag in table), start
 
 
-# What each engine compares with its daemon: by the flag that sets it, or else by what does.
+# What SGLang compares with its daemon: by the flag that sets it, or else by what does.
 KEYS = {
-    "vllm": {
-        "--tensor-parallel-size": "tp_size",
-        "--pipeline-parallel-size": "pp_size",
-        "--data-parallel-size": "dp_size",
-        "--dtype": "dtype",
-        "--enable-expert-parallel": "enable_expert_parallel",
-        "--expert-placement-strategy": "expert_placement_strategy",
-        "--quantization": "quantization",
-        "--quantization-config": "quant_config_hash",
-        "--kv-cache-dtype": "kv_cache_dtype",
-        "--kv-cache-dtype-skip-layers": "kv_cache_dtype_skip_layers",
-        "--moe-backend": "moe_backend",
-        "--linear-backend": "linear_backend",
-        "--language-model-only": "language_model_only",
-        "--mm-encoder-only": "mm_encoder_only",
-        "--hf-overrides": "model_arch rope_parameters_hash",
-        "--engram-config": "engram_cpu_offload engram_dp_shared_memory engram_embedding_across_dp",
-        "the model": "checkpoint revision is_draft",
-        "the rank": "tp_rank pp_rank dp_rank",
-        "the image": "vllm_version",
-        "--limit-mm-per-prompt": "mm_disabled_modalities",
-        "a part of a flag": "linear_backend_per_quant indexer_kv_dtype",
-    },
-    "sglang": {
-        "--tensor-parallel-size": "tp_size",
-        "--pipeline-parallel-size": "pp_size",
-        "--data-parallel-size": "dp_size",
-        "--dtype": "dtype",
-        "--expert-parallel-size": "ep_size",
-        "--attn-dp-size": "attn_dp_size",
-        "--attn-cp-size": "attn_cp_size moe_cp_size",
-        "--dcp-size": "attn_dcp_size",
-        "--moe-dp-size": "moe_dp_size",
-        "--moe-dense-tp-size": "moe_dense_tp_size",
-        "--enable-dp-lm-head": "enable_dp_lm_head",
-        "--enable-fp32-lm-head": "enable_fp32_lm_head",
-        "--quantization": "quant_method",
-        "--ep-num-redundant-experts": "ep_num_redundant_experts",
-        "--init-expert-location": "init_expert_location expert_placement",
-        "--moe-a2a-backend": "moe_a2a_backend",
-        "--moe-runner-backend": "moe_runner_backend flashinfer_cutedsl_swap_ab rocm_moe_weight_layout",
-        "--fp4-gemm-backend": "fp4_gemm_runner_backend",
-        "--fp8-gemm-backend": "fp8_gemm_runner_backend",
-        "--bf16-gemm-backend": "bf16_gemm_backend",
-        "--json-model-override-args": "hf_config_hash",
-        "--model-impl": "model_class",
-        "--base-gpu-id": "",  # these two choose the socket
-        "--gpu-id-step": "",
-        "the model": "checkpoint_id model_arch quant_config_hash quant_files_hash weight_files",
-        "the rank": "tp_rank pp_rank moe_dp_rank moe_ep_rank",
-        "the image": "platform device_capability torch_version code_versions snapshot_revision",
-        "a variable": "pp_layer_partition",
-        "what is refused": "role draft_model_idx enable_eplb",
-    },
+    "--tensor-parallel-size": "tp_size",
+    "--pipeline-parallel-size": "pp_size",
+    "--data-parallel-size": "dp_size",
+    "--dtype": "dtype",
+    "--expert-parallel-size": "ep_size",
+    "--attn-dp-size": "attn_dp_size",
+    "--attn-cp-size": "attn_cp_size moe_cp_size",
+    "--dcp-size": "attn_dcp_size",
+    "--moe-dp-size": "moe_dp_size",
+    "--moe-dense-tp-size": "moe_dense_tp_size",
+    "--enable-dp-lm-head": "enable_dp_lm_head",
+    "--enable-fp32-lm-head": "enable_fp32_lm_head",
+    "--quantization": "quant_method",
+    "--ep-num-redundant-experts": "ep_num_redundant_experts",
+    "--init-expert-location": "init_expert_location expert_placement",
+    "--moe-a2a-backend": "moe_a2a_backend",
+    "--moe-runner-backend": "moe_runner_backend flashinfer_cutedsl_swap_ab rocm_moe_weight_layout",
+    "--fp4-gemm-backend": "fp4_gemm_runner_backend",
+    "--fp8-gemm-backend": "fp8_gemm_runner_backend",
+    "--bf16-gemm-backend": "bf16_gemm_backend",
+    "--json-model-override-args": "hf_config_hash",
+    "--model-impl": "model_class",
+    "--base-gpu-id": "",  # these two choose the socket
+    "--gpu-id-step": "",
+    "the model": "checkpoint_id model_arch quant_config_hash quant_files_hash weight_files",
+    "the rank": "tp_rank pp_rank moe_dp_rank moe_ep_rank",
+    "the image": "platform device_capability torch_version code_versions snapshot_revision",
+    "a variable": "pp_layer_partition",
+    "what is refused": "role draft_model_idx enable_eplb",
 }
 
 
-@both
-def test_the_shaping_flags_cover_all_that_the_engine_compares(name, wheel):
-    assert sorted(wheel.call("key_fields")) == sorted(" ".join(KEYS[name].values()).split())
-    assert {flag for flag in KEYS[name] if flag.startswith("--")} == NATIVE[name].shaping.keys()
-
-
-@only_vllm
-@pytest.mark.parametrize(
-    "flag",
-    [
-        "--dtype=float16",
-        "--kv-cache-dtype=fp8",
-        "--kv-cache-dtype-skip-layers=0",
-        "--expert-placement-strategy=round_robin",
-        "--moe-backend=triton",
-        "--linear-backend=triton",
-        '--hf-overrides={"max_position_embeddings": 1024}',
-    ],
-)
-def test_a_flag_that_we_call_a_miss_changes_vllms_key(node, flag):
-    plain = node()
-    with pytest.raises(CacheMissError):
-        plain.engine_words(flag)
-    held = plain.daemon()["ranks"][0]["key"]
-    inherited = node(flag).engine()["key"]
-    assert {field for field in held if held[field] != inherited[field]} <= {
-        *KEYS["vllm"][flag.partition("=")[0]].split()
-    }
-    assert held != inherited
+def test_the_shaping_flags_cover_all_that_the_engine_compares(wheel):
+    assert sorted(wheel.call("key_fields")) == sorted(" ".join(KEYS.values()).split())
+    assert {flag for flag in KEYS if flag.startswith("--")} == SGLANG.shaping.keys()
 
 
 @pytest.mark.parametrize(
-    ("name", "words", "text"),
+    ("words", "text"),
     [
-        ("vllm", "-tp 2 --enable-expert-parallel --enable-eplb", "does not support EPLB"),
-        ("sglang", "--tp-size 2 --ep-size 2 --enable-eplb", "not supported together with --enable-eplb"),
-        ("sglang", "--speculative-algorithm NGRAM", "not supported together with speculative"),
-        ("sglang", "--elastic-ep-backend mooncake", "not supported together with elastic EP"),
-        ("sglang", "--quantization w8a8_int8", "not verified for CUDA IPC"),
+        ("--tp-size 2 --ep-size 2 --enable-eplb", "not supported together with --enable-eplb"),
+        ("--speculative-algorithm NGRAM", "not supported together with speculative"),
+        ("--elastic-ep-backend mooncake", "not supported together with elastic EP"),
+        ("--quantization w8a8_int8", "not verified for CUDA IPC"),
     ],
 )
-def test_the_engine_refuses_what_we_refuse_for_it(name, node, words, text):
-    assert list(matching.unsupported(Options.parse(NATIVE[name], words.split())))
+def test_the_engine_refuses_what_we_refuse_for_it(node, words, text):
+    assert list(matching.unsupported(Options.parse(SGLANG, words.split())))
     with pytest.raises(WheelError, match=text):
         node().attach(*words.split())
 
 
-@only_sglang
 def test_sglangs_daemon_would_take_the_short_tp_for_a_rank(node):
     here = node()
     with pytest.raises(WheelError, match="one rank"):
         here.call("daemon", [*here.daemon_words(), "--tp", "2"])
 
 
-@only_sglang
 def test_sglangs_daemon_would_load_one_copy_of_several(node):
     here = node()
     assert column(here.call("daemon", [*here.daemon_words(), "--dp-size=2"]), "gpu") == [0]

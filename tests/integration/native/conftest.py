@@ -1,4 +1,4 @@
-"""Real keepers and launchers, with a scripted stand-in for vLLM and SGLang."""
+"""Real keepers and launchers, with a scripted stand-in for SGLang."""
 
 from contextlib import ExitStack
 
@@ -10,16 +10,9 @@ from tests.support.native import Machine
 @pytest.fixture
 def make(tmp_path, socket_dir):
     with ExitStack() as stack:
-        yield lambda engine, name="a", **versions: Machine(
-            tmp_path / name, socket_dir / name, stack, engine, **versions
-        )
-
-
-@pytest.fixture(params=["vllm", "sglang"])
-def machine(request, make):
-    return make(request.param)
+        yield lambda name="a", **release: Machine(tmp_path / name, socket_dir / name, stack, **release)
 
 
 @pytest.fixture
-def vllm(make):
-    return make("vllm")
+def machine(make):
+    return make()

@@ -31,8 +31,7 @@ def test_a_copy_or_a_touch_costs_no_load(machine, tmp_path):
     copy = shutil.copytree(machine.model, tmp_path / "copy")
     words = machine.launch(model=copy).answer()["words"]
     assert words[0].endswith(str(machine.model))  # SGLang compares paths
-    tokenizer = {"vllm": "--tokenizer", "sglang": "--tokenizer-path"}[machine.engine]
-    assert {f"--served-model-name={copy}", f"{tokenizer}={copy}"} < {*words}
+    assert {f"--served-model-name={copy}", f"--tokenizer-path={copy}"} < {*words}
     (copy / "config.json").write_text('{"torch_dtype": "bfloat16", "rope_theta": 1}')
     assert "another config" in machine.launch(model=copy).finished()[1]
     write_model(machine.model)
@@ -40,46 +39,46 @@ def test_a_copy_or_a_touch_costs_no_load(machine, tmp_path):
     assert len(machine.records("daemon")) == 1
 
 
-def test_a_half_written_model_holds_new_engines_back_and_keeps_the_daemon(vllm):
-    keeper = vllm.serve().ready()
-    (vllm.model / "model.safetensors").write_bytes(b"cut")
-    engine = vllm.launch()
+def test_a_half_written_model_holds_new_engines_back_and_keeps_the_daemon(machine):
+    keeper = machine.serve().ready()
+    (machine.model / "model.safetensors").write_bytes(b"cut")
+    engine = machine.launch()
     eventually(lambda: verdict(keeper, "Ready") == (False, "InvalidModel"))
-    assert (len(vllm.running("daemon")), vllm.records("engine")) == (1, [])
-    write_model(vllm.model, b"next")
+    assert (len(machine.running("daemon")), machine.records("engine")) == (1, [])
+    write_model(machine.model, b"next")
     assert engine.weights() == b"next"
 
 
-def test_a_folder_that_goes_is_not_taken_for_a_hub_name(vllm, tmp_path, monkeypatch):
+def test_a_folder_that_goes_is_not_taken_for_a_hub_name(machine, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "team").mkdir()
     own = write_model(tmp_path / "team/model")
     with stand_in_hub(tmp_path) as offer:
         write_model(offer.folder, b"hubs")
-        keeper = vllm.serve(model="team/model").ready()
+        keeper = machine.serve(model="team/model").ready()
         (own / "model.safetensors").write_bytes(b"cut")
-        vllm.launch(model=own)
+        machine.launch(model=own)
         eventually(lambda: verdict(keeper, "Ready") == (False, "InvalidModel"))
         shutil.rmtree(own)
         eventually(lambda: offer.sent or verdict(keeper, "Ready") == (False, "ModelNotFound"))
         assert offer.sent == 0
 
 
-def test_every_file_that_an_engine_might_read_is_in_the_key(vllm, tmp_path):
+def test_every_file_that_an_engine_might_read_is_in_the_key(machine, tmp_path):
     def consolidate(weights):
         (write_model(tmp_path / "other", weights) / "model.safetensors").rename(
-            vllm.model / "consolidated.safetensors"
+            machine.model / "consolidated.safetensors"
         )
 
     consolidate(b"base")
-    keeper = vllm.serve().ready()
+    keeper = machine.serve().ready()
     digests = []
     for change in (
         lambda: None,
         lambda: consolidate(b"tune"),
-        (vllm.model / "consolidated.safetensors").unlink,
+        (machine.model / "consolidated.safetensors").unlink,
     ):
         change()
-        vllm.launch().weights()
+        machine.launch().weights()
         digests += [each.digest for each in keeper.status().shards if not each.retired]
-    assert len(set(digests)) == len(vllm.records("daemon")) == 3
+    assert len(set(digests)) == len(machine.records("daemon")) == 3

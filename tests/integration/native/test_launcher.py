@@ -1,6 +1,5 @@
 """`weightcache launch`: waiting, attaching, missing and falling back."""
 
-import json
 import signal
 import socket
 import socketserver
@@ -54,9 +53,8 @@ def test_an_engine_waits_for_the_daemon_and_attaches_with_its_settings(machine):
 def test_daemon_and_engine_share_cache_folders_that_outlive_them(machine, cache_dir):
     machine.serve().ready()
     machine.launch().answer()
-    own = {"vllm": "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR", "sglang": "SGLANG_CACHE_DIR"}[machine.engine]
     daemon, engine = (machine.records(kind)[0]["environment"] for kind in ("daemon", "engine"))
-    for name in (own, "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"):
+    for name in ("SGLANG_CACHE_DIR", "TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"):
         assert daemon[name] == engine[name]
         assert daemon[name].startswith(str(cache_dir))
 
@@ -78,39 +76,32 @@ def test_a_miss_starts_nothing_unless_a_fallback_is_asked_for(machine, words, en
     assert tallies(keeper) == {"miss": 2, "fallback": 1}
 
 
-def test_vllms_own_fallback_is_off_unless_asked_for(vllm):
-    vllm.serve().ready()
-    for words, wanted in [([], False), (["--model-loader-extra-config.fallback", "true"], True)]:
-        flag, _, value = vllm.launch(*words).answer()["words"][-1].partition("=")
-        assert (flag, json.loads(value)["fallback"]) == ("--model-loader-extra-config", wanted)
+def test_a_config_file_is_checked_too(machine, tmp_path):
+    machine.serve().ready()
+    (tmp_path / "config.yaml").write_text("tensor_parallel_size: 4\n")
+    assert "--tensor-parallel-size 4" in machine.launch("--config", tmp_path / "config.yaml").finished()[1]
+    assert "as a YAML mapping" in machine.launch("--config", tmp_path / "absent.yaml").finished()[1]
 
 
-def test_a_config_file_is_checked_too(vllm, tmp_path):
-    vllm.serve().ready()
-    (tmp_path / "vllm.yaml").write_text("tensor_parallel_size: 4\n")
-    assert "--tensor-parallel-size 4" in vllm.launch("--config", tmp_path / "vllm.yaml").finished()[1]
-    assert "as a YAML mapping" in vllm.launch("--config", tmp_path / "absent.yaml").finished()[1]
-
-
-def test_with_no_keeper_the_launcher_gives_up_at_its_timeout(vllm):
-    code, said = vllm.launch(own=["--timeout", 0.2]).finished()
+def test_with_no_keeper_the_launcher_gives_up_at_its_timeout(machine):
+    code, said = machine.launch(own=["--timeout", 0.2]).finished()
     assert (code, "no keeper answers" in said) == (1, True)
 
 
-def test_a_waiting_launcher_stops_when_it_is_told_to(vllm):
-    vllm.set("hold-load")
-    vllm.serve()
-    engine = vllm.launch()
+def test_a_waiting_launcher_stops_when_it_is_told_to(machine):
+    machine.set("hold-load")
+    machine.serve()
+    engine = machine.launch()
     assert "waiting for the daemon" in engine.process.stderr.readline()
     engine.process.terminate()
     assert engine.finished()[0] == 128 + signal.SIGTERM  # by a handler, which PID 1 needs
 
 
-def test_an_engine_that_sees_every_gpu_is_left_with_its_daemons(vllm):
-    vllm.serve(NVIDIA_VISIBLE_DEVICES=GPUS[1]).ready()
+def test_an_engine_that_sees_every_gpu_is_left_with_its_daemons(machine):
+    machine.serve(NVIDIA_VISIBLE_DEVICES=GPUS[1]).ready()
     for given, wanted in [({}, "1"), ({"CUDA_VISIBLE_DEVICES": "4,6"}, "6")]:
-        assert vllm.launch(**given).weights() == b"base"
-        assert vllm.records("engine")[-1]["environment"]["CUDA_VISIBLE_DEVICES"] == wanted
+        assert machine.launch(**given).weights() == b"base"
+        assert machine.records("engine")[-1]["environment"]["CUDA_VISIBLE_DEVICES"] == wanted
 
 
 def test_health_can_be_asked_over_a_unix_socket(socket_dir):
@@ -139,20 +130,20 @@ def test_the_started_port_opens_only_after_the_engines_own_warm_up(machine):
     eventually(lambda: listens(port))
 
 
-def test_the_wrong_kind_of_client_is_told_so(make, vllm, serve, assorted_file):
-    vllm.serve().ready()
-    with pytest.raises(weightcache.WeightCacheError, match="serves only `weightcache launch -- vllm"):
-        weightcache.attach(socket_dir=vllm.folder)
-    other = make("sglang", "b")
+def test_the_wrong_kind_of_client_is_told_so(make, machine, serve, assorted_file):
+    machine.serve().ready()
+    with pytest.raises(weightcache.WeightCacheError, match="serves only `weightcache launch -- sglang"):
+        weightcache.attach(socket_dir=machine.folder)
+    other = make("b")
     serve(assorted_file, folder=other.folder).ready()
     assert "give it --engine sglang" in other.launch().finished()[1]
     assert_one_line_failure(cli("launch", "--", "python", "app.py"), "InvalidSettings", "`vllm serve ...`")
 
 
-def test_a_launcher_of_another_protocol_version_is_refused(vllm):
-    vllm.serve().ready()
+def test_a_launcher_of_another_protocol_version_is_refused(machine):
+    machine.serve().ready()
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(str(vllm.folder / "lease.sock"))
+        connection.connect(str(machine.folder / "lease.sock"))
         frames = FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
-        frames.send(pb.LeaseFrame(version=2, launching="vllm"))
+        frames.send(pb.LeaseFrame(version=2, launching="sglang"))
         assert frames.receive()[0].refusal.reason == "ProtocolError"

@@ -3,8 +3,6 @@
 import os
 import signal
 
-import pytest
-
 from tests.support.native import write_model
 from tests.support.processes import (
     assert_one_line_failure,
@@ -20,9 +18,8 @@ def node(machine, rank, leader):
     )
 
 
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_nodes_are_ready_only_together_and_restart_together(make, engine):
-    machines, address = [make(engine, name) for name in "ab"], free_address()
+def test_nodes_are_ready_only_together_and_restart_together(make):
+    machines, address = [make(name) for name in "ab"], free_address()
     keepers = [node(machines[0], 0, address)]
     eventually(lambda: keepers[0].status().stage == "Gathering")
     machines[1].set("hold-load")
@@ -47,7 +44,7 @@ def test_nodes_are_ready_only_together_and_restart_together(make, engine):
 
 
 def test_a_node_with_other_weights_cannot_join(make):
-    first, second, address = make("vllm", "a"), make("vllm", "b"), free_address()
+    first, second, address = make("a"), make("b"), free_address()
     write_model(second.model, b"tune")
     leader = node(first, 0, address)
     assert_one_line_failure(node(second, 1, address).finished(), "NodesDiffer", "other weights")

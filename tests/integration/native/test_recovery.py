@@ -43,46 +43,45 @@ def test_a_killed_keeper_leaves_no_rank_and_its_successor_clears_the_stale_files
     assert machine.launch().weights() == engine.weights() == b"base"
 
 
-def test_engines_stop_in_order_and_only_until_a_second_copy_fits(vllm):
-    keeper = vllm.serve().ready()
-    first, second, third = serving(vllm, keeper, 3)
-    pids = vllm.running("engine")
-    vllm.set("room", "1")
-    vllm.set("hold-stop")
-    os.kill(vllm.running("rank")[0], signal.SIGKILL)
+def test_engines_stop_in_order_and_only_until_a_second_copy_fits(machine):
+    keeper = machine.serve().ready()
+    first, second, third = serving(machine, keeper, 3)
+    pids = machine.running("engine")
+    machine.set("room", "1")
+    machine.set("hold-stop")
+    os.kill(machine.running("rank")[0], signal.SIGKILL)
     eventually(lambda: keeper.status().stage == "MakingRoom")
-    assert len(vllm.records("daemon")) == 1
-    vllm.unset("hold-stop")
+    assert len(machine.records("daemon")) == 1
+    machine.unset("hold-stop")
     keeper.ready()
-    assert [each["pid"] for each in vllm.records("stopped")] == pids[:2]
+    assert [each["pid"] for each in machine.records("stopped")] == pids[:2]
     assert [each.finished()[0] for each in (first, second)] == [75, 75]
     assert third.weights() == b"base"
 
 
-def test_a_load_that_fails_beside_an_old_engine_is_tried_without_it(vllm):
-    keeper = vllm.serve().ready()
-    (engine,) = serving(vllm, keeper, 1)
-    vllm.set("fail-load", "CUDA out of memory")
-    vllm.set("hold-stop")
-    os.kill(vllm.running("daemon")[0], signal.SIGKILL)
+def test_a_load_that_fails_beside_an_old_engine_is_tried_without_it(machine):
+    keeper = machine.serve().ready()
+    (engine,) = serving(machine, keeper, 1)
+    machine.set("fail-load", "CUDA out of memory")
+    machine.set("hold-stop")
+    os.kill(machine.running("daemon")[0], signal.SIGKILL)
     eventually(lambda: keeper.status().stage == "MakingRoom")
-    vllm.unset("fail-load")
-    vllm.unset("hold-stop")
+    machine.unset("fail-load")
+    machine.unset("hold-stop")
     keeper.ready()
     assert engine.finished()[0] == 75
 
 
-def test_a_load_that_fails_for_another_reason_costs_no_engine(vllm):
-    keeper = vllm.serve().ready()
-    (engine,) = serving(vllm, keeper, 1)
-    vllm.set("fail-load", "cannot reach the hub")
-    os.kill(vllm.running("daemon")[0], signal.SIGKILL)
+def test_a_load_that_fails_for_another_reason_costs_no_engine(machine):
+    keeper = machine.serve().ready()
+    (engine,) = serving(machine, keeper, 1)
+    machine.set("fail-load", "cannot reach the hub")
+    os.kill(machine.running("daemon")[0], signal.SIGKILL)
     assert_one_line_failure(keeper.finished(), "DaemonFailed", "cannot reach the hub")
     assert engine.weights() == b"base"
 
 
-def test_an_engine_whose_daemon_dies_while_it_starts_is_not_left_to_read_the_disk(make):
-    machine = make("sglang")
+def test_an_engine_whose_daemon_dies_while_it_starts_is_not_left_to_read_the_disk(machine):
     machine.serve().ready()
     machine.set("hold-attach")
     engine = machine.launch()
@@ -92,12 +91,12 @@ def test_an_engine_whose_daemon_dies_while_it_starts_is_not_left_to_read_the_dis
     assert (code, "its daemon went while it started" in said) == (75, True)
 
 
-def test_a_drain_keeps_the_daemon_until_its_engines_have_gone(vllm):
-    keeper = vllm.serve("--drain-timeout=600").ready()
-    (engine,) = serving(vllm, keeper, 1)
+def test_a_drain_keeps_the_daemon_until_its_engines_have_gone(machine):
+    keeper = machine.serve("--drain-timeout=600").ready()
+    (engine,) = serving(machine, keeper, 1)
     keeper.process.terminate()
     eventually(lambda: keeper.status().stage == "Draining")
-    (rank,) = vllm.running("rank")
+    (rank,) = machine.running("rank")
     engine.process.terminate()
     assert keeper.finished().returncode == 0
-    assert (is_running(rank), os.listdir(vllm.folder)) == (False, ["keeper.lock"])
+    assert (is_running(rank), os.listdir(machine.folder)) == (False, ["keeper.lock"])

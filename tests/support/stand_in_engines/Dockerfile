@@ -1,6 +1,6 @@
-# Bare Python and the stand-in engines, with the entrypoint of vLLM's image. Its SGLang has no descriptors.
+# Bare Python and the stand-in for SGLang. The one in /opt/older has no descriptors.
 FROM python:3.12-slim
 COPY tests /tests
-RUN python /tests/support/stand_in_engines/layout.py /opt/stand-in 0.35.0 0.5.23
-ENV PYTHONPATH=/opt/stand-in PATH=/opt/stand-in/bin:/usr/local/bin:/usr/bin
-ENTRYPOINT ["vllm", "serve"]
+RUN python /tests/support/stand_in_engines/layout.py
+ENV PYTHONPATH=/opt/stand-in
+ENTRYPOINT ["python3"]

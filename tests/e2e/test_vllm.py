@@ -1,0 +1,132 @@
+"""The vLLM example on real pods, with vLLM's official wheel on a CPU.
+
+The wheel's environment is too large for an image that each node would import, so the pods mount it.
+"""
+
+import json
+import re
+import shlex
+import subprocess
+from os.path import basename
+
+import pytest
+
+from sandbox import ROOT, layers
+from sandbox.cluster import until
+from tests.e2e.images import STAND_IN_GPU
+from tests.e2e.objects import DAEMONS, await_reason, name_of, never_unready, serving, uid_of
+from tests.vllm.checkpoints import CASES
+
+pytestmark = pytest.mark.timeout(1800)
+
+PACKAGES = ROOT / f"build/vllm/lib/python{layers.PYTHON}/site-packages"
+SMALL = ["--max-model-len=256", "--kv-cache-memory-bytes=100000000", "--max-num-seqs=4", "--enforce-eager"]
+ENVIRONMENT = {
+    "PYTHONPATH": "/stand-in-cpu:/packages",
+    # The pods have no DNS, and vLLM must not look for its address by connecting outward.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # the image has no C++ compiler
+}
+ASK = """
+import json, urllib.request as u
+body = json.dumps(dict(prompt="The capital of France is", max_tokens=8, temperature=0, logprobs=0)).encode()
+request = u.Request("http://127.0.0.1:8000/v1/completions", body, {"Content-Type": "application/json"})
+print(json.dumps(json.load(u.urlopen(request, timeout=60))["choices"][0]["logprobs"]))
+"""
+SHARE_CACHES = """
+import glob, os
+(root,) = glob.glob("/run/weightcache-caches/compiled/*/vllm")
+found = [os.path.join(at, name) for at, _, names in os.walk(root) for name in ["", *names]]
+assert any(map(os.path.isfile, found)), found
+print(os.getuid(), [each for each in found if not os.access(each, os.R_OK | os.W_OK)])
+"""
+
+
+@pytest.fixture
+def example(local, unavailable, namespace, tmp_path):
+    if not PACKAGES.exists():
+        unavailable("needs vLLM's wheel in build/vllm, which `make test` installs")
+    CASES["bf16-native-dense"].make(model := tmp_path / "model")
+    # vLLM's CPU worker needs this program, and the image has only BusyBox.
+    cpus = subprocess.check_output(["lscpu", "--json", "--extended=CPU,CORE,NODE", "--online"], text=True)
+    (lscpu := tmp_path / "lscpu").write_text(f"#!/bin/sh\necho {shlex.quote(cpus)}\n")
+    for path in (lscpu, model, *model.iterdir()):
+        path.chmod(0o755)
+    mounted = {
+        "/packages": PACKAGES.resolve(),
+        "/stand-in-cpu": ROOT / "tests/vllm/stand_in_cpu",
+        "/model": model,
+        "/usr/bin/lscpu": lscpu,
+    }
+    volumes = [{"name": basename(at), "hostPath": {"path": str(path)}} for at, path in mounted.items()]
+    as_image = {
+        "volumeMounts": [{"name": basename(at), "mountPath": at, "readOnly": True} for at in mounted],
+        "env": [{"name": name, "value": value} for name, value in ENVIRONMENT.items()],
+    }
+
+    cluster = namespace("privileged")
+    cache, deployment, _ = cluster.example("vllm.yaml")
+    cache["metadata"]["name"] = deployment["metadata"]["name"] = "smollm"
+    cache["spec"] |= {"model": "/model", "gpus": 0, "podTemplate": {"volumes": volumes, **as_image}}
+    cache["spec"]["engine"] |= {"image": STAND_IN_GPU.name, "args": SMALL}
+    deployment["spec"]["selector"] = {"matchLabels": {"app": "smollm"}}
+    template = deployment["spec"]["template"]
+    template["metadata"]["labels"] = {"app": "smollm", "weightcache.io/cache": "smollm"}
+    template["spec"]["volumes"] = volumes
+    (container,) = template["spec"]["containers"]
+    del container["resources"]
+    container |= {"image": STAND_IN_GPU.name, "command": ["vllm", "serve"], **as_image}
+    container["args"] = ["/model", *SMALL, "--host=0.0.0.0"]
+    container["readinessProbe"] |= {"periodSeconds": 2, "timeoutSeconds": 10}
+    return cluster, cache, deployment
+
+
+def answer(cluster, pod):
+    return json.loads(until(lambda: cluster.execute(name_of(pod), "python3", "-c", ASK), "an answer"))
+
+
+def attached_cores(cluster, pod):
+    log = cluster.kubectl("logs", name_of(pod), "-c", "engine")
+    return re.findall(r"EngineCore pid=(\d+).*Attached to \d+ cached tensors", log)
+
+
+def test_stock_vllm_restarts_in_place_and_gives_the_same_answer(example):
+    cluster, cache, deployment = example
+    cluster.apply(cache)
+    await_reason(cluster, "smollm", "Ready", "Ready")
+    cluster.apply(deployment)
+    (engine,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
+    expected = answer(cluster, engine)
+    assert len(set(expected["token_logprobs"])) == 8
+    assert cluster.execute(name_of(engine), "id", "-u") == "0\n"
+    assert cluster.execute(name_of(daemon), "id", "-u") == "65532\n"
+
+    (core,) = attached_cores(cluster, engine)
+    cluster.execute(name_of(engine), "kill", "-9", core)
+    until(lambda: set(attached_cores(cluster, engine)) - {core}, "another core to attach")
+    assert answer(cluster, engine) == expected
+    (now,) = serving(cluster)
+    assert (uid_of(now), now["status"]["containerStatuses"][0]["restartCount"]) == (uid_of(engine), 0)
+    assert cluster.kubectl("logs", name_of(daemon), "-c", "keeper").count("Loading /model") == 1
+
+    # Without this annotation a daemon pod is one from 0.1.0, which serves on until a new pod waits.
+    cluster.kubectl("annotate", "pod", name_of(daemon), "weightcache.io/engine-")
+    assert answer(cluster, engine) == expected
+    assert ([*map(uid_of, cluster.pods(DAEMONS))], never_unready(cluster, now)) == ([uid_of(daemon)], True)
+
+    # An image that knows no such user needs a HOME and a USER, with or without a cache.
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    own = [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "engine"}]
+    container |= {"securityContext": {"runAsUser": 1234}, "env": [*container["env"], *own]}
+    cluster.apply(deployment)
+    until(lambda: {*map(uid_of, cluster.pods(DAEMONS))} - {uid_of(daemon)}, "a new daemon pod")
+    await_reason(cluster, "smollm", "Ready", "Ready")
+    (second,) = serving(cluster, other_than=[engine])
+    assert answer(cluster, second) == expected
+    assert second["status"]["containerStatuses"][0]["restartCount"] == 0
+    assert cluster.execute(name_of(second), "python3", "-c", SHARE_CACHES) == "1234 []\n"
