@@ -1,1 +1,1 @@
-"""A keeper for vLLM's or SGLang's own daemon, which it drives through the command line alone."""
+"""A keeper for SGLang's own daemon, which it drives through the command line alone."""

@@ -1,6 +1,6 @@
 """Runs a command, and leaves none of its descendants when it ends or when standard input closes.
 
-That happens however the keeper dies. vLLM's ranks would otherwise outlive it, with the GPUs' memory.
+That happens however the keeper dies. A daemon's ranks could otherwise outlive it, with the GPUs' memory.
 """
 
 import os
