@@ -2,24 +2,25 @@
 
 import re
 import sys
-from collections import deque
 from contextlib import suppress
 
 from weightcache.errors import DeviceError
 
 # A traceback's last line or argparse's complaint, perhaps after the name of a rank.
-_COMPLAINT = re.compile(r"(\(.*?\) |\[rank\d+\]: )?(?P<said>([\w.]+(Error|Exception)|(\S.*: )?error): .+)")
+_COMPLAINT = re.compile(
+    r"(\(.*?\) |\[rank\d+\]: )?(ERROR .*?\] )?(?P<said>([\w.]+(Error|Exception)|(\S.*: )?error): .+)"
+)
 _NO_MEMORY = re.compile(
     r"out.?of.?memory|not enough memory|free memory|cannot allocate|available (KV cache )?memory",
     re.IGNORECASE,
 )
+_MOST_KEPT = 3  # the last are often only news of the one before
 LONGEST_LINE = 1 << 16
 
 
 class Complaints:
     def __init__(self) -> None:
-        # The last is often only the launcher's news of the one before.
-        self._said: deque[str] = deque(maxlen=2)
+        self._said: dict[str, None] = {}
         self._partial = b""
         self.reason: str | None = None
 
@@ -33,6 +34,7 @@ class Complaints:
         *lines, self._partial = (self._partial[-LONGEST_LINE:] + data).split(b"\n")
         for line in lines:
             if found := _COMPLAINT.match(line[:600].decode(errors="replace")):
-                self._said.append(found["said"].strip())
+                self._said[found["said"].strip()] = None
+                self._said = dict.fromkeys(list(self._said)[-_MOST_KEPT:])
                 if _NO_MEMORY.search(found["said"]):
                     self.reason = DeviceError.OUT_OF_MEMORY

@@ -26,12 +26,12 @@ def add_own_code(folder: Path) -> None:
     skip = shutil.ignore_patterns("__pycache__")
     for package in (ROOT / "loader/weightcache", ROOT / "daemon/weightcache_daemon"):
         shutil.copytree(package, folder / "common" / package.name, ignore=skip)
-    _add_entry_points(folder / "common")
+    add_entry_points(folder / "common")
     (folder / "hook").mkdir()
     shutil.copy(Path(__file__).with_name("sitecustomize.py"), folder / "hook")
 
 
-def _add_entry_points(folder: Path) -> None:
+def add_entry_points(folder: Path) -> None:
     """vLLM finds its plugins through the records of installed distributions."""
     import tomllib  # here, as tests import this module on Python 3.10 too
 

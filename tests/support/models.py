@@ -114,6 +114,9 @@ def save_many_tensors(path, count):
     save_file({f"model.layers.{index}.mlp.up_proj.weight": row for index, row in enumerate(rows)}, path)
 
 
+LLAMA_60GB = dict(hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_hidden_layers=35)
+
+
 def _save_llama_config(folder, **sizes):
     """Returns its tensors' shapes."""
     config = transformers.LlamaConfig(
@@ -126,8 +129,7 @@ def _save_llama_config(folder, **sizes):
 
 def save_sparse_llama_60gb(folder):
     """Zeros, but for each tensor's last element, whose bits count from 1. Returns the names in that order."""
-    sizes = dict(hidden_size=8192, intermediate_size=28672, num_attention_heads=64, num_hidden_layers=35)
-    shapes = _save_llama_config(folder, **sizes)
+    shapes = _save_llama_config(folder, **LLAMA_60GB)
     starts = save_sparse(folder / "model.safetensors", shapes)
     with (folder / "model.safetensors").open("r+b") as file:
         for mark, (name, start) in enumerate(starts.items(), 1):
@@ -138,7 +140,11 @@ def save_sparse_llama_60gb(folder):
 def save_llama_8b(folder, layers=32):
     """Llama-3.1-8B's shapes in bf16: 291 tensors, 16 GB, four shards. Drawn on the GPU."""
     sizes = dict(vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_attention_heads=32)
-    shapes = _save_llama_config(folder, **sizes, num_hidden_layers=layers)
+    return save_random_llama(folder, **sizes, num_hidden_layers=layers)
+
+
+def save_random_llama(folder, **sizes):
+    shapes = _save_llama_config(folder, **sizes)
     step = math.ceil(len(shapes) / 4)
     files = {name: f"model-{place // step + 1:05}-of-00004.safetensors" for place, name in enumerate(shapes)}
 

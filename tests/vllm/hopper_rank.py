@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader import get_model  # noqa: E402
 
 from weightcache.client.building import Build  # noqa: E402
 from weightcache.client.models import TARGET, record_of, weights_of  # noqa: E402
-from weightcache.engines.vllm import drafts  # noqa: E402
+from weightcache.engines.vllm import drafts, plugin  # noqa: E402
 from weightcache.engines.vllm.load import VllmLoad  # noqa: E402
 from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE  # noqa: E402
 from weightcache.replay import replaying  # noqa: E402
@@ -22,6 +22,7 @@ from weightcache.replay.tensors import bytes_of, has_data  # noqa: E402
 def start(builder, folder, arguments):
     """As in either start of a builder."""
     os.environ[BUILDER_SOCKET_VARIABLE] = str(builder)
+    plugin.register()
     with stand_in_hopper.loading(folder, [*arguments, "--load-format=weightcache"]) as config:
         for load in _loads(config):
             get_model(vllm_config=load.config, model_config=load.model_config, prefix=load.prefix)

@@ -38,8 +38,10 @@ def defaults() -> list[str]:
 def import_all(names: Sequence[str], optional: bool) -> None:
     given = _NVML_CHECK in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")
+    gc.disable()  # imports make many objects and little garbage
     for name in names:
         _import(name, optional)
+    gc.enable()
     if not given:
         os.environ.pop(_NVML_CHECK, None)
     gc.freeze()  # or each engine's first collection would copy every page of these objects

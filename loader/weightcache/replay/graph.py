@@ -120,5 +120,5 @@ def literal(value: Any) -> str | None:
         parts.append(": ".join(map(str, texts)) + ",")
     if kind is set:
         return f"{{{' '.join(sorted(parts))}}}" if parts else "set()"
-    opening, closing = repr(kind())
-    return f"{opening}{' '.join(parts)}{closing}"
+    brackets = repr(kind())
+    return f"{brackets[0]}{' '.join(parts)}{brackets[1]}"

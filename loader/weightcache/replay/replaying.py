@@ -39,7 +39,7 @@ def replay(load: Load, record: Record, weights: Weights) -> Module:
     """For a record that has been proved. Raises CacheMissError if these settings give another model."""
     scratch = Scratch(load.device)
     graph = _set_up(load, record, weights, scratch, lambda graph: None)
-    slots = graph.slots()
+    slots = graph.slots() if record.final else {}
     for path, value in record.final.items():
         if is_tensor(own := getattr(slots.get(path), "value", None)) and value.content:
             _require(differences(path, outline_of(own).text, value.text))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeGuard
 
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from weightcache.protocol.manifest import span_bytes
 
@@ -31,7 +32,7 @@ class Form(NamedTuple):
 
     def over(self, memory: torch.Tensor) -> torch.Tensor:
         """A tensor on these bytes, with a storage of its own, so that torch sees no overlap with others."""
-        own = torch.from_dlpack(torch.to_dlpack(memory[: self.nbytes]))
+        own = from_dlpack(to_dlpack(memory[: self.nbytes]))
         return own.view(getattr(torch, self.dtype)).as_strided(self.shape, self.strides)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from weightcache.protocol.command_lines import matching
-from weightcache.protocol.command_lines.dialects import DRAFT, MODEL
+from weightcache.protocol.command_lines.dialects import MODEL
 from weightcache.protocol.command_lines.options import Options
 from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
 from weightcache_operator.api import names
@@ -30,12 +30,10 @@ def objection(pod: Object, cache: WeightCache) -> str | None:
         return f"the cache spans {spec.nodes} nodes, so use a LeaderWorkerSet of that size"
     found = [(at, each) for at in pod["spec"]["containers"] for each in invocations.find(at, held.dialect)]
     for container, each in found:
-        # vLLM loads from disk any draft that the cache lacks.
-        shaping = each.options.only(lambda flag: flag != DRAFT)
         problems = (
             *_other_model(each.options, pod["spec"], container, spec, resolved),
             *matching.unsupported(each.options),
-            *matching.misses(shaping, held, resolved.dtype if resolved else None),
+            *matching.misses(each.options, held, resolved.dtype if resolved else None),
         )
         if problems:
             return "; ".join(problems)

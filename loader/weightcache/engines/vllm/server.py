@@ -21,7 +21,7 @@ TUNING_VARIABLE = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"
 _MASTER_PORT, _DATA_PORT = 7483, 7484
 _TUNE = "--enable-flashinfer-autotune"
 _CHOSEN_BY_KEEPER = (
-    *(MODEL, "--model-weights", "--hf-config-path", "--revision", "--config", "--nnodes", "--node-rank"),
+    *(MODEL, "--hf-config-path", "--revision", "--config", "--nnodes", "--node-rank"),
     *("--master-addr", "--master-port", "--headless", "--data-parallel-address", "--data-parallel-rank"),
     *("--data-parallel-size-local", "--data-parallel-start-rank"),
 )
@@ -110,6 +110,7 @@ def tuning_folder() -> Path | None:
 def _environment() -> dict[str, str]:
     """vLLM's command would spawn its core, which then imports everything again."""
     chosen = {"VLLM_WORKER_MULTIPROC_METHOD": os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") or "fork"}
+    chosen["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # as vLLM has it, or asking for a GPU would bar a fork
     if (plugins := os.environ.get("VLLM_PLUGINS")) is not None:
         chosen["VLLM_PLUGINS"] = f"{plugins},{FORMAT}"
     return chosen | ({TUNING_VARIABLE: str(folder)} if (folder := tuning_folder()) else {})

@@ -10,7 +10,6 @@ PIPELINE = "--pipeline-parallel-size"
 DATA = "--data-parallel-size"
 MODEL = "--model"
 DTYPE = "--dtype"
-DRAFT = "--speculative-config"
 MEDIA = "--limit-mm-per-prompt"
 TRUST = "--trust-remote-code"
 LOAD_FORMAT = "--load-format"
@@ -65,10 +64,11 @@ VLLM = Dialect(
         "-dp": DATA,
         "-dpa": "--data-parallel-address",
         "-dpl": "--data-parallel-size-local",
+        "-dpn": "--data-parallel-rank",
         "-dpr": "--data-parallel-start-rank",
         "-ep": "--enable-expert-parallel",
         "-q": "--quantization",
-        "-sc": DRAFT,
+        "-sc": "--speculative-config",
         "-n": "--nnodes",
         "-r": "--node-rank",
     },

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from weightcache.protocol.command_lines.dialects import DRAFT, DTYPE, DTYPE_ALIASES, LOAD_FORMAT, MEDIA, VLLM
+from weightcache.protocol.command_lines.dialects import DTYPE, DTYPE_ALIASES, LOAD_FORMAT, MEDIA, VLLM
 from weightcache.protocol.command_lines.options import Options, json_or_text
 
 _READS_SAFETENSORS = ("auto", "safetensors", "ipc_cache", "weightcache")
@@ -21,11 +21,11 @@ def unsupported(options: Options) -> Iterator[str]:
             yield f"{title}'s weight cache does not support {flag}, as {why}"
 
 
-def misses(engine: Options, cache: Options, dtype: str | None, *, inherits: bool = True) -> Iterator[str]:
-    """`dtype` is what the model's own comes to, if that is known. With `inherits`, silence is agreement."""
+def misses(engine: Options, cache: Options, dtype: str | None) -> Iterator[str]:
+    """`dtype` is what the model's own comes to, if that is known. Silence is agreement."""
     for flag, default in engine.dialect.shaping.items():
         asked, held = engine.get(flag), cache.get(flag) or default
-        if asked is None and inherits:
+        if asked is None:
             continue
         asked = asked or default
         pair = [_meaning(flag, each, dtype) for each in (asked, held)]
@@ -35,19 +35,6 @@ def misses(engine: Options, cache: Options, dtype: str | None, *, inherits: bool
         return
     if is_known(loader := engine.get(LOAD_FORMAT) or "auto") and loader not in _READS_SAFETENSORS:
         yield f"--load-format {loader} would go past the cache; give it to the daemon instead"
-    draft = cached_draft(engine)
-    if inherits and draft and is_known(str(draft)) and draft != cached_draft(cache):
-        yield f"the cache does not hold the engine's draft model; give it the same {DRAFT}"
-
-
-def cached_draft(options: Options) -> tuple[str, str] | None:
-    """The method and model of a draft that vLLM's daemon would hold. An engine loads any other itself."""
-    config = options.mapping(DRAFT)
-    method, model = (str(config.get(key) or "") for key in ("method", "model"))
-    is_held = (
-        method.startswith("eagle") or method.endswith("mtp") or (not method and "eagle" in model.lower())
-    )
-    return ("mtp" if method.endswith("mtp") else "eagle", model) if is_held else None
 
 
 def _meaning(flag: str, value: str, dtype: str | None) -> Any:

@@ -1,0 +1,207 @@
+"""vLLM's starts and restarts on a GPU, each beside vLLM from disk and `vllm preload`."""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+
+from tests.support import gpu, models
+from tests.support.kinds import evict
+from tests.support.processes import eventually, free_address, http_get, memory_mib
+from tests.vllm.checkpoints import write_tokenizer
+from tests.vllm.servers import ON_GPU, Process, Site
+from weightcache.protocol.status import served_bytes, stage_seconds
+
+MAKERS = dict(small=models.save_llama_8b, large=partial(models.save_random_llama, **models.LLAMA_60GB))
+BATCH, BATCH_TOKENS = 128, 192
+
+
+class Bench:
+    def __init__(self, scratch, part, samples):
+        self._part, self._samples, self._answers = part, samples, []
+        self.site, self.model = Site(scratch / part, scratch / "caches"), scratch / "model"
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # so that no CUDA context stays
+            pool.submit(MAKERS[part], self.model).result()
+        models.edit_json(self.model / "config.json", max_position_embeddings=8192)
+        write_tokenizer(self.model)
+
+    def note(self, name, value):
+        self._samples[f"{self._part}.{name}"].append(value)
+        print(f"{self._part}.{name}: {value:.6g}", flush=True)
+
+    def build(self):
+        idle, keeper = gpu.used_bytes(), self.site.keeper(self.model, [])
+        with self._peak("builder_host_mib", keeper):
+            keeper.ready()
+        status = keeper.status()
+        for stage, seconds in stage_seconds(status).items():
+            self.note(f"stage_{stage.lower()}_s", seconds)
+        self.note("weights_gb", served_bytes(status) / 1e9)
+        self.note("overhead_mib", self._beyond_the_weights(idle))
+        return keeper
+
+    def start(self, name, arguments=(), through=(), under_load=False):
+        """Leaves it running."""
+        server = self.site.server(self.model, arguments, through)
+        with self._peak(f"{name}_host_mib", server):
+            server.complete(1)
+            self.note(f"{name}_s", time.monotonic() - server.began)
+        self._check(server)
+        self.note(
+            f"{name}_kv_tokens", int(re.findall(r"KV cache size: ([\d,]+)", server.log)[-1].replace(",", ""))
+        )
+        if under_load:
+            began = time.monotonic()
+            server.complete(BATCH_TOKENS, [list(range(100 + at, 164 + at)) for at in range(BATCH)])
+            self.note(f"{name}_tokens_per_s", BATCH * BATCH_TOKENS / (time.monotonic() - began))
+        return server
+
+    def kill_core(self, server):
+        core, began = server.pid_of("EngineCore"), time.monotonic()
+        os.kill(core, signal.SIGKILL)
+        server.complete(1)
+        self.note("restart_s", time.monotonic() - began)
+        assert server.pid_of("EngineCore") != core
+        self._check(server)
+
+    @contextmanager
+    def preloaded(self):
+        """Gives the arguments of an engine that attaches to `vllm preload`."""
+        (folder := self.site.folder / "p").mkdir(0o700)
+        idle, address = gpu.used_bytes(), free_address()
+        flags = ["backend=vmm_ipc", f"socket-dir={folder}", "health-host=127.0.0.1"]
+        flags = [f"--weight-cache-{each}" for each in (*flags, f"health-port={address.rpartition(':')[2]}")]
+        daemon = self.site.start(Process, ["vllm", "preload", f"--model={self.model}", *flags])
+
+        def is_healthy():
+            with suppress(OSError):
+                return http_get(address, "/health")[0] == 200
+
+        daemon.until(is_healthy)
+        self.note("preload_overhead_mib", self._beyond_the_weights(idle))
+        options = json.dumps(dict(socket_dir=str(folder), fallback=False))
+        yield ["--load-format=ipc_cache", f"--model-loader-extra-config={options}"]
+        daemon.kill()
+
+    def _check(self, server):
+        self._answers.append(server.answer())
+        self.note("identical", self._answers[-1] == self._answers[0])
+
+    def _beyond_the_weights(self, idle):
+        stored = sum(path.stat().st_size for path in self.model.glob("*.safetensors"))
+        return (gpu.used_bytes() - idle - stored) / gpu.MIB
+
+    @contextmanager
+    def _peak(self, name, process):
+        """Of the whole tree, without the page cache. Pages that forks share count once for each."""
+        done, totals = threading.Event(), [0]
+
+        def watch():
+            while not done.wait(0.5):
+                with suppress(OSError, TypeError):  # a process has just ended
+                    pids = [each.pid for each in process.tree()]
+                    totals.append(
+                        sum(memory_mib(pid, kind) for pid in pids for kind in ("RssAnon", "RssShmem"))
+                    )
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+        self.note(name, max(totals))
+
+
+def small(bench, runs):
+    keeper = bench.build()
+    for _ in range(runs):
+        bench.start("launch", through=["launch"], under_load=True).kill()
+    server = bench.start("run", through=["run"])
+    for _ in range(runs):
+        bench.kill_core(server)
+    stop(server, keeper)
+    for _ in range(runs):
+        bench.start("disk", under_load=True).kill()
+    with bench.preloaded() as arguments:
+        for _ in range(runs):
+            bench.start("preload", arguments).kill()
+
+
+def large(bench, _):
+    """One run of each, with none of the model in the page cache."""
+    evict(bench.model)
+    keeper = bench.build()
+    evict(bench.model)
+    bench.kill_core(server := bench.start("run", through=["run"]))
+    stop(server, keeper)
+    bench.start("disk").kill()
+
+
+def stop(*processes):
+    for each in processes:
+        each.kill()
+    eventually(lambda: gpu.used_bytes() < 4 << 30)
+
+
+def judge(samples):
+    def of(name):
+        return median(samples[f"small.{name}"])
+
+    first, *later = samples["small.launch_s"]
+    rows = [
+        ("A new process, against disk", of("disk_s") / of("launch_s"), 1.3, None),
+        ("A new process, against vllm preload", of("preload_s") / of("launch_s"), 1, None),
+        ("kill -9 under run, against disk", of("disk_s") / of("restart_s"), 2.2, None),
+        ("The first engine, against later ones", first / median(later), None, 1.15),
+        ("Answers that are identical", min(samples["small.identical"]), 1, None),
+        ("GPU memory beyond the weights (MiB)", of("overhead_mib"), None, 16),
+        ("KV capacity, against disk", of("launch_kv_tokens") / of("disk_kv_tokens"), 0.99, None),
+        ("Throughput, against disk", of("launch_tokens_per_s") / of("disk_tokens_per_s"), 0.99, None),
+        ("Builder's host memory over vLLM's (MiB)", of("builder_host_mib") - of("disk_host_mib"), None, 2048),
+    ]
+    verdicts = [value >= least if most is None else value <= most for _, value, least, most in rows]
+    for (name, value, least, most), is_met in zip(rows, verdicts, strict=True):
+        target = f"at least {least}" if most is None else f"at most {most}"
+        print(f"{'met   ' if is_met else 'MISSED'} {name}: {value:.3f} ({target})")
+    return all(verdicts)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--parts", nargs="+", choices=MAKERS, default=list(MAKERS), help="the 8B model, or 60 GB"
+    )
+    parser.add_argument("--runs", type=int, choices=range(2, 10), default=3)
+    parser.add_argument("--json", type=Path, default=Path("build/bench-vllm.json"))
+    arguments, samples = parser.parse_args(), defaultdict(list)
+    if not (ON_GPU and shutil.which("vllm")):
+        return "this benchmark needs an NVIDIA GPU with 80 GB, and vLLM"
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    for part in arguments.parts:
+        with tempfile.TemporaryDirectory(prefix="wc") as scratch:
+            bench = Bench(Path(scratch), part, samples)
+            try:
+                with bench.site:
+                    dict(small=small, large=large)[part](bench, arguments.runs)
+            finally:
+                arguments.json.write_text(json.dumps(samples, indent=1))
+                logs = sorted(bench.site.folder.glob("*.log"), key=lambda path: int(path.stem))
+                arguments.json.with_suffix(f".{part}.log").write_bytes(b"\n".join(map(Path.read_bytes, logs)))
+    return "small" in arguments.parts and not judge(samples)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

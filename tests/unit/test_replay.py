@@ -1,0 +1,107 @@
+"""Recording a load and replaying it, with an engine of a few lines that quantizes after it reads."""
+
+import pytest
+import torch
+
+from weightcache.errors import CacheMissError, InvalidModelError, UnprovenError
+from weightcache.replay import recording, replaying
+from weightcache.replay.record import Record
+from weightcache.replay.steps import Conventions
+
+WIDTH = 128
+INPUT = torch.linspace(-1, 1, WIDTH)
+
+
+class Kernel:
+    pass
+
+
+class OtherKernel:
+    pass
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, width, kernel):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.empty(width, width), requires_grad=False)
+        self.offsets = torch.nn.Parameter(torch.empty(width, width, dtype=torch.int32), requires_grad=False)
+        self.kernel, self.gain = kernel(), 1.0
+
+    def quantize(self):
+        self.scale = float(self.weight.abs().max()) / 127
+        self.packed = (self.weight / self.scale).round().to(torch.int8).t()
+        del self.weight
+
+    def forward(self, values):
+        return values @ (self.packed + self.offsets).float() * self.scale * self.gain
+
+
+class Load:
+    device = torch.device("cpu")
+    conventions = Conventions(foreign=(), ignored=frozenset(), kernel_attributes=frozenset({"kernel"}))
+
+    def __init__(self, width=WIDTH, kernel=Kernel, lacking=None, also=lambda model: None):
+        self._width, self._kernel, self._lacking, self._also = width, kernel, lacking, also
+
+    def request(self):
+        return {}
+
+    def run(self, on_built, on_processed):
+        model = torch.nn.Sequential(*(Layer(self._width, self._kernel) for _ in range(3)))
+        on_built(model, lambda: self._read(model), lambda: None)
+        for layer in model:
+            layer.quantize()
+            on_processed(layer)
+        return model
+
+    def _read(self, model):
+        generator = torch.Generator().manual_seed(0)
+        for name, parameter in model.named_parameters():
+            rows = parameter[:-1] if name == self._lacking else parameter
+            rows.copy_(torch.randn(rows.shape, generator=generator) * 3)
+        model[1].gain = float(model[1].weight.mean())
+        self._also(model)
+
+
+def cache(load):
+    made = recording.record(load)
+    _, record = replaying.prove(load, made.record, made.weights)
+    return made, Record.decode(record.encode())
+
+
+def test_a_replay_computes_what_the_load_did_on_the_same_memory():
+    made, record = cache(Load())
+    model = replaying.replay(Load(), record, made.weights)
+    assert torch.equal(model(INPUT), made.model(INPUT))
+    assert [at.packed.data_ptr() for at in model] == [at.packed.data_ptr() for at in made.model]
+
+
+@pytest.mark.parametrize("lacking", ["1.weight", "2.offsets"])
+def test_one_row_that_the_checkpoint_lacks_is_found_in_numbers_and_in_integers(lacking, monkeypatch):
+    monkeypatch.setattr(Layer, "quantize", lambda layer: None)
+    with pytest.raises(InvalidModelError, match=rf"part of {lacking} \(1 in all\)"):
+        recording.record(Load(lacking=lacking))
+
+
+def test_code_that_only_the_load_sets_fails_the_proof():
+    def add_hook(model):
+        model[0].register_forward_hook(lambda *arguments: arguments[-1] * 2)
+
+    with pytest.raises(UnprovenError, match=r"0\._hooks"):
+        cache(Load(also=add_hook))
+
+
+@pytest.mark.parametrize(
+    ("other", "named"), [(Load(width=2 * WIDTH), r"parameters.*0\."), (Load(kernel=OtherKernel), "OtherKernel")]
+)
+def test_an_engine_that_would_build_other_layers_misses(other, named):
+    made, record = cache(Load())
+    with pytest.raises(CacheMissError, match=named):
+        replaying.replay(other, record, made.weights)
+
+
+def test_scratch_values_never_stand_in_for_a_weight():
+    made, record = cache(Load())
+    del made.weights["2.offsets"]
+    with pytest.raises(CacheMissError, match=r"no values for 2\.offsets"):
+        replaying.replay(Load(), record, made.weights)

@@ -1,0 +1,174 @@
+"""Real keepers and vLLM servers, on a GPU or else with the stand-in for one."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import torch
+
+from image.packages import add_entry_points
+from tests.support.processes import CLI, eventually, free_address
+from weightcache import UnavailableError, caches, rpc
+from weightcache.engines.vllm.server import TUNING_VARIABLE, tuning_folder
+from weightcache.protocol import messages as pb
+from weightcache.protocol.services import GET_STATUS
+from weightcache.protocol.sockets import SocketDir
+
+ON_GPU = torch.cuda.is_available()
+# Many of these fit on one GPU, and none measures its free memory.
+SMALL = ["--max-model-len=256", "--max-num-seqs=4", "--max-num-batched-tokens=512"]
+SMALL += ["--kv-cache-memory-bytes=100000000", "--gpu-memory-utilization=0.04"]
+EAGER = [*SMALL, "--enforce-eager"]
+_LOOPBACK = dict(
+    VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1"
+)
+_ON_CPU = dict(VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS="1")
+_SECONDS = 560
+
+
+class Process:
+    def __init__(self, command, log, env):
+        self.began, self._log = time.monotonic(), log
+        with log.open("wb") as output:
+            self.process = subprocess.Popen([*map(str, command)], stdout=output, stderr=output, env=env)
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def tree(self):
+        with suppress(psutil.NoSuchProcess):
+            return [top := psutil.Process(self.process.pid), *top.children(recursive=True)]
+        return []
+
+    def until(self, check):
+        def look():
+            assert self.process.poll() is None, f"it exited:\n{self.log[-6000:]}"
+            return check()
+
+        return eventually(look, _SECONDS)
+
+    def failure(self):
+        """The log of a process that is to fail."""
+        assert self.process.wait(_SECONDS) != 0, self.log
+        return self.log
+
+    def kill(self):
+        """With all its descendants, as a container's end would."""
+        tree = self.tree() if self.process.poll() is None else []
+        for each in tree:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        self.process.wait()
+        await_end(tree)
+
+
+class Keeper(Process):
+    def __init__(self, command, log, env):
+        super().__init__(command, log, env)
+        self.folder = SocketDir(Path(env["WEIGHTCACHE_SOCKET_DIR"]))
+
+    def status(self):
+        try:
+            return rpc.call(self.folder, GET_STATUS, pb.StatusRequest())
+        except UnavailableError:
+            return pb.Status()
+
+    def ready(self):
+        self.until(lambda: "Ready after" in self.log)
+        return self
+
+    def hits(self):
+        return {each.result: each.count for each in self.status().tallies}
+
+
+class Server(Process):
+    def __init__(self, command, log, env):
+        self.address = free_address()
+        super().__init__(
+            [*command, "--host=127.0.0.1", f"--port={self.address.rpartition(':')[2]}"], log, env
+        )
+
+    def post(self, path, body):
+        """None while it cannot answer."""
+        with suppress(OSError), closing(HTTPConnection(self.address, timeout=_SECONDS)) as connection:
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            reply = connection.getresponse()
+            content = reply.read()
+            assert reply.status == 200 or reply.status >= 500, content
+            return json.loads(content) if reply.status == 200 else None
+
+    def complete(self, tokens, prompt=range(100, 132), **more):
+        body = dict(prompt=list(prompt), max_tokens=tokens, temperature=0, ignore_eos=True, **more)
+        return self.until(lambda: self.post("/v1/completions", body))
+
+    def answer(self, **more):
+        """Tokens and their log-probabilities, from no prefix cache."""
+        asked = dict(logprobs=0, return_token_ids=True, cache_salt=os.urandom(8).hex(), **more)
+        (choice,) = self.complete(24, **asked)["choices"]
+        return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+    def pid_of(self, name):
+        return int(re.findall(rf"\({name}\w* pid=(\d+)\)", self.log)[-1])
+
+
+class Site(ExitStack):
+    """One machine's keeper and engines. All share one set of compile caches, those from disk too."""
+
+    def __init__(self, folder, cache_dir, **env):
+        super().__init__()
+        self.folder, self._count = folder, 0
+        (records := folder / "records").mkdir(parents=True)
+        add_entry_points(records)
+        stand_in = [] if ON_GPU else [Path(__file__).with_name("stand_in_cpu")]
+        path = os.pathsep.join(map(str, [*stand_in, *filter(None, sys.path), records]))
+        with mock.patch.dict(os.environ, _LOOPBACK | ({} if ON_GPU else _ON_CPU)):
+            caches.point_at(caches.CacheDir(cache_dir))
+            os.environ[TUNING_VARIABLE] = str(tuning_folder())
+            self.env = os.environ | dict(
+                PYTHONPATH=path,
+                PATH=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+                WEIGHTCACHE_SOCKET_DIR=str(folder / "s"),
+                WEIGHTCACHE_CACHE_DIR=str(cache_dir),
+                **env,
+            )
+
+    def start(self, kind, command):
+        self._count += 1
+        started = kind(command, self.folder / f"{self._count}.log", self.env)
+        self.callback(started.kill)
+        return started
+
+    def keeper(self, model, arguments, *flags, engine="vllm"):
+        given = [f"--engine-arg={each}" for each in arguments]
+        return self.start(Keeper, [*CLI, "serve", model, f"--engine={engine}", *given, *flags])
+
+    def server(self, model, arguments, through=()):
+        """`through` is a command of ours, with its flags."""
+        return self.start(
+            Server, [*([*CLI, *through, "--"] if through else []), "vllm", "serve", model, *arguments]
+        )
+
+    def from_disk(self, model, arguments, ask=Server.answer):
+        with mock.patch.dict(self.env, VLLM_WORKER_MULTIPROC_METHOD="fork"):  # only to start sooner
+            server = self.server(model, arguments)
+        answer = ask(server)
+        server.kill()
+        return answer
+
+
+def await_end(processes):
+    def has_ended(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        return True
+
+    eventually(lambda: all(map(has_ended, processes)))

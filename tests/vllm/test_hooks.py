@@ -1,0 +1,36 @@
+"""A release of vLLM is judged by what it has, and not by its number."""
+
+from tests.vllm.checkpoints import CASES
+from tests.vllm.servers import EAGER
+from weightcache.attachment import peek
+from weightcache.protocol.manifest import DEFAULT_COMPONENT
+
+# A plugin that makes the installed vLLM look like a later release.
+LATER = """
+import vllm
+from vllm.model_executor.layers import rotary_embedding
+
+def register():
+    vllm.__version__ = "9.0.0"
+    if {is_lacking}:
+        del rotary_embedding._ROPE_DICT
+"""
+
+
+def as_a_later_release(site, is_lacking):
+    (folder := site.folder / "records" / "later-1.dist-info").mkdir()
+    (folder / "METADATA").write_text("Metadata-Version: 2.1\nName: later\nVersion: 1\n")
+    (folder / "entry_points.txt").write_text("[vllm.general_plugins]\nlater = later:register\n")
+    folder.with_name("later.py").write_text(LATER.format(is_lacking=is_lacking))
+
+
+def test_a_later_release_builds(site, tmp_path):
+    as_a_later_release(site, is_lacking=False)
+    keeper = site.keeper(tmp_path, [*CASES["bf16-dense"].make(tmp_path), *EAGER]).ready()
+    assert peek(keeper.folder, DEFAULT_COMPONENT, 0, 10).fingerprint.traits["engine_version"] == "9.0.0"
+
+
+def test_a_missing_hook_is_named(site, tmp_path):
+    as_a_later_release(site, is_lacking=True)
+    log = site.keeper(tmp_path, [*CASES["bf16-dense"].make(tmp_path), *EAGER]).failure()
+    assert "has no vllm.model_executor.layers.rotary_embedding:_ROPE_DICT" in log.splitlines()[-1]

@@ -1,0 +1,102 @@
+"""The main job: `serve --engine vllm`, with `run` and `launch`."""
+
+import os
+import shutil
+import signal
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.processes import cli, eventually
+from tests.vllm.checkpoints import CASES, write_tensors
+from tests.vllm.servers import EAGER, ON_GPU, SMALL, await_end
+from weightcache.protocol.status import Stage, stage_seconds
+
+
+def kill_in_place(server, name):
+    """Returns once the next engine has begun."""
+    forks = server.log.count("forking another")
+    os.kill(server.pid_of(name), signal.SIGKILL)
+    server.until(lambda: server.log.count("forking another") > forks)
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["bf16-dense", *(pytest.param(at, marks=pytest.mark.gpu) for at in ["fp8-online-dense", "awq-experts"])],
+)
+def test_the_tokens_of_a_disk_load_outlast_the_engine_and_the_keeper(site, tmp_path, case):
+    arguments = [*CASES[case].make(tmp_path), *(SMALL if ON_GPU else EAGER)]
+    keeper = site.keeper(tmp_path, arguments).ready()
+    expected = site.from_disk(tmp_path, arguments)
+    (tmp_path / "model.safetensors").unlink()  # so that nothing can read it again
+
+    server = site.server(tmp_path, arguments, ["run"])
+    assert server.answer() == expected
+    kill_in_place(server, "EngineCore")
+    assert server.answer() == expected
+    assert keeper.hits() == {"hit": 2}
+
+    keeper.kill()
+    assert server.answer() == expected
+    keeper = site.keeper(tmp_path, arguments).ready()
+    assert Stage.LOADING not in stage_seconds(keeper.status())
+    kill_in_place(server, "APIServer")
+    assert server.answer() == expected
+    assert keeper.hits() == {"hit": 1}
+
+    tree = server.tree()
+    server.process.kill()
+    await_end(tree)
+    eventually(lambda: keeper.status().leases == 0)
+
+
+def test_launch_attaches_to_a_copy_misses_other_weights_and_follows_its_own(site, tmp_path):
+    CASES["bf16-dense"].make(model := tmp_path / "model")
+    keeper = site.keeper(model, EAGER, "--dtype=float16", engine="vllm-plugin").ready()
+    assert keeper.status().config.engine == "vllm"
+
+    # It leaves out the dtype, and gets the cache's.
+    server = site.server(copy := shutil.copytree(model, tmp_path / "copy"), EAGER, ["launch", "--plugin"])
+    first = server.answer()
+    assert keeper.hits() == {"hit": 1}
+    assert "dtype=torch.float16" in server.log
+    tree = server.tree()
+    server.process.kill()
+    await_end(tree)
+
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.norm.weight"] *= 2
+    write_tensors(copy / "model.safetensors", tensors)
+    assert "holds other weights: model: wanted" in site.server(copy, EAGER, ["launch"]).failure()
+    server = site.server(copy, EAGER, ["launch", "--fallback"])
+    second = server.answer()
+    assert second != first
+    assert keeper.hits() == {"hit": 1, "miss": 2, "fallback": 1}
+    server.process.terminate()
+    assert server.process.wait(120) == 0
+
+    verify = ["verify", "--socket-dir", keeper.folder.path]
+    assert cli(*verify).returncode == 0
+    write_tensors(model / "model.safetensors", tensors)
+    assert "other bytes" in cli(*verify).stdout
+    assert site.server(model, EAGER, ["launch"]).answer() == second
+    assert keeper.hits()["hit"] == 2
+
+
+def test_an_argument_that_vllm_does_not_know_is_named(site, tmp_path):
+    CASES["bf16-dense"].make(tmp_path)
+    last = site.keeper(tmp_path, ["--no-such-flag"]).failure().splitlines()[-1]
+    assert last.startswith("weightcache: BuilderFailed: vLLM exited with status 2: ")
+    assert "unrecognized arguments: --no-such-flag" in last
+
+
+def test_a_core_ends_with_its_server_even_with_no_launcher(site, tmp_path):
+    CASES["bf16-dense"].make(tmp_path)
+    site.env["WEIGHTCACHE_TIMEOUT"] = "0"
+    fallback = ["--load-format=weightcache", '--model-loader-extra-config={"fallback": true}']
+    server = site.server(tmp_path, [*EAGER, *fallback])
+    server.answer()
+    assert "from disk: no keeper answers" in server.log
+    tree = server.tree()
+    server.process.kill()
+    await_end(tree)
