@@ -77,6 +77,8 @@ build/vllm/.$(VLLM): | setup
 		| grep -viE '^(torch|flashinfer|nvidia|.*-kernels|tilelang|tokenspeed|pynv|fastsafetensors|instanttensor)' \
 		| $(VLLM_PYTHON) -m pip install --quiet --no-warn-conflicts --requirement /dev/stdin \
 		torch==2.13.0 torchvision==0.28.0 triton grpcio xxhash pytest pytest-timeout pytest-xdist
+	@# Images need none of the compiled operators that this describes, which a CPU build of torch cannot load.
+	truncate --size=0 build/vllm/lib/*/site-packages/torchvision/_meta_registrations.py
 	touch $@
 
 pack-vllm: setup ## Pack vLLM for a GPU machine with no network; ARGS=--help says how
