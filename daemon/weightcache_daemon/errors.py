@@ -10,7 +10,7 @@ class BuilderError(WeightCacheError):
 
 
 class DaemonError(WeightCacheError):
-    """Of vLLM's or SGLang's own daemon."""
+    """Of SGLang's own daemon."""
 
     reason = "DaemonFailed"
 

@@ -27,7 +27,7 @@ def as_a_later_release(site, is_lacking):
 def test_a_later_release_builds(site, tmp_path):
     as_a_later_release(site, is_lacking=False)
     keeper = site.keeper(tmp_path, [*CASES["bf16-dense"].make(tmp_path), *EAGER]).ready()
-    assert peek(keeper.folder, DEFAULT_COMPONENT, 0, 10).fingerprint.traits["engine_version"] == "9.0.0"
+    assert peek(keeper.folder, DEFAULT_COMPONENT, 0, 10).fingerprint.traits["engine_version"] == '"9.0.0"'
 
 
 def test_a_missing_hook_is_named(site, tmp_path):

@@ -40,6 +40,15 @@ def test_an_attached_engine_answers_as_one_from_disk(site, tmp_path, case, trans
     assert server.log.count("Attached to") == 1 + (case in ("eagle", "mtp", "draft-model"))
 
 
+def test_a_draft_can_be_a_component_of_its_own(site, tmp_path):
+    own = CASES["draft-model"].make(tmp_path)
+    draft = [f"--component=draft={tmp_path}/draft", "--engine=draft=vllm"]
+    keeper = site.keeper(tmp_path, EAGER, *draft, *(f"--engine-arg=draft={each}" for each in EAGER)).ready()
+    expected = site.from_disk(tmp_path, [*EAGER, *own])
+    assert site.server(tmp_path, [*EAGER, *own], ["launch"]).answer() == expected
+    assert keeper.hits() == {"hit": 2}
+
+
 def state_space(folder):
     """The one operation that vLLM itself has FlashInfer tune on an H100, short of its experts."""
     sizes = dict(

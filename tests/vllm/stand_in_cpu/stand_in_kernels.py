@@ -8,6 +8,7 @@ from torch.nn import functional
 
 def install():
     from vllm import _cpu_ops, _custom_ops
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
@@ -18,6 +19,7 @@ def install():
     _custom_ops.rotary_embedding = _rotate
     CPUUnquantizedExperts.process_weights_after_loading = _transpose_experts
     CPUUnquantizedExperts.apply = _run_experts
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather, _sum_and_split
 
 
 def _requests(indexes, starts):
@@ -119,3 +121,17 @@ def _run_experts(_, output, hidden_states, w1, w2, topk_weights, topk_ids, exper
         gate, up = (hidden_states @ first.view(first.shape[::-1])).chunk(2, -1)
         share = (topk_weights * (local == expert)).sum(-1, keepdim=True)
         output += (functional.silu(gate) * up) @ second.view(second.shape[::-1]) * share
+
+
+def _of_all_ranks(communicator, value):
+    values = [None] * communicator.world_size
+    torch.distributed.all_gather_object(values, value, communicator.cpu_group)
+    return values
+
+
+def _gather(communicator, tensors, dim, _sizes):
+    return [torch.cat(parts, dim) for parts in zip(*_of_all_ranks(communicator, tensors), strict=True)]
+
+
+def _sum_and_split(communicator, tensor, dim, sizes):
+    return sum(_of_all_ranks(communicator, tensor)).split(sizes, dim)[communicator.rank_in_group]

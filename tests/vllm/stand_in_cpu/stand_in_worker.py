@@ -3,6 +3,7 @@
 import stand_in_kernels
 import torch
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.utils import cpu_resource_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -10,6 +11,8 @@ class StandInWorker(CPUWorker):
     def __init__(self, *arguments, **options):
         stand_in_kernels.install()
         torch.set_num_threads(1)
+        # Data-parallel copies would each need a NUMA node.
+        cpu_resource_utils.get_visible_memory_node = lambda *_: cpu_resource_utils.get_memory_affinity()
         super().__init__(*arguments, **options)
 
     def init_device(self):
