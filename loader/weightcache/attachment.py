@@ -13,6 +13,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeVar
 
 from weightcache import accounting, caches, devices, identity, rpc, transports, tuning
+from weightcache.engines import ENGINES
 from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
 from weightcache.lease import Lease, tally
 from weightcache.offload import HOOK, Offload
@@ -184,7 +185,7 @@ def attaching(
     elif terms.release and not released:
         log.warning("the keeper at %s keeps its weights: they are leased, or it never releases", folder.path)
     caches.follow(reply.manifest.preparation)
-    if "flashinfer" in sys.modules:
+    if "flashinfer" in sys.modules and attachment.traits.engine not in ENGINES:  # those load their own
         attachment.load_tuning()
 
 

@@ -129,7 +129,7 @@ def small(bench, runs):
     keeper = bench.build()
     for _ in range(runs):
         bench.start("launch", through=["launch"], under_load=True).kill()
-    server = bench.start("run", through=["run"])
+    server = bench.start("run", through=["run", f"--max-crashes={runs + 1}"])
     for _ in range(runs):
         bench.kill_core(server)
     stop(server, keeper)
@@ -189,6 +189,7 @@ def main():
     arguments, samples = parser.parse_args(), defaultdict(list)
     if not (ON_GPU and shutil.which("vllm")):
         return "this benchmark needs an NVIDIA GPU with 80 GB, and vLLM"
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that the samples so far are saved
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts:
         with tempfile.TemporaryDirectory(prefix="wc") as scratch:

@@ -219,6 +219,19 @@ class TestTrees:
         runner.stop(number)
         eventually(lambda: not any(map(is_running, [engine["pid"], engine["parent"], *engine["tree"]])))
 
+    def test_shared_memory_goes_with_a_killed_engine(self, run):
+        runner = run("""
+            from multiprocessing.shared_memory import SharedMemory
+            memory = SharedMemory(create=True, size=8)
+            report("up", path=f"/dev/shm/{memory.name}")
+            stay()
+        """)
+        (first,) = runner.reports("up")
+        assert os.path.exists(first["path"])
+        os.kill(first["pid"], signal.SIGKILL)
+        runner.reports("up", 2)
+        assert not os.path.exists(first["path"])
+
     def test_orphans_are_reaped(self, run):
         runner = run(WITH_TREE)
         (engine,) = runner.reports("up")

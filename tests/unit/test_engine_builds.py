@@ -30,7 +30,12 @@ def test_one_that_does_not_is_held_to_its_own_noise():
 @pytest.mark.parametrize("number", [math.nan, -math.inf, None])
 def test_an_answer_that_is_no_number_is_refused(number):
     with pytest.raises(InvalidModelError, match="NaN"):
-        answers.check_finite(repeats(-3.0, number))
+        answers.check_usable(repeats(-3.0, number))
+
+
+def test_no_answers_prove_nothing():
+    with pytest.raises(UnprovenError, match="cannot be compared"):
+        answers.check_usable([[], []])
 
 
 @pytest.mark.parametrize(

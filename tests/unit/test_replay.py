@@ -92,7 +92,7 @@ def test_code_that_only_the_load_sets_fails_the_proof():
 
 
 @pytest.mark.parametrize(
-    ("other", "named"), [(Load(width=2 * WIDTH), r"parameters.*0\."), (Load(kernel=OtherKernel), "OtherKernel")]
+    ("other", "named"), [(Load(width=2 * WIDTH), r"layers.*0\."), (Load(kernel=OtherKernel), "OtherKernel")]
 )
 def test_an_engine_that_would_build_other_layers_misses(other, named):
     made, record = cache(Load())
@@ -104,4 +104,23 @@ def test_scratch_values_never_stand_in_for_a_weight():
     made, record = cache(Load())
     del made.weights["2.offsets"]
     with pytest.raises(CacheMissError, match=r"no values for 2\.offsets"):
+        replaying.replay(Load(), record, made.weights)
+
+
+def test_a_tensor_that_only_the_engine_derives_is_a_miss(monkeypatch):
+    (made, record), quantize = cache(Load()), Layer.quantize
+
+    def with_sums(layer):
+        layer.sums = layer.weight.sum(0)
+        quantize(layer)
+
+    monkeypatch.setattr(Layer, "quantize", with_sums)
+    with pytest.raises(CacheMissError, match=r"make 0\.sums"):
+        replaying.replay(Load(), record, made.weights)
+
+
+def test_another_class_with_the_same_weights_is_a_miss(monkeypatch):
+    made, record = cache(Load())
+    monkeypatch.setitem(globals(), "Layer", type("OtherLayer", (Layer,), {}))
+    with pytest.raises(CacheMissError, match="OtherLayer"):
         replaying.replay(Load(), record, made.weights)

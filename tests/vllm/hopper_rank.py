@@ -11,8 +11,9 @@ from vllm.model_executor.model_loader import get_model  # noqa: E402
 
 from weightcache.client.building import Build  # noqa: E402
 from weightcache.client.models import TARGET, record_of, weights_of  # noqa: E402
-from weightcache.engines.vllm import drafts, plugin  # noqa: E402
+from weightcache.engines.vllm import attaching, drafts, plugin  # noqa: E402
 from weightcache.engines.vllm.load import VllmLoad  # noqa: E402
+from weightcache.errors import CacheMissError  # noqa: E402
 from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE  # noqa: E402
 from weightcache.replay import replaying  # noqa: E402
 from weightcache.replay.state import snapshot  # noqa: E402
@@ -47,6 +48,18 @@ def attached(builder, folder, arguments):
             kept = (each for name, each in model.named_parameters() if name not in record.unloaded)
             private += sum(each.nbytes for each in kept if not cache.holds(each))
     return found, private, {name for role in cache.manifest.engine_data for name in _unloaded(cache, role)}
+
+
+def after_a_miss(builder, folder, arguments):
+    """Why an engine with other kernels misses, and what it then loads from disk."""
+    os.environ.update({BUILDER_SOCKET_VARIABLE: str(builder), "VLLM_DISABLED_KERNELS": "MacheteLinearKernel"})
+    cache = Build(0)._attachment
+    with stand_in_hopper.loading(folder, arguments) as config:
+        (load,) = _loads(config)
+        try:
+            attaching._replay(load, record_of(cache.manifest, TARGET), cache, TARGET)
+        except CacheMissError as error:
+            return str(error), str(_describe(load, load.from_disk()))
 
 
 def _unloaded(cache, key):

@@ -48,6 +48,7 @@ def builders_words(folder, *arguments, nodes=1, node_rank=0, autotune=True):
 
 def engines_words(*written, cached=(), fallback=False):
     command, manifest = Command.find(["vllm", "serve", *map(str, written)]), pb.Manifest()
+    manifest.fingerprint.source.names.append("org/small")
     Recipe("org/small", None, cached, []).store(manifest)
     return ["serve", *ENGINE.attaching(command.written, command.options, manifest, fallback).words]
 
@@ -136,3 +137,14 @@ def test_our_flags_win_over_a_config_file_and_over_another_loader(parser, tmp_pa
     got = parser.parse_args(engines_words(*written, cached=["-tp=2"], fallback=fallback))
     assert (got.tensor_parallel_size, got.port, got.load_format) == (2, 1234, "weightcache")
     assert got.model_loader_extra_config == ({"fallback": True} if fallback else {})
+
+
+@pytest.mark.parametrize(("model", "quantization"), [("org/small", "fp8"), ("org/other", None)])
+def test_a_fallback_never_loads_another_model_with_the_caches_flags(parser, model, quantization):
+    assert parser.parse_args(engines_words(model, cached=["-q=fp8"], fallback=True)).quantization == quantization
+
+
+@pytest.mark.parametrize(("written", "used"), [("weightcache", "auto"), ("safetensors", "safetensors")])
+def test_with_no_keeper_a_fallback_keeps_any_loader_but_ours(parser, written, used):
+    launch = ENGINE.loading(options("org/small", f"--load-format={written}"))
+    assert parser.parse_args(["serve", *launch.words]).load_format == used

@@ -56,6 +56,15 @@ def test_an_attached_model_is_the_one_from_disk(case, builder, tmp_path):
     assert bool(unloaded) == (case == "eagle")
 
 
+def test_other_kernels_are_a_miss_after_which_the_model_can_still_be_loaded(builder, tmp_path):
+    arguments = CASES["awq-dense"].make(tmp_path)
+    for _ in ("load", "prove"):
+        in_a_rank("start", builder, tmp_path, arguments)
+    miss, loaded = in_a_rank("after_a_miss", builder, tmp_path, arguments)
+    assert "MacheteLinearKernel" in miss
+    assert "MarlinLinearKernel" in loaded
+
+
 @pytest.mark.parametrize(
     ("case", "lost"),
     [

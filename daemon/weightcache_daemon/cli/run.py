@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=lambda text: text.replace(",", " ").split(),
         metavar="MODULES",
-        help="what to import once, with commas between (default: torch and transformers, if installed)",
+        help="what to import once, with commas between (default: vLLM, or torch and transformers)",
     )
     add("--standby", action="store_true", help="keep a second engine waiting in weightcache.await_turn()")
     add(
@@ -88,9 +88,7 @@ def _script(words: list[str], arguments: argparse.Namespace) -> tuple[Script, Ru
             "--socket-dir, --timeout and --fallback are for vLLM; a script attaches by itself"
         )
     script = Script.locate(words)
-    _preload(
-        preload.defaults() if arguments.preload is None else arguments.preload, arguments.preload is None
-    )
+    _preload(arguments.preload, preload.defaults())
     if arguments.standby:
         log.info("A standby follows once the engine has called weightcache.await_turn()")
     return script, Runner(arguments.restart, arguments.max_crashes, arguments.standby)
@@ -104,17 +102,18 @@ def _server(command: Command, arguments: argparse.Namespace) -> tuple[Script, Ru
         raise SettingsError(f"{title} has no standby; drop --standby")
     module, watch = engine.forked_module(command.program), Watch(command.options, arguments.started_port)
     attached = launch.attach(engine, command, arguments)
-    _preload([*engine.preloads, *(arguments.preload or ())], optional=False)
+    _preload(arguments.preload, engine.preloads())
+    preload.import_all([engine.forking_module], optional=False)
     # A server whose core has failed can shut down with status 0.
     restart = Restart.NEVER if arguments.restart == Restart.NEVER else Restart.ALWAYS
     script = Script("-m", module, [*["serve"] * (command.program[-1] == "serve"), *attached.arguments])
     return script, Runner(restart, arguments.max_crashes, False, watch.start, attached.explain_failure)
 
 
-def _preload(names: Sequence[str], optional: bool) -> None:
-    if names:
+def _preload(given: Sequence[str] | None, defaults: Sequence[str]) -> None:
+    if names := defaults if given is None else given:
         start = time.monotonic()
-        preload.import_all(names, optional)
+        preload.import_all(names, optional=given is None)
         log.info("Preloaded in %.1f s", time.monotonic() - start)
 
 

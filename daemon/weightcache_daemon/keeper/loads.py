@@ -140,6 +140,7 @@ class Loads:
             loaded = await crew.load(each for each in configs if each.engine not in ENGINES)
 
             # The old copy goes only once the new one is known to load and to fit, and before it is filled.
+            # An engine that loads straight to the device may need its room first.
             await self._find_room(components, loaded)
             for config in configs:
                 self.retire(config.component)

@@ -46,7 +46,8 @@ def prepare(
             raise
         log.warning("weightcache: loading from disk, since %s", error)
         tally(folder, Result.FALLBACK, error.reason)
-        return Attaching(command.written.words)
+        os.environ.update((launch := engine.loading(command.written)).environment)
+        return Attaching(launch.words)
     caches.follow(manifest.preparation)
     launch = engine.attaching(command.written, command.options, manifest, fallback)
     os.environ.update(

@@ -58,7 +58,6 @@ def _see_out(engine: int) -> int:
                 return status  # the runner adopts what is left of it
         elif number != signal.SIGCHLD:
             os.kill(engine, signal.SIGKILL if number == KILL else number)
-    processes.kill_group(engine)
     status = processes.reap(engine)
     tree.kill_children()
     return status

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from weightcache_daemon.supervisor import processes
 
 _PARENT, _FLAGS, _EXIT_CODE = 1, 6, 49  # in /proc/PID/stat, after the name
 _PF_EXITING = 4
+_TRACKER_SECONDS = 2.0
 
 
 def see_out(child: subprocess.Popen[bytes], signals: processes.Signals, stop: Callable[[int], None]) -> int:
@@ -17,7 +19,6 @@ def see_out(child: subprocess.Popen[bytes], signals: processes.Signals, stop: Ca
     while not has_ended(child.pid):
         for number in signals.wait(None):
             stop(number)
-    processes.kill_group(child.pid)
     code = child.wait()
     kill_children()
     return processes.status_of(code)
@@ -26,14 +27,30 @@ def see_out(child: subprocess.Popen[bytes], signals: processes.Signals, stop: Ca
 def kill_children(sparing: Collection[int] = ()) -> None:
     """And so every descendant, as each becomes ours when its parent dies."""
     spared = set(sparing)
-    while strays := [pid for pid in children() if pid not in spared]:
-        for pid in strays:
+    while strays := {*children()} - spared:
+        if not (doomed := {pid for pid in strays if not _is_tracker(pid)}):
+            _await_trackers(doomed := strays)
+        for pid in doomed:
             try:
-                with suppress(ProcessLookupError, ChildProcessError):
-                    os.kill(pid, signal.SIGKILL)
-                    os.waitpid(pid, 0)
-            except PermissionError:  # it has become another user
+                os.kill(pid, signal.SIGKILL)
+            except (PermissionError, ProcessLookupError):  # it has become another user, or has gone
                 spared.add(pid)
+        for pid in doomed - spared:
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def _is_tracker(pid: int) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return b"multiprocessing.resource_tracker" in file.read()
+    return False
+
+
+def _await_trackers(pids: Collection[int]) -> None:
+    """Once the others have died, Python's tracker removes their shared memory, and exits."""
+    deadline = time.monotonic() + _TRACKER_SECONDS
+    while any(map(_is_tracker, pids)) and time.monotonic() < deadline:
+        time.sleep(0.002)
 
 
 def has_ended(child: int) -> bool:

@@ -59,8 +59,11 @@ Post = Callable[[str, Mapping[str, Any], Mapping[str, str]], Any]
 
 class Engine(Protocol):
     name: str
-    # What `weightcache run` imports once.
-    preloads: tuple[str, ...]
+    # What `weightcache run` must import before it forks.
+    forking_module: str
+
+    def preloads(self) -> list[str]:
+        """What else it imports by default, only to save time."""
 
     def settle(self, given: Options) -> Options:
         """The builder's arguments. Raises SettingsError for any that it cannot follow."""
@@ -75,6 +78,9 @@ class Engine(Protocol):
 
     def attaching(self, written: Options, resolved: Options, manifest: pb.Manifest, fallback: bool) -> Launch:
         """An engine's arguments, made to attach. `resolved` includes those that it reads from a file."""
+
+    def loading(self, written: Options) -> Launch:
+        """An engine's arguments, made to load from disk."""
 
     def forked_module(self, program: Sequence[str]) -> str:
         """The module that does what these first words of a command do."""

@@ -15,8 +15,8 @@ from weightcache.replay.state import State, Value
 class Record:
     # All in the engine's settings that bears on the weights, as JSON values.
     request: dict[str, Any]
-    # Each parameter's form before the load.
-    parameters: dict[str, str]
+    # Each module's class and each parameter's form, before the load.
+    layers: dict[str, str]
     # The classes and switches of the kernels, which lay weights out in their own ways.
     kernels: dict[str, str]
     # What reading the checkpoint changed.
@@ -25,6 +25,8 @@ class Record:
     final: State
     # Parameters for which the checkpoint has no values, and which the engine is about to drop.
     unloaded: list[str]
+    # The tensors that a replay makes after the model is built. The proof has seen to each.
+    derived: list[str] = field(default_factory=list)
     # For the engine to tell whether files other than the cache's own checkpoint are still the same.
     sources: list[Any] = field(default_factory=list)
 

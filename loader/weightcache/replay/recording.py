@@ -10,7 +10,7 @@ from weightcache.replay import blanks
 from weightcache.replay.graph import Slot
 from weightcache.replay.record import Record
 from weightcache.replay.state import State, changes, snapshot
-from weightcache.replay.steps import Load, Module, parameter_forms
+from weightcache.replay.steps import Load, Module, layers_of
 from weightcache.replay.tensors import bytes_of, has_data, is_large, is_uniform
 
 
@@ -34,7 +34,7 @@ def record(load: Load, may_lack_weights: bool = False) -> Recording:
     loaded: State = {}
 
     def on_built(model: Module, read: Callable[[], None], _: object) -> None:
-        forms.update(parameter_forms(model))
+        forms.update(layers_of(model))
         for parameter in filter(has_data, model.parameters()):
             blanks.mark_integers(parameter)
         built.update(snapshot(graph := load.conventions.graph(model)))

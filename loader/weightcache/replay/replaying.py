@@ -10,7 +10,7 @@ import torch
 
 from weightcache.errors import CacheMissError, UnprovenError
 from weightcache.protocol.fingerprint import compare
-from weightcache.replay.graph import Graph
+from weightcache.replay.graph import Graph, Slot
 from weightcache.replay.record import Record
 from weightcache.replay.scratch import Scratch
 from weightcache.replay.state import (
@@ -24,7 +24,7 @@ from weightcache.replay.state import (
     slot_at,
     snapshot,
 )
-from weightcache.replay.steps import Load, Module, parameter_forms
+from weightcache.replay.steps import Load, Module, layers_of
 from weightcache.replay.tensors import Form, bytes_of, has_data, is_tensor
 
 Weights = Mapping[str, torch.Tensor]
@@ -38,13 +38,14 @@ def differences(field: str, wanted: Any, cached: Any) -> list[str]:
 def replay(load: Load, record: Record, weights: Weights) -> Module:
     """For a record that has been proved. Raises CacheMissError if these settings give another model."""
     scratch = Scratch(load.device)
-    graph = _set_up(load, record, weights, scratch, lambda graph: None)
-    slots = graph.slots() if record.final else {}
+    graph, slots, derived = _set_up(load, record, weights, scratch, lambda graph: None)
     for path, value in record.final.items():
         if is_tensor(own := getattr(slots.get(path), "value", None)) and value.content:
             _require(differences(path, outline_of(own).text, value.text))
     restore(graph, record.final, scratch.allocate, load.device)
     _finish(load, graph, record, weights, scratch)
+    if unproven := derived - {*record.derived}:
+        raise CacheMissError(f"these arguments make {min(unproven)}, for which the cache has no values")
     return graph.root
 
 
@@ -56,7 +57,7 @@ def prove(load: Load, record: Record, weights: Weights) -> tuple[Module, Record]
     scratch = Scratch(load.device)
     built: State = {}
     try:
-        graph = _set_up(load, record, weights, scratch, lambda graph: built.update(snapshot(graph)))
+        graph, _, derived = _set_up(load, record, weights, scratch, lambda at: built.update(snapshot(at)))
         expected = {path: value for path, value in (built | record.final).items() if value != GONE}
         unread = {
             *weights,
@@ -82,20 +83,23 @@ def prove(load: Load, record: Record, weights: Weights) -> tuple[Module, Record]
             )
     except CacheMissError as error:
         raise UnprovenError(f"the model cannot be made again from the cache: {error}") from None
-    return graph.root, replace(record, final=corrections)
+    return graph.root, replace(record, final=corrections, derived=sorted(derived))
 
 
 def _set_up(
     load: Load, record: Record, weights: Weights, scratch: Scratch, on_graph: Callable[[Graph], None]
-) -> Graph:
+) -> tuple[Graph, dict[str, Slot], set[str]]:
+    """Also gives the paths of the tensors that were made from scratch weights, or may have been."""
     forms = {Form.of(each) for each in weights.values()}
+    built: dict[str, Slot] = {}
     building = ExitStack()
 
     def on_built(model: Module, _: object, pass_over: Callable[[], None]) -> None:
         building.close()
-        _require(differences("parameters", parameter_forms(model), record.parameters))
+        _require(differences("layers", layers_of(model), record.layers))
         scratch.reset()
         on_graph(graph := load.conventions.graph(model))
+        built.update(graph.slots())
         pass_over()
         restore(graph, record.loaded, scratch.allocate, load.device)
 
@@ -106,7 +110,13 @@ def _set_up(
 
     with building:
         building.enter_context(scratch.taking_parameters())
-        return load.conventions.graph(load.run(on_built, on_processed))
+        graph = load.conventions.graph(load.run(on_built, on_processed))
+    slots, before = graph.slots(), {id(each.value) for each in built.values()}
+    return (
+        graph,
+        slots,
+        {path for path, at in slots.items() if has_data(at.value) and id(at.value) not in before},
+    )
 
 
 def _finish(load: Load, graph: Graph, record: Record, weights: Weights, scratch: Scratch) -> None:

@@ -56,6 +56,7 @@ class Conventions:
         }
 
 
-def parameter_forms(model: Module) -> dict[str, str]:
+def layers_of(model: Module) -> dict[str, str]:
+    classes = {name or "model class": type(each).__name__ for name, each in model.named_modules()}
     forms = {name: Form.of(each) for name, each in model.named_parameters() if is_tensor(each)}
-    return {name: f"{form.dtype} {list(form.shape)}" for name, form in forms.items()}
+    return classes | {name: f"{form.dtype} {list(form.shape)}" for name, form in forms.items()}

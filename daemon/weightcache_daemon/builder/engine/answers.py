@@ -16,7 +16,9 @@ Answers = Sequence[Answer]
 _MARGIN = 4
 
 
-def check_finite(repeats: Sequence[Answers]) -> None:
+def check_usable(repeats: Sequence[Answers]) -> None:
+    if not all(repeats):
+        raise UnprovenError("the model neither completes nor pools text, so its answers cannot be compared")
     numbers = (number for answers in repeats for answer in answers for number in answer)
     if not all(number is not None and math.isfinite(number) for number in numbers):
         raise InvalidModelError("the model answers with NaN; check that its config belongs to these weights")

@@ -139,7 +139,7 @@ class EngineBuild:
         self._answers.append(
             [self._engine.answers(self._recipe, server.post) for _ in range(answers.REPEATS)]
         )
-        answers.check_finite(self._answers[-1])
+        answers.check_usable(self._answers[-1])
         if len(self._answers) > 1:
             answers.check_alike(*self._answers)
 

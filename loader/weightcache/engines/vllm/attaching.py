@@ -152,7 +152,8 @@ def _differences(load: VllmLoad, record: Record, own: list[drafts.Files]) -> lis
 
 
 def _replay(load: VllmLoad, record: Record, cache: Attachment, role: str) -> torch.nn.Module:
-    model = replaying.replay(load, record, weights := weights_of(cache, role))
+    with load.forgotten_on_error():
+        model = replaying.replay(load, record, weights := weights_of(cache, role))
     log.info("Attached to %d cached tensors of %s", len(weights), load.name)
     return remember(model, cache)  # type: ignore[no-any-return]
 

@@ -131,10 +131,9 @@ class VllmLoad:
         return self._load_with(self._disk_loader())
 
     def run(self, on_built: OnBuilt, on_processed: Callable[[Module], None]) -> Module:
-        """After an error, vLLM is left able to load the model again."""
         loader = self._disk_loader()
         read = loader.load_weights
-        with self._forgotten_on_error(), ExitStack() as patches:
+        with ExitStack() as patches:
 
             def load_weights(model: Module, model_config: Any) -> None:
                 found = (getattr(layer, "quant_method", None) for layer in model.modules())
@@ -162,7 +161,7 @@ class VllmLoad:
         return model
 
     @contextmanager
-    def _forgotten_on_error(self) -> Iterator[None]:
+    def forgotten_on_error(self) -> Iterator[None]:
         """Layers enter themselves in tables, where a second model would clash with them or reuse them."""
         compilation = self.config.compilation_config
         tables = [hook("rotary_tables"), compilation.static_forward_context]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from weightcache.engines.base import Launch, Post, Recipe, Start
+from weightcache.engines.vllm import imports
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines import matching
@@ -33,7 +34,8 @@ _PROMPTS = [[10 + (7 * place + length) % 80 for place in range(length)] for leng
 
 class Vllm:
     name = VLLM.name
-    preloads: tuple[str, ...] = ("weightcache.engines.vllm.preload",)
+    forking_module = "weightcache.engines.vllm.preload"
+    preloads = staticmethod(imports.ahead)
 
     def settle(self, given: Options) -> Options:
         for option in given.given:
@@ -61,6 +63,7 @@ class Vllm:
         ]
         local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         own = {"VLLM_API_KEY": "", "VLLM_NO_USAGE_STATS": "1", **(local if start.nodes == 1 else {})}
+        own["VLLM_RPC_BASE_PATH"] = str(start.socket.parent)  # a killed server leaves its sockets
         own["VLLM_LOGGING_LEVEL"] = os.environ.get("VLLM_LOGGING_LEVEL") or "WARNING"
         _adopt_earlier_tables()
         return Launch([self.forked_module(["vllm", "serve"]), *words], _environment() | own)
@@ -81,13 +84,19 @@ class Vllm:
         """What shapes the weights, and the engine leaves out, is taken from the cache."""
         recipe, source = Recipe.of(manifest), manifest.fingerprint.source
         cached = Options.parse(VLLM, recipe.arguments if recipe else ())
-        inherited = cached.only(lambda flag: flag in VLLM.shaping and resolved.get(flag) is None)
+        # A fallback must not load another model with this one's flags.
+        shaping = () if fallback and resolved.get(MODEL) not in source.names else VLLM.shaping
+        inherited = cached.only(lambda flag: flag in shaping and resolved.get(flag) is None)
         words = [*_with_our_format(written), *inherited.words, *[f"{LOADER_CONFIG}.fallback=true"] * fallback]
         # A branch may have moved on, and the config and the tokenizer must be those of these weights.
         is_same = (
             resolved.get(MODEL) in source.names and (resolved.get("--revision") or "main") in source.revisions
         )
         return Launch([*words, *([f"--revision={source.revisions[-1]}"] if is_same else [])], _environment())
+
+    def loading(self, written: Options) -> Launch:
+        is_ours = written.get(LOAD_FORMAT) == FORMAT
+        return Launch(_without_loader(written) if is_ours else written.words, _environment())
 
     def forked_module(self, program: Sequence[str]) -> str:
         if os.path.basename(program[0]) != self.name and program[1:-1] != ("-m",):
@@ -117,11 +126,11 @@ def _environment() -> dict[str, str]:
 
 
 def _with_our_format(options: Options) -> list[str]:
-    """Any loader's config was for the loader that ours replaces."""
-    return [
-        *options.only(lambda flag: flag not in (LOAD_FORMAT, LOADER_CONFIG)).words,
-        f"{LOAD_FORMAT}={FORMAT}",
-    ]
+    return [*_without_loader(options), f"{LOAD_FORMAT}={FORMAT}"]
+
+
+def _without_loader(options: Options) -> Sequence[str]:
+    return options.only(lambda flag: flag not in (LOAD_FORMAT, LOADER_CONFIG)).words
 
 
 def _has_tokenizer(folder: Path) -> bool:
@@ -142,7 +151,7 @@ def _rendezvous(start: Start, options: Options) -> list[str]:
 def _adopt_earlier_tables() -> None:
     """Release 0.1.0 kept a folder of them for each command line."""
     if folder := tuning_folder():
-        for earlier in folder.parent.with_name("vllm-tables").glob("*"):
+        for earlier in folder.parent.parent.glob("vllm-tables/*"):
             for path in (each for each in earlier.rglob("*") if each.is_file()):
                 if not (target := folder / path.relative_to(earlier)).exists():
                     target.parent.mkdir(parents=True, exist_ok=True)
