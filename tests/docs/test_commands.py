@@ -12,7 +12,6 @@ from tests.docs.pages import BLOCKS, PAGES, code_in, commands, prose, rows
 from tests.support.chart import run
 from weightcache.protocol.command_lines import matching
 from weightcache_daemon.cli import components
-from weightcache_daemon.cli.arguments import after_dashes
 from weightcache_daemon.cli.main import build_parser, parse
 from weightcache_daemon.launcher.command import Command
 
@@ -41,10 +40,10 @@ def test_our_parsers_take_it(words):
         arguments = parse(words[1:])
         if words[1] == "serve":
             assert components.settings_from(arguments)[0].model == words[2]
-        if words[1] != "launch":
+        if words[1] != "launch" and words[1:4] != ["run", "--", "vllm"]:
             return
-        words = after_dashes(arguments.command)
-    assert list(matching.unsupported(Command.parse(words).options)) == []
+        words = words[words.index("--") + 1 :]
+    assert list(matching.unsupported(Command.find(words).options)) == []
 
 
 @each("make")

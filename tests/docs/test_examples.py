@@ -54,7 +54,7 @@ def free_port():
 
 
 @shows(
-    serve=("README.md", "weightcache serve"),
+    serve=("README.md", "weightcache status"),
     status=("docs/doctor.md", "weightcache status"),
     doctor=("docs/doctor.md", "weightcache doctor"),
     readme=("README.md", "import weightcache"),

@@ -19,6 +19,7 @@ NOT_REASONS = {
     *("Auto", "DevicePlugin", "Host", "Off", "Pod", "SameContainer"),  # values in a spec
     *("Age", "Model", "Size", "Status"),  # kubectl's columns
     *("AutoModel", "AutoModelForCausalLM"),
+    *("BaseModelLoader", "CoreEngineProcManager", "ModelConfig"),  # vLLM's classes
     *("ContainerCreating", "CrashLoopBackOff", "PodInitializing"),  # the kubelet's, and never passed on
     *("KiB", "Mi", "MiB", "GiB", "TiB"),
     *("True", "False", "Reconciles", "Degraded", "WeightCache"),

@@ -23,10 +23,11 @@ def yaml_examples():
 
 
 def whole(body):
-    """A fragment is of a WeightCache's spec, and goes into the README's."""
+    """A fragment is of a WeightCache's spec, and goes into the README's, with an engine that takes any field."""
     if "kind" in body:
         return body
     cache = yaml.safe_load(find("README.md", "kind: WeightCache").text)
+    cache["spec"]["engine"] = dict(name="transformers", image="example.invalid/engine")
     return cache | {"spec": cache["spec"] | body.get("spec", body)}
 
 
