@@ -23,7 +23,7 @@ def yaml_examples():
 
 
 def whole(body):
-    """A fragment is of a WeightCache's spec, and goes into the README's, with an engine that takes any field."""
+    """A fragment of a spec goes into the README's WeightCache, with an engine that takes any field."""
     if "kind" in body:
         return body
     cache = yaml.safe_load(find("README.md", "kind: WeightCache").text)

@@ -141,7 +141,9 @@ def test_our_flags_win_over_a_config_file_and_over_another_loader(parser, tmp_pa
 
 @pytest.mark.parametrize(("model", "quantization"), [("org/small", "fp8"), ("org/other", None)])
 def test_a_fallback_never_loads_another_model_with_the_caches_flags(parser, model, quantization):
-    assert parser.parse_args(engines_words(model, cached=["-q=fp8"], fallback=True)).quantization == quantization
+    assert (
+        parser.parse_args(engines_words(model, cached=["-q=fp8"], fallback=True)).quantization == quantization
+    )
 
 
 @pytest.mark.parametrize(("written", "used"), [("weightcache", "auto"), ("safetensors", "safetensors")])
