@@ -17,6 +17,7 @@ from weightcache.errors import CacheMissError  # noqa: E402
 from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE  # noqa: E402
 from weightcache.replay import replaying  # noqa: E402
 from weightcache.replay.state import snapshot  # noqa: E402
+from weightcache.replay.steps import layers_of  # noqa: E402
 from weightcache.replay.tensors import bytes_of, has_data  # noqa: E402
 
 
@@ -48,6 +49,16 @@ def attached(builder, folder, arguments):
             kept = (each for name, each in model.named_parameters() if name not in record.unloaded)
             private += sum(each.nbytes for each in kept if not cache.holds(each))
     return found, private, {name for role in cache.manifest.engine_data for name in _unloaded(cache, role)}
+
+
+def as_an_engine(builder, folder, arguments):
+    """How its request differs from the cache's, and the layers that it then has."""
+    os.environ[BUILDER_SOCKET_VARIABLE] = str(builder)
+    cache = Build(0)._attachment
+    with stand_in_hopper.loading(folder, arguments) as config:
+        (load,), record = _loads(config), record_of(cache.manifest, TARGET)
+        differences = attaching._differences(load, record, [])
+        return differences, layers_of(attaching._replay(load, record, cache, TARGET))
 
 
 def after_a_miss(builder, folder, arguments):

@@ -22,8 +22,8 @@ OTHER_ARGUMENTS = [
 ]
 
 
-def in_a_rank(function, *arguments):
-    context = multiprocessing.get_context("forkserver")
+def in_a_rank(function, *arguments, method="forkserver"):
+    context = multiprocessing.get_context(method)
     context.set_forkserver_preload([RANK])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(
@@ -54,6 +54,20 @@ def test_an_attached_model_is_the_one_from_disk(case, builder, tmp_path):
         assert {path: pair for path, pair in differing.items() if path not in unloaded} == {}
     assert private_bytes < 16 << 10
     assert bool(unloaded) == (case == "eagle")
+
+
+@pytest.mark.parametrize("case", ["awq-experts", "gptq-dense"])
+def test_layers_that_vllm_lists_from_the_files_hit_in_any_order_and_without_the_files(
+    case, builder, tmp_path
+):
+    arguments = CASES[case].make(tmp_path)
+    for _ in ("load", "prove"):
+        in_a_rank("start", builder, tmp_path, arguments)
+    # A new interpreter orders its sets differently.
+    differences, layers = in_a_rank("as_an_engine", builder, tmp_path, arguments, method="spawn")
+    assert differences == []
+    (tmp_path / "model.safetensors").unlink()
+    assert in_a_rank("as_an_engine", builder, tmp_path, arguments) == ([], layers)
 
 
 def test_other_kernels_are_a_miss_after_which_the_model_can_still_be_loaded(builder, tmp_path):

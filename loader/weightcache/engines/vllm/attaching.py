@@ -16,7 +16,7 @@ from weightcache.client.models import TARGET, record_of, weights_of
 from weightcache.engines.base import Recipe
 from weightcache.engines.vllm import drafts
 from weightcache.engines.vllm.hooks import hook
-from weightcache.engines.vllm.load import VllmLoad
+from weightcache.engines.vllm.load import LISTED_LAYERS, VllmLoad
 from weightcache.engines.vllm.server import TUNING_VARIABLE, Vllm, tuning_folder
 from weightcache.errors import CacheMissError, WeightCacheError
 from weightcache.lease import tally
@@ -136,6 +136,7 @@ def _differences(load: VllmLoad, record: Record, own: list[drafts.Files]) -> lis
     found = [
         each
         for name in wanted
+        if wanted[name] or name != LISTED_LAYERS
         for each in replaying.differences(name, wanted[name], record.request.get(name))
     ]
     cached = [drafts.Files(*each) for each in record.sources]
@@ -152,6 +153,7 @@ def _differences(load: VllmLoad, record: Record, own: list[drafts.Files]) -> lis
 
 
 def _replay(load: VllmLoad, record: Record, cache: Attachment, role: str) -> torch.nn.Module:
+    load.adopt_listed_layers(record.request)
     with load.forgotten_on_error():
         model = replaying.replay(load, record, weights := weights_of(cache, role))
     log.info("Attached to %d cached tensors of %s", len(weights), load.name)

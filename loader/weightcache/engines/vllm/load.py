@@ -17,6 +17,9 @@ from weightcache.replay.graph import literal
 from weightcache.replay.steps import Conventions, Module, OnBuilt
 
 _PLAIN_KV_CACHES = ("auto", "bfloat16", "float16")
+# The layers to quantize or to skip, which vLLM lists in any order from the headers of the weight files.
+LISTED_LAYERS = "listed_layers"
+_LAYER_LISTS = ("modules_to_not_convert", "modules_in_block_to_quantize", "checkpoint_unquantized_modules")
 _PROCESS = "process_weights_after_loading"
 _CONVENTIONS = Conventions(
     foreign=("vllm.config", "vllm.compilation", "vllm.distributed", "vllm.logger", "vllm.platforms"),
@@ -106,18 +109,27 @@ class VllmLoad:
     def request(self) -> dict[str, Any]:
         """Call it before the load, which changes the configs."""
         model, parallel = self.model_config, self.config.parallel_config
-        quantization = (
-            getattr(self.config.quant_config, "__dict__", {}) if model is self.config.model_config else {}
-        )
+        quantization = dict(self._quantization)
+        lists = {name: sorted(layers) for name in _LAYER_LISTS if (layers := quantization.pop(name, None))}
         choices = asdict(self.traits()) | {
             "config": model.hf_config.to_dict(),  # with --hf-overrides
             "quantization_config": {name: literal(value) for name, value in quantization.items()},
+            LISTED_LAYERS: lists,
             "convert": model.convert_type,
             "expert_placement": parallel.expert_placement_strategy,
             "prefill_context_parallel_size": parallel.prefill_context_parallel_size,
             "encoder_parallelism": getattr(model.multimodal_config, "mm_encoder_tp_mode", None),
         }
         return dict(as_json_value(choices))
+
+    def adopt_listed_layers(self, request: Mapping[str, Any]) -> None:
+        """With the weight files gone, vLLM lists none, and would build other layers."""
+        self._quantization.update(request[LISTED_LAYERS])
+
+    @property
+    def _quantization(self) -> dict[str, Any]:
+        is_target = self.model_config is self.config.model_config
+        return getattr(self.config.quant_config, "__dict__", {}) if is_target else {}
 
     def of_all_ranks(self, value: str | None) -> list[str | None]:
         """A collective call."""
