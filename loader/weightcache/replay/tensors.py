@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeGuard
 
 import torch
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from weightcache.protocol.manifest import span_bytes
 

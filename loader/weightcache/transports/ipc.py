@@ -8,6 +8,8 @@ from weightcache.transports.base import Allocation, Handle, Mapping
 
 _HANDLE_BYTES = 64
 _LARGE_PAGE = 2 << 20
+# The driver will not open a handle in the process that made it.
+_own_addresses: dict[bytes, int] = {}
 
 
 class Ipc:
@@ -20,11 +22,14 @@ class Ipc:
             address = call(driver.cuMemAlloc, size + -size % _LARGE_PAGE)
             native = call(driver.cuIpcGetMemHandle, address)
         handle = ctypes.string_at(native.getPtr(), _HANDLE_BYTES)
+        _own_addresses[handle] = int(address)
         return Allocation(int(address), lambda: handle)
 
     def map(self, handle: Handle, size: int) -> Mapping:
         if not isinstance(handle, bytes) or len(handle) != _HANDLE_BYTES:
             raise ProtocolError("the keeper sent something other than a CUDA IPC handle; restart it")
+        if handle in _own_addresses:
+            return Mapping(_own_addresses[handle], lambda: None)
         native = driver.CUipcMemHandle()
         ctypes.memmove(native.getPtr(), handle, _HANDLE_BYTES)
         flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
