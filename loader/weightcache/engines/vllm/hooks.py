@@ -9,6 +9,7 @@ from typing import Any
 from weightcache.errors import SettingsError
 
 _LOADERS = "vllm.model_executor.model_loader"
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
 # Each with the places that it has had, the newest first.
 _PLACES = {
     "BaseModelLoader": [f"{_LOADERS}:BaseModelLoader"],
@@ -27,6 +28,9 @@ _PLACES = {
     "get_tp_group": ["vllm.distributed:get_tp_group"],
     "get_pp_group": ["vllm.distributed:get_pp_group"],
     "rotary_tables": ["vllm.model_executor.layers.rotary_embedding:_ROPE_DICT"],
+    "Worker": [_WORKER],
+    "determine_available_memory": [f"{_WORKER}.determine_available_memory"],
+    "compile_or_warm_up_model": [f"{_WORKER}.compile_or_warm_up_model"],
     "CoreEngineProcManager": ["vllm.v1.engine.utils:CoreEngineProcManager"],
     "monitor_engine_liveness": ["vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness"],
     "version": ["vllm:__version__"],

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
-from weightcache.engines.vllm import hooks
+from weightcache.engines.vllm import garbage, hooks
 from weightcache.engines.vllm.hooks import hook
 from weightcache.engines.vllm.server import FORMAT
 from weightcache.errors import SettingsError
@@ -49,6 +49,7 @@ def _loader_class() -> type:
             super().__init__(load_config)
             hooks.check()
             _end_with_parent()
+            garbage.keep_imports_frozen()
             self._fallback = _wants_fallback(load_config.model_loader_extra_config)
 
         def get_external_weight_memory(self, vllm_config: Any) -> int:
