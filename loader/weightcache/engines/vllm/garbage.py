@@ -15,7 +15,7 @@ from weightcache.engines.vllm.hooks import hook
 
 @functools.cache
 def keep_imports_frozen() -> None:
-    worker, warm_up = hook("Worker"), _without_thawing(hook("compile_or_warm_up_model"))
+    worker, warm_up = hook("worker_class"), _without_thawing(hook("compile_or_warm_up_model"))
 
     def warm_up_and_freeze(*arguments: Any, **options: Any) -> Any:
         result = warm_up(*arguments, **options)

@@ -28,7 +28,7 @@ _PLACES = {
     "get_tp_group": ["vllm.distributed:get_tp_group"],
     "get_pp_group": ["vllm.distributed:get_pp_group"],
     "rotary_tables": ["vllm.model_executor.layers.rotary_embedding:_ROPE_DICT"],
-    "Worker": [_WORKER],
+    "worker_class": [_WORKER],
     "determine_available_memory": [f"{_WORKER}.determine_available_memory"],
     "compile_or_warm_up_model": [f"{_WORKER}.compile_or_warm_up_model"],
     "CoreEngineProcManager": ["vllm.v1.engine.utils:CoreEngineProcManager"],
