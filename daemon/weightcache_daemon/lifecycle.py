@@ -7,7 +7,7 @@ import signal
 import socket
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import grpc
@@ -90,10 +90,10 @@ async def run(
                     methods[MEET] = group.meet
                 await _start(stack, tcp_server(state, options.status_address, methods))
                 answers = True
-            stack.enter_context(claim(options.folder))
+            folder = stack.enter_context(claim(options.folder))
             with creating_sockets(options.access.is_private):
-                server = local_server(state, options.folder.grpc_target)
-                listener = stack.enter_context(listen(options.folder.lease))
+                server = local_server(state, folder.grpc_target)
+                listener = stack.enter_context(listen(folder.lease))
             await _start(stack, server)
             answers = True
             if options.http_address:
@@ -107,6 +107,7 @@ async def run(
                 )
                 await _keep(native, lambda at: LaunchSession(at, native).run(), listener, options, signals)
             else:
+                options = replace(options, folder=folder)
                 nodes = Nodes(options.span, group) if options.span.nodes > 1 else None
                 cache = Cache(
                     components,

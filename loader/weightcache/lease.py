@@ -23,13 +23,15 @@ from weightcache.protocol.framing import (
     close_all,
 )
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Result
+from weightcache.protocol.status import Result, Stage
 from weightcache.rpc import no_keeper
 
 log = logging.getLogger("weightcache")
 
 _APPEAR_SECONDS = 3.0  # how long a missing keeper is waited for when the caller gives no timeout
 _ANSWER_SECONDS = 10.0  # a live keeper answers at once, if only to say "wait"
+_LEAST_ANSWER_SECONDS = 2.0  # however short the caller's timeout is
+_SUCCESSOR_SECONDS = 30.0  # with no timeout, for a keeper that went away while it was waited for
 _RETRY_SECONDS = 0.1
 _REFUSED_SECONDS = 5.0
 _FOR_EVER_SECONDS = 1e9  # a socket's timeout overflows soon after
@@ -49,7 +51,8 @@ def greet(
     greeting.version = LEASE_VERSION
     try:
         frames.socket.settimeout(timeout)
-        frames.socket.connect(os.fspath(folder.lease))
+        with folder.opened() as opened:
+            frames.socket.connect(os.fspath(opened.lease))
         frames.send(greeting)
     except BaseException:
         frames.close()
@@ -116,27 +119,43 @@ class _Link:
         self.descriptors: tuple[int, ...] = ()
         self._folder = folder
         self._key: pb.ShardKey | None = None
+        self._stage: str | None = None  # in which the keeper has told us to wait
         self._frames: FrameSocket[pb.LeaseFrame] | None = None
         self._on_loss: Callable[[], object] | None = None
         self._held = self._closing = False
         _links.add(self)
 
-    def acquire(self, wanted: pb.Acquire, timeout: float | None, meanwhile: Callable[[], object]) -> pb.Grant:
+    def acquire(
+        self,
+        wanted: pb.Acquire,
+        timeout: float | None,
+        meanwhile: Callable[[], object] = lambda: None,
+        appear_seconds: float = _APPEAR_SECONDS,
+    ) -> pb.Grant:
         start = time.monotonic()
-        appear_by = start + (_APPEAR_SECONDS if timeout is None else timeout)
+        appear_by = start + (appear_seconds if timeout is None else timeout)
         ready_by = math.inf if timeout is None else start + timeout
         while True:
+            self._stage = None
+            patience = min(max(ready_by - time.monotonic(), _LEAST_ANSWER_SECONDS), _ANSWER_SECONDS)
             try:
-                frames = self._connect(pb.LeaseFrame(acquire=wanted))
+                frames = self._connect(pb.LeaseFrame(acquire=wanted), patience)
                 meanwhile()
                 grant = self._await_grant(frames, ready_by)
             except OSError as error:
-                if time.monotonic() >= appear_by:
-                    raise no_keeper(self._folder.lease, error.strerror or str(error)) from None
-                time.sleep(_RETRY_SECONDS)
+                failure = no_keeper(self._folder.lease, error.strerror or str(error))
+            except UnavailableError as error:
+                if error.reason != Stage.DRAINING:
+                    raise
+                failure = error
             else:
                 self._key = grant.key
                 return grant
+            if self._stage and timeout is None:
+                appear_by = time.monotonic() + _SUCCESSOR_SECONDS
+            if time.monotonic() >= appear_by:
+                raise failure
+            time.sleep(_RETRY_SECONDS)
 
     def send(self, frame: pb.LeaseFrame, descriptors: tuple[int, ...] = ()) -> FrameSocket[pb.LeaseFrame]:
         if not self._frames:
@@ -186,15 +205,14 @@ class _Link:
         close_all(descriptors)
 
     def _await_grant(self, frames: FrameSocket[pb.LeaseFrame], ready_by: float) -> pb.Grant:
-        stage = None
         while True:
             try:
                 frame, descriptors = frames.receive()
             except TimeoutError:
-                if stage is None:
+                if self._stage is None:
                     raise
                 raise UnavailableError(
-                    f"the keeper at {self._folder.lease} is still in stage {stage}; "
+                    f"the keeper at {self._folder.lease} is still in stage {self._stage}; "
                     "raise the timeout, or follow it with `weightcache status --wait`"
                 ) from None
             if frame.version > LEASE_VERSION:
@@ -210,16 +228,19 @@ class _Link:
             if frame.HasField("refusal"):
                 raise refused(self._folder, frame.refusal)
             if frame.HasField("waiting"):
-                stage = frame.waiting
-                log.info("waiting for the keeper, which is in stage %s", stage)
+                self._stage = frame.waiting
+                log.info("waiting for the keeper, which is in stage %s", self._stage)
                 left = ready_by - time.monotonic()
                 frames.socket.settimeout(None if left > _FOR_EVER_SECONDS else max(left, 1e-3))
 
-    def _connect(self, greeting: pb.LeaseFrame) -> FrameSocket[pb.LeaseFrame]:
+    def _connect(
+        self, greeting: pb.LeaseFrame, timeout: float = _ANSWER_SECONDS
+    ) -> FrameSocket[pb.LeaseFrame]:
         self._disconnect()
         frames = self._frames = FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_MANIFEST_FRAME)
-        frames.socket.settimeout(_ANSWER_SECONDS)
-        frames.socket.connect(os.fspath(self._folder.lease))
+        frames.socket.settimeout(timeout)
+        with self._folder.opened() as opened:
+            frames.socket.connect(os.fspath(opened.lease))
         return self.send(greeting)
 
     def _disconnect(self) -> None:

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from contextlib import ExitStack
 
 from weightcache.errors import UnavailableError
 from weightcache.protocol.services import CHANNEL_OPTIONS, Method, ReplyT, RequestT
@@ -44,13 +45,17 @@ _fork_guard = _ForkGuard()
 def call(folder: SocketDir, method: Method[RequestT, ReplyT], request: RequestT) -> ReplyT:
     import grpc  # here, as an attach seldom needs it
 
-    with _fork_guard, grpc.insecure_channel(folder.grpc_target, CHANNEL_OPTIONS) as channel:
+    with _fork_guard, ExitStack() as stack:
         try:
+            target = stack.enter_context(folder.opened()).grpc_target
+            channel = stack.enter_context(grpc.insecure_channel(target, CHANNEL_OPTIONS))
             reply: ReplyT = method.on(channel)(request, timeout=_CALL_SECONDS)
             return reply
         except grpc.RpcError as error:
             # Raised outside this block, so that no traceback keeps the call's threads alive.
             cause = (error.details() or error.code().name).rpartition("error: ")[2]
+        except OSError as error:
+            cause = error.strerror or str(error)
     raise no_keeper(folder.grpc, cause)
 
 

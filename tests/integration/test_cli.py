@@ -223,7 +223,6 @@ class TestBadInput:
             (["--component", "model=x"], "InvalidSettings", "with a new name"),
             (["--writable", "typo*"], "InvalidSettings", "matches no tensor"),
             (["--status-address", "127.0.0.1:99999"], "InvalidSettings", "cannot listen on"),
-            (["--socket-dir", "/tmp/" + "x" * 100], "InvalidSettings", "choose a shorter folder"),
             (["--socket-dir", "/dev/null/x"], "InvalidSettings", "choose a writable folder"),
             (["--socket-dir", ""], "InvalidSettings", "WEIGHTCACHE_SOCKET_DIR"),
         ],

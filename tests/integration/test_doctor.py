@@ -125,7 +125,7 @@ class TestSocket:
 
     def test_a_folder_that_cannot_have_one(self, doctor, socket_dir, file):
         doctor(folder=socket_dir / "typo").assert_has("socket", "there is no folder", "`weightcache serve`")
-        doctor(folder=socket_dir / ("x" * 100)).assert_has("socket", "limit of 107 bytes", "shorter folder")
+        doctor(folder=file).assert_has("socket", "there is no folder", "`weightcache serve`")
 
     def test_a_keeper_that_hangs_and_is_then_killed(self, serve, doctor, file):
         keeper = serve(file).ready()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import tempfile
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +17,7 @@ from weightcache.protocol.manifest import home
 from weightcache.transports import DEVICE_KINDS
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.errors import WarmUpError
+from weightcache_daemon.files import scratch_folder
 from weightcache_daemon.keeper.builders import Builder
 from weightcache_daemon.keeper.nodes import KeepPace
 from weightcache_daemon.keeper.shards import Key, Shard
@@ -105,7 +105,7 @@ class Crew:
             report, _ = await builder.ask(order)
             return Loaded(builder, config, rank, report.demand)
 
-        with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
+        with scratch_folder() as scratch:
             return await all_of(
                 load_rank(config, rank, scratch) for config in configs for rank in range(len(config.devices))
             )
@@ -142,7 +142,7 @@ class Crew:
         builder = await self._hire()
         key = pb.ShardKey(generation=uuid.uuid4().hex, component=config.component)
         blank = pb.ManifestReply(manifest=pb.Manifest(key=key, fingerprint=pb.Fingerprint(source=source)))
-        with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
+        with scratch_folder() as scratch:
             details = to_json(replace(config, scratch=scratch))
             try:
                 await keep_pace()

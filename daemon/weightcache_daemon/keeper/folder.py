@@ -18,17 +18,21 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def claim(folder: SocketDir) -> Iterator[None]:
-    """Lock the folder against a second keeper, and clear the sockets of a dead one."""
+def claim(folder: SocketDir) -> Iterator[SocketDir]:
+    """Lock the folder against a second keeper, and clear the sockets of a dead one.
+
+    Use the folder that this gives: the path may later be that of a new folder, with another keeper's files.
+    """
 
     def remove_sockets() -> None:
-        folder.grpc.unlink(missing_ok=True)
-        folder.lease.unlink(missing_ok=True)
+        own.grpc.unlink(missing_ok=True)
+        own.lease.unlink(missing_ok=True)
 
     with ExitStack() as stack:
         try:
             folder.path.mkdir(parents=True, exist_ok=True)
-            lock = os.open(folder.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            own = stack.enter_context(folder.opened())
+            lock = os.open(own.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             remove_sockets()
@@ -41,7 +45,7 @@ def claim(folder: SocketDir) -> Iterator[None]:
                 f"cannot use {folder.path} as the socket folder: {error.strerror}; choose a writable folder"
             ) from None
         stack.callback(remove_sockets)
-        yield
+        yield own
 
 
 @contextmanager
@@ -60,7 +64,11 @@ def save_manifest(folder: SocketDir, manifest: pb.Manifest) -> None:
     try:
         write_whole(path, manifest.SerializeToString(), 0o600)
     except OSError as error:
-        log.warning("Cannot write %s (%s), so a restart will load from disk", path, error.strerror)
+        log.warning(
+            "Cannot write %s in the socket folder (%s), so a restart will load from disk",
+            path.name,
+            error.strerror,
+        )
 
 
 def saved_manifest(folder: SocketDir, component: str, rank: int) -> pb.Manifest | None:

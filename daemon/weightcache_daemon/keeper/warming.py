@@ -1,7 +1,6 @@
 """Has builders call the user's warm-up function, a component at a time and on all its ranks at once."""
 
 import os
-import tempfile
 from collections import Counter
 from itertools import groupby
 
@@ -10,6 +9,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import home
 from weightcache.protocol.status import shard_name
 from weightcache_daemon.errors import WarmUpError
+from weightcache_daemon.files import scratch_folder
 from weightcache_daemon.keeper.crew import Crew
 from weightcache_daemon.keeper.room import bytes_by_device
 from weightcache_daemon.keeper.shards import Shard
@@ -29,7 +29,7 @@ class Warmer:
         reports: list[tuple[Shard, pb.BuilderReport]] = []
         for _, group in groupby(self._crew.shards, lambda shard: shard.key.component):
             ranks = list(group)
-            with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
+            with scratch_folder() as scratch:
                 order = pb.BuilderOrder(
                     action=action,
                     details=to_json(self._settings),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -35,17 +37,20 @@ class SocketDir:
                 "in Kubernetes, give the pod the label weightcache.io/cache"
             )
         try:
-            folder = cls(Path(chosen).expanduser().absolute())
+            return cls(Path(chosen).expanduser().absolute())
         except RuntimeError:
             raise SettingsError(
                 f"the socket folder {chosen} is in a home folder that is not known; give its whole path"
             ) from None
-        if len(os.fsencode(folder.grpc)) > MAX_SOCKET_PATH:
-            raise SettingsError(
-                f"the socket path {folder.grpc} is over the system's limit of {MAX_SOCKET_PATH} bytes; "
-                "choose a shorter folder"
-            )
-        return folder
+
+    @contextmanager
+    def opened(self) -> Iterator[SocketDir]:
+        """Under a name that fits in a socket's address, and never comes to mean another folder."""
+        descriptor = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+        try:
+            yield SocketDir(Path(f"/proc/self/fd/{descriptor}"))
+        finally:
+            os.close(descriptor)
 
     @property
     def grpc(self) -> Path:
