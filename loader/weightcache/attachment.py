@@ -12,7 +12,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeVar
 
-from weightcache import accounting, caches, devices, identity, rpc, transports, tuning
+from weightcache import accounting, caches, devices, identity, rpc, runner, transports, tuning
 from weightcache.engines import ENGINES
 from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
 from weightcache.lease import Lease, tally
@@ -176,6 +176,7 @@ def attaching(
         lease.close()  # now, not whenever the traceback is let go
         raise
     lease.note_hit()
+    runner.note_attached(folder, reply.manifest.key)
     dies_with_keeper = not lease.descriptors
     if not terms.copy:
         accounting.note(lease, reply.manifest, attachment.device)

@@ -66,6 +66,17 @@ def tally(folder: SocketDir, result: str, reason: str) -> None:
         greet(folder, pb.LeaseFrame(tally=pb.Tally(result=result, reason=reason)), timeout=0).close()
 
 
+def is_replaced(folder: SocketDir, key: pb.ShardKey) -> bool:
+    """Whether an attach would now give another shard. Waits for a reload, and for no absent keeper."""
+    link, wanted = _Link(folder), pb.Acquire(component=key.component, rank=key.rank)
+    try:
+        return bool(link.acquire(wanted, None, appear_seconds=0).key != key)
+    except WeightCacheError:
+        return False
+    finally:
+        link.discard()
+
+
 class Lease:
     """Closes once nothing refers to it. Every mapping does, so it lasts as long as any tensor."""
 

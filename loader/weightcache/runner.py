@@ -2,12 +2,19 @@
 
 import fcntl
 import json
+import logging
 import os
 import socket
 from contextlib import suppress
 from typing import Any
 
 from weightcache.errors import SettingsError, UnavailableError
+from weightcache.lease import is_replaced
+from weightcache.protocol import messages as pb
+from weightcache.protocol.sockets import SocketDir
+from weightcache.terms import LOSS_EXIT_STATUS
+
+log = logging.getLogger("weightcache")
 
 # Set for a standby. A new interpreter inherits this, but not the channel.
 STANDBY_VARIABLE = "WEIGHTCACHE_FORKED_AS_STANDBY"
@@ -15,6 +22,8 @@ MAX_MESSAGE = 4096
 _BACKLOG = 4096  # connections queue here while no engine accepts
 
 _channel: socket.socket | None = None
+# The shard that this process last took for each component and rank of each keeper.
+_attached: dict[tuple[SocketDir, str, int], pb.ShardKey] = {}
 
 
 def await_turn(*, early: bool = False) -> None:
@@ -57,6 +66,18 @@ def connect(channel: socket.socket, standby: bool) -> None:
         os.environ[STANDBY_VARIABLE] = "1"
 
 
+def note_attached(folder: SocketDir, key: pb.ShardKey) -> None:
+    _attached[folder, key.component, key.rank] = pb.ShardKey.FromString(key.SerializeToString())
+
+
+def _leave_if_outdated() -> None:
+    """A standby may have waited through a reload, and `run` forks another in its place."""
+    for (folder, component, _), key in list(_attached.items()):
+        if is_replaced(folder, key):
+            log.warning("exiting, as %s has been replaced since this standby attached to it", component)
+            os._exit(LOSS_EXIT_STATUS)
+
+
 def _is_connected() -> bool:
     if _channel is None and STANDBY_VARIABLE in os.environ:
         raise SettingsError(
@@ -82,7 +103,9 @@ def _ask(request: dict[str, Any]) -> tuple[dict[str, Any], list[int]]:
             _keep_until_death(ours)
     if not answer:
         raise UnavailableError("`weightcache run` has stopped, so this engine gets no turn")
-    os.environ.pop(STANDBY_VARIABLE, None)  # only the active engine is answered
+    if STANDBY_VARIABLE in os.environ:  # only the active engine is answered
+        _leave_if_outdated()
+        os.environ.pop(STANDBY_VARIABLE, None)
     return json.loads(answer), descriptors
 
 

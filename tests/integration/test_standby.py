@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import weightcache
-from tests.support.models import byte_tokenizer
+from tests.support.models import byte_tokenizer, save_constant
 from tests.support.processes import children_of, eventually, exists, is_running
 from tests.support.runners import STREAMING_ENGINE, stream, write_script
 from tests.support.transports import descriptor_transports
@@ -83,6 +83,22 @@ class TestStandby:
         assert runner.pids("active") == [first]
         kill(first)
         assert runner.reports("active", 2)[1] == {"event": "active", "pid": second, "scalar": 2.5}
+
+    @pytest.mark.parametrize("mode", ["share", "copy"])
+    def test_it_takes_over_only_with_the_weights_that_an_attach_would_give(self, run, serve, tmp_path, mode):
+        keeper = serve(file := save_constant(tmp_path / "model/model.safetensors", 1)).ready()
+        code = f"""
+            weight = weightcache.attach({str(keeper.folder)!r}, mode={mode!r}).tensors["weight"]
+            report("warm"); weightcache.await_turn(); report("active", value=weight[0].item()); stay()
+        """
+        runner = run(code, "--standby", preload="torch")
+        first, second = runner.pids("warm", 2)
+        kill(first)
+        assert runner.pids("active", 2)[1] == second
+        runner.pids("warm", 3)
+        save_constant(file, 2)
+        kill(second)
+        assert [each["value"] for each in runner.reports("active", 3)] == [1, 1, 2]
 
     def test_a_script_that_never_waits_gets_none(self, run):
         runner = run("weightcache.listen('127.0.0.1', 0); report('up'); stay()", "--standby")
