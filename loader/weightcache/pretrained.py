@@ -17,7 +17,7 @@ from weightcache.offload import check as check_offload
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Result
+from weightcache.protocol.status import Result, printable
 from weightcache.terms import Mode, OnLoss, Terms
 
 log = logging.getLogger("weightcache")
@@ -94,7 +94,7 @@ def note_fallback(socket_dir: str | os.PathLike[str] | None, name: str, error: W
     _fallbacks[error.reason] += 1
     with suppress(SettingsError):  # no socket folder is set
         tally(SocketDir.locate(socket_dir), Result.FALLBACK, error.reason)
-    log.warning("loading %s from disk: %s", name, str(error))
+    log.warning("loading %s from disk: %s", printable(name), printable(str(error)))
 
 
 def remember(model: Any, attachment: Attachment) -> Any:

@@ -35,6 +35,17 @@ def test_a_reload_outlives_the_temporary_folder(serve, file, tmp_path):
     assert value(keeper.folder) == 2
 
 
+def test_names_reach_the_log_and_the_status_as_plain_text(serve, file):
+    keeper = serve(file.parent, "--name", "a\nNAME \x1b[31m").ready()
+    file.rename(file.with_name("b\nFILE \x9b31m.safetensors")).write_bytes(b"")
+    with pytest.raises(weightcache.UnavailableError, match=r"b\\nFILE \\x9b31m"):
+        value(keeper.folder)
+    for text in (keeper.command("status").stdout, keeper.stop().stdout):
+        assert r"a\nNAME \x1b[31m" in text
+        assert r"b\nFILE \x9b31m" in text
+        assert all(line.isprintable() for line in text.split("\n"))
+
+
 def test_no_place_for_a_temporary_folder_is_named(monkeypatch):
     monkeypatch.setattr(tempfile, "_candidate_tempdir_list", lambda: ["/dev/null"])
     with pytest.raises(BuilderError, match=r"cannot make a temporary folder: No usable .* set TMPDIR"):

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
             if finding not in findings:  # ranks share their versions
                 findings.append(finding)
                 if not arguments.json:
-                    print(printable(_as_text(finding)), flush=True)
+                    print(*map(printable, _as_text(finding).split("\n")), sep="\n", flush=True)
     except WeightCacheError as error:
         if arguments.json:
             print(_as_json(False, findings, error=str(error)))

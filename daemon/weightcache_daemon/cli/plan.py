@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     capacity = arguments.gpu_memory or _first_gpu_bytes()
     sized = [Component(each, size_of(each, read_headers(each.model))) for each in settings]
     found = forecast(sized, capacity, arguments.peak)
-    print(json.dumps(_as_json(found), indent=2) if arguments.json else printable(_as_text(found)), flush=True)
+    text = json.dumps(_as_json(found), indent=2) if arguments.json else _as_text(found)
+    print(*map(printable, text.split("\n")), sep="\n", flush=True)
     if not found.fits:
         raise DeviceError(_shortfall(found), reason=DeviceError.OUT_OF_MEMORY)
     return 0

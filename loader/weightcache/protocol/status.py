@@ -86,6 +86,7 @@ class Result:
     FALLBACK = "fallback"
 
 
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _MAX_MESSAGE = 8000  # characters, so that it fits in a lease frame
 _FAILURE_LINE = re.compile(r"weightcache: (?P<reason>[A-Z]\w+): (?P<message>.+)")
 
@@ -123,8 +124,8 @@ def stage_seconds(status: pb.Status) -> dict[str, float]:
 
 
 def printable(text: str) -> str:
-    """A file's name need not be UTF-8, and a protobuf string must."""
-    return text.encode(errors="backslashreplace").decode()
+    """On one line, with nothing that a terminal would obey. A file's name need not even be UTF-8."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def as_failure(error: WeightCacheError) -> pb.Failure:
