@@ -26,6 +26,7 @@ _ANSWER_SECONDS = 5
 
 @dataclass(frozen=True)
 class Offered:
+    commit: str
     config: dict[str, Any]
     # Of the weight files, sorted.
     checksums: list[str]
@@ -52,6 +53,20 @@ def downloaded(name: str, revision: str | None) -> Path | None:
         return select(Path(config).parent).folder if isinstance(config, str) else None
     except (ImportError, OSError, ValueError, WeightCacheError):
         return None
+
+
+def moved_from(commit: str, name: str, revision: str | None) -> str | None:
+    """The other commit that a load here would take. The hub is asked only if this machine knows of one."""
+    try:
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(name, CONFIG_FILE, revision=revision)
+    except (ImportError, OSError, ValueError):
+        return None
+    if not isinstance(config, str) or (local := Path(config).parent.name) == commit:
+        return None
+    current = offered.commit if (offered := ask(name, revision)) else local
+    return None if current == commit else current
 
 
 def ask(name: str, revision: str | None) -> Offered | None:
@@ -81,8 +96,8 @@ def _ask(name: str, revision: str | None) -> Offered:
 
     config = fetch(CONFIG_FILE)
     if named := named_by_config(config, Path(name)):
-        return Offered(config, checksums(*named))
+        return Offered(commit, config, checksums(*named))
     try:
-        return Offered(config, checksums(SINGLE_FILE))
+        return Offered(commit, config, checksums(SINGLE_FILE))
     except EntryNotFoundError:
-        return Offered(config, checksums(INDEX_FILE))
+        return Offered(commit, config, checksums(INDEX_FILE))

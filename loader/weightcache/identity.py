@@ -21,6 +21,21 @@ def differences_from(wanted: Wanted, reply: pb.ManifestReply, on_copy: OnCopy) -
     return _model_differences(wanted, reply, on_copy) + differences(wanted, reply.manifest.fingerprint)
 
 
+def has_own_files(wanted: Wanted, source: pb.Source) -> bool:
+    """Of a hit: whether a plain load would read other files than the keeper's, or those as they are now."""
+    if not (model := wanted.model):
+        return False
+    if os.path.exists(path := local_path(model)):
+        return any(hub.snapshot_in(path).glob("*.safetensors"))
+    name, revision = split_hub_name(model)
+    revision = wanted.revision or revision
+    if {printable(model), printable(str(path)), name}.isdisjoint(source.names):
+        return True
+    return bool(source.revisions) and bool(
+        _revision_differences(revision, source) or hub.moved_from(source.revisions[-1], name, revision)
+    )
+
+
 def _model_differences(wanted: Wanted, reply: pb.ManifestReply, on_copy: OnCopy) -> list[str]:
     source, model = reply.manifest.fingerprint.source, wanted.model
     if model is None:
@@ -36,6 +51,12 @@ def _model_differences(wanted: Wanted, reply: pb.ManifestReply, on_copy: OnCopy)
     by_name = [other_model]
     if known or name in source.names:
         by_name = _revision_differences(revision, source)
+        if (
+            source.revisions
+            and not by_name
+            and (moved := hub.moved_from(source.revisions[-1], name, revision))
+        ):
+            revision, by_name = moved, [phrase("commit", moved, source.revisions[-1])]
         if not (by_name and source.revisions):
             return by_name
     by_content = _hub_differences(name, revision, reply, on_copy)

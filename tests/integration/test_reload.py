@@ -1,11 +1,15 @@
 """A checkpoint that changes under a running keeper is never answered with the old weights."""
 
+import mmap
 import os
 import shutil
 import signal
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import weightcache
 from tests.support.hub import stand_in_hub
@@ -107,6 +111,46 @@ def test_a_deletion_that_uncovers_other_weights_is_a_change(serve, file):
     assert value(keeper) == 1
     file.unlink()
     assert value(keeper) == 2
+
+
+@pytest.mark.parametrize("linked", ["model", "model/model.safetensors"])
+def test_a_link_to_a_version_that_is_missing_is_no_hit_and_one_to_deleted_files_is(serve, tmp_path, linked):
+    save_constant(tmp_path / "v1/model/model.safetensors", 1)
+    (link := tmp_path / "current" / linked).parent.mkdir(parents=True)
+    link.symlink_to(tmp_path / "v1" / linked)
+    keeper = serve(tmp_path / "current/model").ready()
+    shutil.rmtree(tmp_path / "v1")
+    assert value(keeper) == 1
+    link.unlink()
+    assert value(keeper) == 1
+    link.symlink_to(tmp_path / "v2" / linked)
+    with pytest.raises(weightcache.UnavailableError, match="cannot reload"):
+        value(keeper)
+    save_constant(tmp_path / "v2/model/model.safetensors", 2)
+    assert value(keeper) == 2
+
+
+def test_each_edit_through_one_mapping_of_the_file_is_seen(serve, file):
+    keeper = serve(file).ready()
+    with file.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as memory:
+        for number in (2, 3):
+            memory[-16:] = struct.pack("<4f", *[number] * 4)
+            assert value(keeper) == number
+
+
+def test_no_engine_gets_the_shards_of_two_models(serve, tmp_path):
+    def write(name, number):
+        save_file({name: torch.full([4], number)}, tmp_path / f"model-0000{name}-of-00002.safetensors")
+
+    write("1", 1), write("2", 1)
+    keeper = serve(tmp_path).ready()
+    write("1", 2)
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(weightcache.attach, keeper.folder)
+        next(line for line in keeper.process.stdout if "has changed" in line)
+        assert "only some shards of model have been replaced" in keeper.process.stdout.readline()
+        write("2", 2)
+        assert [each[0].item() for each in waiter.result().tensors.values()] == [2, 2]
 
 
 def test_a_mended_checkpoint_makes_the_keeper_ready_by_itself(serve, file):

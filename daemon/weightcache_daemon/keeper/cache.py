@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from weightcache.errors import CacheMissError, SettingsError, UnavailableError, WeightCacheError
@@ -11,7 +12,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import RANK_NEEDED
 from weightcache.protocol.manifest import home
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Stage, as_failure, printable
+from weightcache.protocol.status import Stage, as_failure
 from weightcache_daemon.keeper.folder import forget_manifest
 from weightcache_daemon.keeper.loads import Loads
 from weightcache_daemon.keeper.nodes import Nodes
@@ -22,13 +23,14 @@ from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel
 from weightcache_daemon.settings import NO_PARKING, Parking, Settings, WarmUp
-from weightcache_daemon.sources.changes import changed_file
+from weightcache_daemon.sources.changes import changed_file, is_being_copied
 
 log = logging.getLogger(__name__)
 
 # Is told the stage, again and again, while a caller waits.
 Tell = Callable[[str], None]
 _RETRY_SECONDS = 30.0
+_COPY_POLL_SECONDS = 0.25
 
 
 class Cache:
@@ -213,9 +215,18 @@ class Cache:
         # In a thread, as a network file system can take any time.
         name = await asyncio.to_thread(changed_file, shards[0].manifest.fingerprint.source)
         if name and self._changes.get(component) != name:
-            log.info("%s of %s has changed", printable(name), component)
+            log.info("%s of %s has changed", name, component)
         self._changes[component] = name
         return bool(name)
+
+    async def _await_copy(self, component: str) -> None:
+        """A load in the middle of one would find whole files, of two models."""
+        for shard in self.state.current(component)[:1]:
+            is_under_way = partial(asyncio.to_thread, is_being_copied, shard.manifest.fingerprint.source)
+            if await is_under_way():
+                log.info("Waiting, as only some shards of %s have been replaced", component)
+                while await is_under_way():
+                    await asyncio.sleep(_COPY_POLL_SECONDS)
 
     async def _reload(
         self, components: Sequence[str], tell: Tell, failures: Mapping[str, pb.Failure]
@@ -248,9 +259,10 @@ class Cache:
             self._failed.pop(component, None)
             problem = None
             try:
+                await self._await_copy(component)
                 await self._loads.load([settings])
             except WeightCacheError as error:
-                log.info("Cannot reload %s: %s", component, printable(str(error)))
+                log.info("Cannot reload %s: %s", component, error)
                 self._failed[component] = as_failure(error)
                 if len(self.state.current(component)) < settings.ranks or await self._has_changed(component):
                     problem = self._failed[component]

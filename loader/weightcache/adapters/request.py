@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import import_utils
+from transformers.utils import cached_file, import_utils
 
-from weightcache import identity
+from weightcache import hub, identity
 from weightcache.adapters import ranks
 from weightcache.adapters.slots import dtype_name
+from weightcache.checkpoints.files import local_path
 from weightcache.protocol import messages as pb
-from weightcache.protocol.fingerprint import Traits, Wanted, as_json_value, compare, phrase
+from weightcache.protocol.fingerprint import Traits, Wanted, as_json_value, compare, phrase, split_hub_name
 
 ENGINE = "transformers"
 ADAPTER_FILE = "adapter_config.json"
@@ -91,6 +92,19 @@ class Request:
     def pick(self, names: frozenset[str]) -> dict[str, Any]:
         return {name: value for name, value in self.options.items() if name in names}
 
+    def own_file(self, name: str) -> Path | None:
+        """The one that a plain load of the named model would read."""
+        model, revision = str(self.wanted.model), self.wanted.revision
+        if os.path.exists(path := local_path(model)):
+            return file if (file := hub.snapshot_in(path) / name).exists() else None
+        model, suffix = split_hub_name(model)
+        try:
+            return Path(
+                str(cached_file(model, name, revision=revision or suffix, **self.pick(FETCH_OPTIONS)))
+            )
+        except OSError:  # which transformers too takes to mean that there is none
+            return None
+
     def differences(self, reply: pb.ManifestReply, on_copy: identity.OnCopy) -> list[str]:
         manifest, wanted = reply.manifest, self.wanted
         traits = Traits.of(manifest.fingerprint)
@@ -102,7 +116,7 @@ class Request:
             *identity.differences_from(wanted, reply, on_copy),
             *self._config_differences(json.loads(manifest.engine_data["config"])),
             *self._code_differences(traits),
-            *self._adapter_differences(manifest.engine_data),
+            *self._adapter_differences(manifest),
             *compare("tp_plan", getattr(self.parallel, "tp_plan", None) or "auto", "auto"),
         ]
 
@@ -113,12 +127,12 @@ class Request:
             if name in cached or self.options[name] is not None:
                 yield from compare(name, as_json_value(self.options[name]), cached.get(name, ...))
 
-    def _adapter_differences(self, engine_data: Mapping[str, str]) -> Iterator[str]:
+    def _adapter_differences(self, manifest: pb.Manifest) -> Iterator[str]:
         """With peft installed, a load from disk applies an adapter that lies beside the weights."""
-        if not (model := self.wanted.model):
+        if not ((model := self.wanted.model) and import_utils.is_peft_available()):
             return
-        found = Path(model, ADAPTER_FILE).exists() if os.path.isdir(model) else "has_adapter" in engine_data
-        if found and import_utils.is_peft_available():
+        is_own = os.path.isdir(model) or identity.has_own_files(self.wanted, manifest.fingerprint.source)
+        if self.own_file(ADAPTER_FILE) if is_own else "has_adapter" in manifest.engine_data:
             yield phrase("adapter", f"the one in {model}", "none")
 
     def _code_differences(self, traits: Traits) -> Iterator[str]:

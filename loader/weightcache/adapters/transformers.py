@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import copy
 import json
+import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from weightcache import identity
 from weightcache.adapters import ranks
 from weightcache.adapters.request import CONFIG_OPTIONS, FETCH_OPTIONS, KERNEL_OPTIONS, Request
 from weightcache.attachment import Attachment, fill
@@ -103,8 +104,12 @@ def _generation_config(request: Request, attachment: Attachment) -> Any:
     """It shapes no tensor, so a copy of the model may have its own."""
     if given := request.options.get("generation_config"):
         return given.to_dict()
-    if request.wanted.model and (own := Path(request.wanted.model, GENERATION_FILE)).exists():
+    is_own = identity.has_own_files(request.wanted, attachment.manifest.fingerprint.source)
+    if (is_own or os.path.isdir(request.wanted.model or "")) and (own := request.own_file(GENERATION_FILE)):
         return read_json(own)
+    if is_own:
+        config = dict(attachment.traits.config or {})
+        return transformers.GenerationConfig.from_model_config(config).to_dict()
     return json.loads(attachment.manifest.engine_data.get("generation_config", "null"))
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -21,6 +22,9 @@ class FileReader:
         self.path = path
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
+        # A write through mmap changes the file's times only if it finds its page clean.
+        with suppress(OSError):  # a read-only file system may have no such call
+            os.fdatasync(self.descriptor)
 
     def read_into(self, target: memoryview, offset: int) -> None:
         while target:

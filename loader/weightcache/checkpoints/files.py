@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ GENERATION_FILE = "generation_config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_JSON_BYTES = 200_000_000  # an index of the most tensors that a checkpoint may have
+MAX_JSON_DEPTH = 100
+PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 INDEX_SUFFIX = ".safetensors.index.json"
 # What vLLM and SGLang may read besides: Mistral's own format, and the settings of some quantizations.
 OTHER_FILES = (
@@ -29,7 +32,7 @@ OTHER_FILES = (
     "quantize_config.json",
 )
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
+SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,12 @@ def select(path: Path, every_file: bool = False) -> Files:
         candidates = named_by_config(config, path) or names
         listed = read_index(path, candidates)
         weights = sorted(set(listed.values())) or _without_index(path, candidates)
+        if not every_file and CONFIG_FILE in candidates and {SINGLE_FILE, INDEX_FILE}.isdisjoint(names):
+            for pickle in (name for name in PICKLE_FILES if name in names):
+                raise InvalidModelError(
+                    f"transformers would load {path / pickle}, which is pickled, and not {weights[0]}; "
+                    "convert it to safetensors, or delete it"
+                )
         companions = [name for name in names if name in (CONFIG_FILE, GENERATION_FILE)]
         companions += [name for name in names if name.endswith(".py") and (path / name).is_file()]
         others = {name for pattern in OTHER_FILES if every_file for name in fnmatch.filter(names, pattern)}
@@ -103,11 +112,28 @@ def read_json(path: Path) -> dict[str, Any]:
         content = path.read_bytes()
     try:
         found = json.loads(content)  # from bytes, json copes with a BOM and with UTF-16
-    except (ValueError, RecursionError) as error:
+        _check_depth([found])
+    except RecursionError:
+        raise InvalidModelError(
+            f"{path} is nested over the limit of {MAX_JSON_DEPTH} levels; mend it"
+        ) from None
+    except ValueError as error:
         raise InvalidModelError(f"{path} is not valid JSON ({error}); mend it or copy it again") from None
     if not isinstance(found, dict):
         raise InvalidModelError(f"{path} is not a JSON object; mend it or copy it again")
     return found
+
+
+def _check_depth(level: list[Any]) -> None:
+    for _ in range(MAX_JSON_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in _containers(level))
+        level = list(chain.from_iterable(inner))
+    if _containers(level):
+        raise RecursionError
+
+
+def _containers(values: list[Any]) -> list[Any]:
+    return [each for each in values if isinstance(each, dict | list)]
 
 
 def _stamp(path: Path) -> Stamp:
@@ -157,7 +183,7 @@ def _without_index(folder: Path, names: list[str]) -> list[str]:
     if SINGLE_FILE in names:
         return [SINGLE_FILE]
     files = [name for name in names if name.endswith(".safetensors")]
-    usual = [shard[0] for shard in map(_SHARD.fullmatch, files) if shard and shard["stem"] == "model"]
+    usual = [shard[0] for shard in map(SHARD.fullmatch, files) if shard and shard["stem"] == "model"]
     if files:
         return _with_all_shards(usual or files)
     if pickles := [name for name in names if name.endswith(_PICKLE_SUFFIXES)]:
@@ -170,7 +196,7 @@ def _without_index(folder: Path, names: list[str]) -> list[str]:
 def _with_all_shards(files: list[str]) -> list[str]:
     """Add the shard before and after each one, so that a hole in the numbering shows as missing."""
     names = set(files)
-    for shard in filter(None, map(_SHARD.fullmatch, files)):
+    for shard in filter(None, map(SHARD.fullmatch, files)):
         number, width = int(shard["number"]), len(shard["number"])
         counts_from_zero = f"{shard['stem']}-{0:0{width}}-of-{shard['total']}.safetensors" in files
         last = int(shard["total"]) - counts_from_zero

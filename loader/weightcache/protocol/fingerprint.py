@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
+from itertools import takewhile
 from typing import Any
 
 from weightcache.protocol import messages as pb
@@ -97,8 +98,13 @@ def compare(field: str, wanted: Any, cached: Any) -> Iterator[str]:
             keys = {_KIND}  # dozens of others then differ, and would bury it
         for key in sorted(keys):
             yield from compare(f"{field}.{key}", wanted.get(key, ...), cached.get(key, ...))
-    elif wanted != cached and _show(wanted, None) != _show(cached, None):  # the second is for NaN
-        yield phrase(field, _show(wanted, _MAX_SHOWN), _show(cached, _MAX_SHOWN))
+    elif wanted != cached and _show(wanted, True) != _show(cached, True):  # the second is for NaN
+        sides = [_show(each, quoted=False) for each in (wanted, cached)]
+        if sides[0].strip() == sides[1].strip():
+            sides = [_show(each, quoted=True) for each in (wanted, cached)]
+        alike = sum(takewhile(bool, map(str.__eq__, *sides)))
+        start = 0 if alike < _MAX_SHOWN else alike - _MAX_SHOWN // 2
+        yield phrase(field, *("..." * bool(start) + side[start : start + _MAX_SHOWN] for side in sides))
 
 
 def phrase(field: str, wanted: str, cached: str) -> str:
@@ -116,7 +122,7 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, default=plain)
 
 
-def _show(value: Any, limit: int | None) -> str:
+def _show(value: Any, quoted: bool) -> str:
     if value is ... or value is None:
         return "unset" if value is ... else "none"
-    return (value if isinstance(value, str) and limit else json.dumps(value))[:limit]
+    return value if isinstance(value, str) and not quoted else json.dumps(value)

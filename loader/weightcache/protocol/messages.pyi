@@ -228,18 +228,20 @@ class Source(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ..., revisions: _Optional[_Iterable[str]] = ..., path: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., stamp: _Optional[str] = ..., checksums: _Optional[_Iterable[str]] = ..., companions: _Optional[str] = ..., recipe: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., every_file: _Optional[bool] = ...) -> None: ...
 
 class FileStamp(_message.Message):
-    __slots__ = ("name", "size", "modified_ns", "inode", "changed_ns")
+    __slots__ = ("name", "size", "modified_ns", "inode", "changed_ns", "target")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     MODIFIED_NS_FIELD_NUMBER: _ClassVar[int]
     INODE_FIELD_NUMBER: _ClassVar[int]
     CHANGED_NS_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
     name: bytes
     size: int
     modified_ns: int
     inode: int
     changed_ns: int
-    def __init__(self, name: _Optional[bytes] = ..., size: _Optional[int] = ..., modified_ns: _Optional[int] = ..., inode: _Optional[int] = ..., changed_ns: _Optional[int] = ...) -> None: ...
+    target: bytes
+    def __init__(self, name: _Optional[bytes] = ..., size: _Optional[int] = ..., modified_ns: _Optional[int] = ..., inode: _Optional[int] = ..., changed_ns: _Optional[int] = ..., target: _Optional[bytes] = ...) -> None: ...
 
 class ManifestRequest(_message.Message):
     __slots__ = ("ticket",)

@@ -1,0 +1,64 @@
+"""A hit gives what transformers would load for the same request, now."""
+
+import shutil
+
+import pytest
+import transformers
+from huggingface_hub import constants
+from transformers import AutoModelForCausalLM
+
+import weightcache
+from tests.support.models import edit_json, save_small_llama
+
+NAME = "team/model"
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """Copies a model into an offline hub cache, as the commit that a ref names."""
+    for name, value in dict(HF_HUB_CACHE=str(tmp_path / "hub"), HF_HUB_OFFLINE="1").items():
+        monkeypatch.setenv(name, value)
+        monkeypatch.setattr(constants, name, value)
+
+    def add(model, commit, ref="main", name=NAME):
+        repository = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+        (repository / "refs").mkdir(parents=True, exist_ok=True)
+        (repository / "refs" / ref).write_text(commit * 40)
+        return shutil.copytree(model, repository / "snapshots" / (commit * 40))
+
+    return add
+
+
+def test_a_name_brings_its_own_settings_adapter_and_commit(serve, snapshot, tmp_path, monkeypatch):
+    model = save_small_llama(tmp_path / "model")
+    edit_json(model / "generation_config.json", eos_token_id=[2, 7])
+    snapshot(model, "a")
+    keeper = serve(NAME).ready()
+
+    def attach(name, **options):
+        return weightcache.from_pretrained(AutoModelForCausalLM, name, socket_dir=keeper.folder, **options)
+
+    def stops(name, **options):
+        plain = AutoModelForCausalLM.from_pretrained(name, **options).generation_config
+        assert attach(name, **options).generation_config.to_dict() == plain.to_dict()
+        return plain.eos_token_id
+
+    assert stops(NAME) == [2, 7]
+    edit_json(snapshot(model, "b", "fixed") / "generation_config.json", eos_token_id=[2, 9])
+    assert stops(NAME, revision="fixed") == [2, 9]
+    (bare := shutil.copytree(model, tmp_path / "bare")).joinpath("generation_config.json").unlink()
+    snapshot(bare, "c", name="other/bare")
+    assert stops(bare) == stops("other/bare") == 2
+
+    snapshot(bare, "d")
+    assert stops(NAME) == 2
+    snapshot(save_small_llama(tmp_path / "tuned", seed=1), "e")
+    with pytest.raises(weightcache.CacheMissError, match=r"commit: wanted e{40}, cached a{40}; digest"):
+        attach(NAME)
+    assert stops(NAME, revision="a" * 40) == [2, 7]
+
+    (snapshot(model, "f", name="other/lora") / "adapter_config.json").write_text("{}")
+    monkeypatch.setattr(transformers.utils.import_utils, "is_peft_available", lambda: True)  # a stand-in
+    with pytest.raises(weightcache.CacheMissError, match="adapter: wanted the one in other/lora"):
+        attach("other/lora")
+    assert attach(NAME, revision="fixed")
