@@ -1,21 +1,9 @@
-"""Files that are written whole, and folders for scratch work."""
+"""Writes a file so that no reader sees part of it."""
 
 import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-
-from weightcache_daemon.errors import BuilderError
-
-
-def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    tempfile.tempdir = None  # the one that was chosen earlier may have been swept away
-    try:
-        return tempfile.TemporaryDirectory(prefix="weightcache", ignore_cleanup_errors=True)
-    except OSError as error:
-        raise BuilderError(
-            f"cannot make a temporary folder: {error.strerror}; free some space, or set TMPDIR"
-        ) from None
 
 
 def write_whole(path: Path, content: bytes, mode: int) -> None:

@@ -13,7 +13,7 @@ from tests.support.models import save_constant
 from tests.support.processes import eventually
 from weightcache import lease
 from weightcache_daemon.errors import BuilderError
-from weightcache_daemon.files import scratch_folder
+from weightcache_daemon.keeper.scratch import scratch_folder
 
 ENDLESS = "import time\ndef warm_up(request):\n    time.sleep(600)\n"
 

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from weightcache.errors import CacheMissError, SettingsError, UnavailableError, WeightCacheError
@@ -222,10 +221,10 @@ class Cache:
     async def _await_copy(self, component: str) -> None:
         """A load in the middle of one would find whole files, of two models."""
         for shard in self.state.current(component)[:1]:
-            is_under_way = partial(asyncio.to_thread, is_being_copied, shard.manifest.fingerprint.source)
-            if await is_under_way():
+            source = shard.manifest.fingerprint.source
+            if await asyncio.to_thread(is_being_copied, source):
                 log.info("Waiting, as only some shards of %s have been replaced", component)
-                while await is_under_way():
+                while await asyncio.to_thread(is_being_copied, source):
                     await asyncio.sleep(_COPY_POLL_SECONDS)
 
     async def _reload(

@@ -17,9 +17,9 @@ from weightcache.protocol.manifest import home
 from weightcache.transports import DEVICE_KINDS
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.errors import WarmUpError
-from weightcache_daemon.files import scratch_folder
 from weightcache_daemon.keeper.builders import Builder
 from weightcache_daemon.keeper.nodes import KeepPace
+from weightcache_daemon.keeper.scratch import scratch_folder
 from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.tasks import all_of, in_time
 from weightcache_daemon.settings import Config, Settings, WarmUp, to_json

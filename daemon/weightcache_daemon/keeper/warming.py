@@ -9,9 +9,9 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import home
 from weightcache.protocol.status import shard_name
 from weightcache_daemon.errors import WarmUpError
-from weightcache_daemon.files import scratch_folder
 from weightcache_daemon.keeper.crew import Crew
 from weightcache_daemon.keeper.room import bytes_by_device
+from weightcache_daemon.keeper.scratch import scratch_folder
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import all_of, in_time

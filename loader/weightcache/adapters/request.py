@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import cached_file, import_utils
+from transformers.utils import import_utils
+from transformers.utils.hub import cached_file
 
 from weightcache import hub, identity
 from weightcache.adapters import ranks
