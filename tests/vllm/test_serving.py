@@ -68,7 +68,8 @@ def test_launch_attaches_to_a_copy_misses_other_weights_and_follows_its_own(site
     tensors["model.norm.weight"] *= 2
     write_tensors(copy / "model.safetensors", tensors)
     assert "holds other weights: model: wanted" in site.server(copy, EAGER, ["launch"]).failure()
-    server = site.server(copy, EAGER, ["launch", "--fallback"])
+    # A fallback takes no flags from the cache of another model.
+    server = site.server(copy, [*EAGER, "--dtype=float16"], ["launch", "--fallback"])
     second = server.answer()
     assert second != first
     assert keeper.hits() == {"hit": 1, "miss": 2, "fallback": 1}
