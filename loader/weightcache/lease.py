@@ -51,8 +51,8 @@ def greet(
     greeting.version = LEASE_VERSION
     try:
         frames.socket.settimeout(timeout)
-        with folder.opened() as opened:
-            frames.socket.connect(os.fspath(opened.lease))
+        with folder.addressable() as short:
+            frames.socket.connect(os.fspath(short.lease))
         frames.send(greeting)
     except BaseException:
         frames.close()
@@ -250,8 +250,8 @@ class _Link:
         self._disconnect()
         frames = self._frames = FrameSocket(socket.socket(socket.AF_UNIX), pb.LeaseFrame, MAX_MANIFEST_FRAME)
         frames.socket.settimeout(timeout)
-        with self._folder.opened() as opened:
-            frames.socket.connect(os.fspath(opened.lease))
+        with self._folder.addressable() as short:
+            frames.socket.connect(os.fspath(short.lease))
         return self.send(greeting)
 
     def _disconnect(self) -> None:

@@ -47,7 +47,7 @@ def call(folder: SocketDir, method: Method[RequestT, ReplyT], request: RequestT)
 
     with _fork_guard, ExitStack() as stack:
         try:
-            target = stack.enter_context(folder.opened()).grpc_target
+            target = stack.enter_context(folder.addressable()).grpc_target
             channel = stack.enter_context(grpc.insecure_channel(target, CHANNEL_OPTIONS))
             reply: ReplyT = method.on(channel)(request, timeout=_CALL_SECONDS)
             return reply

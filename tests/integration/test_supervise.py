@@ -260,7 +260,7 @@ class TestArguments:
 
     @pytest.mark.parametrize(
         ("words", "text"),
-        [([], "no socket folder is set"), ([f"--serve=--socket-dir=/{'x' * 99}"], "shorter")],
+        [([], "no socket folder is set"), (["--serve=--socket-dir=~no-such-user/s"], "whole path")],
     )
     def test_without_a_usable_socket_folder_it_starts_nothing(self, tmp_path, words, text):
         done = cli("supervise", "--serve=m", *words, "--", "touch", tmp_path / "started")

@@ -42,9 +42,9 @@ def locate(given: str | None) -> SocketDir:
 def ask(folder: SocketDir) -> pb.Status:
     """Connects by itself first, as gRPC's errors do not tell the causes apart."""
     try:
-        with socket.socket(socket.AF_UNIX) as connection, folder.opened() as opened:
+        with socket.socket(socket.AF_UNIX) as connection, folder.addressable() as short:
             connection.setblocking(False)
-            connection.connect(os.fspath(opened.grpc))
+            connection.connect(os.fspath(short.grpc))
         return rpc.call(folder, GET_STATUS, pb.StatusRequest())
     except PermissionError:
         raise _shut_out(folder) from None

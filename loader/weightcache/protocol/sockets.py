@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -42,6 +42,10 @@ class SocketDir:
             raise SettingsError(
                 f"the socket folder {chosen} is in a home folder that is not known; give its whole path"
             ) from None
+
+    def addressable(self) -> AbstractContextManager[SocketDir]:
+        """For a client, which otherwise needs no /proc."""
+        return self.opened() if len(os.fsencode(self.grpc)) > MAX_SOCKET_PATH else nullcontext(self)
 
     @contextmanager
     def opened(self) -> Iterator[SocketDir]:
