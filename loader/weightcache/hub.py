@@ -47,26 +47,27 @@ def snapshot_in(path: Path) -> Path:
 def downloaded(name: str, revision: str | None) -> Path | None:
     """The model's snapshot in this machine's hub cache, if that has its weights."""
     try:
-        from huggingface_hub import try_to_load_from_cache
-
-        config = try_to_load_from_cache(name, CONFIG_FILE, revision=revision)
-        return select(Path(config).parent).folder if isinstance(config, str) else None
-    except (ImportError, OSError, ValueError, WeightCacheError):
+        return select(snapshot).folder if (snapshot := _local_snapshot(name, revision)) else None
+    except (ValueError, WeightCacheError):
         return None
 
 
 def moved_from(commit: str, name: str, revision: str | None) -> str | None:
     """The other commit that a load here would take. The hub is asked only if this machine knows of one."""
+    if not (snapshot := _local_snapshot(name, revision)) or snapshot.name == commit:
+        return None
+    current = offered.commit if (offered := ask(name, revision)) else snapshot.name
+    return None if current == commit else current
+
+
+def _local_snapshot(name: str, revision: str | None) -> Path | None:
     try:
         from huggingface_hub import try_to_load_from_cache
 
         config = try_to_load_from_cache(name, CONFIG_FILE, revision=revision)
     except (ImportError, OSError, ValueError):
         return None
-    if not isinstance(config, str) or (local := Path(config).parent.name) == commit:
-        return None
-    current = offered.commit if (offered := ask(name, revision)) else local
-    return None if current == commit else current
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def ask(name: str, revision: str | None) -> Offered | None:

@@ -92,12 +92,12 @@ def select(path: Path, every_file: bool = False) -> Files:
         candidates = named_by_config(config, path) or names
         listed = read_index(path, candidates)
         weights = sorted(set(listed.values())) or _without_index(path, candidates)
-        if not every_file and CONFIG_FILE in candidates and {SINGLE_FILE, INDEX_FILE}.isdisjoint(names):
-            for pickle in (name for name in PICKLE_FILES if name in names):
-                raise InvalidModelError(
-                    f"transformers would load {path / pickle}, which is pickled, and not {weights[0]}; "
-                    "convert it to safetensors, or delete it"
-                )
+        preferred = next((name for name in (SINGLE_FILE, INDEX_FILE, *PICKLE_FILES) if name in names), None)
+        if preferred in PICKLE_FILES and CONFIG_FILE in candidates and not every_file:
+            raise InvalidModelError(
+                f"transformers would load {path / str(preferred)}, which is pickled, and not {weights[0]}; "
+                "convert it to safetensors, or delete it"
+            )
         companions = [name for name in names if name in (CONFIG_FILE, GENERATION_FILE)]
         companions += [name for name in names if name.endswith(".py") and (path / name).is_file()]
         others = {name for pattern in OTHER_FILES if every_file for name in fnmatch.filter(names, pattern)}
