@@ -1,7 +1,7 @@
-"""Keeps Python's collector off the millions of objects that a rank has imported.
+"""Keeps Python's collector off the objects that a rank has imported.
 
 vLLM freezes them before it loads, and thaws them at its first capture of graphs. Every later collection
-of its start then takes most of a second, and finds nothing among them.
+of its start then walks them all again.
 """
 
 import functools
