@@ -14,7 +14,7 @@ import pytest
 from sandbox import ROOT, layers
 from sandbox.cluster import until
 from tests.e2e.images import STAND_IN_GPU
-from tests.e2e.objects import DAEMONS, await_reason, name_of, never_unready, serving, uid_of
+from tests.e2e.objects import DAEMONS, await_reason, name_of, never_unready, rolled_out, serving, uid_of
 from tests.vllm.checkpoints import CASES
 
 pytestmark = pytest.mark.timeout(1800)
@@ -126,6 +126,8 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer(example):
     cluster.apply(deployment)
     until(lambda: {*map(uid_of, cluster.pods(DAEMONS))} - {uid_of(daemon)}, "a new daemon pod")
     await_reason(cluster, "smollm", "Ready", "Ready")
+    # The old ReplicaSet replaces the engine that went with its daemon, and that pod may be ready first.
+    rolled_out(cluster)
     (second,) = serving(cluster, other_than=[engine])
     assert answer(cluster, second) == expected
     assert second["status"]["containerStatuses"][0]["restartCount"] == 0
