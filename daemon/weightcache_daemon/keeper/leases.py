@@ -13,7 +13,7 @@ from typing import Any
 from weightcache.errors import ProtocolError, SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
-from weightcache.protocol.status import Stage, as_failure
+from weightcache.protocol.status import as_failure
 from weightcache_daemon.keeper.cache import Cache, Tell
 from weightcache_daemon.keeper.frames import other_version, receive, send
 from weightcache_daemon.keeper.outcomes import PartlyDoneError
@@ -134,9 +134,7 @@ class Session:
         self._send(last)
 
     async def _warn_of_drain(self) -> None:
-        async for _ in self._state.changes():
-            if self._state.stage == Stage.DRAINING:
-                break
+        await self._state.draining.wait()
         self._send(pb.LeaseFrame(draining=True))
         await asyncio.Future()
 

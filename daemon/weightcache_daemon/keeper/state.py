@@ -51,6 +51,9 @@ class State:
         self.host_bytes: dict[str, int] = {}
         # It is decided once.
         self.placement: pb.Placement | None = None
+        # Every lease waits for this. Waking them all at each change would take the square of their number.
+        self.draining = asyncio.Event()
+        self._leases: Counter[Key] = Counter()
         self._stage_start = time.monotonic()
         self._changed = asyncio.Event()
 
@@ -77,7 +80,7 @@ class State:
         self._notify()
 
     def leases_on(self, key: Key) -> int:
-        return sum(leased == key for leased in self.tickets.values())
+        return self._leases[key]
 
     def enter(self, stage: str) -> None:
         if stage == self.stage or (self.stage in _FINAL and stage != Stage.FAILED):
@@ -86,6 +89,8 @@ class State:
         if self.stage not in _IDLE:
             self.stage_times.append(pb.StageTime(stage=self.stage, seconds=now - self._stage_start))
         self.stage, self._stage_start = stage, now
+        if stage == Stage.DRAINING:
+            self.draining.set()
         self._notify()
 
     def fail(self, failure: pb.Failure) -> None:
@@ -151,11 +156,13 @@ class State:
     def lease(self, key: Key) -> Iterator[str]:
         ticket = secrets.token_hex(16)
         self.tickets[ticket] = key
+        self._leases[key] += 1
         self._notify()
         try:
             yield ticket
         finally:
             del self.tickets[ticket]
+            self._leases -= Counter([key])
             if key in self.shards:
                 self.touch(key.component)
             self._free_unleased()
@@ -185,7 +192,7 @@ class State:
         self._notify()
 
     def _free_unleased(self) -> None:
-        for key in self.retired.difference(self.tickets.values()):
+        for key in self.retired - self._leases.keys():
             self.retired.remove(key)
             self.shards.pop(key).free()
         self._notify()
