@@ -176,6 +176,12 @@ def await_reason(cluster, name, kind, reason):
     return until(find, f"{kind} to have the reason {reason}")
 
 
+def await_cause(cluster, name, kind, reason):
+    """The message of a failure, which only Ready has."""
+    await_reason(cluster, name, kind, reason)
+    return await_reason(cluster, name, "Ready", reason)["message"]
+
+
 def await_pod(cluster, selector, check):
     return until(lambda: next(filter(check, cluster.pods(selector)), None), f"a pod with {selector}")
 

@@ -9,6 +9,7 @@ from tests.e2e.history import fullest_replica, recording
 from tests.e2e.objects import (
     DAEMONS,
     ENGINES,
+    await_cause,
     await_gate,
     await_reason,
     change,
@@ -208,7 +209,7 @@ def test_where_the_cluster_allows_neither_they_share_a_container(
     system.release("gpu.visibleDevices=false")
     cluster, cache, deployment = gpu_example()
     cluster.apply(cache)
-    assert "use placement Sidecar" in await_reason(cluster, "smollm", "Degraded", "NoGPURoute")["message"]
+    assert "use placement Sidecar" in await_cause(cluster, "smollm", "Degraded", "NoGPURoute")
     cluster.kubectl("delete", "weightcache", "smollm")
 
     cache["spec"]["placement"] = "Sidecar"

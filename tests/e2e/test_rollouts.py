@@ -10,6 +10,7 @@ from tests.e2e.objects import (
     ENGINES,
     as_stored,
     attached_weights,
+    await_cause,
     await_pod,
     await_reason,
     budget,
@@ -48,8 +49,8 @@ def test_a_new_model_or_image_rolls_one_replica_at_a_time_and_a_bad_one_stops_th
     until(lambda: ready_daemons(cluster.pods(DAEMONS)) == 2, "the kubelet's probes")
 
     change(cluster, "weightcache/smollm", podTemplate={"volumes": [{"name": "typo", "emptyDirr": {}}]})
-    refused = await_reason(cluster, "smollm", "Degraded", "CreateRefused")
-    assert 'unknown field "spec.volumes[0].emptyDirr"' in refused["message"]
+    cause = await_cause(cluster, "smollm", "Degraded", "CreateRefused")
+    assert 'unknown field "spec.volumes[0].emptyDirr"' in cause
     assert all(never_unready(cluster, pod) for pod in first)
 
     with recording(cluster) as history:

@@ -7,6 +7,7 @@ from tests.e2e.objects import (
     ENGINES,
     GATE,
     attached_weights,
+    await_cause,
     await_event,
     await_gate,
     await_pod,
@@ -83,8 +84,8 @@ def test_a_failure_closes_the_gate_and_a_new_model_rolls_one_pod_at_a_time(model
     cluster.apply(*tiny_example(cluster, engines=2, placement="Sidecar"))
     held = await_gate(cluster, "ModelNotFound")
     assert condition(held, GATE)["status"] == "False"
-    degraded = await_reason(cluster, "smollm", "Degraded", "ModelNotFound")
-    assert "pvc://models/a.safetensors" in degraded["message"]
+    cause = await_cause(cluster, "smollm", "Degraded", "ModelNotFound")
+    assert "pvc://models/a.safetensors" in cause
 
     write_models(cluster, workers, ["a.safetensors", "b.safetensors"])
     first = serving(cluster, 2)

@@ -8,6 +8,7 @@ from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import (
     DAEMONS,
     IDLE,
+    await_cause,
     await_event,
     await_reason,
     bare_pod,
@@ -136,7 +137,7 @@ def test_a_cache_gives_its_author_no_host_folder_and_no_other_namespaces_socket(
         "podTemplate": {"volumes": [{"name": "host", "hostPath": {"path": "/tmp"}}]},
     }
     ours.apply(cache)
-    assert "hostPath volumes" in await_reason(ours, "smollm", "Scheduled", "CreateRefused")["message"]
+    assert "hostPath volumes" in await_cause(ours, "smollm", "Scheduled", "CreateRefused")
 
     # The same name, on the same node, is another folder.
     change(

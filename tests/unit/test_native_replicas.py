@@ -155,7 +155,7 @@ class TestGroups:
         found = {each.type: each for each in decide_status(seen, self.owner, "exceeded quota").conditions}
         for kind, status in {"Scheduled": "False", "Ready": "False", "Degraded": "True"}.items():
             assert (found[kind].status, found[kind].reason) == (status, "CreateRefused")
-            assert found[kind].message == "exceeded quota"
+        assert found["Ready"].message == "exceeded quota"
 
     def test_the_end_of_either_ends_the_other(self):
         first = leader(self.owner)

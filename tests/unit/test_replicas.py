@@ -108,7 +108,7 @@ def test_an_earlier_caches_claim_is_waited_out_and_its_holders_are_named():
     assert changes(seen) == []
     degraded = conditions(seen)["Degraded"]
     assert (degraded.status, degraded.reason) == ("True", "ClaimInUse")
-    assert "delete running-job" in degraded.message
+    assert "delete running-job" in conditions(seen)["Ready"].message
 
 
 def test_a_deleted_claim_takes_its_replicas_with_it():

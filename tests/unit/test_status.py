@@ -11,6 +11,7 @@ from tests.support.snapshots import (
     replica,
     snapshot,
 )
+from weightcache.protocol.status import SEE_READY
 from weightcache_operator.controller.keepers import hear
 from weightcache_operator.decisions.pods import Heard, Replica
 from weightcache_operator.decisions.status import decide_status
@@ -54,6 +55,8 @@ def test_a_failure_is_shown_through_retries_and_cleared_by_success(status, reaso
         found = conditions(snapshot(cache(), [replica(cache(), 0, stage, status=status)]))
         assert (found["Ready"].reason, found["Degraded"].status) == (reason, "True")
         assert text in found["Ready"].message
+        said = {kind for kind, each in found.items() if each.reason == reason and each.message != SEE_READY}
+        assert said == {"Ready"}
     assert conditions(snapshot(cache(), [replica(cache(), status=status)]))["Degraded"].status == "False"
 
 

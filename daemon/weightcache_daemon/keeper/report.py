@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from weightcache.devices.host import HOST_ID
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import resident_bytes
-from weightcache.protocol.status import ConditionType, Stage, Tier, Untuned, shard_name
+from weightcache.protocol.status import SEE_READY, ConditionType, Stage, Tier, Untuned, shard_name
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.process import VERSION
@@ -88,8 +88,10 @@ def _conditions(state: State) -> list[pb.Condition]:
         released = _of_all(shards, lambda done: done.clean_up.verdict)
         settled = [LOADED, autotuned(shards), released, *[_READY] * state.ready]
     by_type = {each.type: each for each in settled}
+    said = dict.fromkeys(CONDITION_TYPES, SEE_READY if failure else unsettled.message)
+    said[ConditionType.READY] = unsettled.message
     return [
-        by_type.get(kind, pb.Condition(type=kind, reason=unsettled.reason, message=unsettled.message))
+        by_type.get(kind, pb.Condition(type=kind, reason=unsettled.reason, message=said[kind]))
         for kind in CONDITION_TYPES
     ]
 

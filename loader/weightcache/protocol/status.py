@@ -33,6 +33,10 @@ class Stage:
     FAILED = "Failed"
 
 
+# In place of a message that the condition Ready has too.
+SEE_READY = "see the condition Ready"
+
+
 class ConditionType:
     SCHEDULED = "Scheduled"
     WEIGHTS_LOADED = "WeightsLoaded"

@@ -1,6 +1,6 @@
 """A WeightCache's conditions, from those of its replicas and from what keeps others from being made."""
 
-from weightcache.protocol.status import ConditionType
+from weightcache.protocol.status import SEE_READY, ConditionType
 from weightcache_operator.api import names
 from weightcache_operator.api.records import timestamp
 from weightcache_operator.api.status import (
@@ -41,6 +41,10 @@ def decide_conditions(
     failing = bool(obstacle) or any(map(failure_of, pods))
     partly_serving = any(replica.ready for replica in snapshot.own_replicas)
     verdicts[ConditionType.DEGRADED] = _degraded(verdicts[ConditionType.READY], failing or partly_serving)
+    ready = verdicts[ConditionType.READY]
+    for kind, verdict in verdicts.items():
+        if not ready.holds and kind != ConditionType.READY and verdict.message == ready.message:
+            verdicts[kind] = Verdict(verdict.holds, verdict.reason, SEE_READY)
     if cache.spec.uses_host_memory:
         verdicts[MEMORY_RESERVED] = memory_verdict(snapshot, cache, resize_refusal)
     now = timestamp(snapshot.taken)
