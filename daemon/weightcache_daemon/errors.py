@@ -38,3 +38,12 @@ def out_of_memory(error: Exception) -> DeviceError | None:
     if said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
         return DeviceError("the builder ran out of memory; give it more", reason=DeviceError.OUT_OF_MEMORY)
     return None
+
+
+def out_of_space(error: Exception) -> BuilderError | None:
+    if not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return None
+    return BuilderError(
+        f"cannot write {error.filename or 'a file'}: {error.strerror}; "
+        "free some space or inodes in TMPDIR and the cache folder"
+    )

@@ -5,6 +5,7 @@ import shutil
 import signal
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 
@@ -44,6 +45,30 @@ def test_names_reach_the_log_and_the_status_as_plain_text(serve, file):
         assert r"a\nNAME \x1b[31m" in text
         assert r"b\nFILE \x9b31m" in text
         assert all(line.isprintable() for line in text.split("\n"))
+
+
+def test_a_failure_is_said_once(serve, file):
+    keeper = serve(file).ready()
+    file.write_bytes(b"")
+    with pytest.raises(weightcache.UnavailableError, match="truncated"):
+        value(keeper.folder)
+    assert keeper.command("status").stdout.count("truncated") == 1
+
+
+def test_each_want_of_inodes_is_named(serve, file, tmp_path, as_root):
+    (disk := tmp_path / "disk").mkdir()
+    for inodes in count(1):
+        mount = f'mount -t tmpfs -o nr_inodes={inodes} small "$0" && exec "$@"'
+        env = {"TMPDIR": str(disk), "WEIGHTCACHE_CACHE_DIR": str(disk / "caches")}
+        keeper = serve(
+            file, folder=disk / "s", env=env, prefix=["unshare", "--mount", "sh", "-c", mount, disk]
+        )
+        if any(line.startswith("Ready") for line in keeper.process.stdout):
+            break
+        said = keeper.finished().stderr
+        assert "No space left on device" in said.splitlines()[-1]
+        assert "Traceback" not in said
+    assert inodes > 3
 
 
 def test_no_place_for_a_temporary_folder_is_named(monkeypatch):

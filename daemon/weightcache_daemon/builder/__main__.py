@@ -19,7 +19,7 @@ from weightcache_daemon.builder.move import move
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.builder.plan import plan
 from weightcache_daemon.engines import functions
-from weightcache_daemon.errors import BuilderError, WarmUpError, out_of_memory, summary
+from weightcache_daemon.errors import BuilderError, WarmUpError, out_of_memory, out_of_space, summary
 from weightcache_daemon.settings import Config, Settings, WarmUp, from_json
 from weightcache_daemon.warmup import meter, work
 from weightcache_daemon.warmup.sweep import sweep
@@ -121,7 +121,7 @@ def main() -> None:
         except WeightCacheError as error:
             keeper.send(pb.BuilderReport(failure=as_failure(error)))
         except Exception as error:
-            if not (known := out_of_memory(error)):
+            if not (known := out_of_memory(error) or out_of_space(error)):
                 traceback.print_exc()
             failure = as_failure(known or BuilderError(summary(error)))
             keeper.send(pb.BuilderReport(failure=failure))

@@ -36,6 +36,11 @@ def claim(folder: SocketDir) -> Iterator[SocketDir]:
             stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             remove_sockets()
+            stack.callback(remove_sockets)
+            # Binding takes an inode for each, and gRPC would not say why it had failed.
+            own.grpc.touch()
+            own.lease.touch()
+            remove_sockets()
         except BlockingIOError:
             raise SettingsError(
                 f"another keeper serves {folder.path}; stop it or choose another folder"
@@ -44,7 +49,6 @@ def claim(folder: SocketDir) -> Iterator[SocketDir]:
             raise SettingsError(
                 f"cannot use {folder.path} as the socket folder: {error.strerror}; choose a writable folder"
             ) from None
-        stack.callback(remove_sockets)
         yield own
 
 
