@@ -112,6 +112,14 @@ class TestPreloading:
         assert runner.pids("imported") == [runner.process.pid]
         assert runner.log().count("buffered") == 1
 
+    def test_a_variable_that_is_set_after_it_was_read_is_named(self, run, module):
+        module("heavy", "PLACES = os.environ.get('LATE'), os.getenv('SAME')")
+        code = "os.environ.update(SAME='1', UNREAD='1'); os.environ.setdefault('LATE', '1'); import heavy"
+        runner = run(code, preload="heavy", env={"SAME": "1"})
+        assert runner.status() == 0
+        (warning,) = (line for line in runner.log().splitlines() if "The engine sets" in line)
+        assert "'LATE'" in warning
+
     def test_by_default_torch_and_transformers_are_and_each_engine_draws_other_numbers(self, run):
         code = """
             preloaded = {"torch", "transformers.modeling_utils", "numpy.random"} <= set(sys.modules)

@@ -16,7 +16,7 @@ from weightcache_daemon.cli import ENVIRONMENT, launch, log_to
 from weightcache_daemon.cli.arguments import after_dashes, count
 from weightcache_daemon.launcher.command import Command
 from weightcache_daemon.launcher.watch import Watch
-from weightcache_daemon.runner import preload
+from weightcache_daemon.runner import environment, preload
 from weightcache_daemon.runner.loop import Forked, Runner
 from weightcache_daemon.runner.script import Script
 from weightcache_daemon.supervisor.restarts import LONG_RUN_SECONDS, Restart
@@ -88,7 +88,8 @@ def _script(words: list[str], arguments: argparse.Namespace) -> tuple[Script, Ru
             "--socket-dir, --timeout and --fallback are for vLLM; a script attaches by itself"
         )
     script = Script.locate(words)
-    _preload(arguments.preload, preload.defaults())
+    with environment.noting_reads():
+        _preload(arguments.preload, preload.defaults())
     if arguments.standby:
         log.info("A standby follows once the engine has called weightcache.await_turn()")
     return script, Runner(arguments.restart, arguments.max_crashes, arguments.standby)
