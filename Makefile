@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test lint e2e kind-e2e test-gpu test-pythons test-engines test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-restart bench-replacement bench-operator generate dist image
+.PHONY: help setup demo test test-no-cluster lint e2e kind-e2e test-gpu test-pythons test-engines test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-growth bench-restart bench-replacement bench-operator generate dist image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -7,7 +7,7 @@ PYTHON ?= $(VENV_PYTHON)
 BASE_PYTHON ?= python3
 IMAGE ?= weightcache-operator:dev
 SOURCES := $(CURDIR)/loader:$(CURDIR)/daemon:$(CURDIR)/operator:$(CURDIR)/deploy
-WITH_SOURCES := PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}"
+WITH_SOURCES := MAKEFLAGS= PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}"
 RUN := $(WITH_SOURCES) $(PYTHON)
 # The oldest that the loader and the daemon run on, and the newest that torch has wheels for.
 PYTHONS ?= 3.10 3.15
@@ -34,8 +34,12 @@ demo: setup ## Cache a model in a throwaway cluster and replace its engine
 test: setup build/vllm/.$(VLLM) ## Run every test that this machine can
 	@# The tests start thousands of processes, and with PYTHONDONTWRITEBYTECODE each would compile our code.
 	$(RUN) -m compileall -q loader daemon operator
-	$(RUN) -m pytest -n auto --dist loadgroup $(ARGS)
-	$(if $(ARGS),,$(MAKE) test-vllm)
+	$(if $(ARGS),$(RUN) -m pytest -n auto --dist loadgroup $(ARGS),$(MAKE) --jobs=2 --keep-going e2e test-no-cluster)
+
+# The cluster's tests mostly wait, so these run beside them.
+test-no-cluster: setup build/vllm/.$(VLLM)
+	$(RUN) -m pytest -n auto --dist loadgroup --ignore tests/e2e
+	$(MAKE) test-vllm
 
 lint: setup ## Run ruff, mypy, helm lint and actionlint, and check the imports' direction and the generated files
 	$(RUN) -m ruff check .
@@ -90,6 +94,9 @@ bench: setup ## Measure fill, attach, restarts and memory on a GPU, and draw the
 
 bench-vllm: setup ## Measure vLLM's starts on a GPU, beside a disk load and `vllm preload`; PYTHON needs vLLM
 	$(RUN) -m tests.bench.vllm_starts $(ARGS)
+
+bench-growth: setup ## Measure how time grows with the number of leases and of tensors
+	$(RUN) -m tests.bench.growth $(ARGS)
 
 bench-restart: setup ## Measure the time from a kill to the first token
 	$(RUN) -m tests.bench.restart $(ARGS)
