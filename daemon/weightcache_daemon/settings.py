@@ -37,6 +37,8 @@ class Settings:
     # For vLLM's or SGLang's own parser.
     engine_args: tuple[str, ...] = ()
     tier: str = Tier.GPU
+    subfolder: str = ""
+    variant: str = ""
     # `model` as an absolute path or an hf:// name, once it has been found.
     found_as: str | None = None
 
@@ -71,6 +73,7 @@ class Config:
     engine_args: tuple[str, ...] = ()
     # Its segments are host memory, though `devices` are GPUs.
     on_host: bool = False
+    variant: str = ""
     # The rest are for an engine whose own start is the build.
     digest: str = ""
     nodes: int = 1

@@ -1,30 +1,43 @@
-"""The weights that this process uses and that torch's allocator does not count."""
+"""The shards that this process maps, which torch's allocator does not count."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
 from weightcache.lease import Lease
 from weightcache.protocol import messages as pb
-from weightcache.protocol.manifest import resident_bytes
+from weightcache.protocol.sockets import SocketDir
 
 if TYPE_CHECKING:
     import torch
 
 
-class _Mapped(NamedTuple):
-    shard: tuple[str, str, int]
+class Mapped(NamedTuple):
+    folder: SocketDir
+    key: pb.ShardKey
     device: torch.device
-    size: int
+    # The addresses of each segment.
+    spans: list[range]
+    on_host_tier: bool
 
 
-_mapped: WeakKeyDictionary[Lease, _Mapped] = WeakKeyDictionary()
+_mapped: WeakKeyDictionary[Lease, Mapped] = WeakKeyDictionary()
 
 
-def note(lease: Lease, manifest: pb.Manifest, device: torch.device) -> None:
-    key = manifest.key
-    _mapped[lease] = _Mapped((key.generation, key.component, key.rank), device, resident_bytes(manifest))
+def note(lease: Lease, folder: SocketDir, manifest: pb.Manifest, segments: Sequence[torch.Tensor]) -> None:
+    spans = [range(each.data_ptr(), each.data_ptr() + len(each)) for each in segments]
+    _mapped[lease] = Mapped(folder, manifest.key, segments[0].device, spans, bool(manifest.runs_on))
+
+
+def shard_of(tensor: torch.Tensor) -> Mapped | None:
+    """The one whose memory a plain tensor lies in."""
+    address = tensor.data_ptr()
+    for each in _mapped.copy().values():
+        if each.device == tensor.device and any(address in span for span in each.spans):
+            return each
+    return None
 
 
 def external_bytes(device: torch.device | str | int | None = None) -> int:
@@ -34,10 +47,11 @@ def external_bytes(device: torch.device | str | int | None = None) -> int:
     """
     import torch
 
-    shards = set(_mapped.copy().values())
-    if device is None or not shards:
-        return sum(each.size for each in shards)
+    found = _mapped.copy().values()
+    sizes = {(each.device, each.key.SerializeToString()): sum(map(len, each.spans)) for each in found}
+    if device is None or not sizes:
+        return sum(sizes.values())
     wanted = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
     if wanted == torch.device("cuda") and torch.cuda.is_initialized():
         wanted = torch.device("cuda", torch.cuda.current_device())
-    return sum(each.size for each in shards if each.device == wanted)
+    return sum(size for (place, _), size in sizes.items() if place == wanted)

@@ -90,7 +90,7 @@ class Attachment:
 
         From the host tier they reach the GPU for each call: by `"layers"`, or the `"whole"` module at once.
         """
-        fill(module, self, offload, adds_missing=True)
+        fill(module, self, offload)
         return module
 
 
@@ -98,20 +98,20 @@ def fill(
     module: torch.nn.Module,
     cache: Attachment,
     offload: Offload,
-    *,
-    prefix: str = "",
-    adds_missing: bool = False,
+    choose: Callable[[], Mapping[str, torch.Tensor]] | None = None,
 ) -> None:
-    """Give a module its tensors, and the hooks that their tier needs."""
-    from weightcache.adapters import slots
+    """Give a module its tensors, and the hooks that their tier needs. `choose` gives them other names."""
+    from weightcache.adapters import frozen, slots
 
     check_offload(offload)
     if host := cache._host:
         host.prepare()
-    waits = host.locate if host else None
-    slots.assign(module, cache.tensors, trainable=not cache.segments, prefix=prefix, waits=waits)
-    if adds_missing:
-        slots.add_missing(module, cache.tensors)
+    tensors, waits = choose() if choose else cache.tensors, host.locate if host else None
+    slots.assign(module, tensors, trainable=not cache.segments, waits=waits)
+    if not choose:
+        slots.add_missing(module, tensors)
+    if cache.segments:
+        frozen.guard(module)
     if host or HOOK in vars(module):
         from weightcache.offload import hooks
 
@@ -179,7 +179,11 @@ def attaching(
     runner.note_attached(folder, reply.manifest.key)
     dies_with_keeper = not lease.descriptors
     if not terms.copy:
-        accounting.note(lease, reply.manifest, attachment.device)
+        accounting.note(lease, folder, reply.manifest, attachment.segments)
+        if attachment.traits.engine not in ENGINES:
+            from weightcache.adapters import frozen
+
+            frozen.guard_process(attachment.device)
         lease.hold(terms.on_loss if dies_with_keeper else None)
     elif (released := lease.hand_off(terms.release)) is None and dies_with_keeper:
         raise UnavailableError(f"the keeper at {folder.path} died while its weights were copied; try again")

@@ -2,32 +2,53 @@
 
 import logging
 import re
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from weightcache.checkpoints.files import (
+    ADAPTER_FILE,
     CONFIG_FILE,
-    INDEX_FILE,
-    INDEX_SUFFIX,
-    SINGLE_FILE,
+    GENERATION_FILE,
+    Files,
     named_by_config,
     read_json,
     reading,
     select,
+    usual_names,
 )
 from weightcache.errors import WeightCacheError
 
 log = logging.getLogger("weightcache")
 
 NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
-_ANSWER_SECONDS = 5
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_ANSWER_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The arguments of a load that say which of a model's files it reads, and where it finds them."""
+
+    subfolder: str = ""
+    variant: str = ""
+    # None takes either format.
+    pickled: bool | None = None
+    # Any of `cache_dir`, `local_files_only` and `token`.
+    access: Mapping[str, Any] = field(default_factory=dict)
+    # The engine's own choice among a folder's files, or None where it finds no weights.
+    choose: Callable[[Path], Files | None] | None = None
+
+    def path_of(self, file: str) -> str:
+        return str(PurePosixPath(self.subfolder, file))
 
 
 @dataclass(frozen=True)
 class Offered:
-    commit: str
-    config: dict[str, Any]
+    # In the hub cache. It has the configs.
+    folder: Path
     # Of the weight files, sorted.
     checksums: list[str]
 
@@ -44,61 +65,79 @@ def snapshot_in(path: Path) -> Path:
     return snapshots[0] if len(snapshots) == 1 else path
 
 
-def downloaded(name: str, revision: str | None) -> Path | None:
-    """The model's snapshot in this machine's hub cache, if that has its weights."""
-    try:
-        return select(snapshot).folder if (snapshot := _local_snapshot(name, revision)) else None
-    except (ValueError, WeightCacheError):
-        return None
+def downloaded(name: str, revision: str | None, lookup: Lookup, every_file: bool = False) -> Files | None:
+    """The model in this machine's hub cache, if that has its weights."""
+    with suppress(WeightCacheError):
+        if folder := cached_folder(name, revision, lookup):
+            return lookup.choose(folder) if lookup.choose else select(folder, every_file, lookup.variant)
+    return None
 
 
-def moved_from(commit: str, name: str, revision: str | None) -> str | None:
-    """The other commit that a load here would take. The hub is asked only if this machine knows of one."""
-    if not (snapshot := _local_snapshot(name, revision)) or snapshot.name == commit:
-        return None
-    current = offered.commit if (offered := ask(name, revision)) else snapshot.name
-    return None if current == commit else current
-
-
-def _local_snapshot(name: str, revision: str | None) -> Path | None:
+def cached_folder(name: str, revision: str | None, lookup: Lookup) -> Path | None:
+    """The one in this machine's hub cache that has the model's config."""
     try:
         from huggingface_hub import try_to_load_from_cache
 
-        config = try_to_load_from_cache(name, CONFIG_FILE, revision=revision)
+        cache_dir = lookup.access.get("cache_dir")
+        config = try_to_load_from_cache(name, lookup.path_of(CONFIG_FILE), cache_dir, revision)
     except (ImportError, OSError, ValueError):
         return None
     return Path(config).parent if isinstance(config, str) else None
 
 
-def ask(name: str, revision: str | None) -> Offered | None:
-    """None if the hub is out of reach, or has no such model."""
+def commit_of(name: str, revision: str | None, lookup: Lookup) -> str | None:
+    """What a load would take now: the hub's word, or else that of this machine's hub cache."""
+    if not NAME.fullmatch(name):
+        return None
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
+    if not lookup.access.get("local_files_only"):
+        with _out_of_reach(name):
+            return str(_info(name, revision, lookup).sha)
+    folder = cached_folder(name, revision, lookup)
+    return folder.parts[-1 - len(Path(lookup.subfolder).parts)] if folder else None
+
+
+def ask(name: str, commit: str, lookup: Lookup) -> Offered | None:
+    """None if the hub is out of reach, or has no such weights."""
+    if not lookup.access.get("local_files_only"):
+        with _out_of_reach(name):
+            return _ask(name, commit, lookup)
+    return None
+
+
+@contextmanager
+def _out_of_reach(name: str) -> Iterator[None]:
     try:
-        return _ask(name, revision) if NAME.fullmatch(name) else None
+        yield
     except Exception as error:  # the client's errors share no base across its versions
         log.info("the hub does not say what %s holds: %s", name, error)
-        return None
 
 
-def _ask(name: str, revision: str | None) -> Offered:
+def _ask(name: str, commit: str, lookup: Lookup) -> Offered | None:
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-    from huggingface_hub.errors import EntryNotFoundError
 
-    def metadata(file: str, revision: str | None) -> Any:
-        return get_hf_file_metadata(hf_hub_url(name, file, revision=revision), timeout=_ANSWER_SECONDS)
+    listed = {each.rfilename for each in _info(name, commit, lookup).siblings}
 
-    commit = metadata(CONFIG_FILE, revision).commit_hash
+    def offered(files: Iterable[str]) -> list[str]:
+        return [file for file in files if lookup.path_of(file) in listed]
 
-    def fetch(file: str) -> dict[str, Any]:
-        return read_json(Path(hf_hub_download(name, file, revision=commit)))
+    def checksum(file: str) -> str:
+        url, token = hf_hub_url(name, lookup.path_of(file), revision=commit), lookup.access.get("token")
+        return str(get_hf_file_metadata(url, token=token, timeout=_ANSWER_SECONDS).etag)
 
-    def checksums(file: str) -> list[str]:
-        files = set(fetch(file)["weight_map"].values()) if file.endswith(INDEX_SUFFIX) else [file]
-        return sorted(metadata(each, commit).etag for each in files)
+    def fetch(file: str) -> Path:
+        return Path(hf_hub_download(name, lookup.path_of(file), revision=commit, **lookup.access))
 
-    config = fetch(CONFIG_FILE)
-    if named := named_by_config(config, Path(name)):
-        return Offered(commit, config, checksums(*named))
-    try:
-        return Offered(commit, config, checksums(SINGLE_FILE))
-    except EntryNotFoundError:
-        return Offered(commit, config, checksums(INDEX_FILE))
+    config, *_ = map(fetch, [CONFIG_FILE, *offered([GENERATION_FILE, ADAPTER_FILE])])
+    entries = named_by_config(read_json(config), Path(name)) or usual_names(lookup.variant, lookup.pickled)
+    for entry in offered(entries):
+        files = set(read_json(fetch(entry))["weight_map"].values()) if entry.endswith(".json") else [entry]
+        return Offered(config.parent, sorted(map(checksum, files)))
+    return None
+
+
+def _info(name: str, revision: str | None, lookup: Lookup) -> Any:
+    from huggingface_hub import model_info
+
+    return model_info(name, revision=revision, timeout=_ANSWER_SECONDS, token=lookup.access.get("token"))

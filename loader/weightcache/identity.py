@@ -2,114 +2,163 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from weightcache import hub
 from weightcache.checkpoints.checkpoint import digest_of_files, open_checkpoint
-from weightcache.checkpoints.files import CONFIG_FILE, local_path, read_json, select
+from weightcache.checkpoints.files import CONFIG_FILE, Files, local_path, read_json, select
 from weightcache.errors import InvalidModelError, ModelNotFoundError
+from weightcache.hub import Lookup
 from weightcache.protocol import messages as pb
-from weightcache.protocol.fingerprint import Traits, Wanted, differences, phrase, split_hub_name
+from weightcache.protocol.fingerprint import Traits, Wanted, compare, differences, phrase, split_hub_name
 from weightcache.protocol.status import printable
 
 # Gets the stamp of other files that hold the cached checkpoint, so that they need not be read again.
 OnCopy = Callable[[str], None]
 
 
+@dataclass(frozen=True)
+class Match:
+    # One phrase for each field that differs, with both values.
+    differences: list[str]
+    # The engine's own copy of the model, whose settings come before the keeper's.
+    folder: Path | None = None
+    # Whether a file that the folder lacks is no part of the model, and not merely left out.
+    is_whole: bool = False
+    files: Files | None = None
+
+    def after(self, *causes: str) -> "Match":
+        """A miss is explained by these first. A hit stays one."""
+        return replace(self, differences=[*causes, *self.differences]) if self.differences else self
+
+
 def differences_from(wanted: Wanted, reply: pb.ManifestReply, on_copy: OnCopy) -> list[str]:
-    """One phrase for each field that differs, with both values."""
-    return _model_differences(wanted, reply, on_copy) + differences(wanted, reply.manifest.fingerprint)
+    return match(wanted, reply, on_copy).differences
 
 
-def has_own_files(wanted: Wanted, source: pb.Source) -> bool:
-    """Of a hit: whether a plain load would read other files than the keeper's, or those as they are now."""
-    if not (model := wanted.model):
-        return False
-    if os.path.exists(path := local_path(model)):
-        return any(hub.snapshot_in(path).glob("*.safetensors"))
-    name, revision = split_hub_name(model)
-    revision = wanted.revision or revision
-    if {printable(model), printable(str(path)), name}.isdisjoint(source.names):
-        return True
-    return bool(source.revisions) and bool(
-        _revision_differences(revision, source) or hub.moved_from(source.revisions[-1], name, revision)
-    )
+def match(wanted: Wanted, reply: pb.ManifestReply, on_copy: OnCopy, lookup: Lookup | None = None) -> Match:
+    """With no `lookup`, an engine means the files that the keeper chose."""
+    found = _Comparison(wanted, reply, on_copy, lookup).run()
+    return replace(found, differences=found.differences + differences(wanted, reply.manifest.fingerprint))
 
 
-def _model_differences(wanted: Wanted, reply: pb.ManifestReply, on_copy: OnCopy) -> list[str]:
-    source, model = reply.manifest.fingerprint.source, wanted.model
-    if model is None:
-        return _revision_differences(wanted.revision, source)
-    path, other_model = local_path(model), phrase("model", model, source.names[0])
-    known = not {printable(model), printable(str(path))}.isdisjoint(source.names)
-    if model and os.path.exists(path):
-        found = _file_differences(hub.snapshot_in(path), reply, on_copy, known)
-        return [other_model, *found] if found else []
+class _Comparison:
+    def __init__(
+        self, wanted: Wanted, reply: pb.ManifestReply, on_copy: OnCopy, lookup: Lookup | None
+    ) -> None:
+        self._wanted, self._copies, self._on_copy = wanted, reply.copies, on_copy
+        self._fingerprint = reply.manifest.fingerprint
+        source = self._source = self._fingerprint.source
+        model = wanted.model or ""
+        self._name, suffix = split_hub_name(model)
+        self._revision = wanted.revision or suffix
+        self._path = local_path(model)
+        names = {printable(model), printable(str(self._path)), self._name}
+        self._is_named = not names.isdisjoint(source.names)
+        self._lookup = lookup or Lookup(source.subfolder * (self._is_named or not model), source.variant)
+        self._subfolder = source.subfolder
+        if model and os.fsencode(self._path / self._lookup.subfolder) == source.path:
+            self._is_named, self._subfolder = True, self._lookup.subfolder  # however the path is split
 
-    name, revision = split_hub_name(model)
-    revision = wanted.revision or revision
-    by_name = [other_model]
-    if known or name in source.names:
-        by_name = _revision_differences(revision, source)
-        if (
-            source.revisions
-            and not by_name
-            and (moved := hub.moved_from(source.revisions[-1], name, revision))
-        ):
-            revision, by_name = moved, [phrase("commit", moved, source.revisions[-1])]
-        if not (by_name and source.revisions):
-            return by_name
-    by_content = _hub_differences(name, revision, reply, on_copy)
-    return [] if by_content == [] else [*by_name, *(by_content or ())]
+    def run(self) -> Match:
+        model, source = self._wanted.model, self._source
+        if model is None:
+            return Match(self._other_revision() + self._other_files())
+        other_model = phrase("model", model, source.names[0])
+        if model and os.path.exists(self._path):
+            return self._on_disk(hub.snapshot_in(self._path) / self._lookup.subfolder).after(other_model)
+        if self._is_named and not (source.revisions and self._name == source.names[-1]):
+            return Match(self._other_revision() + self._other_files())  # no hub knows it by this name
+        return self._on_hub(other_model)
 
-
-def _revision_differences(revision: str | None, source: pb.Source) -> list[str]:
-    cached = source.revisions[:] or ["main"]  # a folder has only that one
-    return (
-        [] if revision is None or revision in cached else [phrase("revision", revision, " = ".join(cached))]
-    )
-
-
-def _file_differences(path: Path, reply: pb.ManifestReply, on_copy: OnCopy, known: bool) -> list[str]:
-    fingerprint = reply.manifest.fingerprint
-    try:
+    def _on_disk(self, path: Path) -> Match:
+        lookup = self._lookup
         try:
-            files = select(path, fingerprint.source.every_file)
-        except ModelNotFoundError:
-            if not known:
-                raise
-            # The weights were deleted, or this image has only the config and the tokenizer.
-            config = path / CONFIG_FILE
-            return differences(Traits(config=read_json(config) if config.exists() else None), fingerprint)
+            try:
+                files = lookup.choose(path) if lookup.choose else None
+                if not files and (lookup.pickled or not path.exists()):
+                    raise ModelNotFoundError(f"{path} has no such weights")
+                files = files or select(path, self._source.every_file, lookup.variant)
+            except ModelNotFoundError:
+                if not self._is_named:
+                    raise
+                # The weights were deleted, or this image has only the config and the tokenizer.
+                return self._by_config(path, self._other_files())
+            return self._by_files(files)
+        except (InvalidModelError, ModelNotFoundError) as error:
+            return Match([f"the two cannot be compared, as {error}"])
+
+    def _on_hub(self, other_model: str) -> Match:
+        name, source, lookup = self._name, self._source, self._lookup
+        commit = hub.commit_of(name, self._revision, lookup)
+        causes = self._other_commit(commit) + self._other_files() if self._is_named else [other_model]
+        if not commit:
+            return Match(causes)
+        try:
+            # An engine that chooses its own files downloads fewer than the keeper has digested.
+            if (causes or not source.every_file) and (
+                files := hub.downloaded(name, commit, lookup, source.every_file)
+            ):
+                return self._by_files(files).after(*causes)
+            if not causes:
+                return self._by_config(hub.cached_folder(name, commit, lookup), [])
+            return self._by_checksums(commit, causes)
+        except InvalidModelError as error:
+            return Match([*causes, f"the two cannot be compared, as {error}"])
+
+    def _other_revision(self) -> list[str]:
+        cached = self._source.revisions[:] or ["main"]  # a folder has only that one
+        wanted = self._revision
+        return [] if wanted is None or wanted in cached else [phrase("revision", wanted, " = ".join(cached))]
+
+    def _other_commit(self, commit: str | None) -> list[str]:
+        cached = self._source.revisions[-1]
+        if commit != cached and (found := self._other_revision()):
+            return found
+        if commit not in (None, cached):
+            return [phrase("commit", str(commit), cached)]
+        return [phrase("config", "the hub's", "an edited one")] * self._source.edited
+
+    def _other_files(self) -> list[str]:
+        lookup, source = self._lookup, self._source
+        return [
+            *compare("subfolder", lookup.subfolder or None, self._subfolder or None),
+            *compare("variant", lookup.variant or None, source.variant or None),
+            *(
+                ()
+                if lookup.pickled is None
+                else compare("use_safetensors", not lookup.pickled, not source.pickled)
+            ),
+        ]
+
+    def _by_config(self, folder: Path | None, found: list[str]) -> Match:
+        config = read_json(folder / CONFIG_FILE) if folder and (folder / CONFIG_FILE).exists() else None
+        return Match(found + differences(Traits(config=config), self._fingerprint), folder)
+
+    def _by_files(self, files: Files) -> Match:
+        fingerprint = self._fingerprint
         runs_code = "code_digest" in fingerprint.traits and Traits.of(fingerprint).engine == "transformers"
         code = digest_of_files(files.folder, files.code) if runs_code else None
         found = differences(Traits(config=files.json(CONFIG_FILE), code_digest=code), fingerprint)
-        if files.weights_stamp in (fingerprint.source.stamp, *reply.copies):
-            return found
-        checkpoint, cached_bytes = open_checkpoint(files), fingerprint.source.stored_bytes
+        return Match(found + self._other_bytes(files), files.folder, is_whole=True, files=files)
+
+    def _other_bytes(self, files: Files) -> list[str]:
+        if files.weights_stamp in (self._source.stamp, *self._copies):
+            return []
+        checkpoint, cached_bytes = open_checkpoint(files), self._source.stored_bytes
         if checkpoint.stored_bytes != cached_bytes:
-            return [*found, phrase("checkpoint bytes", str(checkpoint.stored_bytes), str(cached_bytes))]
-        if other_bytes := differences(Traits(digest=checkpoint.digest()), fingerprint):
-            return found + other_bytes
-    except (InvalidModelError, ModelNotFoundError) as error:
-        return [f"the two cannot be compared, as {error}"]
-    on_copy(files.weights_stamp)
-    return found
+            return [phrase("checkpoint bytes", str(checkpoint.stored_bytes), str(cached_bytes))]
+        if not (found := differences(Traits(digest=checkpoint.digest()), self._fingerprint)):
+            self._on_copy(files.weights_stamp)
+        return found
 
-
-def _hub_differences(
-    name: str, revision: str | None, reply: pb.ManifestReply, on_copy: OnCopy
-) -> list[str] | None:
-    """For a name that the keeper does not know. None where nothing tells what it holds."""
-    if snapshot := hub.downloaded(name, revision):
-        return _file_differences(snapshot, reply, on_copy, known=False)
-    fingerprint = reply.manifest.fingerprint
-    cached = fingerprint.source.checksums[:]
-    if not cached or "code_digest" in fingerprint.traits or not (offered := hub.ask(name, revision)):
-        return None
-    found = differences(Traits(config=offered.config), fingerprint)
-    if offered.checksums != cached:
-        found.append(
-            phrase("checksums", *(" ".join(c[:12] for c in each) for each in (offered.checksums, cached)))
-        )
-    return found
+    def _by_checksums(self, commit: str, causes: list[str]) -> Match:
+        cached = self._source.checksums[:]
+        can_tell = cached and "code_digest" not in self._fingerprint.traits
+        if not (can_tell and (offered := hub.ask(self._name, commit, self._lookup))):
+            return Match(causes)
+        shown = (" ".join(checksum[:12] for checksum in each) for each in (offered.checksums, cached))
+        found = self._by_config(offered.folder, []).differences
+        found += [phrase("checksums", *shown)] * (offered.checksums != cached)
+        return Match(found, offered.folder, is_whole=True).after(*causes)

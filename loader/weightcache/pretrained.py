@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from weightcache.attachment import Attachment, attaching
 from weightcache.errors import CacheMissError, SettingsError, WeightCacheError
+from weightcache.identity import OnCopy
 from weightcache.lease import tally
 from weightcache.offload import Offload
 from weightcache.offload import check as check_offload
@@ -57,18 +58,20 @@ def from_pretrained(
     check_offload(offload)
     name = None if model is None else os.fspath(model)
     terms = Terms.resolve(mode, release, on_loss, timeout)
-    request = Request.parse(name, options)
+    request = Request.parse(model_class, name, options)
 
     def attached() -> Any:
-        blanks = []
+        matches, blanks = [], []
+
+        def check(reply: pb.ManifestReply, on_copy: OnCopy) -> list[str]:
+            matches.append(request.match(reply, on_copy))
+            return matches[0].differences
 
         def prepare(manifest: pb.Manifest) -> None:
-            blanks.append(adapter.blank_model(model_class, request, manifest))
+            blanks.append(adapter.blank_model(request, manifest))
 
-        with attaching(
-            socket_dir, component, request.rank, terms, request.differences, prepare
-        ) as attachment:
-            built = adapter.complete(blanks.pop(), request, attachment, offload)
+        with attaching(socket_dir, component, request.rank, terms, check, prepare) as attachment:
+            built = adapter.complete(blanks.pop(), request, matches[0], attachment, offload)
         return remember(built, attachment)
 
     def allow_fallback(error: WeightCacheError) -> None:

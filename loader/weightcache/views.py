@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
@@ -24,11 +25,16 @@ def make_tensors(
 
     The copies are on `device`, or else beside the segments.
     """
+    was_collecting = gc.isenabled()
+    gc.disable()  # or it would walk all the tensors so far, again and again
     try:
         return _make(manifest, segments, copy_all, device)
     except Exception:
         check(manifest)  # only to name the fault, as torch checks each view's bounds
         raise
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _make(
@@ -38,7 +44,7 @@ def _make(
 
     # Tracking views for autograd would take most of the time, and matters only where they are written to.
     with getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext)():
-        tensors = _views(manifest.tensors, segments, 0)
+        tensors = _shared_views(manifest.tensors, segments)
     private = [view for view in manifest.tensors if copy_all or view.writable]
     for index, runs in runs_by_segment(private).items():
         for run in runs:
@@ -46,7 +52,7 @@ def _make(
             memory = _copy(
                 segments[index][start : end + -end % WIDEST_ITEM], device or segments[index].device
             )
-            tensors |= _views(run.members, [memory] * len(segments), start)
+            tensors |= {view.name: _view(memory, view, start) for view in run.members}
     return tensors
 
 
@@ -62,21 +68,33 @@ def _copy(memory: torch.Tensor, device: torch.device) -> torch.Tensor:
         ) from None
 
 
-def _views(
-    views: Iterable[pb.TensorView], memories: Sequence[torch.Tensor], first_byte: int
+def _shared_views(
+    views: Iterable[pb.TensorView], segments: Sequence[torch.Tensor]
 ) -> dict[str, torch.Tensor]:
-    typed: dict[tuple[int, str], tuple[torch.Tensor, int]] = {}
-    tensors = {}
+    """Each has a storage of its own, or torch would save and copy a whole segment with it."""
+    import torch
+
+    part_of = vars(torch._C.StorageBase)["__getitem__"]  # without the public wrapper's cost
+    storages = [segment.untyped_storage() for segment in segments]
+    blanks: dict[str, tuple[torch.Tensor, int]] = {}
+    last, tensors = None, {}
     for view in views:
-        key = view.segment, view.dtype
-        if key not in typed:
-            typed[key] = _typed(memories[view.segment], view), ITEM_BYTES[view.dtype]
-        memory, width = typed[key]
-        start, odd = divmod(view.offset - first_byte, width)
+        if (dtype := view.dtype) not in blanks:
+            blanks[dtype] = _typed(segments[0], view), ITEM_BYTES[dtype]
+        blank, width = blanks[dtype]
+        place = segment, first, end = view.segment, view.storage_start, view.storage_end
+        if place != last:  # ties follow each other
+            last, storage = place, part_of(storages[segment], slice(first, end or None))
+        start, odd = divmod(view.offset - first, width)
         if odd:
             raise ValueError("a tensor is not aligned")
-        tensors[view.name] = memory.as_strided(view.shape[:], view.strides[:], start)
+        tensors[view.name] = blank.detach().set_(storage, start, view.shape[:], view.strides[:])
     return tensors
+
+
+def _view(memory: torch.Tensor, view: pb.TensorView, first_byte: int) -> torch.Tensor:
+    start = (view.offset - first_byte) // ITEM_BYTES[view.dtype]
+    return _typed(memory, view).as_strided(view.shape[:], view.strides[:], start)
 
 
 def _typed(memory: torch.Tensor, view: pb.TensorView) -> torch.Tensor:

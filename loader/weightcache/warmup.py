@@ -8,6 +8,7 @@ from typing import Any
 
 from weightcache.attachment import Attachment
 from weightcache.errors import CacheMissError
+from weightcache.identity import Match
 from weightcache.offload import Offload
 from weightcache.pretrained import remember
 
@@ -39,6 +40,6 @@ class WarmUpRequest:
         if self.ranks > 1:
             options.setdefault("distributed_config", {"tp_size": self.ranks})
         name = self.cache.manifest.fingerprint.source.names[0]
-        request = Request.parse(name, options)
-        blank = adapter.blank_model(model_class, request, self.cache.manifest)
-        return remember(adapter.complete(blank, request, self.cache, offload), self.cache)
+        request = Request.parse(model_class, name, options)
+        blank = adapter.blank_model(request, self.cache.manifest)
+        return remember(adapter.complete(blank, request, Match([]), self.cache, offload), self.cache)

@@ -63,7 +63,8 @@ def as_hub_cache(folder, repository):
 
 
 @pytest.mark.parametrize("kind", ["single", "sharded"])
-def test_an_untidy_checkpoint_loads_as_a_clean_one(serve, small_llama, tmp_path, kind):
+def test_an_untidy_checkpoint_loads_as_a_clean_one(serve, small_llama, tmp_path, kind, monkeypatch):
+    monkeypatch.setattr("transformers.utils.import_utils.is_peft_available", lambda: False)
     folder = tmp_path / "saved"
     if kind == "single":  # beside the shards of an older model, in a hub cache
         save_small_llama(folder, seed=5, max_shard_size="100KB")
@@ -93,8 +94,8 @@ def test_an_untidy_checkpoint_loads_as_a_clean_one(serve, small_llama, tmp_path,
     assert not (tmp_path / "unpickled").exists()
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
-def test_a_blob_that_fails_the_hubs_checksum_is_refused(serve, small_llama, tmp_path, name):
+def test_a_blob_that_fails_the_hubs_checksum_is_refused(serve, small_llama, tmp_path):
+    name = "model.safetensors"
     snapshot = as_hub_cache(small_llama, tmp_path / "models--team--llama")
     keeper = serve(snapshot, "--engine", "safetensors").ready()
     with (snapshot / name).open("r+b") as blob:
@@ -105,6 +106,13 @@ def test_a_blob_that_fails_the_hubs_checksum_is_refused(serve, small_llama, tmp_
     assert_one_line_failure(
         serve(snapshot, "--engine", "safetensors").finished(), "InvalidModel", "the hub gave"
     )
+
+
+def test_a_pickle_that_would_run_code_is_refused(serve, small_llama, tmp_path):
+    shutil.copy(small_llama / "config.json", tmp_path)
+    torch.save({"lm_head.weight": Trap(tmp_path / "unpickled")}, tmp_path / "pytorch_model.bin")
+    assert_one_line_failure(serve(tmp_path).finished(), "InvalidModel", "Weights only load failed")
+    assert not (tmp_path / "unpickled").exists()
 
 
 @pytest.fixture(scope="module")

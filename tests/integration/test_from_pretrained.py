@@ -171,12 +171,9 @@ class TestWithACachedLlama:
         assert_nothing_copied(model)
         assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
 
-    def test_an_adapter_that_a_disk_load_would_apply_is_a_miss(self, small_llama, tmp_path, monkeypatch):
+    def test_an_adapter_that_a_disk_load_would_apply_is_a_miss(self, small_llama, tmp_path):
         folder = shutil.copytree(small_llama, tmp_path / "tuned")
         (folder / "adapter_config.json").write_text("{}")
-        monkeypatch.setattr(
-            transformers.utils.import_utils, "is_peft_available", lambda: True
-        )  # stands in for peft
         with pytest.raises(weightcache.CacheMissError, match="adapter: wanted the one in"):
             weightcache.from_pretrained(AutoModelForCausalLM, folder)
 

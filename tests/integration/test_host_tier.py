@@ -141,6 +141,13 @@ def test_the_next_layer_is_on_its_way_while_one_runs(load, blocks):
     assert started == [3, 4, 5, 6, 6]
 
 
+def test_a_write_that_cannot_go_to_a_private_copy_is_refused(load, resident):
+    model, _ = load()
+    with pytest.raises(weightcache.SettingsError, match=r"embed_tokens.weight is shared .* mode='copy'"):
+        model.load_state_dict(resident.state_dict())
+    assert greedy(model) == greedy(resident)
+
+
 @either_way
 def test_a_part_can_be_called_by_itself(load, resident, offload):
     def parts(model):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.support.engines import EngineError
 from tests.support.hub import stand_in_hub
 from tests.support.processes import assert_one_line_failure, run_engine
 
@@ -68,6 +69,41 @@ def test_every_file_that_the_index_lists_is_downloaded_and_no_other(serve, hub, 
     save_file({"head": torch.zeros(1)}, hub.folder / head)
     save_file({"body": torch.zeros(1)}, hub.folder / "consolidated.safetensors")
     assert download_and_attach(serve, tmp_path) == ({"body": [1.0], "head": [0.0]}, listed)
+
+
+def test_a_variant_in_a_subfolder_is_all_that_is_downloaded(serve, hub, tmp_path):
+    write_json(hub.folder / "more/config.json")
+    for value, file in enumerate(["model.fp16", "more/model", "more/model.fp16"]):
+        save_file({"weight": torch.tensor([value])}, hub.folder / f"{file}.safetensors")
+    keeper = serve("team/model", "--engine=safetensors", "--subfolder=more/", "--variant=fp16").ready()
+    assert run_engine(ATTACH, env=os.environ | {"WEIGHTCACHE_SOCKET_DIR": str(keeper.folder)}) == {
+        "weight": [2]
+    }
+    assert [each.name for each in tmp_path.glob("hub/*/snapshots/**/*.safetensors")] == [
+        "model.fp16.safetensors"
+    ]
+
+
+def test_a_name_means_what_the_hub_has_now_even_to_an_engine_with_no_files(serve, engine, hub, tmp_path):
+    write_json(hub.folder / "config.json", size=1)
+    save_file({"weight": torch.ones(1)}, hub.folder / "model.safetensors")
+    keeper = serve("team/model", "--engine=safetensors").ready()
+    bare = engine(env={"HF_HUB_CACHE": str(tmp_path / "empty")})
+    attach = "weightcache.attach(wanted=weightcache.Wanted(model='team/model')).tensors['weight'].item()"
+
+    (config,) = tmp_path.glob("hub/*/snapshots/*/config.json")
+    write_json(config, size=2)
+    with pytest.raises(EngineError, match=r"an edited one; config.size: wanted 1, cached 2"):
+        bare.run(attach)
+    write_json(config, size=1)
+    hub.commit = "b" * 40  # as for a new README
+    assert bare.run(attach) == 1
+    hub.commit = "c" * 40
+    save_file({"weight": torch.zeros(1)}, hub.folder / "model.safetensors")
+    with pytest.raises(EngineError, match=r"commit: wanted c{40}, cached [ab]{40}"):
+        bare.run(attach)
+    assert keeper.command("reload").returncode == 0
+    assert bare.run(attach) == 0
 
 
 def test_a_listed_file_that_the_hub_lacks_is_named(serve, hub):

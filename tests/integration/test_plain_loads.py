@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-import transformers
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
@@ -29,7 +28,7 @@ def snapshot(tmp_path, monkeypatch):
     return add
 
 
-def test_a_name_brings_its_own_settings_adapter_and_commit(serve, snapshot, tmp_path, monkeypatch):
+def test_a_name_brings_its_own_settings_adapter_and_commit(serve, snapshot, tmp_path):
     model = save_small_llama(tmp_path / "model")
     edit_json(model / "generation_config.json", eos_token_id=[2, 7])
     snapshot(model, "a")
@@ -58,7 +57,6 @@ def test_a_name_brings_its_own_settings_adapter_and_commit(serve, snapshot, tmp_
     assert stops(NAME, revision="a" * 40) == [2, 7]
 
     (snapshot(model, "f", name="other/lora") / "adapter_config.json").write_text("{}")
-    monkeypatch.setattr(transformers.utils.import_utils, "is_peft_available", lambda: True)  # a stand-in
     with pytest.raises(weightcache.CacheMissError, match="adapter: wanted the one in other/lora"):
         attach("other/lora")
     assert attach(NAME, revision="fixed")

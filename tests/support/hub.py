@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote
 
 COMMIT = "a" * 40
-_FILES = (f"/team/model/resolve/{COMMIT}/", "/team/model/resolve/main/")
+_FILES = "/team/model/resolve/"
 
 
 def _files_in(folder):
@@ -25,7 +25,7 @@ def _entry(name, path):
 @contextmanager
 def stand_in_hub(tmp_path):
     """Offers a folder as team/model to processes that start meanwhile, and counts the bytes it sends."""
-    offer = SimpleNamespace(folder=tmp_path / "offered", sent=0)
+    offer = SimpleNamespace(folder=tmp_path / "offered", sent=0, commit=COMMIT)
     offer.folder.mkdir()
 
     class Handler(BaseHTTPRequestHandler):
@@ -35,7 +35,7 @@ def stand_in_hub(tmp_path):
                 body = json.dumps([_entry(*each) for each in files.items()]).encode()
             elif path.startswith("/api/models/team/model"):
                 siblings = [{"rfilename": name} for name in files]
-                body = json.dumps({"id": "team/model", "sha": COMMIT, "siblings": siblings}).encode()
+                body = json.dumps({"id": "team/model", "sha": offer.commit, "siblings": siblings}).encode()
             elif path.startswith(_FILES) and (file := files.get(path.split("/", 5)[5])):
                 body = file.read_bytes()
             else:
@@ -50,7 +50,7 @@ def stand_in_hub(tmp_path):
             self.send_response(206 if wanted else 200)
             self.send_header("Content-Length", str(len(body)))
             self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", offer.commit)
             self.end_headers()
             if self.command == "GET":
                 offer.sent += len(body)

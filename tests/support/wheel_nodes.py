@@ -45,7 +45,7 @@ class Node:
         self.wheel, self.model = wheel, model
         settings = Settings(str(model), engine="sglang", engine_args=words)
         options = plan.arguments_of(settings)
-        checkpoint, source = examine(str(model), None, False, lambda _: None)
+        checkpoint, source = examine(Settings(str(model)), lambda _: None, False)
         launch = pb.Launch(
             engine="sglang",
             version=wheels.VERSION,

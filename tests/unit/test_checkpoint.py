@@ -108,7 +108,7 @@ def test_an_incomplete_or_ambiguous_folder_is_refused(tmp_path, files, index, me
     if index is not None:
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     with pytest.raises(WeightCacheError, match=message):
-        read_checkpoint(tmp_path)
+        read_checkpoint(tmp_path).check_as_stored()
 
 
 def test_shards_may_count_from_zero(tmp_path):
@@ -116,10 +116,25 @@ def test_shards_may_count_from_zero(tmp_path):
     assert names(tmp_path) == ["a", "b"]
 
 
-def test_pickles_are_never_opened(tmp_path):
+@pytest.mark.parametrize("every_file", [False, True])
+@pytest.mark.parametrize("name", ["config.json", "other.json"])
+def test_pickles_are_left_to_the_transformers_engine(tmp_path, name, every_file):
     (tmp_path / "pytorch_model.bin").touch()
+    (tmp_path / name).write_text('{"model_type": "llama"}')
     with pytest.raises(WeightCacheError, match="only pickled weights"):
-        read_checkpoint(tmp_path)
+        open_checkpoint(select(tmp_path, every_file)).check_as_stored()
+
+
+def test_a_patch_replaces_a_tensor_and_the_digest_covers_both(tmp_path):
+    def patched(old):
+        save_file({"a": torch.tensor([old]), "b": torch.zeros(1)}, tmp_path / "base.safetensors")
+        return read_checkpoint(tmp_path)
+
+    save(tmp_path, patch="a")
+    index = {"weight_map": {"a": "patch.safetensors", "b": "base.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert {each.name: each.path.name for each in patched(1.0).tensors} == index["weight_map"]
+    assert patched(1.0).digest() != patched(2.0).digest()
 
 
 def test_a_file_replaced_during_the_build_is_noticed(tmp_path):

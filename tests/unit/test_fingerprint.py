@@ -12,7 +12,7 @@ CONFIG = {"hidden_size": 8, "rope_parameters": ROPE, "limit": float("nan"), "tra
 
 @pytest.fixture(autouse=True)
 def no_hub_cache(monkeypatch):
-    monkeypatch.setattr("weightcache.hub.downloaded", lambda name, revision: None)
+    monkeypatch.setattr("weightcache.hub.commit_of", lambda *_: None)
 
 
 def found(cached, **asked):

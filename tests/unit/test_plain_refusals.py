@@ -8,13 +8,14 @@ from weightcache.errors import InvalidModelError
 from weightcache.protocol.fingerprint import compare
 
 
-@pytest.mark.parametrize("pickle", ["pytorch_model.bin", "pytorch_model.bin.index.json"])
+@pytest.mark.parametrize("pickle", ["pytorch_model.bin", "pytorch_model-00001-of-00001.bin"])
 def test_a_stray_file_never_stands_in_for_the_pickle_that_transformers_would_load(tmp_path, pickle):
-    for name in ("config.json", pickle):
-        (tmp_path / name).write_text("{}")
+    (tmp_path / pickle).touch()
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "pytorch_model.bin.index.json").write_text(f'{{"weight_map": {{"weight": "{pickle}"}}}}')
     save_constant(tmp_path / "model.ema.safetensors", 1)
-    with pytest.raises(InvalidModelError, match=rf"would load \S+{pickle}, .* not model.ema.safetensors"):
-        select(tmp_path)
+    assert list(select(tmp_path).weights) == [pickle]
+    assert list(select(tmp_path, variant="ema").weights) == ["model.ema.safetensors"]
     assert list(select(tmp_path, every_file=True).weights) == ["model.ema.safetensors"]
     save_constant(tmp_path / "model.safetensors", 1)
     assert list(select(tmp_path).weights) == ["model.safetensors"]

@@ -78,8 +78,9 @@ spec:
                     minLength: 1
                     type: string
                   args:
-                    description: '`--dtype=DTYPE`, `--tensor-parallel=RANKS`, `--writable=PATTERN` and `--trust-remote-code`,
-                      which holds for every component. For vLLM and SGLang, the engine''s own arguments.'
+                    description: '`--dtype=DTYPE`, `--tensor-parallel=RANKS`, `--writable=PATTERN`, `--subfolder=PATH`,
+                      `--variant=NAME` and `--trust-remote-code`, which holds for every component. For vLLM and
+                      SGLang, the engine''s own arguments.'
                     items:
                       maxLength: 1024
                       minLength: 1
@@ -91,9 +92,10 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: args must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to 64,
-                    --writable=PATTERN or --trust-remote-code, unless the engine is vLLM or SGLang
+                    --writable=PATTERN, --subfolder=PATH, --variant=NAME or --trust-remote-code, unless the engine
+                    is vLLM or SGLang
                   rule: self.name in ['vllm', 'sglang', 'vllm-plugin'] || !has(self.args) || self.args.all(each,
-                    each.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|writable=.+|trust-remote-code)$'))
+                    each.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|(writable|subfolder|variant)=.+|trust-remote-code)$'))
                 description: What loads the model.
               tier:
                 default: GPU
@@ -154,9 +156,10 @@ spec:
                   type: object
                   x-kubernetes-validations:
                   - message: args must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to
-                      64, --writable=PATTERN or --trust-remote-code, unless the engine is vLLM or SGLang
+                      64, --writable=PATTERN, --subfolder=PATH, --variant=NAME or --trust-remote-code, unless the
+                      engine is vLLM or SGLang
                     rule: self.engine in ['vllm', 'sglang', 'vllm-plugin'] || !has(self.args) || self.args.all(each,
-                      each.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|writable=.+|trust-remote-code)$'))
+                      each.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|(writable|subfolder|variant)=.+|trust-remote-code)$'))
                 maxItems: 16
                 type: array
                 x-kubernetes-list-map-keys:

@@ -44,7 +44,7 @@ class Loaded:
 
 
 def checkpoint_of(config: Config) -> Checkpoint:
-    files = select(Path(config.path), every_file=config.engine in ENGINES)
+    files = select(Path(config.path), config.engine in ENGINES, config.variant)
     if files.stamp != config.stamp:
         raise InvalidModelError(f"{config.path} changed while it was read; try again")
     return open_checkpoint(files)

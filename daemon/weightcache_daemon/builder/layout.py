@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from weightcache import digests
 from weightcache.digests import Span
 from weightcache.protocol import messages as pb
-from weightcache.protocol.manifest import ALIGNMENT, SEGMENT_BYTES
+from weightcache.protocol.manifest import ALIGNMENT, SEGMENT_BYTES, WIDEST_ITEM
 from weightcache_daemon.engines.base import Extent
 
 
@@ -73,4 +73,6 @@ def tensor_views(segments: Iterable[SegmentLayout]) -> Iterator[pb.TensorView]:
                     segment=index,
                     offset=start + view.offset,
                     writable=extent.writable,
+                    storage_start=start - extent.lead,
+                    storage_end=start + extent.span.size or WIDEST_ITEM,
                 )

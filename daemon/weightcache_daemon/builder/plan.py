@@ -31,9 +31,7 @@ def plan(
     kind, transport = choose_transport(settings.device, settings.transport)
     device_ids = devices.choose(kind, settings.ranks)
     engine = settings.engine
-    checkpoint, source = examine(
-        settings.origin, settings.name, settings.trust_remote_code, enter, engine in ENGINES
-    )
+    checkpoint, source = examine(settings, enter, engine in ENGINES)
     files, path = checkpoint.files, os.fsdecode(source.path)
     if engine in ENGINES:
         _check_startable(engine, path, device_ids)
@@ -56,6 +54,7 @@ def plan(
         devices=device_ids,
         engine_args=settings.engine_args,
         on_host=settings.tier != Tier.GPU and kind != "cpu",
+        variant=settings.variant,
         digest=digest,
     )
     checkpoint.check_unchanged()

@@ -3,8 +3,10 @@
 import argparse
 import re
 from collections.abc import Callable
+from pathlib import PurePosixPath
 from typing import Any
 
+from weightcache.checkpoints.files import is_within
 from weightcache.engines import ENGINES
 from weightcache.errors import SettingsError
 from weightcache.protocol.command_lines.dialects import DIALECTS, DTYPE, DTYPE_ALIASES, NATIVE, TENSOR, TRUST
@@ -49,6 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ),
         ("--engine-arg", "ARG", "an argument for vLLM or SGLang, as --engine-arg=--FLAG=VALUE"),
         ("--dtype", "DTYPE", f"cast the weights: {', '.join(_DTYPES)}"),
+        ("--subfolder", "PATH", "the model is in this folder of MODEL"),
+        ("--variant", "NAME", "take these weights, as in model.NAME.safetensors"),
         ("--tensor-parallel", "RANKS", "shard the model over this many ranks"),
         ("--writable", "PATTERN", "give engines private copies of the tensors whose names match"),
         ("--tier", "TIER", "where it lives: gpu (the default), host, or auto to decide by measuring"),
@@ -82,7 +86,13 @@ def settings_from(arguments: argparse.Namespace, nodes: int = 1) -> list[Setting
     apply("writable", "writable", lambda text, earlier: (*(earlier or ()), text))
     apply("tier", "tier", lambda text, _: _tier(text))
     apply("name", "name", lambda text, _: text)
+    apply("subfolder", "subfolder", lambda text, _: _subfolder(text))
+    apply("variant", "variant", lambda text, _: text)
     for own in chosen.values():
+        if own.keys() & {"subfolder", "variant"} and own.get("engine") in DIALECTS:
+            raise SettingsError(
+                f"--engine {own['engine']} chooses its own files; drop --subfolder and --variant"
+            )
         if "engine_args" in own and own.get("engine") not in DIALECTS:
             raise SettingsError(f"--engine-arg needs an --engine of {', '.join(DIALECTS)}")
         if own.get("tier", Tier.GPU) != Tier.GPU and own.get("engine") in DIALECTS:
@@ -137,6 +147,12 @@ def _dtype(text: str) -> str:
     if text not in _DTYPES:
         raise SettingsError(f"--dtype takes one of {', '.join(_DTYPES)}, not {text!r}")
     return text
+
+
+def _subfolder(text: str) -> str:
+    if not is_within(text):
+        raise SettingsError(f"--subfolder takes a relative path within the model, not {text!r}")
+    return "/".join(PurePosixPath(text).parts)
 
 
 def _tier(text: str) -> str:

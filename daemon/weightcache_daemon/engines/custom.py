@@ -17,6 +17,7 @@ from weightcache_daemon.engines.tensors import extents_of
 
 def load(job: Job) -> Weights:
     config = job.config
+    job.checkpoint.check_as_stored()
     mapped = MappedCheckpoint(job.checkpoint)
     request = BuildRequest(
         path=Path(config.path),

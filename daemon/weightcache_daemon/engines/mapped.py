@@ -25,6 +25,7 @@ class MappedCheckpoint:
         self._maps = {
             path: mmap.mmap(reader.descriptor, 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
             for path, reader in checkpoint.readers.items()
+            if checkpoint.tensors
         }
         self.tensors = {stored.name: self._tensor(stored) for stored in checkpoint.tensors}
 

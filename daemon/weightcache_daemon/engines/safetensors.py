@@ -8,6 +8,7 @@ from weightcache_daemon.engines.base import Extent, Job, View, Weights, matching
 
 def load(job: Job) -> Weights:
     checkpoint = job.checkpoint
+    checkpoint.check_as_stored()
     writable = matching(job.config.writable, [tensor.name for tensor in checkpoint.tensors])
     extents = []
     for tensor in checkpoint.tensors:

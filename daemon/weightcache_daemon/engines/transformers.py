@@ -2,7 +2,7 @@
 
 The model is loaded on the host, where most tensors stay mapped from their files, so the GPU only
 ever holds the one copy. transformers sees only tensors and JSON that we have read, so it cannot
-pick a pickle, an adapter or another stray file.
+pick an adapter or another stray file.
 """
 
 import contextlib
@@ -10,7 +10,8 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,17 @@ import torch
 import torch.distributed as dist
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.modeling_utils import get_state_dict_dtype
+from transformers.modeling_utils import load_state_dict
 
+from weightcache.adapters import choice, origins
 from weightcache.adapters.ranks import placed_on
-from weightcache.adapters.request import ADAPTER_FILE
 from weightcache.adapters.slots import dtype_name
-from weightcache.adapters.transformers import describe
 from weightcache.checkpoints.checkpoint import digest_of_files
-from weightcache.checkpoints.files import CONFIG_FILE, GENERATION_FILE, Files
+from weightcache.checkpoints.files import ADAPTER_FILE, CONFIG_FILE, GENERATION_FILE, Files
 from weightcache.errors import InvalidModelError, WeightCacheError
 from weightcache.protocol.fingerprint import Traits
 from weightcache.publication import publish
+from weightcache_daemon.engines import spares
 from weightcache_daemon.engines.base import Job, Weights
 from weightcache_daemon.engines.mapped import MappedCheckpoint
 from weightcache_daemon.engines.tensors import extents_of
@@ -44,29 +45,54 @@ def load(job: Job) -> Weights:
     files = job.checkpoint.files
     settings = _settings(files, job.config.trust_remote_code)
     code = digest_of_files(files.folder, files.code) if _runs_code(settings, job) else None
-    mapped = MappedCheckpoint(job.checkpoint)
     transformers.logging.disable_progress_bar()
     with _clean_copy(files, code) as folder, _as_rank(job) as options, _explained(files):
+        _check_choice(files, job.config.variant)
+        mapped = MappedCheckpoint(job.checkpoint)
+        stored = _unpickled(files) if files.are_pickled else mapped.tensors
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=bool(code))
-        own_dtype = config.dtype or _stored_dtype(job, mapped)
+        is_stated = config.dtype and not config.sub_configs
+        stored_dtype = "" if is_stated else choice.stored_dtype(files, job.config.variant)
+        own_dtype = dtype_name(config.dtype or stored_dtype)
+        data = {"config": json.dumps(config.to_dict()), "own_dtype": own_dtype, "stored_dtype": stored_dtype}
         options |= {"config": config, "dtype": job.config.dtype or own_dtype}
-        model = _load_model(_model_classes(config, folder if code else None), mapped, options, files)
-        if model.can_generate():
-            generation = files.json(GENERATION_FILE)
-            kind = type(model.generation_config)
-            model.generation_config = (
-                kind.from_model_config(settings) if generation is None else kind.from_dict(generation)
-            )
+        model, absent = _load_model(_model_classes(config, folder if code else None), stored, options, files)
+        routes, unused = origins.route(model, stored)
+        is_whole = len(job.config.devices) == 1
+        spare = spares.for_other_classes(model, config, stored, unused) if unused and is_whole else {}
+    own = publish(model, writable=_WRITTEN_TO.get(config.model_type, ()))
+    # Each engine makes its own values for what the checkpoint lacks.
+    tensors = {name: tensor for name, tensor in own.tensors.items() if name not in absent}
+    spare = {key: tensor for key, tensor in spare.items() if key not in own.tensors}
+    routes |= {key: origins.Origin(key) for key in spare}
+    extents = extents_of(replace(own, tensors=tensors | spare), job.config.writable)
+    data |= {"class": type(model).__name__, "origins": origins.encode([*tensors, *spare], routes)}
+    if (generation := files.json(GENERATION_FILE)) is not None:
+        data["generation_config"] = json.dumps(generation)
+    if (files.folder / ADAPTER_FILE).exists():
+        data["has_adapter"] = "true"
     traits = Traits(
         code_digest=code,
         engine_version=transformers.__version__,
         architecture=type(model).__name__,
         dtype=dtype_name(model.config.dtype),
     )
-    publication = publish(model, writable=_WRITTEN_TO.get(config.model_type, ()))
-    extents = mapped.from_files(extents_of(publication, job.config.writable))
-    has_adapter = (files.folder / ADAPTER_FILE).exists()
-    return Weights(extents, traits, describe(model, dtype_name(own_dtype), has_adapter))
+    return Weights(mapped.from_files(extents), traits, data)
+
+
+def _check_choice(files: Files, variant: str) -> None:
+    chosen = choice.chosen_files(files.folder, variant)
+    if chosen and (other := min(chosen.weights.keys() ^ files.weights.keys(), default=None)):
+        raise InvalidModelError(
+            f"transformers and WeightCache disagree on whether {files.folder / other} is part of the model; "
+            "save it again with save_pretrained"
+        )
+
+
+def _unpickled(files: Files) -> dict[str, torch.Tensor]:
+    """`weights_only` lets a file make tensors and plain containers, and run nothing."""
+    loaded = (load_state_dict(files.folder / name, weights_only=True) for name in files.weights)
+    return {key: tensor for each in loaded for key, tensor in each.items()}
 
 
 def _settings(files: Files, trust_remote_code: bool) -> dict[str, Any]:
@@ -86,12 +112,6 @@ def _settings(files: Files, trust_remote_code: bool) -> dict[str, Any]:
             f"{files.folder} needs its own code; read that and pass --trust-remote-code, {_AS_STORED}"
         )
     return settings
-
-
-def _stored_dtype(job: Job, mapped: MappedCheckpoint) -> Any:
-    """As transformers finds it: the first floating tensor, by name, of the first file."""
-    stored = sorted(job.checkpoint.tensors, key=lambda tensor: (tensor.path, tensor.name))
-    return get_state_dict_dtype({tensor.name: mapped.tensors[tensor.name] for tensor in stored})
 
 
 def _runs_code(settings: dict[str, Any], job: Job) -> bool:
@@ -141,35 +161,44 @@ def _explained(files: Files) -> Iterator[None]:
 
 
 def _model_classes(config: Any, code_folder: Path | None) -> list[Any]:
-    """The class that the config names, or else those to try in turn."""
+    """Those to try in turn, from the one that the config names."""
     named = config.architectures or []
     if code_folder:
         own = [path for auto, path in config.auto_map.items() if auto.startswith("AutoModel")]
         if paths := [path for path in own if path.rpartition(".")[2] in named] or own:
             return [get_class_from_dynamic_module(path, code_folder) for path in paths]
-    for found in (getattr(transformers, name, None) for name in named):
-        if isinstance(found, type) and getattr(found, "config_class", None) is type(config):
-            return [found]
+    classes = [getattr(transformers, name, None) for name in named]
+    classes = [each for each in classes if getattr(each, "config_class", None) is type(config)]
     mappings = [getattr(transformers, name)._model_mapping for name in _GUESSES]
     guesses = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
-    return [each[0] if isinstance(each, tuple) else each for each in guesses]
+    return list(
+        dict.fromkeys([*classes[:1], *(each[0] if isinstance(each, tuple) else each for each in guesses)])
+    )
 
 
-def _load_model(classes: list[Any], mapped: MappedCheckpoint, options: dict[str, Any], files: Files) -> Any:
-    unfilled = ["a known class"]
+def _load_model(
+    classes: list[Any], stored: Mapping[str, torch.Tensor], options: dict[str, Any], files: Files
+) -> tuple[Any, set[str]]:
+    """The first that the checkpoint fills, and the weights for training that it lacks."""
+    failures = []
     for model_class in classes:
         model, report = model_class.from_pretrained(
             None,
-            state_dict=dict(mapped.tensors),
+            state_dict=dict(stored),
             use_kernels=False,  # those are code from the hub
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
             **options,
         )
         # transformers fills these with random values and carries on.
-        unfilled = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
-        if not unfilled:
-            return model
+        misshapen = {name for name, *_ in report["mismatched_keys"]}
+        absent = set(filter(origins.TRAINING_ONLY.search, report["missing_keys"]))
+        if not (unfilled := sorted({*report["missing_keys"], *misshapen} - absent)):
+            return model, absent
+        failures.append(unfilled)
+        if misshapen:  # the config is another model's, even if some part of it fits
+            break
+    unfilled = failures[0] if failures else ["a known class"]
     raise InvalidModelError(
         f"{files.folder} has no tensor of the right shape for {unfilled[0]} ({len(unfilled)} in all); "
         f"check that {CONFIG_FILE} belongs to these weights, {_AS_STORED}"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import metadata
 
 from weightcache import devices
@@ -32,7 +33,7 @@ def plan(settings: Settings, span: Span, enter: Callable[[str], None]) -> pb.Lau
         node_rank=span.rank,
     )
     with_code = options.get(TRUST) == ON
-    checkpoint, source = examine(settings.origin, settings.name, with_code, enter, every_file=True)
+    checkpoint, source = examine(replace(settings, trust_remote_code=with_code), enter, every_file=True)
     if not os.path.isdir(source.path):
         raise SettingsError(
             f"{settings.engine} loads a folder with a {CONFIG_FILE}, not the file {settings.model}"

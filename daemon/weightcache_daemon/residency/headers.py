@@ -33,12 +33,16 @@ def read_headers(model: str) -> Headers:
     if model and os.path.exists(path):
         return _from_disk(hub.snapshot_in(path))
     check_hub_name(model)
-    snapshot = hub.downloaded(*split_hub_name(model))
-    return _from_disk(snapshot) if snapshot else _from_hub(model)
+    files = hub.downloaded(*split_hub_name(model), hub.Lookup())
+    return _from_disk(files.folder) if files else _from_hub(model)
 
 
 def _from_disk(path: Path) -> Headers:
     files = select(path)
+    if files.are_pickled:
+        raise InvalidModelError(
+            f"{path} has pickled weights, with no header to plan by; serve it to see its size"
+        )
     stored = open_checkpoint(files).tensors
     tensors = tuple(Tensor(each.name, each.dtype, len(each.shape), each.size) for each in stored)
     return Headers(tensors, files.json(CONFIG_FILE) or {})
@@ -79,11 +83,9 @@ def _fetch(model: str, scratch: str) -> Headers:
     candidates = named_by_config(config, Path(name)) or offered
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         headers = pool.map(fetch_header, _weight_files(candidates, fetch_json))
-        tensors = tuple(tensor for header in headers for tensor in header)
+        tensors = tuple({tensor.name: tensor for header in headers for tensor in header}.values())
     if not tensors:
         raise ModelNotFoundError(f"{model} has no .safetensors weights at its top level; check the name")
-    if len({tensor.name for tensor in tensors}) < len(tensors):
-        raise InvalidModelError(f"{model} holds a tensor in two files; download the one to serve and give it")
     return Headers(tensors, config)
 
 

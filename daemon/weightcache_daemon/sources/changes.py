@@ -11,15 +11,15 @@ from weightcache.checkpoints.files import (
     CONFIG_FILE,
     GENERATION_FILE,
     INDEX_SUFFIX,
-    PICKLE_FILES,
     SHARD,
     select,
+    usual_names,
 )
 from weightcache.checkpoints.stamps import Stamp
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 
-_WATCHED_NAMES = (CONFIG_FILE, GENERATION_FILE, *PICKLE_FILES)
+_WATCHED_NAMES = (CONFIG_FILE, GENERATION_FILE)
 # Shards that are left as they were for this long, beside new ones, are meant to stay.
 QUIET_SECONDS = 30
 
@@ -38,7 +38,7 @@ def survey(path: Path, known: Iterable[str]) -> list[pb.FileStamp]:
 def changed_file(source: pb.Source) -> str | None:
     """The name of one that is new or different, or that has gone in favour of other weights."""
     path, before = _recorded(source)
-    now = _stamps(path, before)
+    now = _stamps(path, [*before, *usual_names(source.variant)])
     if changed := [name for name, stamp in now.items() if before.get(name) != stamp]:
         return changed[0]
     if not (gone := before.keys() - now.keys()):
@@ -48,7 +48,8 @@ def changed_file(source: pb.Source) -> str | None:
         if file.target and _dangles_elsewhere(folder / (name := os.fsdecode(file.name)), file.target):
             return name
     with contextlib.suppress(WeightCacheError):  # nothing whole is left, so nothing contradicts the cache
-        return min(gone) if select(path, source.every_file).weights_stamp != source.stamp else None
+        left = select(path, source.every_file, source.variant)
+        return min(gone) if left.weights_stamp != source.stamp else None
     return None
 
 
@@ -65,7 +66,7 @@ def is_being_copied(source: pb.Source) -> bool:
     if {True, False} not in are_old.values():
         return False
     # Tools such as rsync write the next shard under a longer name.
-    arriving = _stamps(path, (each.name for each in path.glob("*.safetensors*")))
+    arriving = _stamps(path, (each.name for kind in ("*.safetensors*", "*.bin*") for each in path.glob(kind)))
     return any(abs(time.time() - each.changed_ns / 1e9) < QUIET_SECONDS for each in arriving.values())
 
 

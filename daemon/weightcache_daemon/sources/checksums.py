@@ -56,14 +56,22 @@ def _from_record(folder: Path, name: str) -> str | None:
     return None if edited_since else checksum
 
 
-def _check(claim: Claim) -> None:
+def holds(claim: Claim) -> bool:
+    return _checksum(claim) == claim.checksum
+
+
+def _checksum(claim: Claim) -> str:
     is_large = len(claim.checksum) == 64
     hasher = hashlib.sha256() if is_large else hashlib.sha1(b"blob %d\0" % claim.size, usedforsecurity=False)
     with reading(claim.path), claim.path.open("rb", buffering=0) as file:
         while data := file.read(_READ_BYTES):
             hasher.update(data)
-    if hasher.hexdigest() != claim.checksum:
+    return hasher.hexdigest()
+
+
+def _check(claim: Claim) -> None:
+    if (found := _checksum(claim)) != claim.checksum:
         raise InvalidModelError(
-            f"{claim.path} has the checksum {hasher.hexdigest()} and the hub gave {claim.checksum}; "
+            f"{claim.path} has the checksum {found} and the hub gave {claim.checksum}; "
             f"delete {claim.path.resolve()} and download it again"
         )

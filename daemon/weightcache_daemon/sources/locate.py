@@ -1,18 +1,26 @@
 """Turns a model's name into a path on this machine."""
 
+import fnmatch
 import glob
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from weightcache import hub
-from weightcache.checkpoints.files import CONFIG_FILE, local_path, named_by_config, read_index, read_json
+from weightcache.checkpoints.files import (
+    INDEX_SUFFIX,
+    OTHER_FILES,
+    entry_among,
+    local_path,
+    read_index,
+    usual_names,
+)
 from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError
 from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
+from weightcache_daemon.settings import Settings
 
-# The usual names come first, since some repositories hold the same weights twice.
-_WEIGHT_PATTERNS = (["model.safetensors", "model-*.safetensors"], ["*.safetensors"])
 _HUB_REFUSALS = (401, 403, 404)
 
 
@@ -25,15 +33,24 @@ class Place:
     pointers: tuple[str, ...] = ()
 
 
-def locate(model: str, with_code: bool, on_download: Callable[[], None], also: Sequence[str] = ()) -> Place:
-    """`also` has patterns for more files to download."""
-    path = local_path(model)
-    if model and os.path.exists(path):
-        snapshot = hub.snapshot_in(path)
-        return Place(snapshot, (str(path),), pointers=() if snapshot == path else ("../../refs/main",))
+def locate(settings: Settings, every_file: bool, on_download: Callable[[], None]) -> Place:
+    model = settings.origin
+    if model and os.path.exists(root := local_path(model)):
+        snapshot = hub.snapshot_in(root)
+        path = snapshot / settings.subfolder
+        pointers = () if snapshot == root else (os.path.relpath(root / "refs/main", path),)
+        return Place(path, (str(root),), pointers=pointers)
     check_hub_name(model)
     on_download()
-    return _download(model, [*also, *["*.py"] * with_code])
+    name, revision = split_hub_name(model)
+    try:
+        snapshot = _fetch(name, revision, settings, every_file)
+    except WeightCacheError:
+        raise
+    except Exception as error:  # the client's errors share no base across its versions
+        raise explain_hub_error(model, error) from None
+    revisions = tuple(dict.fromkeys([revision or "main", snapshot.name]))
+    return Place(snapshot / settings.subfolder, (name,), revisions)
 
 
 def check_hub_name(model: str) -> None:
@@ -44,35 +61,41 @@ def check_hub_name(model: str) -> None:
         raise ModelNotFoundError(f"{model!r} is no folder or file that this user can see; check the path")
 
 
-def _download(model: str, also: Sequence[str]) -> Place:
-    name, revision = split_hub_name(model)
-    try:
-        path = _fetch(name, revision, also)
-    except WeightCacheError:
-        raise
-    except Exception as error:  # the client's errors share no base across its versions
-        raise explain_hub_error(model, error) from None
-    return Place(path, (name,), tuple(dict.fromkeys([revision or "main", path.name])))
-
-
-def _fetch(name: str, revision: str | None, also: Sequence[str]) -> Path:
+def _fetch(name: str, revision: str | None, settings: Settings, every_file: bool) -> Path:
+    """Each kind of weights is tried only for want of the last, as some repositories hold several."""
     from huggingface_hub import snapshot_download
 
-    for weights in _WEIGHT_PATTERNS:
-        wanted = [*weights, "*config.json", "*.safetensors.index.json", *also]
-        path = Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
-        config = read_json(path / CONFIG_FILE) if (path / CONFIG_FILE).exists() else {}
-        if (named := named_by_config(config, path)) or any(path.glob("*.safetensors")):
+    prefix = glob.escape(f"{settings.subfolder}/") if settings.subfolder else ""
+
+    def download(patterns: Iterable[str], **options: Any) -> Path:
+        return Path(snapshot_download(name, allow_patterns=[prefix + each for each in patterns], **options))
+
+    def usual(pickled: bool) -> list[str]:
+        return list(map(glob.escape, usual_names(settings.variant, pickled)))
+
+    kinds = [usual(False), *[usual(True)] * (not every_file)]
+    if not settings.variant:
+        kinds += [[f"*{INDEX_SUFFIX}"], ["model-*.safetensors"], ["*.safetensors"]]
+    also = ["*config.json", *OTHER_FILES * every_file, *["*.py"] * settings.trust_remote_code]
+    for kind in kinds:
+        snapshot = download([*kind, *also], revision=revision, ignore_patterns=f"{prefix}*/*")
+        folder, revision = snapshot / settings.subfolder, snapshot.name
+        names = [each.name for each in folder.glob("*")]
+        entry = entry_among(folder, names, settings.variant, pickles=not every_file)
+        if (entry and entry not in usual_names(settings.variant)) or any(
+            fnmatch.filter(names, pattern) for pattern in kind
+        ):
             break
 
     def complete(files: Iterable[str]) -> None:
-        if absent := [glob.escape(file) for file in set(files) if not (path / file).exists()]:
-            snapshot_download(name, revision=path.name, allow_patterns=absent)
+        if absent := [glob.escape(file) for file in set(files) if not (folder / file).exists()]:
+            download(absent, revision=revision)
 
-    # The config and the index may name files that no pattern takes.
-    complete(named)
-    complete(read_index(path, named or [each.name for each in path.glob("*")]).values())
-    return path
+    # The config and the index name files that no pattern takes.
+    if entry:
+        complete([entry])
+        complete(read_index(folder, entry).values() if entry.endswith(".json") else ())
+    return snapshot
 
 
 def explain_hub_error(model: str, error: Exception) -> WeightCacheError:

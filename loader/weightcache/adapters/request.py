@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers.utils import import_utils
-from transformers.utils.hub import cached_file
 
-from weightcache import hub, identity
-from weightcache.adapters import ranks
+from weightcache import identity
+from weightcache.adapters import choice, ranks
 from weightcache.adapters.slots import dtype_name
-from weightcache.checkpoints.files import local_path
+from weightcache.checkpoints.files import ADAPTER_FILE
+from weightcache.hub import Lookup
 from weightcache.protocol import messages as pb
-from weightcache.protocol.fingerprint import Traits, Wanted, as_json_value, compare, phrase, split_hub_name
+from weightcache.protocol.fingerprint import Traits, Wanted, as_json_value, compare, phrase
 
 ENGINE = "transformers"
-ADAPTER_FILE = "adapter_config.json"
 
 # Options that say how to fetch files.
 FETCH_OPTIONS = frozenset({"cache_dir", "local_files_only", "proxies", "token"})
@@ -32,18 +33,19 @@ CONFIG_OPTIONS = frozenset({"output_attentions", "output_hidden_states", "return
 _UNDERSTOOD = frozenset(
     {"low_cpu_mem_usage", "use_safetensors", "weights_only", "trust_remote_code", "generation_config"}
     | {"config", "device_map", "dtype", "quantization_config", "revision", "torch_dtype"}
-    | {"distributed_config", "tp_plan", "tp_size"}
+    | {"distributed_config", "tp_plan", "tp_size", "subfolder", "variant"}
     | FETCH_OPTIONS
     | KERNEL_OPTIONS
     | CONFIG_OPTIONS
 )
-_UNSET = {"force_download": False, "ignore_mismatched_sizes": False, "subfolder": "", "use_kernels": False}
+_UNSET = {"force_download": False, "ignore_mismatched_sizes": False, "use_kernels": False}
 # A load overwrites these, or they are compared as traits.
 _NOT_COMPARED = CONFIG_OPTIONS | {"architectures", "distributed_config", "dtype"}
 
 
 @dataclass(frozen=True)
 class Request:
+    model_class: Any
     wanted: Wanted
     options: Mapping[str, Any]
     # The `config` option, loaded if it was a path.
@@ -52,7 +54,7 @@ class Request:
     parallel: Any
 
     @classmethod
-    def parse(cls, model: str | None, options: Mapping[str, Any]) -> Request:
+    def parse(cls, model_class: Any, model: str | None, options: Mapping[str, Any]) -> Request:
         # None leaves an option of transformers' own unset, but sets a value of the config.
         given = {
             name: value
@@ -60,8 +62,9 @@ class Request:
             if (value != _UNSET.get(name, ...) if value is not None else name not in _UNDERSTOOD)
         }
         if isinstance(config := given.get("config"), str | os.PathLike):
+            place = {name: given[name] for name in given.keys() & {*FETCH_OPTIONS, "revision", "subfolder"}}
             trusted = bool(given.get("trust_remote_code"))
-            config = transformers.AutoConfig.from_pretrained(config, trust_remote_code=trusted)
+            config = transformers.AutoConfig.from_pretrained(config, trust_remote_code=trusted, **place)
         dtype = given.get("dtype", given.get("torch_dtype", "auto"))
         if dtype == "auto":
             dtype = getattr(config, "dtype", None)
@@ -84,7 +87,7 @@ class Request:
             expert_parallel_size=size("ep_size"),
             data_parallel_size=size("dp_size", "fsdp_size"),
         )
-        return cls(wanted, given, config, parallel if size("tp_size") > 1 else None)
+        return cls(model_class, wanted, given, config, parallel if size("tp_size") > 1 else None)
 
     @property
     def rank(self) -> int:
@@ -93,53 +96,106 @@ class Request:
     def pick(self, names: frozenset[str]) -> dict[str, Any]:
         return {name: value for name, value in self.options.items() if name in names}
 
-    def own_file(self, name: str) -> Path | None:
-        """The one that a plain load of the named model would read."""
-        model, revision = str(self.wanted.model), self.wanted.revision
-        if os.path.exists(path := local_path(model)):
-            return file if (file := hub.snapshot_in(path) / name).exists() else None
-        model, suffix = split_hub_name(model)
-        try:
-            return Path(
-                str(cached_file(model, name, revision=revision or suffix, **self.pick(FETCH_OPTIONS)))
-            )
-        except OSError:  # which transformers too takes to mean that there is none
-            return None
+    @property
+    def is_auto(self) -> bool:
+        return hasattr(self.model_class, "_model_mapping")
 
-    def differences(self, reply: pb.ManifestReply, on_copy: identity.OnCopy) -> list[str]:
-        manifest, wanted = reply.manifest, self.wanted
-        traits = Traits.of(manifest.fingerprint)
+    @property
+    def config_values(self) -> dict[str, Any]:
+        """The options that are none of `from_pretrained`'s own."""
+        return self.pick(frozenset(self.options.keys() - _UNDERSTOOD) | CONFIG_OPTIONS)
+
+    def part_of(self, settings: dict[str, Any]) -> dict[str, Any] | None:
+        """What the class is built from: the whole config, or a part such as its text model's."""
+        kind, model_class = settings["model_type"], self.model_class
+        if self.is_auto:
+            if kind not in transformers.CONFIG_MAPPING:
+                return settings  # only its own code knows
+            if not (found := model_class._model_mapping.get(transformers.CONFIG_MAPPING[kind], None)):
+                return None
+            model_class = found[0] if isinstance(found, tuple) else found
+        config_class = getattr(model_class, "config_class", None)
+        for part in (
+            settings.get(getattr(config_class, "base_config_key", "")),
+            settings,
+            *settings.values(),
+        ):
+            if config_class and isinstance(part, dict) and part.get("model_type") == config_class.model_type:
+                return part
+        return settings if self.is_auto else None
+
+    def match(self, reply: pb.ManifestReply, on_copy: identity.OnCopy) -> identity.Match:
+        manifest = reply.manifest
+        traits, lookup = Traits.of(manifest.fingerprint), self._lookup()
         if traits.engine != ENGINE:
-            return [phrase("engine", ENGINE, str(traits.engine))]
-        if wanted.model is not None and wanted.dtype is None:  # as a load from disk would have it
-            wanted = replace(wanted, dtype=manifest.engine_data["own_dtype"])
-        return [
-            *identity.differences_from(wanted, reply, on_copy),
-            *self._config_differences(json.loads(manifest.engine_data["config"])),
+            return identity.Match([phrase("engine", ENGINE, str(traits.engine))])
+        found = identity.match(self.wanted, reply, on_copy, lookup)
+        settings = json.loads(manifest.engine_data["config"])
+        differences = [
+            *found.differences,
+            *self._dtype_differences(settings, manifest, found),
+            *self._config_differences(settings),
             *self._code_differences(traits),
-            *self._adapter_differences(manifest),
+            *self._adapter_differences(manifest, found),
             *compare("tp_plan", getattr(self.parallel, "tp_plan", None) or "auto", "auto"),
         ]
+        return replace(found, differences=differences)
 
-    def _config_differences(self, cached: dict[str, Any]) -> Iterator[str]:
+    def _lookup(self) -> Lookup:
+        safetensors, variant = self.options.get("use_safetensors"), self.options.get("variant", "")
+        pickled = None if safetensors is None else not safetensors
+        subfolder = os.path.normpath(self.options.get("subfolder", ""))
+        choose = partial(choice.chosen_files, variant=variant, pickled=pickled)
+        access = self.pick(FETCH_OPTIONS - {"proxies"})
+        return Lookup("" if subfolder == "." else subfolder, variant, pickled, access, choose)
+
+    def _dtype_differences(
+        self, settings: dict[str, Any], manifest: pb.Manifest, found: identity.Match
+    ) -> Iterator[str]:
+        """A named model with no `dtype` is wanted as a load from disk would have it."""
+        if self.wanted.model is None or self.wanted.dtype is not None:
+            return
+        part, data = self.part_of(settings) or settings, manifest.engine_data
+        dtype = data["own_dtype"] if part is settings else part.get("dtype") or data.get("stored_dtype")
+        if not part.get("dtype") and found.files and not found.differences:
+            # It goes by the first file, and a copy may be sharded in another way.
+            dtype = choice.stored_dtype(found.files, self.options.get("variant", ""))
+        yield from compare("dtype", dtype, Traits.of(manifest.fingerprint).dtype)
+
+    def _config_differences(self, settings: dict[str, Any]) -> Iterator[str]:
+        part = self.part_of(settings) or settings
         if self.config is not None:
-            yield from compare("config", _compared(as_json_value(self.config.to_dict())), _compared(cached))
+            given = as_json_value(self.config.to_dict())
+            cached = settings if given["model_type"] == settings["model_type"] else part
+            yield from compare("config", _compared(given), _compared(cached))
         for name in sorted(self.options.keys() - _UNDERSTOOD):
-            if name in cached or self.options[name] is not None:
-                yield from compare(name, as_json_value(self.options[name]), cached.get(name, ...))
+            if (value := _setting(settings if self.is_auto else part, name)) is not ... or self.options[
+                name
+            ] is not None:
+                yield from compare(name, as_json_value(self.options[name]), value)
 
-    def _adapter_differences(self, manifest: pb.Manifest) -> Iterator[str]:
+    def _adapter_differences(self, manifest: pb.Manifest, found: identity.Match) -> Iterator[str]:
         """With peft installed, a load from disk applies an adapter that lies beside the weights."""
         if not ((model := self.wanted.model) and import_utils.is_peft_available()):
             return
-        is_own = os.path.isdir(model) or identity.has_own_files(self.wanted, manifest.fingerprint.source)
-        if self.own_file(ADAPTER_FILE) if is_own else "has_adapter" in manifest.engine_data:
+        depth = len(Path(self._lookup().subfolder).parts)
+        folders = [found.folder, *found.folder.parents[:depth]] if found.folder else []
+        is_keepers = not found.is_whole and "has_adapter" in manifest.engine_data
+        if is_keepers or any((folder / ADAPTER_FILE).exists() for folder in folders):
             yield phrase("adapter", f"the one in {model}", "none")
 
     def _code_differences(self, traits: Traits) -> Iterator[str]:
         has_code = bool((traits.config or {}).get("auto_map"))
         if has_code and self.options.get("trust_remote_code") and not traits.code_digest:
             yield phrase("trust_remote_code", "true", "false")
+
+
+def _setting(settings: dict[str, Any], name: str) -> Any:
+    """A config also works out some, such as `num_labels`, and has other names for some."""
+    if name in settings or (kind := settings["model_type"]) not in transformers.CONFIG_MAPPING:
+        return settings.get(name, ...)
+    config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(settings))
+    return as_json_value(getattr(config, name)) if hasattr(config, name) else ...
 
 
 def _as_dict(config: Any) -> Any:

@@ -46,17 +46,16 @@ def assign(
     tensors: Mapping[str, torch.Tensor],
     *,
     trainable: bool,
-    prefix: str = "",
     waits: Callable[[torch.Tensor], object] | None = None,
 ) -> None:
-    """Replace each of the model's tensors, or none. A name may be cached under `prefix`.
+    """Replace each of the model's tensors, or none.
 
     A tensor that `waits` in host memory is not made a DTensor yet, as that would move it to the GPU for good.
     """
     parameters: dict[tuple[Any, ...], torch.Tensor] = {}
     chosen = []
-    for slot in slots(model):
-        tensor = tensors.get(slot.name, tensors.get(f"{prefix}.{slot.name}"))
+    for slot in sorted(slots(model), key=lambda slot: not slot.is_weight):  # a miss names a weight first
+        tensor = tensors.get(slot.name)
         if tensor is None and slot.is_attribute:
             continue  # a plain attribute that a load from disk leaves unset too
         shape = local_part(slot.tensor).shape

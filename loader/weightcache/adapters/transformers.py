@@ -8,47 +8,44 @@ from __future__ import annotations
 
 import copy
 import json
-import os
+import logging
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from weightcache import identity
-from weightcache.adapters import ranks
+from weightcache.adapters import origins, ranks
 from weightcache.adapters.request import CONFIG_OPTIONS, FETCH_OPTIONS, KERNEL_OPTIONS, Request
+from weightcache.adapters.slots import dtype_name, slots
 from weightcache.attachment import Attachment, fill
 from weightcache.checkpoints.files import GENERATION_FILE, read_json
 from weightcache.errors import CacheMissError
+from weightcache.identity import Match
 from weightcache.offload import Offload
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import HUB_SCHEME, Traits, split_hub_name
 
-
-def describe(model: transformers.PreTrainedModel, own_dtype: str, has_adapter: bool) -> dict[str, str]:
-    """The manifest's engine data: all that a model needs beside the tensors."""
-    config = {key: value for key, value in model.config.to_dict().items() if key != "distributed_config"}
-    data = {"class": type(model).__name__, "config": json.dumps(config), "own_dtype": own_dtype}
-    if has_adapter:
-        data["has_adapter"] = "true"
-    if model.can_generate():
-        data["generation_config"] = json.dumps(model.generation_config.to_dict())
-    return data
+log = logging.getLogger("weightcache")
 
 
-def complete(model: Any, request: Request, attachment: Attachment, offload: Offload) -> Any:
+def complete(model: Any, request: Request, found: Match, attachment: Attachment, offload: Offload) -> Any:
     """Give a blank model its tensors."""
     _check_device(request.options.get("device_map"), attachment.runs_on)
     if request.parallel:
         model = ranks.distribute(model, request.parallel, attachment.runs_on)
+    cached_class = attachment.manifest.engine_data["class"]
     try:
-        # A base model, such as AutoModel's, is found under a prefix in a model with a head.
-        fill(model, attachment, offload, prefix=model.base_model_prefix)
+        is_same = type(model).__name__ == cached_class
+        fill(model, attachment, offload, partial(_tensors_for, model, attachment, is_same))
     except CacheMissError as error:
-        raise CacheMissError(f"{error}; use the cached {attachment.manifest.engine_data['class']}") from None
-    if model.can_generate() and (generation := _generation_config(request, attachment)) is not None:
-        model.generation_config = model.generation_config.from_dict(generation)
+        raise CacheMissError(f"{error}; use the cached {cached_class}") from None
+    if model.can_generate():
+        model.generation_config = _generation_config(request, found, attachment)
+        if request.options.get("trust_remote_code") and request.wanted.model:
+            _adopt_own_generate(model, request)
     return model.eval()
 
 
@@ -59,29 +56,28 @@ def load_from_disk(model_class: Any, model: str, options: Mapping[str, Any]) -> 
     return model_class.from_pretrained(model, **options)
 
 
-def blank_model(model_class: Any, request: Request, manifest: pb.Manifest) -> Any:
-    traits = Traits.of(manifest.fingerprint)
+def blank_model(request: Request, manifest: pb.Manifest) -> Any:
+    model_class, traits = request.model_class, Traits.of(manifest.fingerprint)
     source, settings = manifest.fingerprint.source, json.loads(manifest.engine_data["config"])
     name = request.wanted.model or source.names[0]
     options = {"dtype": getattr(torch, str(traits.dtype)), **request.pick(KERNEL_OPTIONS)}
-    is_auto = hasattr(model_class, "_model_mapping")
-    config_class = getattr(model_class, "config_class", None)
-    if traits.code_digest and is_auto:
+    if traits.code_digest and request.is_auto:
         name = split_hub_name(name)[0] if name.startswith(HUB_SCHEME) else name
         code = _code_options(request, source.revisions[:])
         config_class = type(transformers.AutoConfig.from_pretrained(name, **code))
         options |= {"trust_remote_code": True, "code_revision": code["revision"]}
-    elif is_auto:
-        config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
-        config_class = config_class if config_class in model_class._model_mapping else None
-        options["trust_remote_code"] = False
-    if config_class is None or config_class.model_type != settings["model_type"]:
+    elif (part := request.part_of(settings)) is None:
         raise CacheMissError(
             f"{model_class.__name__} cannot hold a {settings['model_type']} model; use another class"
         )
+    elif request.is_auto:
+        config_class = transformers.CONFIG_MAPPING[settings["model_type"]]
+        options["trust_remote_code"] = False
+    else:
+        config_class, settings = model_class.config_class, part
     if request.config is not None:
         config = copy.deepcopy(request.config)
-    else:  # a loaded config does not show which kernels its file asked for
+    else:  # a config that has been read does not show which kernels its file asked for
         asked = {
             key: value for key, value in (traits.config or {}).items() if key.lstrip("_") in KERNEL_OPTIONS
         }
@@ -89,7 +85,48 @@ def blank_model(model_class: Any, request: Request, manifest: pb.Manifest) -> An
     config.update(request.pick(CONFIG_OPTIONS))
     config.name_or_path = name
     with torch.device("meta"):
-        return (model_class.from_config if is_auto else model_class._from_config)(config, **options)
+        model = (model_class.from_config if request.is_auto else model_class._from_config)(config, **options)
+    model.name_or_path = model.config.name_or_path = name  # it may have taken a part of the config
+    return model
+
+
+def _tensors_for(model: Any, attachment: Attachment, is_same: bool) -> dict[str, torch.Tensor]:
+    tensors = dict(attachment.tensors) if is_same else _rerouted(model, attachment)
+    if origins.lacking(model, tensors):
+        return tensors  # to be refused with the first one's name
+    return _initialised(model, tensors, attachment.runs_on) | tensors
+
+
+def _rerouted(model: Any, attachment: Attachment) -> dict[str, torch.Tensor]:
+    """Another class's tensors, under this one's names."""
+    cached = origins.decode(attachment.tensors, attachment.manifest.engine_data.get("origins", "{}"))
+    routes, _ = origins.route(model, {origin.key for origin in cached})
+    found = {name: attachment.tensors[cached[origin]] for name, origin in routes.items() if origin in cached}
+    for name, dtype in origins.loaded_dtypes(model, model.config.dtype).items():
+        if name in found and found[name].dtype != dtype:
+            raise CacheMissError(
+                f"{type(model).__name__} needs {name} as {dtype_name(dtype)}, "
+                f"and the cache has it as {dtype_name(found[name].dtype)}"
+            )
+    return origins.with_ties(model, found)
+
+
+def _initialised(model: Any, given: Mapping[str, Any], device: torch.device) -> dict[str, torch.Tensor]:
+    """Private values for the rest, made as a load from disk makes them."""
+    absent = [slot for slot in slots(model) if slot.name not in given and not slot.is_attribute]
+    if not absent:
+        return {}
+    for slot in slots(model):
+        slot.tensor._is_hf_initialized = True  # type: ignore[attr-defined]
+    for slot in absent:
+        blank = torch.zeros(slot.tensor.shape, dtype=slot.tensor.dtype, device="cpu")
+        is_parameter = isinstance(slot.tensor, torch.nn.Parameter)
+        setattr(slot.module, slot.attribute, torch.nn.Parameter(blank) if is_parameter else blank)
+        if is_parameter and origins.TRAINING_ONLY.search(slot.name):
+            log.warning("the checkpoint lacks %s, which is newly initialised", slot.name)
+    model.initialize_weights()
+    made = (slot for slot in slots(model) if slot.name not in given and not slot.tensor.is_meta)
+    return {slot.name: slot.tensor.detach().to(device) for slot in made}
 
 
 def _code_options(request: Request, revisions: list[str]) -> dict[str, Any]:
@@ -97,20 +134,31 @@ def _code_options(request: Request, revisions: list[str]) -> dict[str, Any]:
     if not (request.options.get("trust_remote_code") and request.wanted.model):
         raise CacheMissError("the cached model has code of its own; name it, and pass trust_remote_code=True")
     revision = revisions[-1] if revisions else None
-    return {"trust_remote_code": True, "revision": revision, **request.pick(FETCH_OPTIONS)}
+    return {"trust_remote_code": True, "revision": revision, **request.pick(FETCH_OPTIONS | {"subfolder"})}
 
 
-def _generation_config(request: Request, attachment: Attachment) -> Any:
+def _generation_config(request: Request, found: Match, attachment: Attachment) -> Any:
     """It shapes no tensor, so a copy of the model may have its own."""
+    kind = transformers.GenerationConfig
     if given := request.options.get("generation_config"):
-        return given.to_dict()
-    is_own = identity.has_own_files(request.wanted, attachment.manifest.fingerprint.source)
-    if (is_own or os.path.isdir(request.wanted.model or "")) and (own := request.own_file(GENERATION_FILE)):
-        return read_json(own)
-    if is_own:
-        config = dict(attachment.traits.config or {})
-        return transformers.GenerationConfig.from_model_config(config).to_dict()
-    return json.loads(attachment.manifest.engine_data.get("generation_config", "null"))
+        return kind.from_dict(given.to_dict())
+    if found.folder and (found.folder / GENERATION_FILE).exists():
+        settings = read_json(found.folder / GENERATION_FILE)
+    elif not found.is_whole and (text := attachment.manifest.engine_data.get("generation_config")):
+        settings = json.loads(text)
+    else:
+        return kind.from_model_config(dict(attachment.traits.config or {}))
+    # An Auto class has used them up by then.
+    return kind.from_dict(settings, **({} if request.is_auto else request.config_values))
+
+
+def _adopt_own_generate(model: Any, request: Request) -> None:
+    name, revision = str(request.wanted.model), request.wanted.revision
+    if name.startswith(HUB_SCHEME):
+        name, revision = split_hub_name(name)
+    with suppress(OSError, ValueError):  # it has none, or goes by a name that only the keeper knows
+        own = model.load_custom_generate(name, **_code_options(request, [revision or "main"]))
+        model.generate = partial(own, model=model)
 
 
 def _check_device(device_map: Any, cached: torch.device) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import MappingProxyType
 
 from weightcache import digests
-from weightcache.checkpoints.files import Files, reading
+from weightcache.checkpoints.files import Files, only_pickles, reading
 from weightcache.checkpoints.header import MAX_TENSORS, StoredTensor, read_header
 from weightcache.checkpoints.stamps import Stamp
 from weightcache.digests import Span
@@ -41,11 +41,16 @@ class FileReader:
 @dataclass(frozen=True)
 class Checkpoint:
     files: Files
+    # None for pickles, whose tensors only torch can find.
     tensors: tuple[StoredTensor, ...]
     readers: Mapping[Path, FileReader]
+    # Those that a later file holds too, as a patch does.
+    overlaid: tuple[StoredTensor, ...] = ()
 
     @property
     def stored_bytes(self) -> int:
+        if self.files.are_pickled:
+            return sum(stamp.size for stamp in self.files.weights.values())
         return sum(tensor.size for tensor in self.tensors)
 
     def span(self, tensor: StoredTensor) -> Span:
@@ -56,16 +61,28 @@ class Checkpoint:
 
         Reads only the spans whose digests are not `known`.
         """
-        unread = [span for span in map(self.span, self.tensors) if span not in known]
+        tensors = sorted([*self.overlaid, *self.tensors], key=lambda tensor: tensor.name)
+        unread = [span for span in map(self.span, tensors) if span not in known]
         found = {**known, **dict(zip(unread, digests.of_spans(unread), strict=True))}
         parts = [
             json.dumps([tensor.name, tensor.dtype, tensor.shape]).encode() + found[self.span(tensor)]
-            for tensor in sorted(self.tensors, key=lambda tensor: tensor.name)
+            for tensor in tensors
         ]
-        if self.files.others:
-            parts.append(digest_of_large_files(self.files.folder, self.files.others).encode())
+        if whole := self.files.weights if self.files.are_pickled else self.files.others:
+            parts.append(digest_of_large_files(self.files.folder, whole).encode())
         self.check_unchanged()
         return digests.combine(parts).hex()
+
+    def check_as_stored(self) -> None:
+        """For an engine that cannot tell which tensors its model needs."""
+        files = self.files
+        if files.are_pickled:
+            raise only_pickles(files.folder, min(files.weights))
+        if absent := min(files.listed.keys() - {tensor.name for tensor in self.tensors}, default=None):
+            raise InvalidModelError(
+                f"{files.folder / files.listed[absent]} lacks {absent!r}, which the index lists; "
+                "copy it again"
+            )
 
     def check_unchanged(self) -> None:
         """Call after reading: a file that was replaced meanwhile may have given a mix of two models."""
@@ -79,21 +96,25 @@ class Checkpoint:
 
 def open_checkpoint(files: Files) -> Checkpoint:
     tensors: dict[str, StoredTensor] = {}
+    overlaid: list[StoredTensor] = []
     with reading(files.folder):
         readers = {files.folder / name: FileReader(files.folder / name) for name in files.weights}
+        if files.are_pickled:
+            return Checkpoint(files, (), readers)
         for path in readers:
-            for tensor in read_header(path, MAX_TENSORS - len(tensors)):
-                if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                    raise InvalidModelError(
-                        f"{first.path} and {path.name} both hold {tensor.name!r}; give the one file to serve"
-                    )
-    if absent := min(files.listed.keys() - tensors.keys(), default=None):
+            for tensor in read_header(path, MAX_TENSORS - len(tensors) - len(overlaid)):
+                if earlier := tensors.get(tensor.name):
+                    overlaid.append(earlier)
+                tensors[tensor.name] = tensor  # the last file wins, as in transformers
+    if overlaid and not files.listed:
+        first = overlaid[0]
         raise InvalidModelError(
-            f"{files.folder / files.listed[absent]} lacks {absent!r}, which the index lists; copy it again"
+            f"{first.path} and {tensors[first.name].path.name} both hold {first.name!r}; "
+            "give the one file to serve"
         )
     if not tensors:
         raise InvalidModelError(f"the checkpoint in {files.folder} holds no tensors; check the path")
-    return Checkpoint(files, tuple(tensors.values()), readers)
+    return Checkpoint(files, tuple(tensors.values()), readers, tuple(overlaid))
 
 
 def digest_of_files(folder: Path, names: Iterable[str]) -> str:

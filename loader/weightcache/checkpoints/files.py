@@ -5,7 +5,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
@@ -17,6 +17,7 @@ from weightcache.errors import InvalidModelError, ModelNotFoundError
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+ADAPTER_FILE = "adapter_config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_JSON_BYTES = 200_000_000  # an index of the most tensors that a checkpoint may have
@@ -32,7 +33,7 @@ OTHER_FILES = (
     "quantize_config.json",
 )
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
+SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.(safetensors|bin)")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Files:
     @property
     def weights_stamp(self) -> str:
         return digest_of([*self.weights.values(), *self.others.values()])
+
+    @property
+    def are_pickled(self) -> bool:
+        return all(name.endswith(".bin") for name in self.weights) and CONFIG_FILE in self.companions
 
     @property
     def code(self) -> list[str]:
@@ -83,26 +88,50 @@ def local_path(model: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(model)))
 
 
-def select(path: Path, every_file: bool = False) -> Files:
+def usual_names(variant: str = "", pickled: bool | None = None) -> list[str]:
+    """Where the weights or their index may be, the most preferred first."""
+    names = [*(SINGLE_FILE, INDEX_FILE) * (not pickled), *PICKLE_FILES * (pickled is not False)]
+    return [f".{variant}.".join(name.rsplit(".", 1)) for name in names] if variant else names
+
+
+def select(path: Path, every_file: bool = False, variant: str = "") -> Files:
+    """What a keeper serves. It takes more layouts than any one engine does, and imports none."""
     with reading(path):
         if not path.is_dir():
             return Files(path.parent, _stamp_all(path.parent, [path.name]))
-        names = sorted(name for name in os.listdir(path) if not name.startswith("."))
-        config = read_json(path / CONFIG_FILE) if CONFIG_FILE in names else {}
-        candidates = named_by_config(config, path) or names
-        listed = read_index(path, candidates)
-        weights = sorted(set(listed.values())) or _without_index(path, candidates)
-        preferred = next((name for name in (SINGLE_FILE, INDEX_FILE, *PICKLE_FILES) if name in names), None)
-        if preferred in PICKLE_FILES and CONFIG_FILE in candidates and not every_file:
-            raise InvalidModelError(
-                f"transformers would load {path / str(preferred)}, which is pickled, and not {weights[0]}; "
-                "convert it to safetensors, or delete it"
-            )
+        names = _names_in(path)
+        entry = entry_among(path, names, variant, pickles=not every_file)
+        if variant and not entry:
+            raise ModelNotFoundError(f"{path} has no weights of the variant {variant!r}; check its name")
+        listed = read_index(path, entry) if entry and entry.endswith(".json") else {}
+        weights = sorted(set(listed.values())) or ([entry] if entry else _unlisted(path, names))
+        return files_of(path, weights, listed, every_file)
+
+
+def entry_among(folder: Path, names: list[str], variant: str, pickles: bool) -> str | None:
+    """The one file of weights, or their index."""
+    config = read_json(folder / CONFIG_FILE) if CONFIG_FILE in names else {}
+    usual = usual_names(variant, None if pickles and config else False)
+    indexes = [name for name in names if name.endswith(INDEX_SUFFIX) and not variant]
+    found = [*named_by_config(config, folder), *filter(names.__contains__, usual)]
+    return found[0] if found else indexes[0] if len(indexes) == 1 else None
+
+
+def files_of(
+    folder: Path, weights: Iterable[str], listed: Mapping[str, str], every_file: bool = False
+) -> Files:
+    with reading(folder):
+        names = _names_in(folder)
         companions = [name for name in names if name in (CONFIG_FILE, GENERATION_FILE)]
-        companions += [name for name in names if name.endswith(".py") and (path / name).is_file()]
+        companions += [name for name in names if name.endswith(".py") and (folder / name).is_file()]
         others = {name for pattern in OTHER_FILES if every_file for name in fnmatch.filter(names, pattern)}
-        rest = _stamp_all(path, sorted(others.difference(weights)))
-        return Files(path, _stamp_all(path, weights), _stamp_all(path, companions), listed, rest)
+        stamps = _stamp_all(folder, weights)
+        rest = _stamp_all(folder, sorted(others.difference(stamps)))
+        return Files(folder, stamps, _stamp_all(folder, companions), listed, rest)
+
+
+def _names_in(folder: Path) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if not name.startswith("."))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -142,14 +171,14 @@ def _stamp(path: Path) -> Stamp:
     return Stamp.of(path)
 
 
-def _stamp_all(folder: Path, names: list[str]) -> dict[str, Stamp]:
+def _stamp_all(folder: Path, names: Iterable[str]) -> dict[str, Stamp]:
     return {name: _stamp(folder / name) for name in names}
 
 
 def named_by_config(config: Mapping[str, Any], folder: Path) -> list[str]:
     if (named := config.get("transformers_weights")) is None:
         return []
-    if not (isinstance(named, str) and named.endswith((".safetensors", INDEX_SUFFIX)) and _is_within(named)):
+    if not (isinstance(named, str) and named.endswith((".safetensors", INDEX_SUFFIX)) and is_within(named)):
         raise InvalidModelError(
             f"{folder / CONFIG_FILE} gives {named!r} as the weights, which is no safetensors file or index "
             "within its folder; mend it"
@@ -157,40 +186,38 @@ def named_by_config(config: Mapping[str, Any], folder: Path) -> list[str]:
     return [named]
 
 
-def _is_within(name: str) -> bool:
+def is_within(name: str) -> bool:
     return name.isprintable() and not os.path.isabs(name) and ".." not in Path(name).parts
 
 
-def read_index(folder: Path, names: list[str]) -> dict[str, str]:
-    """Each tensor's file, if an index among `names` decides which files are the weights."""
-    indexes = [name for name in names if name.endswith(INDEX_SUFFIX)]
-    if len(indexes) != 1:
-        indexes = [name for name in indexes if name == INDEX_FILE]
-    if SINGLE_FILE in names or not indexes:
-        return {}
-    index = folder / indexes[0]
+def read_index(folder: Path, name: str) -> dict[str, str]:
+    """Each tensor's file."""
+    index = folder / name
     listed = read_json(index).get("weight_map")
     if not (listed and isinstance(listed, dict) and all(isinstance(name, str) for name in listed.values())):
         raise InvalidModelError(f"{index} has no weight_map of file names; download or copy it again")
-    for name in set(listed.values()):
-        if not _is_within(name):
-            raise InvalidModelError(f"{index} lists {name!r}, which is no file within its folder; mend it")
+    for file in set(listed.values()):
+        if not is_within(file):
+            raise InvalidModelError(f"{index} lists {file!r}, which is no file within its folder; mend it")
     return listed
 
 
-def _without_index(folder: Path, names: list[str]) -> list[str]:
-    """The usual names come first, as in transformers: other files beside them are strays."""
-    if SINGLE_FILE in names:
-        return [SINGLE_FILE]
+def _unlisted(folder: Path, names: list[str]) -> list[str]:
+    """Beside shards of the usual names, other files are strays."""
     files = [name for name in names if name.endswith(".safetensors")]
     usual = [shard[0] for shard in map(SHARD.fullmatch, files) if shard and shard["stem"] == "model"]
     if files:
         return _with_all_shards(usual or files)
     if pickles := [name for name in names if name.endswith(_PICKLE_SUFFIXES)]:
-        raise InvalidModelError(
-            f"{folder} has only pickled weights ({pickles[0]}), which can run code; convert to safetensors"
-        )
+        raise only_pickles(folder, pickles[0])
     raise ModelNotFoundError(f"{folder} has no .safetensors file; give the folder that holds the weights")
+
+
+def only_pickles(folder: Path, name: str) -> InvalidModelError:
+    return InvalidModelError(
+        f"{folder} has only pickled weights ({name}), and only the transformers engine reads those, "
+        f"as {PICKLE_FILES[0]} beside a {CONFIG_FILE}; convert them to safetensors"
+    )
 
 
 def _with_all_shards(files: list[str]) -> list[str]:

@@ -171,7 +171,7 @@ class Segment(_message.Message):
     def __init__(self, size: _Optional[int] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class TensorView(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "strides", "segment", "offset", "writable")
+    __slots__ = ("name", "dtype", "shape", "strides", "segment", "offset", "writable", "storage_start", "storage_end")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -179,6 +179,8 @@ class TensorView(_message.Message):
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     WRITABLE_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_START_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_END_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -186,7 +188,9 @@ class TensorView(_message.Message):
     segment: int
     offset: int
     writable: bool
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., segment: _Optional[int] = ..., offset: _Optional[int] = ..., writable: _Optional[bool] = ...) -> None: ...
+    storage_start: int
+    storage_end: int
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., segment: _Optional[int] = ..., offset: _Optional[int] = ..., writable: _Optional[bool] = ..., storage_start: _Optional[int] = ..., storage_end: _Optional[int] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("source", "traits")
@@ -204,7 +208,7 @@ class Fingerprint(_message.Message):
     def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., traits: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("names", "revisions", "path", "files", "stamp", "checksums", "companions", "recipe", "stored_bytes", "every_file")
+    __slots__ = ("names", "revisions", "path", "files", "stamp", "checksums", "companions", "recipe", "stored_bytes", "every_file", "subfolder", "variant", "pickled", "edited")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     REVISIONS_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -215,6 +219,10 @@ class Source(_message.Message):
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
     EVERY_FILE_FIELD_NUMBER: _ClassVar[int]
+    SUBFOLDER_FIELD_NUMBER: _ClassVar[int]
+    VARIANT_FIELD_NUMBER: _ClassVar[int]
+    PICKLED_FIELD_NUMBER: _ClassVar[int]
+    EDITED_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     revisions: _containers.RepeatedScalarFieldContainer[str]
     path: bytes
@@ -225,7 +233,11 @@ class Source(_message.Message):
     recipe: str
     stored_bytes: int
     every_file: bool
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., revisions: _Optional[_Iterable[str]] = ..., path: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., stamp: _Optional[str] = ..., checksums: _Optional[_Iterable[str]] = ..., companions: _Optional[str] = ..., recipe: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., every_file: _Optional[bool] = ...) -> None: ...
+    subfolder: str
+    variant: str
+    pickled: bool
+    edited: bool
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., revisions: _Optional[_Iterable[str]] = ..., path: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., stamp: _Optional[str] = ..., checksums: _Optional[_Iterable[str]] = ..., companions: _Optional[str] = ..., recipe: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., every_file: _Optional[bool] = ..., subfolder: _Optional[str] = ..., variant: _Optional[str] = ..., pickled: _Optional[bool] = ..., edited: _Optional[bool] = ...) -> None: ...
 
 class FileStamp(_message.Message):
     __slots__ = ("name", "size", "modified_ns", "inode", "changed_ns", "target")

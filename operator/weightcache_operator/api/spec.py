@@ -18,7 +18,7 @@ _MODEL_FORMS = rf"^(hf://[^@ ]+(@[^ ]+)?|pvc://{NAME_FORM}(/.*)?|/.+)$"
 _FUNCTION_FORMS = r"^([A-Za-z_][A-Za-z0-9_.]*|/.+[.]py):[A-Za-z_][A-Za-z0-9_]*$"
 _ARGUMENT_FORMS = (
     r"^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])"
-    r"|writable=.+|trust-remote-code)$"
+    r"|(writable|subfolder|variant)=.+|trust-remote-code)$"
 )
 _POD_ONLY = (
     *("labels", "annotations", "nodeSelector", "affinity", "tolerations"),
@@ -53,7 +53,8 @@ def _known_arguments(engine_field: str) -> ConfigDict:
     )
     message = (
         "args must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to 64, "
-        "--writable=PATTERN or --trust-remote-code, unless the engine is vLLM or SGLang"
+        "--writable=PATTERN, --subfolder=PATH, --variant=NAME or --trust-remote-code, "
+        "unless the engine is vLLM or SGLang"
     )
     return ConfigDict(json_schema_extra=rules((rule, message)))
 
@@ -76,8 +77,9 @@ class Engine(Record):
     image: str = Field(min_length=1)
     """The image that the engine pods run. The daemon runs in it too, with `python3`."""
     args: list[Argument] = Field(default=[], max_length=64)
-    """`--dtype=DTYPE`, `--tensor-parallel=RANKS`, `--writable=PATTERN` and `--trust-remote-code`, which holds
-    for every component. For vLLM and SGLang, the engine's own arguments."""
+    """`--dtype=DTYPE`, `--tensor-parallel=RANKS`, `--writable=PATTERN`, `--subfolder=PATH`, `--variant=NAME`
+    and `--trust-remote-code`, which holds for every component.
+    For vLLM and SGLang, the engine's own arguments."""
 
 
 class Component(Record):
