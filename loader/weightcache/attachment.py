@@ -101,7 +101,7 @@ def fill(
     choose: Callable[[], Mapping[str, torch.Tensor]] | None = None,
 ) -> None:
     """Give a module its tensors, and the hooks that their tier needs. `choose` gives them other names."""
-    from weightcache.adapters import frozen, slots
+    from weightcache.adapters import slots
 
     check_offload(offload)
     if host := cache._host:
@@ -110,8 +110,6 @@ def fill(
     slots.assign(module, tensors, trainable=not cache.segments, waits=waits)
     if not choose:
         slots.add_missing(module, tensors)
-    if cache.segments:
-        frozen.guard(module)
     if host or HOOK in vars(module):
         from weightcache.offload import hooks
 

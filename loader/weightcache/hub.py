@@ -1,10 +1,12 @@
 """What the Hugging Face hub, and its cache on this machine, say about a model. Fetches no weights."""
 
+import fnmatch
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -41,6 +43,14 @@ class Lookup:
     # The engine's own choice among a folder's files, or None where it finds no weights.
     choose: Callable[[Path], Files | None] | None = None
 
+    @property
+    def is_offline(self) -> bool:
+        with suppress(ImportError):
+            from huggingface_hub import constants
+
+            return bool(constants.HF_HUB_OFFLINE or self.access.get("local_files_only"))
+        return True
+
     def path_of(self, file: str) -> str:
         return str(PurePosixPath(self.subfolder, file))
 
@@ -49,7 +59,7 @@ class Lookup:
 class Offered:
     # In the hub cache. It has the configs.
     folder: Path
-    # Of the weight files, sorted.
+    # Sorted.
     checksums: list[str]
 
 
@@ -91,19 +101,26 @@ def commit_of(name: str, revision: str | None, lookup: Lookup) -> str | None:
         return None
     if revision and _COMMIT.fullmatch(revision):
         return revision
-    if not lookup.access.get("local_files_only"):
+    if not lookup.is_offline:
         with _out_of_reach(name):
             return str(_info(name, revision, lookup).sha)
     folder = cached_folder(name, revision, lookup)
     return folder.parts[-1 - len(Path(lookup.subfolder).parts)] if folder else None
 
 
-def ask(name: str, commit: str, lookup: Lookup) -> Offered | None:
-    """None if the hub is out of reach, or has no such weights."""
-    if not lookup.access.get("local_files_only"):
+def ask(name: str, commit: str, lookup: Lookup, patterns: Sequence[str]) -> Offered | None:
+    """None if the hub is out of reach, or has no such weights. `patterns` are of more files to check."""
+    if not lookup.is_offline:
         with _out_of_reach(name):
-            return _ask(name, commit, lookup)
+            return _ask(name, commit, lookup, patterns)
     return None
+
+
+def fetch_settings(name: str, commit: str, lookup: Lookup) -> None:
+    """A hub cache has only the files that some load has asked for."""
+    if not lookup.is_offline:
+        with _out_of_reach(name):
+            _with_settings(name, commit, lookup)
 
 
 @contextmanager
@@ -114,27 +131,37 @@ def _out_of_reach(name: str) -> Iterator[None]:
         log.info("the hub does not say what %s holds: %s", name, error)
 
 
-def _ask(name: str, commit: str, lookup: Lookup) -> Offered | None:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-    listed = {each.rfilename for each in _info(name, commit, lookup).siblings}
-
-    def offered(files: Iterable[str]) -> list[str]:
-        return [file for file in files if lookup.path_of(file) in listed]
+def _ask(name: str, commit: str, lookup: Lookup, patterns: Sequence[str]) -> Offered | None:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     def checksum(file: str) -> str:
         url, token = hf_hub_url(name, lookup.path_of(file), revision=commit), lookup.access.get("token")
         return str(get_hf_file_metadata(url, token=token, timeout=_ANSWER_SECONDS).etag)
 
-    def fetch(file: str) -> Path:
-        return Path(hf_hub_download(name, lookup.path_of(file), revision=commit, **lookup.access))
-
-    config, *_ = map(fetch, [CONFIG_FILE, *offered([GENERATION_FILE, ADAPTER_FILE])])
+    listed, fetch = _with_settings(name, commit, lookup), partial(_fetch, name, commit, lookup)
+    config = fetch(CONFIG_FILE)
+    others = [file for pattern in patterns for file in fnmatch.filter(listed, pattern) if "/" not in file]
     entries = named_by_config(read_json(config), Path(name)) or usual_names(lookup.variant, lookup.pickled)
-    for entry in offered(entries):
-        files = set(read_json(fetch(entry))["weight_map"].values()) if entry.endswith(".json") else [entry]
-        return Offered(config.parent, sorted(map(checksum, files)))
+    for entry in filter(listed.__contains__, entries):
+        files = read_json(fetch(entry))["weight_map"].values() if entry.endswith(".json") else [entry]
+        return Offered(config.parent, sorted(map(checksum, {*files, *others})))
     return None
+
+
+def _with_settings(name: str, commit: str, lookup: Lookup) -> set[str]:
+    """The names of the model's files, once those that are settings have been fetched."""
+    prefix = f"{lookup.subfolder}/" if lookup.subfolder else ""
+    paths = (each.rfilename for each in _info(name, commit, lookup).siblings)
+    listed = {path.removeprefix(prefix) for path in paths if path.startswith(prefix)}
+    for file in listed & {GENERATION_FILE, ADAPTER_FILE}:
+        _fetch(name, commit, lookup, file)
+    return listed
+
+
+def _fetch(name: str, commit: str, lookup: Lookup, file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(name, lookup.path_of(file), revision=commit, **lookup.access))
 
 
 def _info(name: str, revision: str | None, lookup: Lookup) -> Any:

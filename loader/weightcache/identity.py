@@ -16,6 +16,7 @@ from weightcache.protocol.status import printable
 
 # Gets the stamp of other files that hold the cached checkpoint, so that they need not be read again.
 OnCopy = Callable[[str], None]
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,10 @@ class _Comparison:
         self._path = local_path(model)
         names = {printable(model), printable(str(self._path)), self._name}
         self._is_named = not names.isdisjoint(source.names)
-        self._lookup = lookup or Lookup(source.subfolder * (self._is_named or not model), source.variant)
+        lookup = self._lookup = lookup or Lookup(source.subfolder * self._is_named, source.variant)
+        if not model:  # whichever is cached, unless the engine says more
+            subfolder, variant = lookup.subfolder or source.subfolder, lookup.variant or source.variant
+            self._lookup = replace(lookup, subfolder=subfolder, variant=variant)
         self._subfolder = source.subfolder
         if model and os.fsencode(self._path / self._lookup.subfolder) == source.path:
             self._is_named, self._subfolder = True, self._lookup.subfolder  # however the path is split
@@ -67,27 +71,39 @@ class _Comparison:
             return Match(self._other_revision() + self._other_files())
         other_model = phrase("model", model, source.names[0])
         if model and os.path.exists(self._path):
-            return self._on_disk(hub.snapshot_in(self._path) / self._lookup.subfolder).after(other_model)
+            found = self._on_disk(hub.snapshot_in(self._path) / self._lookup.subfolder)
+            return found if self._is_named else found.after(other_model)
         if self._is_named and not (source.revisions and self._name == source.names[-1]):
             return Match(self._other_revision() + self._other_files())  # no hub knows it by this name
         return self._on_hub(other_model)
 
     def _on_disk(self, path: Path) -> Match:
-        lookup = self._lookup
         try:
-            try:
-                files = lookup.choose(path) if lookup.choose else None
-                if not files and (lookup.pickled or not path.exists()):
-                    raise ModelNotFoundError(f"{path} has no such weights")
-                files = files or select(path, self._source.every_file, lookup.variant)
-            except ModelNotFoundError:
-                if not self._is_named:
-                    raise
-                # The weights were deleted, or this image has only the config and the tokenizer.
-                return self._by_config(path, self._other_files())
-            return self._by_files(files)
+            if files := self._files_in(path):
+                return self._by_files(files)
+            # The weights were deleted, or this image has only the config and the tokenizer.
+            return self._by_config(path, self._other_files())
         except (InvalidModelError, ModelNotFoundError) as error:
             return Match([f"the two cannot be compared, as {error}"])
+
+    def _files_in(self, path: Path) -> Files | None:
+        """None if it goes by the cached model's name and has no such weights."""
+        lookup = self._lookup
+        try:
+            # A keeper also serves layouts that the engine alone cannot load.
+            files = (lookup.choose and lookup.choose(path)) or select(
+                path, self._source.every_file, lookup.variant
+            )
+            if lookup.pickled not in (None, files.are_pickled):
+                raise ModelNotFoundError(f"{path} has no weights for use_safetensors={not lookup.pickled}")
+        except (InvalidModelError, ModelNotFoundError) as error:
+            left = (file for pattern in _WEIGHTS for file in path.glob(pattern) if file.exists())
+            if self._is_named and (
+                isinstance(error, ModelNotFoundError) or not (path.is_file() or any(left))
+            ):
+                return None
+            raise
+        return files
 
     def _on_hub(self, other_model: str) -> Match:
         name, source, lookup = self._name, self._source, self._lookup
@@ -96,14 +112,21 @@ class _Comparison:
         if not commit:
             return Match(causes)
         try:
+            files = hub.downloaded(name, commit, lookup, source.every_file)
+            if files and files.are_pickled and not (source.pickled or lookup.pickled or lookup.is_offline):
+                files = None  # a load would look for safetensors on the hub first
             # An engine that chooses its own files downloads fewer than the keeper has digested.
-            if (causes or not source.every_file) and (
-                files := hub.downloaded(name, commit, lookup, source.every_file)
-            ):
-                return self._by_files(files).after(*causes)
+            is_comparable = files and not source.every_file
             if not causes:
+                if files and is_comparable:
+                    return replace(self._by_files(files), is_whole=lookup.is_offline)
                 return self._by_config(hub.cached_folder(name, commit, lookup), [])
-            return self._by_checksums(commit, causes)
+            if not is_comparable and (found := self._by_checksums(commit)):
+                return found.after(*causes)
+            if not files:
+                return Match(causes)
+            hub.fetch_settings(name, commit, lookup)
+            return self._by_files(files).after(*causes)
         except InvalidModelError as error:
             return Match([*causes, f"the two cannot be compared, as {error}"])
 
@@ -153,12 +176,11 @@ class _Comparison:
             self._on_copy(files.weights_stamp)
         return found
 
-    def _by_checksums(self, commit: str, causes: list[str]) -> Match:
+    def _by_checksums(self, commit: str) -> Match | None:
         cached = self._source.checksums[:]
-        can_tell = cached and "code_digest" not in self._fingerprint.traits
-        if not (can_tell and (offered := hub.ask(self._name, commit, self._lookup))):
-            return Match(causes)
+        if not (cached and (offered := hub.ask(self._name, commit, self._lookup, self._source.patterns))):
+            return None
         shown = (" ".join(checksum[:12] for checksum in each) for each in (offered.checksums, cached))
         found = self._by_config(offered.folder, []).differences
         found += [phrase("checksums", *shown)] * (offered.checksums != cached)
-        return Match(found, offered.folder, is_whole=True).after(*causes)
+        return Match(found, offered.folder, is_whole=True)

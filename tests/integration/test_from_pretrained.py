@@ -57,6 +57,12 @@ def test_successive_engines_work_with_the_checkpoint_deleted(serve, tmp_path):
     folder = save_small_llama(tmp_path / "model", max_shard_size="100KB")
     expected = greedy(AutoModelForCausalLM.from_pretrained(folder))
     keeper = serve(folder).ready()
+    for shard in folder.glob("*.safetensors"):
+        shard.unlink()
+    assert (
+        greedy(weightcache.from_pretrained(AutoModelForCausalLM, folder, socket_dir=keeper.folder))
+        == expected
+    )
     shutil.rmtree(folder)
     engine = """
         import sys, torch, weightcache

@@ -24,6 +24,7 @@ def child(weights, row, results):
 if __name__ == "__main__":
     cache = weightcache.attach(sys.argv[1])
     weights = torch.nn.ParameterDict({"w": cache.tensors["lm_head.weight"]})
+    weights.share_memory()
     spawn = torch.multiprocessing.get_context("spawn")
     results = spawn.Queue()
     spawn.Process(target=child, args=(weights, weights.w.data[3, ::2], results)).start()
@@ -91,6 +92,8 @@ def test_saving_or_copying_a_tensor_takes_no_other_with_it(model, plain, tmp_pat
     stored = weightcache.attachment_of(model).tensors["model.norm.weight"]
     assert saved(stored) == saved(stored.clone())
     assert copy.deepcopy(model.model.norm).weight.untyped_storage().nbytes() == stored.nbytes
+    torch.save(model.model.norm, file := io.BytesIO())
+    assert b"weightcache" not in file.getvalue()
     save_model(model, tmp_path / "saved")
     written, expected = load_file(tmp_path / "saved"), plain.state_dict()
     assert len(written) == len(expected) - 1  # one of the two that are tied

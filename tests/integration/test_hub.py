@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import tempfile
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from safetensors.torch import save_file
 
 from tests.support.engines import EngineError
 from tests.support.hub import stand_in_hub
+from tests.support.models import edit_json
 from tests.support.processes import assert_one_line_failure, run_engine
 
 ATTACH = """
@@ -104,6 +107,30 @@ def test_a_name_means_what_the_hub_has_now_even_to_an_engine_with_no_files(serve
         bare.run(attach)
     assert keeper.command("reload").returncode == 0
     assert bare.run(attach) == 0
+
+
+def test_files_that_the_engine_has_not_fetched_yet_still_count(serve, engine, hub, small_llama, tmp_path):
+    shutil.copytree(small_llama, hub.folder, dirs_exist_ok=True)
+    edit_json(hub.folder / "generation_config.json", eos_token_id=[7, 9])
+    torch.save({}, hub.folder / "pytorch_model.bin")
+    (hub.folder / "own.py").write_text("")
+    serve("team/model", "--trust-remote-code").ready()
+    user = engine("import huggingface_hub, transformers")
+
+    def stops(*fetched):
+        own = f"cache_dir='{tempfile.mkdtemp(dir=tmp_path)}'"
+        user.run(f"huggingface_hub.snapshot_download('team/model', allow_patterns={fetched}, {own})")
+        attach = f"weightcache.from_pretrained(transformers.AutoModelForCausalLM, 'team/model', {own})"
+        return user.run(f"{attach}.generation_config.eos_token_id")
+
+    partly = [("config.json", "model.safetensors"), ("config.json", "pytorch_model.bin")]
+    assert [stops(*each) for each in partly] == [[7, 9]] * 2
+    hub.commit = "b" * 40
+    edit_json(hub.folder / "generation_config.json", eos_token_id=[5])
+    assert [stops(*each) for each in partly] == [[5]] * 2
+    (hub.folder / "own.py").write_text("# changed")
+    with pytest.raises(EngineError, match="checksums: wanted"):
+        stops("config.json")
 
 
 def test_a_listed_file_that_the_hub_lacks_is_named(serve, hub):

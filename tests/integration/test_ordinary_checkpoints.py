@@ -36,6 +36,7 @@ def save_merged_experts(folder):
     save_file(patch, folder / "patch.safetensors")
     index = folder / "model.safetensors.index.fp16.json"
     listed = json.loads(index.read_text())["weight_map"]
+    listed = {name: f"./{file}" for name, file in listed.items()}
     edit_json(index, weight_map=listed | dict.fromkeys([*patch, "mtp.fc.weight"], "patch.safetensors"))
     save_file({"model.norm.weight": torch.zeros(1)}, folder / "model.safetensors")
 
@@ -122,6 +123,18 @@ def test_a_weight_that_only_training_reads_is_made_by_each_engine(folder, kind, 
     assert MASK not in weightcache.attachment_of(model).tensors
 
 
+def test_with_no_model_named_the_keepers_choice_of_files_stands(folder):
+    model = weightcache.from_pretrained(transformers.AutoModel, socket_dir=folder / "sockets")
+    assert model.norm.weight[0] == 2
+
+
+def test_a_config_with_no_dtype_means_the_stored_one(folder):
+    config = transformers.AutoConfig.from_pretrained(folder / "model/en")
+    config.dtype = None
+    with pytest.raises(weightcache.CacheMissError, match=r"dtype: wanted float32, cached float16$"):
+        attach(folder, "model", "AutoModel", config=config, **FILES)
+
+
 def test_a_stored_tensor_that_no_class_loads_takes_no_memory(folder):
     assert "mtp.norm.weight" not in weightcache.attach(folder / "sockets").tensors
 
@@ -139,6 +152,7 @@ def test_a_stored_tensor_that_no_class_loads_takes_no_memory(folder):
             "use_safetensors: wanted false, cached true",
         ),
         ("bert", "AutoModel", dict(variant="stray"), "checkpoint bytes"),
+        ("bert", "AutoModel", dict(use_safetensors=True), "use_safetensors: wanted true, cached false"),
         ("bert", "AutoModel", dict(num_labels=4), "num_labels: wanted 4, cached 3"),
         ("bert", "AutoModelForSequenceClassification", {}, "needs classifier.weight"),
     ],

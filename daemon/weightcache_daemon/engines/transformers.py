@@ -51,8 +51,7 @@ def load(job: Job) -> Weights:
         mapped = MappedCheckpoint(job.checkpoint)
         stored = _unpickled(files) if files.are_pickled else mapped.tensors
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=bool(code))
-        is_stated = config.dtype and not config.sub_configs
-        stored_dtype = "" if is_stated else choice.stored_dtype(files, job.config.variant)
+        stored_dtype = choice.stored_dtype(files, job.config.variant)
         own_dtype = dtype_name(config.dtype or stored_dtype)
         data = {"config": json.dumps(config.to_dict()), "own_dtype": own_dtype, "stored_dtype": stored_dtype}
         options |= {"config": config, "dtype": job.config.dtype or own_dtype}
@@ -82,7 +81,8 @@ def load(job: Job) -> Weights:
 
 def _check_choice(files: Files, variant: str) -> None:
     chosen = choice.chosen_files(files.folder, variant)
-    if chosen and (other := min(chosen.weights.keys() ^ files.weights.keys(), default=None)):
+    ours = set(map(os.path.normpath, files.weights))
+    if chosen and (other := min(chosen.weights.keys() ^ ours, default=None)):
         raise InvalidModelError(
             f"transformers and WeightCache disagree on whether {files.folder / other} is part of the model; "
             "save it again with save_pretrained"

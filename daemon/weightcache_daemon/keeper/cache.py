@@ -68,6 +68,8 @@ class Cache:
             for component, settings in self._settings.items()
             if not self.state.current(component) or await self._has_changed(component)
         ]
+        for settings in needed:
+            await self._await_copy(settings.component)
         if needed:
             await self._loads.load(needed)
         self.state.end_load(self._settings)

@@ -26,7 +26,7 @@ def claims(files: Files) -> dict[str, Claim]:
     """By name, for the files that have a checksum."""
     found = {}
     with reading(files.folder):
-        for name, stamp in {**files.weights, **files.companions}.items():
+        for name, stamp in {**files.weights, **files.companions, **files.others}.items():
             checksum = _from_cache(files.folder / name) or _from_record(files.folder, name)
             if checksum and _CHECKSUM.fullmatch(checksum):
                 found[name] = Claim(files.folder / name, stamp.size, checksum)

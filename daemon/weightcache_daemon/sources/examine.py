@@ -28,21 +28,26 @@ def examine(
     if of_weights := [claims[name] for name in files.weights if name in claims]:
         enter(Stage.CHECKING)
         checksums.check(of_weights)
-    read = files.companions.keys() - (() if with_code else files.code)
-    all_claimed = claims.keys() >= files.weights.keys() and not files.others
+    code = files.code * with_code
+    read = files.companions.keys() - files.code | {*code}
+    # The weights have just been checked, and a second copy of them would take as long again.
+    small = {*read, *(name for name in files.others if not name.endswith(".safetensors"))}
+    edited = {name for name in small if not (name in claims and checksums.holds(claims[name]))}
+    covered = {*files.weights, *files.others, *code}
+    all_claimed = claims.keys() - edited >= covered
     return checkpoint, pb.Source(
         names=dict.fromkeys(printable(each) for each in (settings.name, *place.names) if each),
         revisions=place.revisions,
         path=os.fsencode(place.path),
         files=surveyed,
         stamp=files.weights_stamp,
-        checksums=sorted(claims[each].checksum for each in files.weights) if all_claimed else (),
+        checksums=sorted(claims[name].checksum for name in covered) if all_claimed else (),
+        patterns=[*OTHER_FILES * every_file, *["*.py"] * with_code],
         companions=digest_of_files(files.folder, read),
         stored_bytes=checkpoint.stored_bytes,
         every_file=every_file,
         subfolder=settings.subfolder,
         variant=variant,
         pickled=files.are_pickled,
-        edited=bool(of_weights)
-        and not all(name in claims and checksums.holds(claims[name]) for name in read),
+        edited=bool(of_weights and edited),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
@@ -15,47 +15,56 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 import weightcache
 from weightcache.accounting import Mapped, shard_of
-from weightcache.adapters.slots import Slot, local_part, slots
+from weightcache.adapters.slots import local_part
 from weightcache.errors import CacheMissError, SettingsError
 from weightcache.protocol import messages as pb
 
 _STANDARD_ERROR = 2
-
-
-def guard(model: nn.Module) -> None:
-    """`load_state_dict` can be called on any part of it."""
-    for module in model.modules():
-        hooks = (getattr(each, "hook", None) for each in module._load_state_dict_pre_hooks.values())
-        if (module._parameters or module._buffers) and _before_load not in hooks:
-            module.register_load_state_dict_pre_hook(_before_load)
+_load: Any = nn.Module._load_from_state_dict
+_share: Any = torch.Tensor.share_memory_
 
 
 @functools.cache
 def guard_process(device: torch.device) -> None:
+    """Hooks on each module would be saved with it, so two of torch's methods are wrapped for all."""
     for kind in (torch.Tensor, nn.Parameter):
         ForkingPickler.register(kind, _reduce)
     # It arrives as the receiver's own mapping of the segments, once for each message.
     ForkingPickler.register(
         Mapped, lambda shard: (_attach_again, (shard.folder.path, shard.key.SerializeToString()))
     )
+    nn.Module._load_from_state_dict = _load_privately  # type: ignore[method-assign, assignment]
+    torch.Tensor.share_memory_ = _share_once  # type: ignore[method-assign]
     nn.modules.module.register_module_module_registration_hook(_on_wrapping)
     if device.type == "cpu" and not faulthandler.is_enabled():
         faulthandler.enable(_STANDARD_ERROR)  # any other write then shows its line; a GPU raises by itself
 
 
-def _shared_slots(module: nn.Module) -> Iterator[tuple[Slot, Mapped]]:
-    for slot in slots(module):
-        if shard := shard_of(local_part(slot.tensor)):
-            yield slot, shard
+def _shard_of(tensor: torch.Tensor | None) -> Mapped | None:
+    """Of any tensor at all: many kinds have no address to ask for."""
+    if tensor is None or type(tensor := local_part(tensor)) not in (torch.Tensor, nn.Parameter):
+        return None
+    return shard_of(tensor) if tensor.layout == torch.strided and not tensor.is_nested else None
 
 
-def _before_load(module: nn.Module, state: Mapping[str, Any], prefix: str, how: Any, *_: Any) -> None:
-    if how.get("assign_to_params_buffers"):
-        return
-    for slot, shard in _shared_slots(module):
-        if slot.module is module and prefix + slot.name in state:
+def _load_privately(
+    module: nn.Module,
+    state_dict: Mapping[str, Any],
+    prefix: str,
+    local_metadata: Any,
+    *more: Any,
+    **named: Any,
+) -> Any:
+    for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+        is_written = prefix + name in state_dict and not local_metadata.get("assign_to_params_buffers")
+        if is_written and tensor is not None and (shard := _shard_of(tensor)):
             # A CUDA graph would go on reading the old address.
-            _make_private(slot, prefix + slot.name, may_move=slot.tensor.is_cpu and not shard.on_host_tier)
+            _make_private(tensor, prefix + name, may_move=tensor.is_cpu and not shard.on_host_tier)
+    return _load(module, state_dict, prefix, local_metadata, *more, **named)
+
+
+def _share_once(tensor: torch.Tensor) -> Any:
+    return tensor if _shard_of(tensor) else _share(tensor)
 
 
 def _on_wrapping(wrapper: nn.Module, name: str, _: nn.Module | None) -> None:
@@ -65,18 +74,19 @@ def _on_wrapping(wrapper: nn.Module, name: str, _: nn.Module | None) -> None:
 
 
 def _merge(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    for slot, shard in _shared_slots(wrapper.base_layer):
-        _make_private(slot, f"a merged layer's {slot.name}", may_move=not shard.on_host_tier)
+    for name, tensor in wrapper.base_layer.named_parameters():
+        if shard := _shard_of(tensor):
+            _make_private(tensor, f"a merged layer's {name}", may_move=not shard.on_host_tier)
     return type(wrapper).merge(wrapper, *args, **kwargs)
 
 
-def _make_private(slot: Slot, name: str, may_move: bool) -> None:
-    if not may_move or hasattr(slot.tensor, "to_local"):
+def _make_private(tensor: torch.Tensor, name: str, may_move: bool) -> None:
+    if not may_move or hasattr(tensor, "to_local"):
         raise SettingsError(
             f"{name} is shared with other engines, and so is frozen; attach with mode='copy', "
             "or give the keeper --writable for it"
         )
-    slot.tensor.data = slot.tensor.detach().clone()
+    tensor.data = tensor.detach().clone()
 
 
 def _attach_again(folder: Path, sent: bytes) -> tuple[torch.Tensor, ...]:
@@ -89,7 +99,7 @@ def _attach_again(folder: Path, sent: bytes) -> tuple[torch.Tensor, ...]:
 
 def _reduce(tensor: torch.Tensor) -> Any:
     """torch would move the sender's weights to new memory, in place."""
-    if tensor.layout != torch.strided or tensor.is_nested or not (shard := shard_of(tensor)):
+    if not (shard := _shard_of(tensor)):
         return reduce_tensor(tensor)
     storage = tensor.untyped_storage()
     index, span = next(each for each in enumerate(shard.spans) if storage.data_ptr() in each[1])

@@ -111,8 +111,9 @@ class Request:
         if self.is_auto:
             if kind not in transformers.CONFIG_MAPPING:
                 return settings  # only its own code knows
-            if not (found := model_class._model_mapping.get(transformers.CONFIG_MAPPING[kind], None)):
+            if transformers.CONFIG_MAPPING[kind] not in model_class._model_mapping:
                 return None
+            found = model_class._model_mapping[transformers.CONFIG_MAPPING[kind]]
             model_class = found[0] if isinstance(found, tuple) else found
         config_class = getattr(model_class, "config_class", None)
         for part in (
@@ -156,8 +157,13 @@ class Request:
         if self.wanted.model is None or self.wanted.dtype is not None:
             return
         part, data = self.part_of(settings) or settings, manifest.engine_data
-        dtype = data["own_dtype"] if part is settings else part.get("dtype") or data.get("stored_dtype")
-        if not part.get("dtype") and found.files and not found.differences:
+        stated = None if self.config is not None else part.get("dtype")
+        dtype = (
+            data["own_dtype"]
+            if stated and part is settings
+            else stated or data.get("stored_dtype", data["own_dtype"])
+        )
+        if not stated and found.files and not found.differences:
             # It goes by the first file, and a copy may be sharded in another way.
             dtype = choice.stored_dtype(found.files, self.options.get("variant", ""))
         yield from compare("dtype", dtype, Traits.of(manifest.fingerprint).dtype)

@@ -43,7 +43,7 @@ def complete(model: Any, request: Request, found: Match, attachment: Attachment,
     except CacheMissError as error:
         raise CacheMissError(f"{error}; use the cached {cached_class}") from None
     if model.can_generate():
-        model.generation_config = _generation_config(request, found, attachment)
+        model.generation_config = _generation_config(model.generation_config, request, found, attachment)
         if request.options.get("trust_remote_code") and request.wanted.model:
             _adopt_own_generate(model, request)
     return model.eval()
@@ -137,17 +137,19 @@ def _code_options(request: Request, revisions: list[str]) -> dict[str, Any]:
     return {"trust_remote_code": True, "revision": revision, **request.pick(FETCH_OPTIONS | {"subfolder"})}
 
 
-def _generation_config(request: Request, found: Match, attachment: Attachment) -> Any:
+def _generation_config(default: Any, request: Request, found: Match, attachment: Attachment) -> Any:
     """It shapes no tensor, so a copy of the model may have its own."""
-    kind = transformers.GenerationConfig
+    kind = type(default)
     if given := request.options.get("generation_config"):
         return kind.from_dict(given.to_dict())
     if found.folder and (found.folder / GENERATION_FILE).exists():
         settings = read_json(found.folder / GENERATION_FILE)
     elif not found.is_whole and (text := attachment.manifest.engine_data.get("generation_config")):
         settings = json.loads(text)
-    else:
+    elif kind is transformers.GenerationConfig:
         return kind.from_model_config(dict(attachment.traits.config or {}))
+    else:
+        return default
     # An Auto class has used them up by then.
     return kind.from_dict(settings, **({} if request.is_auto else request.config_values))
 

@@ -208,7 +208,7 @@ class Fingerprint(_message.Message):
     def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., traits: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("names", "revisions", "path", "files", "stamp", "checksums", "companions", "recipe", "stored_bytes", "every_file", "subfolder", "variant", "pickled", "edited")
+    __slots__ = ("names", "revisions", "path", "files", "stamp", "checksums", "companions", "recipe", "stored_bytes", "every_file", "subfolder", "variant", "pickled", "edited", "patterns")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     REVISIONS_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +223,7 @@ class Source(_message.Message):
     VARIANT_FIELD_NUMBER: _ClassVar[int]
     PICKLED_FIELD_NUMBER: _ClassVar[int]
     EDITED_FIELD_NUMBER: _ClassVar[int]
+    PATTERNS_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     revisions: _containers.RepeatedScalarFieldContainer[str]
     path: bytes
@@ -237,7 +238,8 @@ class Source(_message.Message):
     variant: str
     pickled: bool
     edited: bool
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., revisions: _Optional[_Iterable[str]] = ..., path: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., stamp: _Optional[str] = ..., checksums: _Optional[_Iterable[str]] = ..., companions: _Optional[str] = ..., recipe: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., every_file: _Optional[bool] = ..., subfolder: _Optional[str] = ..., variant: _Optional[str] = ..., pickled: _Optional[bool] = ..., edited: _Optional[bool] = ...) -> None: ...
+    patterns: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., revisions: _Optional[_Iterable[str]] = ..., path: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[FileStamp, _Mapping]]] = ..., stamp: _Optional[str] = ..., checksums: _Optional[_Iterable[str]] = ..., companions: _Optional[str] = ..., recipe: _Optional[str] = ..., stored_bytes: _Optional[int] = ..., every_file: _Optional[bool] = ..., subfolder: _Optional[str] = ..., variant: _Optional[str] = ..., pickled: _Optional[bool] = ..., edited: _Optional[bool] = ..., patterns: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class FileStamp(_message.Message):
     __slots__ = ("name", "size", "modified_ns", "inode", "changed_ns", "target")
