@@ -86,9 +86,10 @@ def _shared_views(
         if place != last:  # ties follow each other
             last, storage = place, part_of(storages[segment], slice(first, end or None))
         start, odd = divmod(view.offset - first, width)
-        if odd:
-            raise ValueError("a tensor is not aligned")
-        tensors[view.name] = blank.detach().set_(storage, start, view.shape[:], view.strides[:])
+        shape, strides = view.shape[:], view.strides[:]
+        if odd or len(shape) != len(strides):
+            raise ValueError("a fault that torch would let pass")
+        tensors[view.name] = blank.detach().set_(storage, start, shape, strides)
     return tensors
 
 

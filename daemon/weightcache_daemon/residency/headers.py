@@ -83,10 +83,13 @@ def _fetch(model: str, scratch: str) -> Headers:
     candidates = named_by_config(config, Path(name)) or offered
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         headers = pool.map(fetch_header, _weight_files(candidates, fetch_json))
-        tensors = tuple({tensor.name: tensor for header in headers for tensor in header}.values())
+        tensors = [tensor for header in headers for tensor in header]
     if not tensors:
         raise ModelNotFoundError(f"{model} has no .safetensors weights at its top level; check the name")
-    return Headers(tensors, config)
+    latest = {tensor.name: tensor for tensor in tensors}
+    if len(latest) < len(tensors) and not any(name.endswith(INDEX_SUFFIX) for name in candidates):
+        raise InvalidModelError(f"{model} holds a tensor in two files; download the one to serve and give it")
+    return Headers(tuple(latest.values()), config)
 
 
 def _weight_files(offered: list[str], fetch_json: Callable[[str], dict[str, Any]]) -> list[str]:
