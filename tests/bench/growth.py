@@ -34,7 +34,7 @@ def leases(scratch, count):
         held = [Lease(folder, pb.Acquire(component="model"), None) for _ in range(count)]
         for lease in held:
             lease.close()
-        Lease(folder, pb.Acquire(component="model"), None).close()  # answered once the others have gone
+        Lease(folder, pb.Acquire(component="model"), None).close()  # it queues behind the closes
         return {"taking and closing leases": time.perf_counter() - start}
 
 

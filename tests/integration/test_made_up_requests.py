@@ -104,7 +104,7 @@ def test_every_hit_is_what_a_plain_load_gives(serve, tmp_path, monkeypatch):
         try:
             plain = model_class.from_pretrained(name, **options)
         except OSError:  # files that are simply gone are still a hit
-            assert name == NAME or "use_safetensors" in options
+            assert name == NAME
             continue
         assert_as_from_disk(attached, plain)
         results["hit"] += 1

@@ -18,6 +18,7 @@ from tests.support.snapshots import (
     snapshot,
     wiring_of,
 )
+from weightcache.protocol.status import SEE_READY
 from weightcache_operator.api.spec import Access
 from weightcache_operator.controller.keepers import hear
 from weightcache_operator.decisions.actions import Bind, Create, Delete, Replace, SetGate
@@ -155,7 +156,7 @@ class TestGroups:
         found = {each.type: each for each in decide_status(seen, self.owner, "exceeded quota").conditions}
         for kind, status in {"Scheduled": "False", "Ready": "False", "Degraded": "True"}.items():
             assert (found[kind].status, found[kind].reason) == (status, "CreateRefused")
-        assert found["Ready"].message == "exceeded quota"
+            assert found[kind].message == ("exceeded quota" if kind == "Ready" else SEE_READY)
 
     def test_the_end_of_either_ends_the_other(self):
         first = leader(self.owner)

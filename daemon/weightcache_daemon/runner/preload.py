@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # Each group is used where its package is installed. transformers imports little until asked.
 _DEFAULTS = {
-    "torch": ("torch",),
+    "torch": ("torch", "weightcache.adapters.frozen"),
     "cuda.bindings": ("weightcache.transports.ipc", "weightcache.transports.vmm"),
     "transformers": (
         "transformers.generation.utils",

@@ -175,9 +175,8 @@ class Request:
             cached = settings if given["model_type"] == settings["model_type"] else part
             yield from compare("config", _compared(given), _compared(cached))
         for name in sorted(self.options.keys() - _UNDERSTOOD):
-            if (value := _setting(settings if self.is_auto else part, name)) is not ... or self.options[
-                name
-            ] is not None:
+            value = _setting(settings if self.is_auto else part, name)
+            if value is not ... or self.options[name] is not None:
                 yield from compare(name, as_json_value(self.options[name]), value)
 
     def _adapter_differences(self, manifest: pb.Manifest, found: identity.Match) -> Iterator[str]:

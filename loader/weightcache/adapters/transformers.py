@@ -92,8 +92,6 @@ def blank_model(request: Request, manifest: pb.Manifest) -> Any:
 
 def _tensors_for(model: Any, attachment: Attachment, is_same: bool) -> dict[str, torch.Tensor]:
     tensors = dict(attachment.tensors) if is_same else _rerouted(model, attachment)
-    if origins.lacking(model, tensors):
-        return tensors  # to be refused with the first one's name
     return _initialised(model, tensors, attachment.runs_on) | tensors
 
 
@@ -114,7 +112,7 @@ def _rerouted(model: Any, attachment: Attachment) -> dict[str, torch.Tensor]:
 def _initialised(model: Any, given: Mapping[str, Any], device: torch.device) -> dict[str, torch.Tensor]:
     """Private values for the rest, made as a load from disk makes them."""
     absent = [slot for slot in slots(model) if slot.name not in given and not slot.is_attribute]
-    if not absent:
+    if not absent or origins.lacking(model, given):  # the latter is then refused by name
         return {}
     for slot in slots(model):
         slot.tensor._is_hf_initialized = True  # type: ignore[attr-defined]

@@ -41,7 +41,7 @@ class FileReader:
 @dataclass(frozen=True)
 class Checkpoint:
     files: Files
-    # None for pickles, whose tensors only torch can find.
+    # Empty for pickles, whose tensors only torch can find.
     tensors: tuple[StoredTensor, ...]
     readers: Mapping[Path, FileReader]
     # Those that a later file holds too, as a patch does.
