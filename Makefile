@@ -92,7 +92,7 @@ bench: setup ## Measure fill, attach, restarts and memory on a GPU, and draw the
 	$(if $(filter $(VENV_PYTHON),$(PYTHON)),$(PYTHON) -m pip install --quiet --editable '.[bench]')
 	$(RUN) -m tests.bench $(ARGS)
 
-bench-vllm: setup ## Measure vLLM's starts on a GPU, beside a disk load and `vllm preload`; PYTHON needs vLLM
+bench-vllm: setup ## Measure vLLM's starts and crashes on a GPU, beside a disk load and `vllm preload`; PYTHON needs vLLM
 	$(RUN) -m tests.bench.vllm_starts $(ARGS)
 
 bench-growth: setup ## Measure how time grows with the number of leases and of tensors

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import MappingProxyType
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 from weightcache import accounting, caches, devices, identity, rpc, runner, transports, tuning
 from weightcache.engines import ENGINES
 from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
+from weightcache.identity import Moved
 from weightcache.lease import Lease, tally
 from weightcache.offload import HOOK, Offload
 from weightcache.offload import check as check_offload
@@ -155,15 +156,8 @@ def attaching(
 ) -> Iterator[Attachment]:
     """`prepare` runs while the device starts. The cache is released only if the block ends well."""
     folder = SocketDir.locate(socket_dir)
-    with _counting_misses(folder, "NotCached"):
-        lease = _acquire(folder, component, rank, terms.timeout)
+    lease, reply = _checked_lease(folder, component, rank, terms.timeout, check)
     try:
-        with _counting_misses(folder, "OtherWeights"):
-            reply = fetch_manifest(folder, lease)
-            if check and (found := check(reply, lease.note_copy)):
-                raise CacheMissError(
-                    f"component {component!r} at {folder.path} holds other weights: {'; '.join(found)}"
-                )
         with _counting_misses(folder, "Incompatible"):
             if prepare:
                 with devices.starting(manifests.home(reply.manifest)):
@@ -201,10 +195,32 @@ def _counting_misses(folder: SocketDir, reason: str) -> Iterator[None]:
         raise
 
 
-def _acquire(folder: SocketDir, component: str, rank: int | None, timeout: float | None) -> Lease:
+def _checked_lease(
+    folder: SocketDir, component: str, rank: int | None, timeout: float | None, check: Check | None
+) -> tuple[Lease, pb.ManifestReply]:
+    moved_to = ""
+    while True:
+        with _counting_misses(folder, "NotCached"):
+            lease = _acquire(folder, component, rank, timeout, moved_to)
+        with ExitStack() as unless_hit, _counting_misses(folder, "OtherWeights"):
+            unless_hit.callback(lease.close)
+            reply = fetch_manifest(folder, lease)
+            if not (check and (found := check(reply, lease.note_copy))):
+                unless_hit.pop_all()
+                return lease, reply
+            if moved_to or not isinstance(found[0], Moved):
+                raise CacheMissError(
+                    f"component {component!r} at {folder.path} holds other weights: {'; '.join(found)}"
+                )
+            moved_to = found[0].commit
+
+
+def _acquire(
+    folder: SocketDir, component: str, rank: int | None, timeout: float | None, moved_to: str
+) -> Lease:
     if rank is not None and not (isinstance(rank, int) and 0 <= rank < 1 << 32):
         raise SettingsError(f"the rank must be a whole number, 0 or more, not {rank!r}")
-    asking = partial(pb.Acquire, component=component, with_manifest=True)
+    asking = partial(pb.Acquire, component=component, with_manifest=True, moved_to=moved_to)
     try:
         return Lease(folder, asking(rank=rank), timeout, caches.software_key)
     except CacheMissError as error:

@@ -19,6 +19,12 @@ OnCopy = Callable[[str], None]
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
+class Moved(str):
+    """The difference that the cache's own name and revision now mean another commit."""
+
+    commit: str
+
+
 @dataclass(frozen=True)
 class Match:
     # One phrase for each field that differs, with both values.
@@ -140,7 +146,9 @@ class _Comparison:
         if commit != cached and (found := self._other_revision()):
             return found
         if commit not in (None, cached):
-            return [phrase("commit", str(commit), cached)]
+            moved = Moved(phrase("commit", str(commit), cached))
+            moved.commit = str(commit)
+            return [moved]
         return [phrase("config", "the hub's", "an edited one")] * self._source.edited
 
     def _other_files(self) -> list[str]:

@@ -65,13 +65,13 @@ def from_pretrained(
 
         def check(reply: pb.ManifestReply, on_copy: OnCopy) -> list[str]:
             matches.append(request.match(reply, on_copy))
-            return matches[0].differences
+            return matches[-1].differences
 
         def prepare(manifest: pb.Manifest) -> None:
             blanks.append(adapter.blank_model(request, manifest))
 
         with attaching(socket_dir, component, request.rank, terms, check, prepare) as attachment:
-            built = adapter.complete(blanks.pop(), request, matches[0], attachment, offload)
+            built = adapter.complete(blanks.pop(), request, matches[-1], attachment, offload)
         return remember(built, attachment)
 
     def allow_fallback(error: WeightCacheError) -> None:

@@ -1,10 +1,11 @@
-"""An engine's two calls to `weightcache run`. Both also work without it."""
+"""An engine's calls to `weightcache run`. `await_turn` and `listen` also work without it."""
 
 import fcntl
 import json
 import logging
 import os
 import socket
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -45,9 +46,25 @@ def listen(host: str, port: int) -> socket.socket:
     answer, descriptors = _ask({"listen": [host, port]})
     if not descriptors:
         raise SettingsError(answer["error"])
-    listener = socket.socket(fileno=descriptors[0])
-    listener.set_inheritable(False)
-    return listener
+    return _own(descriptors[0])
+
+
+def kept(name: str, make: Callable[[], socket.socket]) -> socket.socket:
+    """The socket on which an earlier engine listened, or else one from `make`, which later engines get."""
+    for descriptor in _ask({"keep": name})[1]:
+        return _own(descriptor)
+    _ask({"keep": name}, [(made := make()).fileno()])
+    return made
+
+
+def give_up() -> None:
+    """When this engine ends, `weightcache run` fails too."""
+    _ask({"give_up": True})
+
+
+def _own(descriptor: int) -> socket.socket:
+    os.set_inheritable(descriptor, False)
+    return socket.socket(fileno=descriptor)
 
 
 def open_listener(host: str, port: int) -> socket.socket:
@@ -87,7 +104,7 @@ def _is_connected() -> bool:
     return _channel is not None
 
 
-def _ask(request: dict[str, Any]) -> tuple[dict[str, Any], list[int]]:
+def _ask(request: dict[str, Any], given: Sequence[int] = ()) -> tuple[dict[str, Any], list[int]]:
     """Each request brings a socket for its answer, so threads and forks can share the channel."""
     assert _channel
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -95,7 +112,7 @@ def _ask(request: dict[str, Any]) -> tuple[dict[str, Any], list[int]]:
         ours.setblocking(True)  # whatever default timeout the engine has set
         try:
             with theirs:
-                socket.send_fds(_channel, [json.dumps(request).encode()], [theirs.fileno()])
+                socket.send_fds(_channel, [json.dumps(request).encode()], [theirs.fileno(), *given])
             answer, descriptors, _, _ = socket.recv_fds(ours, MAX_MESSAGE, 1)
         except ConnectionError:
             answer = b""

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import re
-import shutil
 import signal
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
+from tests.bench import vllm_crashes
 from tests.support import gpu, models
 from tests.support.kinds import evict
 from tests.support.processes import eventually, free_address, http_get, memory_mib
@@ -25,16 +25,18 @@ from tests.vllm.checkpoints import write_tokenizer
 from tests.vllm.servers import ON_GPU, Process, Site
 from weightcache.protocol.status import served_bytes, stage_seconds
 
-MAKERS = dict(small=models.save_llama_8b, large=partial(models.save_random_llama, **models.LLAMA_60GB))
+LARGE = partial(models.save_random_llama, **models.LLAMA_60GB)
 BATCH, BATCH_TOKENS = 128, 192
 
 
 class Bench:
-    def __init__(self, scratch, part, samples):
+    def __init__(self, scratch, part, samples, model):
         self._part, self._samples, self._answers = part, samples, []
-        self.site, self.model = Site(scratch / part, scratch / "caches"), scratch / "model"
+        self.site, self.model = Site(scratch / part, scratch / "caches"), model or scratch / "model"
+        if model:
+            return
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # so that no CUDA context stays
-            pool.submit(MAKERS[part], self.model).result()
+            pool.submit(LARGE if part == "large" else models.save_llama_8b, self.model).result()
         models.edit_json(self.model / "config.json", max_position_embeddings=8192)
         write_tokenizer(self.model)
 
@@ -156,22 +158,26 @@ def stop(*processes):
     eventually(lambda: gpu.used_bytes() < 4 << 30)
 
 
-def judge(samples):
-    def of(name):
-        return median(samples[f"small.{name}"])
+PARTS = dict(small=small, large=large, crashes=vllm_crashes.crashes)
 
-    first, *later = samples["small.launch_s"]
-    rows = [
+
+def start_targets(of):
+    first, *later = of("launch_s", list)
+    return [
         ("A new process, against disk", of("disk_s") / of("launch_s"), 1.3, None),
         ("A new process, against vllm preload", of("preload_s") / of("launch_s"), 1, None),
         ("kill -9 under run, against disk", of("disk_s") / of("restart_s"), 2.2, None),
         ("The first engine, against later ones", first / median(later), None, 1.15),
-        ("Answers that are identical", min(samples["small.identical"]), 1, None),
+        ("Answers that are identical", of("identical", min), 1, None),
         ("GPU memory beyond the weights (MiB)", of("overhead_mib"), None, 16),
         ("KV capacity, against disk", of("launch_kv_tokens") / of("disk_kv_tokens"), 0.99, None),
         ("Throughput, against disk", of("launch_tokens_per_s") / of("disk_tokens_per_s"), 0.99, None),
         ("Builder's host memory over vLLM's (MiB)", of("builder_host_mib") - of("disk_host_mib"), None, 2048),
     ]
+
+
+def judge(samples, part, targets):
+    rows = targets(lambda name, summary=median: summary(samples[f"{part}.{name}"]))
     verdicts = [value >= least if most is None else value <= most for _, value, least, most in rows]
     for (name, value, least, most), is_met in zip(rows, verdicts, strict=True):
         target = f"at least {least}" if most is None else f"at most {most}"
@@ -181,27 +187,27 @@ def judge(samples):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--parts", nargs="+", choices=MAKERS, default=list(MAKERS), help="the 8B model, or 60 GB"
-    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="large is of 60 GB")
+    parser.add_argument("--model", type=Path, help="a folder, in place of the random weights")
     parser.add_argument("--runs", type=int, choices=range(2, 10), default=3)
     parser.add_argument("--json", type=Path, default=Path("build/bench-vllm.json"))
     arguments, samples = parser.parse_args(), defaultdict(list)
-    if not (ON_GPU and shutil.which("vllm")):
-        return "this benchmark needs an NVIDIA GPU with 80 GB, and vLLM"
+    if not (ON_GPU or (arguments.model and arguments.parts == ["crashes"])):
+        return "this needs an NVIDIA GPU with 80 GB, or else --parts crashes --model FOLDER"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that the samples so far are saved
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts:
         with tempfile.TemporaryDirectory(prefix="wc") as scratch:
-            bench = Bench(Path(scratch), part, samples)
+            bench = Bench(Path(scratch), part, samples, arguments.model)
             try:
                 with bench.site:
-                    dict(small=small, large=large)[part](bench, arguments.runs)
+                    PARTS[part](bench, arguments.runs)
             finally:
                 arguments.json.write_text(json.dumps(samples, indent=1))
                 logs = sorted(bench.site.folder.glob("*.log"), key=lambda path: int(path.stem))
                 arguments.json.with_suffix(f".{part}.log").write_bytes(b"\n".join(map(Path.read_bytes, logs)))
-    return "small" in arguments.parts and not judge(samples)
+    targets = dict(small=start_targets, crashes=vllm_crashes.targets)
+    return not all([judge(samples, part, targets[part]) for part in arguments.parts if part in targets])  # noqa: C419
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def test_the_keepers():
         stage_times=[{}],
         conditions=[{}],
         shards=[{"clean_up": measured}],
-        tallies=[{"result": Result.MISS}, {"result": Result.FALLBACK}],
+        tallies=[{"result": each} for each in Result.ALL],
     )
     families = text_string_to_metric_families(keeper_metrics.render(status).decode())
     assert exported(families, "weightcache_") == documented("Keepers' metrics")

@@ -12,20 +12,19 @@ import pytest
 from sandbox import ROOT
 from tests.docs.pages import code_in, prose, rows
 
-PAGE = "docs/failure-modes.md"
+PAGE, CAUSES = "docs/failure-modes.md", "docs/takeover.md"
 PACKAGES = ("loader/weightcache", "daemon/weightcache_daemon", "operator/weightcache_operator")
 WORD = re.compile(r"[A-Z][a-z]+(?:[A-Z][a-z]*)*")
 NOT_REASONS = {
     *("Auto", "DevicePlugin", "Host", "Off", "Pod", "SameContainer"),  # values in a spec
     *("Age", "Model", "Size", "Status"),  # kubectl's columns
     *("AutoModel", "AutoModelForCausalLM"),
-    *("BaseModelLoader", "CoreEngineProcManager", "ModelConfig"),  # vLLM's classes
     *("ContainerCreating", "CrashLoopBackOff", "PodInitializing"),  # the kubelet's, and never passed on
     *("KiB", "Mi", "MiB", "GiB", "TiB"),
     *("True", "False", "Reconciles", "Degraded", "WeightCache"),
 }
 # These take the name of a kind, a condition or the like.
-LOOKUPS = {"Method", "TypeVar", "_get_all", "condition", "get", "holds", "list", "startswith"}
+LOOKUPS = {"Method", "TypeVar", "_get_all", "condition", "get", "holds", "hook", "list", "startswith"}
 PASSED_THROUGH = {"ErrImagePull", "Evicted", "Unschedulable"}
 
 
@@ -72,7 +71,7 @@ def words(trees):
 
 @pytest.fixture(scope="module")
 def documented():
-    return {word for first, *_ in rows(prose(PAGE), "Reason") for word in code_in(first)}
+    return {word for first, *_ in rows(prose(PAGE) + prose(CAUSES), "Reason") for word in code_in(first)}
 
 
 def test_every_reason_has_a_row(words, documented):

@@ -20,6 +20,7 @@ UNRUN = {
     ("docs/install.md", "pip wheel"): "tests/install makes these installs",
     ("docs/install.md", "docker compose up"): "needs Docker; tests/install/test_compose.py runs its services",
     ("docs/readiness.md", "keeper's stages"): _DIAGRAM,
+    ("docs/takeover.md", "weightcache run"): _VLLM,
     ("docs/vllm.md", "weightcache run"): _VLLM,
     ("docs/vllm.md", "draft=DRAFT"): _VLLM,
 }

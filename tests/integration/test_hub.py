@@ -103,10 +103,26 @@ def test_a_name_means_what_the_hub_has_now_even_to_an_engine_with_no_files(serve
     assert bare.run(attach) == 1
     hub.commit = "c" * 40
     save_file({"weight": torch.zeros(1)}, hub.folder / "model.safetensors")
-    with pytest.raises(EngineError, match=r"commit: wanted c{40}, cached [ab]{40}"):
-        bare.run(attach)
-    assert keeper.command("reload").returncode == 0
     assert bare.run(attach) == 0
+    assert [each.count for each in keeper.status().tallies if each.result == "miss"] == [1]
+    assert keeper.status().config.revision == "c" * 40
+
+
+def test_a_keeper_that_cannot_follow_a_name_looks_once_and_keeps_its_weights(serve, engine, hub, tmp_path):
+    write_json(hub.folder / "config.json")
+    save_file({"weight": torch.ones(1)}, hub.folder / "model.safetensors")
+    serve("team/model", "--engine=safetensors").ready().stop()
+    keeper = serve("team/model", "--engine=safetensors", env={"HF_HUB_OFFLINE": "1"}).ready()
+    bare = engine(env={"HF_HUB_CACHE": str(tmp_path / "empty")})
+    attach = "weightcache.attach(wanted=weightcache.Wanted(model='team/model{}')).tensors['weight'].item()"
+    hub.commit, times = "b" * 40, []
+    save_file({"weight": torch.zeros(1)}, hub.folder / "model.safetensors")
+    for _ in range(2):
+        with pytest.raises(EngineError, match=r"commit: wanted b{40}, cached a{40}"):
+            bare.run(attach.format(""))
+        times.append(keeper.status().stage_times[:])
+    assert times[0] == times[1]
+    assert bare.run(attach.format("@" + "a" * 40)) == 1
 
 
 def test_files_that_the_engine_has_not_fetched_yet_still_count(serve, engine, hub, small_llama, tmp_path):
@@ -114,7 +130,7 @@ def test_files_that_the_engine_has_not_fetched_yet_still_count(serve, engine, hu
     edit_json(hub.folder / "generation_config.json", eos_token_id=[7, 9])
     torch.save({}, hub.folder / "pytorch_model.bin")
     (hub.folder / "own.py").write_text("")
-    serve("team/model", "--trust-remote-code").ready()
+    keeper = serve("team/model", "--trust-remote-code").ready()
     user = engine("import huggingface_hub, transformers")
 
     def stops(*fetched):
@@ -128,9 +144,10 @@ def test_files_that_the_engine_has_not_fetched_yet_still_count(serve, engine, hu
     hub.commit = "b" * 40
     edit_json(hub.folder / "generation_config.json", eos_token_id=[5])
     assert [stops(*each) for each in partly] == [[5]] * 2
+    assert keeper.status().config.revision == "a" * 40
     (hub.folder / "own.py").write_text("# changed")
-    with pytest.raises(EngineError, match="checksums: wanted"):
-        stops("config.json")
+    stops("config.json")
+    assert keeper.status().config.revision == "b" * 40
 
 
 def test_a_listed_file_that_the_hub_lacks_is_named(serve, hub):

@@ -159,6 +159,7 @@ DEGRADED, IS_READY = (
 READY, WANTED = (operator_series("cache_replicas", f'{CACHE},state="{each}"') for each in ("ready", "wanted"))
 WAITING = operator_series("waiting_engines", CACHE)
 FALLBACKS = f'weightcache_fallbacks_total{{{CACHE},reason="NotCached"}}'
+RESTARTS = f'weightcache_engine_restarts_total{{{CACHE},reason="CoreKilled"}}'
 
 # Each says whether the alert is firing at minute 80.
 ALERT_CASES = [
@@ -186,6 +187,9 @@ ALERT_CASES = [
     ("Fallbacks", {FALLBACKS: "_x75 1x10"}, True),
     ("Fallbacks", {FALLBACKS: ON}, False),
     ("Fallbacks", {FALLBACKS: "1x50 _x25 1x15"}, False),
+    ("EngineRestarts", {RESTARTS: "1x75 2x10"}, True),
+    ("EngineRestarts", {RESTARTS: "_x75 1x10"}, True),
+    ("EngineRestarts", {RESTARTS: ON}, False),
 ]
 
 
@@ -200,7 +204,7 @@ def test_an_alert_fires_when_it_should(tmp_path, name, series, fires):
 def test_every_dashboard_query_finds_data(tmp_path):
     keepers = ["resident_bytes", "overhead_bytes", "leases", "stage_seconds", "hits_total", "misses_total"]
     names = [
-        *(LEADER, WEBHOOK, REFUSED, OK, DEGRADED, READY, WANTED, WAITING, FALLBACKS),
+        *(LEADER, WEBHOOK, REFUSED, OK, DEGRADED, READY, WANTED, WAITING, FALLBACKS, RESTARTS),
         *(f"weightcache_{name}{{{CACHE}}}" for name in keepers),
         operator_series("api_requests_total"),
         operator_series("reconcile_seconds_bucket", 'le="+Inf"'),

@@ -38,3 +38,29 @@ def test_a_failure_to_tune_warns_and_a_skip_does_not(reason, warns):
     assert "Autotuned" not in events
     assert events["NotAutotuned"].message.startswith(reason)
     assert events["NotAutotuned"].warning == warns
+
+
+def test_each_restart_of_an_engine_is_counted_and_told_once_even_through_a_keepers_silence():
+    owner, only, told = cache(), replica(cache(), 0, "Ready"), []
+
+    def look():
+        nonlocal owner
+        before = owner.status
+        owner = owner.model_copy(update=dict(status=decide_status(snapshot(owner, [only]), owner, None)))
+        told.extend(each for each in decide_events(before, owner.status) if each.reason == "EngineRestarted")
+        return owner.status.replica_statuses[0].engine_restarts
+
+    only.keeper.tallies.add(result="hit", count=7)
+    assert look() is None
+    only.keeper.tallies.add(result="restart", reason="CoreKilled", count=1)
+    assert look() == look() == {"CoreKilled": 1}
+    answering, only = only, replica(cache(), 0, None)
+    assert look() == {"CoreKilled": 1}
+    only = answering
+    look()
+    only.keeper.tallies[1].count = 2
+    assert look() == {"CoreKilled": 2}
+    assert [(each.message[:10], each.message[-8:], each.warning) for each in told] == [
+        ("CoreKilled", "1 in all", True),
+        ("CoreKilled", "2 in all", True),
+    ]

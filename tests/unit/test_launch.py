@@ -339,6 +339,11 @@ class TestFork:
         once = copy.deepcopy(pod)
         assert (inject(pod, owner(), wiring_of(owner()), "operator"), pod) == ([], once)
 
+    @pytest.mark.parametrize("share", ["--gpu-memory-utilization=0.45", "--gpu-memory-utilization=$(SHARE)"])
+    def test_a_standby_is_taken_where_it_may_fit(self, share):
+        pod = pod_with({"run": "standby"}, command=[*SERVE, share])
+        assert build_parser().parse_args(words(admit(pod))[3:]).standby
+
     def test_runs_own_parser_reads_the_preloads_and_the_restart_policy(self):
         pod = pod_with(FORK | {"preload": "my.plugin, numpy"}, command=SERVE)
         pod["spec"]["restartPolicy"] = "OnFailure"
@@ -352,7 +357,14 @@ class TestFork:
     @pytest.mark.parametrize(
         ("annotations", "container", "cached", "why"),
         [
-            ({"run": "standby"}, {}, {}, "vLLM has no standby: set weightcache.io/run to fork"),
+            ({"run": "standby"}, {}, {}, "needs --gpu-memory-utilization 0.5 or less: change that, or set"),
+            ({"run": "standby"}, {"args": ["--gpu_memory_utilization", "0.9"]}, {}, "0.5 or less"),
+            (
+                {"run": "standby"},
+                {"args": ["--api-server-count=2"]},
+                {},
+                "no standby with --api-server",
+            ),
             ({"run": "standby"}, {"command": SGLANG}, {"name": "sglang"}, "SGLang cannot be forked"),
             (FORK, {"command": SGLANG}, {"name": "sglang"}, "SGLang cannot be forked"),
             ({"run": "true"}, {}, {}, "must be fork or standby"),

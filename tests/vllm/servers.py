@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from image.packages import add_entry_points
-from tests.support.processes import CLI, eventually, free_address
+from tests.support.processes import CLI, eventually, free_address, http_get
 from weightcache import UnavailableError, caches, rpc
 from weightcache.engines.vllm.server import TUNING_VARIABLE, tuning_folder
 from weightcache.protocol import messages as pb
@@ -119,6 +119,19 @@ class Server(Process):
     def pid_of(self, name):
         return int(re.findall(rf"\({name}\w* pid=(\d+)\)", self.log)[-1])
 
+    def living(self, name="EngineCore"):
+        """The processes that have logged under a name, the oldest first."""
+        alive = {each.pid: each for each in self.tree()}
+        logged = dict.fromkeys(map(int, re.findall(rf"\({name}\w* pid=(\d+)\)", self.log)))
+        return [alive[pid] for pid in logged if pid in alive]
+
+    def metric(self, name):
+        samples = re.findall(rf"^{name}\b\S* (\S+)$", http_get(self.address, "/metrics")[1], re.MULTILINE)
+        return sum(map(float, samples))
+
+    def await_standby(self):
+        self.until(lambda: self.metric("weightcache_standby_ready"))
+
 
 class Site(ExitStack):
     """One machine's keeper and engines. All share one set of compile caches, those from disk too."""
@@ -140,6 +153,13 @@ class Site(ExitStack):
                 WEIGHTCACHE_CACHE_DIR=str(cache_dir),
                 **env,
             )
+
+    def add_plugin(self, name, source):
+        """For the vLLMs that start from now on. `source` defines `register`."""
+        (folder := self.folder / "records" / f"{name}-1.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+        (folder / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:register\n")
+        folder.with_name(f"{name}.py").write_text(source)
 
     def start(self, kind, command):
         self._count += 1

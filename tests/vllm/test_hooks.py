@@ -17,20 +17,13 @@ def register():
 """
 
 
-def as_a_later_release(site, is_lacking):
-    (folder := site.folder / "records" / "later-1.dist-info").mkdir()
-    (folder / "METADATA").write_text("Metadata-Version: 2.1\nName: later\nVersion: 1\n")
-    (folder / "entry_points.txt").write_text("[vllm.general_plugins]\nlater = later:register\n")
-    folder.with_name("later.py").write_text(LATER.format(is_lacking=is_lacking))
-
-
 def test_a_later_release_builds(site, tmp_path):
-    as_a_later_release(site, is_lacking=False)
+    site.add_plugin("later", LATER.format(is_lacking=False))
     keeper = site.keeper(tmp_path, [*CASES["bf16-dense"].make(tmp_path), *EAGER]).ready()
     assert peek(keeper.folder, DEFAULT_COMPONENT, 0, 10).fingerprint.traits["engine_version"] == '"9.0.0"'
 
 
 def test_a_missing_hook_is_named(site, tmp_path):
-    as_a_later_release(site, is_lacking=True)
+    site.add_plugin("later", LATER.format(is_lacking=True))
     log = site.keeper(tmp_path, [*CASES["bf16-dense"].make(tmp_path), *EAGER]).failure()
     assert "has no vllm.model_executor.layers.rotary_embedding:_ROPE_DICT" in log.splitlines()[-1]

@@ -7,6 +7,7 @@ import signal
 import pytest
 from safetensors.torch import load_file
 
+from tests.support.models import edit_json
 from tests.support.processes import cli, eventually
 from tests.vllm.checkpoints import CASES, write_tensors
 from tests.vllm.servers import EAGER, ON_GPU, SMALL, await_end
@@ -15,9 +16,8 @@ from weightcache.protocol.status import Stage, stage_seconds
 
 def kill_in_place(server, name):
     """Returns once the next engine has begun."""
-    forks = server.log.count("forking another")
     os.kill(server.pid_of(name), signal.SIGKILL)
-    server.until(lambda: server.log.count("forking another") > forks)
+    server.until(lambda: ("forking another" if name == "APIServer" else "The core has died") in server.log)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_the_tokens_of_a_disk_load_outlast_the_engine_and_the_keeper(site, tmp_p
     assert server.answer() == expected
     kill_in_place(server, "EngineCore")
     assert server.answer() == expected
-    assert keeper.hits() == {"hit": 2}
+    assert keeper.hits() == {"hit": 2, "restart": 1}
 
     keeper.kill()
     assert server.answer() == expected
@@ -42,7 +42,7 @@ def test_the_tokens_of_a_disk_load_outlast_the_engine_and_the_keeper(site, tmp_p
     assert Stage.LOADING not in stage_seconds(keeper.status())
     kill_in_place(server, "APIServer")
     assert server.answer() == expected
-    assert keeper.hits() == {"hit": 1}
+    assert keeper.hits() == {"hit": 1, "restart": 1}
 
     tree = server.tree()
     server.process.kill()
@@ -82,6 +82,35 @@ def test_launch_attaches_to_a_copy_misses_other_weights_and_follows_its_own(site
     assert "other bytes" in cli(*verify).stdout
     assert site.server(model, EAGER, ["launch"]).answer() == second
     assert keeper.hits()["hit"] == 2
+
+
+# A plugin that stands in for a GPU with no room, once.
+FULL = """
+import os
+
+def register():
+    if os.path.exists({flag!r}):
+        os.unlink({flag!r})
+        raise RuntimeError("CUDA out of memory")
+"""
+
+
+def test_old_weights_outlast_a_build_that_fails_and_give_way_to_one_that_lacks_room(site, tmp_path):
+    site.add_plugin("full", FULL.format(flag=str(flag := site.folder / "full")))
+    keeper = site.keeper(tmp_path, [*CASES["bf16-dense"].make(tmp_path), *EAGER]).ready()
+    (old,), config = keeper.status().shards, (tmp_path / "config.json").read_text()
+    reload = ["reload", "--socket-dir", keeper.folder.path]
+
+    edit_json(tmp_path / "config.json", model_type="unknown", architectures=["Unknown"])
+    assert "cannot reload" in cli(*reload).stderr
+    (tmp_path / "config.json").write_text(config)
+    assert cli(*reload).returncode == 0
+    assert [each.key for each in keeper.status().shards] == [old.key]
+
+    edit_json(tmp_path / "config.json", model_type="unknown", architectures=["Unknown"])
+    flag.touch()
+    assert "cannot reload" in cli(*reload).stderr
+    assert (keeper.log.count("do not fit beside them"), keeper.status().shards[:]) == (1, [])
 
 
 def test_an_argument_that_vllm_does_not_know_is_named(site, tmp_path):

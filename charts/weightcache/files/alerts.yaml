@@ -88,3 +88,17 @@ groups:
           description: >-
             An engine could not attach to {{ $labels.cache_namespace }}/{{ $labels.cache }} ({{ $labels.reason }}),
             and loaded its own copy. Read its log.
+
+      - alert: WeightCacheEngineRestarts
+        expr: >-
+          count by (cache_namespace, cache, reason) (
+            increase(weightcache_engine_restarts_total[15m]) > 0
+            or weightcache_engine_restarts_total > 0
+            unless last_over_time(weightcache_engine_restarts_total[1h] offset 15m)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: vLLM has restarted inside its container
+          description: >-
+            An engine of {{ $labels.cache_namespace }}/{{ $labels.cache }} has restarted ({{ $labels.reason }}),
+            which Kubernetes does not count. Read its log.

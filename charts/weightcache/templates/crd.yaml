@@ -731,6 +731,11 @@ spec:
                         type: string
                       type: array
                       description: The names of the first 32.
+                    engineRestarts:
+                      additionalProperties:
+                        type: integer
+                      type: object
+                      description: By cause, how often vLLM has restarted inside a container since this keeper started.
                   required:
                   - pod
                   type: object

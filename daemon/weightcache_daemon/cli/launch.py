@@ -14,13 +14,13 @@ from weightcache.errors import SettingsError
 from weightcache.protocol.command_lines import matching
 from weightcache.protocol.command_lines.dialects import LOADER_CONFIG
 from weightcache.protocol.sockets import FALLBACK_VARIABLE, STARTED_PORT_VARIABLE, TIMEOUT_VARIABLE, SocketDir
+from weightcache.restarts import Restart
 from weightcache_daemon.cli import log_to
 from weightcache_daemon.cli.arguments import add_socket_dir, after_dashes, seconds
 from weightcache_daemon.launcher import attaching, native
 from weightcache_daemon.launcher.command import Command
 from weightcache_daemon.launcher.watch import Watch
 from weightcache_daemon.runner.loop import Forked, Runner
-from weightcache_daemon.supervisor.restarts import Restart
 
 NAME = "launch"
 EXAMPLE = "weightcache launch --socket-dir /tmp/weightcache -- vllm serve /models/llama --port 8000"

@@ -7,19 +7,25 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from weightcache import runner
 from weightcache.engines import ENGINES
+from weightcache.engines.base import Supervision
 from weightcache.errors import SettingsError
-from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE
+from weightcache.lease import tally
+from weightcache.protocol.command_lines import matching
+from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, SocketDir
+from weightcache.protocol.status import Cause, Result
+from weightcache.restarts import LONG_RUN_SECONDS, Restart
 from weightcache_daemon.cli import ENVIRONMENT, launch, log_to
 from weightcache_daemon.cli.arguments import after_dashes, count
 from weightcache_daemon.launcher.command import Command
 from weightcache_daemon.launcher.watch import Watch
 from weightcache_daemon.runner import environment, preload
 from weightcache_daemon.runner.loop import Forked, Runner
+from weightcache_daemon.runner.nursery import open_nursery
 from weightcache_daemon.runner.script import Script
-from weightcache_daemon.supervisor.restarts import LONG_RUN_SECONDS, Restart
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODULES",
         help="what to import once, with commas between (default: vLLM, or torch and transformers)",
     )
-    add("--standby", action="store_true", help="keep a second engine waiting in weightcache.await_turn()")
+    add(
+        "--standby",
+        action="store_true",
+        help="keep a second core of vLLM ready, or a script in weightcache.await_turn()",
+    )
     add(
         "--restart",
         choices=Restart.ALL,
@@ -99,16 +109,21 @@ def _server(command: Command, arguments: argparse.Namespace) -> tuple[Script, Ru
     title = command.options.dialect.title
     if not (engine := ENGINES.get(command.options.dialect.name)):
         raise SettingsError(f"{title} cannot be forked; use `weightcache launch`")
-    if arguments.standby:
-        raise SettingsError(f"{title} has no standby; drop --standby")
+    if arguments.standby and (problem := matching.why_no_standby(command.options)):
+        raise SettingsError(f"{problem}; change that, or drop --standby")
     module, watch = engine.forked_module(command.program), Watch(command.options, arguments.started_port)
     attached = launch.attach(engine, command, arguments)
     _preload(arguments.preload, engine.preloads())
     preload.import_all([engine.forking_module], optional=False)
     # A server whose core has failed can shut down with status 0.
     restart = Restart.NEVER if arguments.restart == Restart.NEVER else Restart.ALWAYS
+    if restart == Restart.ALWAYS:
+        engine.supervise(Supervision(arguments.standby, arguments.max_crashes, open_nursery))
+    count_restart = partial(tally, SocketDir.locate(arguments.socket_dir), Result.RESTART, Cause.SERVER)
     script = Script("-m", module, [*["serve"] * (command.program[-1] == "serve"), *attached.arguments])
-    return script, Runner(restart, arguments.max_crashes, False, watch.start, attached.explain_failure)
+    return script, Runner(
+        restart, arguments.max_crashes, False, watch.start, attached.explain_failure, count_restart
+    )
 
 
 def _preload(given: Sequence[str] | None, defaults: Sequence[str]) -> None:

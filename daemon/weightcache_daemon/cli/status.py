@@ -11,7 +11,16 @@ from weightcache.errors import UnavailableError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Stage, Tier, describe_tallies, format_bytes, shard_name, stage_seconds
+from weightcache.protocol.status import (
+    Result,
+    Stage,
+    Tier,
+    describe_tallies,
+    format_bytes,
+    restarts_in,
+    shard_name,
+    stage_seconds,
+)
 from weightcache_daemon.cli.arguments import add_socket_dir, seconds
 from weightcache_daemon.cli.progress import ProgressBar
 from weightcache_daemon.status_json import as_json
@@ -83,7 +92,8 @@ def _as_text(status: pb.Status) -> str:
         "Weights": f"\n{'':<11}".join(_shard_line(each, bool(config.gpus)) for each in status.shards),
         "Placement": status.placement.reason and f"{status.placement.reason}: {status.placement.message}",
         "Leases": str(status.leases),
-        "Attaches": describe_tallies(status.tallies),
+        "Attaches": describe_tallies(each for each in status.tallies if each.result != Result.RESTART),
+        "Restarts": ", ".join(f"{count} {cause}" for cause, count in restarts_in(status).items()),
         "Times": ", ".join(f"{stage} {took:.2f} s" for stage, took in stage_seconds(status).items()),
         "Version": status.version,
     }

@@ -7,10 +7,10 @@ from typing import NoReturn
 
 from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, SocketDir
+from weightcache.restarts import Restart
 from weightcache_daemon.cli import ENVIRONMENT, log_to, serve
 from weightcache_daemon.interpreter import module_command
 from weightcache_daemon.supervisor import loop
-from weightcache_daemon.supervisor.restarts import Restart
 
 NAME = "supervise"
 EXAMPLE = (

@@ -96,7 +96,7 @@ def readiness(status: pb.Status) -> Finding:
 
 def misses(status: pb.Status) -> Finding | None:
     """The doctor takes whatever is cached, so only these counts show an engine that wants another model."""
-    if not (missed := [each for each in status.tallies if each.result != Result.HIT]):
+    if not (missed := [each for each in status.tallies if each.result in (Result.MISS, Result.FALLBACK)]):
         return None
     log = here(machine="the engine's log", pod="`kubectl logs`, with --previous after a crash,")
     remedy = (

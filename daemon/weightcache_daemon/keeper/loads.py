@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from typing import Any
 from weightcache.caches import key_of
 from weightcache.devices import gpu_ids
 from weightcache.engines import ENGINES
-from weightcache.errors import WeightCacheError
+from weightcache.errors import DeviceError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import HUB_SCHEME, Traits, split_hub_name
 from weightcache.protocol.manifest import home
@@ -140,11 +140,8 @@ class Loads:
             loaded = await crew.load(each for each in configs if each.engine not in ENGINES)
 
             # The old copy goes only once the new one is known to load and to fit, and before it is filled.
-            # An engine that loads straight to the device may need its room first.
             await self._find_room(components, loaded)
-            for config in configs:
-                self.retire(config.component)
-            await self._exporters.reap()
+            await self._let_go(each.config.component for each in loaded)
             if loaded:
                 state.enter(Stage.FILLING)
                 await crew.fill(loaded, state.advance)
@@ -156,7 +153,10 @@ class Loads:
             await self._wake_for_warm_up(bytes_by_device(crew.shards))
             auto = {each.component for each in components if each.tier == Tier.AUTO}
             await self._preparer.run(crew, recipe, [each for each in configs if each.component in auto])
-            for shard in await crew.hand_over():
+            shards = await crew.hand_over()
+            for config in configs:
+                self.retire(config.component)
+            for shard in shards:
                 save_manifest(self._folder, shard.manifest)
                 state.add(shard)
                 state.touch(shard.key.component)
@@ -192,6 +192,11 @@ class Loads:
     async def close(self) -> None:
         await self._exporters.close()
 
+    async def _let_go(self, components: Iterable[str]) -> None:
+        for component in components:
+            self.retire(component)
+        await self._exporters.reap()
+
     async def _start_engine(self, crew: Crew, settings: Settings, config: Config, source: pb.Source) -> None:
         """It loads straight to the device, so what it needs can only be guessed beforehand."""
         share = source.stored_bytes // len(config.devices)
@@ -201,14 +206,27 @@ class Loads:
             config = replace(config, nodes=span.nodes, node_rank=span.rank, leader_host=span.leader_host)
         build = partial(crew.start_engine, config, source, self._warm_up, self._state.enter)
         if self._nodes:
+            await self._let_go([config.component])  # the nodes could not all try again in step
             self._state.enter(Stage.GATHERING)
             await self._nodes.together(
                 key_of([config.digest, source.companions, source.revisions[-1:], config.engine_args]), build
             )
         else:
-            await build(partial(asyncio.sleep, 0))
+            await self._build_beside_old(config.component, partial(build, partial(asyncio.sleep, 0)))
         own = (shard.size for shard in crew.shards if shard.key.component == config.component)
         self._note_size(settings, config.devices, sum(own))
+
+    async def _build_beside_old(self, component: str, build: Callable[[], Awaitable[None]]) -> None:
+        """The old copy gives way only where the device has no room for both."""
+        try:
+            await build()
+        except WeightCacheError as error:
+            old = self._state.current(component)
+            if error.reason != DeviceError.OUT_OF_MEMORY or all(self._state.leases_on(at.key) for at in old):
+                raise
+            log.info("Letting go of the old weights of %s, as the new ones do not fit beside them", component)
+            await self._let_go([component])
+            await build()
 
     async def _find_room(self, components: Sequence[Settings], loaded: Sequence[Loaded]) -> None:
         for each in loaded:

@@ -52,6 +52,7 @@ class _Metrics(Collector):
         yield CounterMetricFamily("weightcache_hits", "Attaches that got the cached weights", hits)
         yield self._by_reason("misses", "Attaches that wanted something else", Result.MISS)
         yield self._by_reason("fallbacks", "Loads from disk in place of an attach", Result.FALLBACK)
+        yield self._by_reason("engine_restarts", "Restarts of vLLM inside its container", Result.RESTART)
 
     def _by_shard(self, name: str, text: str, read: Callable[[pb.ShardStatus], int | None]) -> Metric:
         samples = (

@@ -116,7 +116,7 @@ class State:
     def count(self, tally: pb.Tally) -> None:
         """Engines choose the words, which become labels, so there are only so many."""
         key = tally.result, tally.reason
-        if tally.result in (Result.HIT, Result.MISS, Result.FALLBACK):
+        if tally.result in Result.ALL:
             fits = _REASON.fullmatch(tally.reason) and (
                 key in self.tallies or len(self.tallies) < _MAX_TALLIES
             )

@@ -15,6 +15,7 @@ from weightcache.protocol.command_lines.dialects import DTYPE, PIPELINE, TENSOR
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, Untuned, as_failure, untuned
+from weightcache.restarts import next_delay
 from weightcache_daemon.errors import DaemonError
 from weightcache_daemon.keeper.group import NODES_DIFFER, Follower, Leader, Round, RoundEndedError
 from weightcache_daemon.keeper.shards import Shard
@@ -27,7 +28,6 @@ from weightcache_daemon.native.process import Process, running
 from weightcache_daemon.native.room import Room
 from weightcache_daemon.settings import Autotune, Settings, Span, WarmUp
 from weightcache_daemon.sources.changes import changed_file
-from weightcache_daemon.supervisor.restarts import next_delay
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from weightcache.restarts import HEAD_START_SECONDS, LONG_RUN_SECONDS, Restart, next_delay, starts_again
 from weightcache_daemon.runner import guard
 from weightcache_daemon.runner.requests import Channel, Listeners
 from weightcache_daemon.supervisor import processes, tree
-from weightcache_daemon.supervisor.restarts import LONG_RUN_SECONDS, next_delay, starts_again
 
 log = logging.getLogger(__name__)
-
-_HEAD_START_SECONDS = 0.5  # a new standby's start would slow the active engine's first answers
 
 
 class Forked(NamedTuple):
@@ -40,8 +38,10 @@ class Runner:
         wants_standby: bool,
         on_start: Callable[[], None] = lambda: None,
         on_failure: Callable[[], None] = lambda: None,
+        on_restart: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_start` is called after the first fork, and `on_failure` once a failed engine has gone."""
+        self._on_restart = on_restart
         self._on_start: Callable[[], None] | None = on_start
         self._on_failure = on_failure
         self._policy = policy
@@ -87,7 +87,7 @@ class Runner:
         # Until a script has shown that it waits, a second copy of it might not.
         is_wanted = self._wants_standby and active.channel.has_awaited_turn
         if is_wanted and not self._standby and self._standby_due is None:
-            self._standby_due = time.monotonic() + _HEAD_START_SECONDS
+            self._standby_due = time.monotonic() + HEAD_START_SECONDS
         if self._is_stopping:
             self._listeners.close()  # so that the engine's own close turns new clients away
         for pid in processes.ended_children():
@@ -131,6 +131,8 @@ class Runner:
         engine.channel.close()
         seconds = time.monotonic() - engine.since
         if engine is self._active:
+            if engine.channel.has_given_up:
+                self._policy, status = Restart.NEVER, status or 1
             self._end_active(status, seconds)
         else:
             self._end_standby(status, seconds)
@@ -152,6 +154,7 @@ class Runner:
             log.info("The engine ended with status %d; the standby takes over", status)
         else:
             log.info("The engine ended with status %d; forking another", status)
+            self._on_restart()
 
     def _end_standby(self, status: int, seconds: float) -> None:
         """Never counts as a crash: a standby that does not fit must not cost the active engine."""

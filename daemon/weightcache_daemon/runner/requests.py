@@ -1,4 +1,4 @@
-"""The runner's side of `weightcache.await_turn` and `weightcache.listen`."""
+"""The runner's side of the calls in `weightcache.runner`."""
 
 import json
 import select
@@ -14,16 +14,20 @@ class Listeners:
     """Kept from one engine to the next. Each opens when first asked for, so no probe passes early."""
 
     def __init__(self) -> None:
-        self._sockets: dict[tuple[str, int], socket.socket] = {}
+        self._sockets: dict[str, socket.socket] = {}
 
     def get(self, host: str, port: int) -> socket.socket:
-        held = self._sockets.get((host, port))
-        if held and held.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-            return held
-        if held:  # an engine has shut it down
-            self._sockets.pop((host, port)).close()
-        self._sockets[host, port] = open_listener(host, port)
-        return self._sockets[host, port]
+        name = f"{host} {port}"
+        return self.find(name) or self.keep(name, open_listener(host, port))
+
+    def find(self, name: str) -> socket.socket | None:
+        held = self._sockets.get(name)
+        if held and not held.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            self._sockets.pop(name).close()  # an engine has shut it down, or never listened
+        return self._sockets.get(name)
+
+    def keep(self, name: str, listener: socket.socket) -> socket.socket:
+        return self._sockets.setdefault(name, listener)
 
     def reset(self) -> None:
         """Between engines. They share each socket's mode, and the last may have changed it."""
@@ -44,7 +48,7 @@ class Channel:
         self._listeners = listeners
         self._is_open = True
         self._witness: socket.socket | None = None  # the engine holds its other end until it dies
-        self.has_awaited_turn = False
+        self.has_awaited_turn = self.has_given_up = False
 
     def descriptors(self) -> list[int]:
         """Those to wait for."""
@@ -60,14 +64,14 @@ class Channel:
     def answer(self) -> None:
         while self._is_open:
             try:
-                request, descriptors, _, _ = socket.recv_fds(self._connection, MAX_MESSAGE, 1)
+                request, descriptors, _, _ = socket.recv_fds(self._connection, MAX_MESSAGE, 2)
             except BlockingIOError:
                 return
             if not descriptors:
                 self._is_open = False
                 return
             with socket.socket(fileno=descriptors[0]) as asker, suppress(ConnectionError):
-                answer, given = self._answer(json.loads(request), asker)
+                answer, given = self._answer(json.loads(request), asker, descriptors[1:])
                 socket.send_fds(asker, [json.dumps(answer).encode()], given)
 
     def close(self) -> None:
@@ -80,7 +84,15 @@ class Channel:
             self._witness.close()
         self._witness = None
 
-    def _answer(self, request: dict[str, Any], asker: socket.socket) -> tuple[dict[str, str], list[int]]:
+    def _answer(
+        self, request: dict[str, Any], asker: socket.socket, given: list[int]
+    ) -> tuple[dict[str, str], list[int]]:
+        if "keep" in request:
+            for descriptor in given:
+                self._listeners.keep(request["keep"], socket.socket(fileno=descriptor))
+                return {}, []
+            return {}, [held.fileno()] if (held := self._listeners.find(request["keep"])) else []
+        self.has_given_up |= "give_up" in request
         if "early" in request and not self._witness:
             self._witness = asker.dup()
         if "listen" not in request:

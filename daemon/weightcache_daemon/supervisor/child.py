@@ -7,8 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from weightcache.restarts import Restart, next_delay, starts_again
 from weightcache_daemon.supervisor import processes
-from weightcache_daemon.supervisor.restarts import Restart, next_delay, starts_again
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from weightcache.errors import SettingsError
+from weightcache.restarts import Restart
 from weightcache_daemon.supervisor import processes
 from weightcache_daemon.supervisor.child import Child
-from weightcache_daemon.supervisor.restarts import Restart
 
 
 def run(

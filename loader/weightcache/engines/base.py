@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -53,6 +54,16 @@ class Launch:
     environment: Mapping[str, str]
 
 
+@dataclass(frozen=True)
+class Supervision:
+    """What `weightcache run` asks of a server that can replace its own core, and lends it."""
+
+    wants_standby: bool
+    max_crashes: int
+    # Takes a child's work. Each call of the result forks one from this moment's state, with a line to it.
+    open_nursery: Callable[[Callable[[Connection], None]], Callable[[], Connection]]
+
+
 # Sends JSON to a path of the engine's server, with more headers. None if it has no such path.
 Post = Callable[[str, Mapping[str, Any], Mapping[str, str]], Any]
 
@@ -84,3 +95,6 @@ class Engine(Protocol):
 
     def forked_module(self, program: Sequence[str]) -> str:
         """The module that does what these first words of a command do."""
+
+    def supervise(self, supervision: Supervision) -> None:
+        """Lets the servers that this process forks outlive their cores."""

@@ -532,16 +532,18 @@ class Components(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Acquire(_message.Message):
-    __slots__ = ("component", "rank", "device", "with_manifest")
+    __slots__ = ("component", "rank", "device", "with_manifest", "moved_to")
     COMPONENT_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     WITH_MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    MOVED_TO_FIELD_NUMBER: _ClassVar[int]
     component: str
     rank: int
     device: str
     with_manifest: bool
-    def __init__(self, component: _Optional[str] = ..., rank: _Optional[int] = ..., device: _Optional[str] = ..., with_manifest: _Optional[bool] = ...) -> None: ...
+    moved_to: str
+    def __init__(self, component: _Optional[str] = ..., rank: _Optional[int] = ..., device: _Optional[str] = ..., with_manifest: _Optional[bool] = ..., moved_to: _Optional[str] = ...) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ("key", "ticket", "published")

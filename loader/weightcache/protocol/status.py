@@ -1,6 +1,7 @@
 """The words that status is reported in."""
 
 import re
+import signal
 from collections.abc import Iterable, Sequence
 
 from weightcache.errors import WeightCacheError
@@ -88,6 +89,26 @@ class Result:
     HIT = "hit"
     MISS = "miss"
     FALLBACK = "fallback"
+    RESTART = "restart"
+
+    ALL = (HIT, MISS, FALLBACK, RESTART)
+
+
+class Cause:
+    """Why `weightcache run` has replaced vLLM's core, or the whole server."""
+
+    KILLED = "CoreKilled"
+    CRASHED = "CoreCrashed"
+    FAILED = "CoreFailed"
+    EXITED = "CoreExited"
+    HUNG = "CoreHung"
+    SERVER = "ServerEnded"
+
+    @classmethod
+    def of(cls, exit_code: int) -> str:
+        if exit_code in (0, -signal.SIGTERM):
+            return cls.EXITED
+        return cls.KILLED if exit_code == -signal.SIGKILL else cls.CRASHED if exit_code < 0 else cls.FAILED
 
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -113,6 +134,11 @@ def describe_tallies(tallies: Iterable[pb.Tally]) -> str:
     return ", ".join(
         f"{each.count} {each.result}{f' ({each.reason})' if each.reason else ''}" for each in tallies
     )
+
+
+def restarts_in(status: pb.Status) -> dict[str, int]:
+    """By cause."""
+    return {each.reason: each.count for each in status.tallies if each.result == Result.RESTART}
 
 
 def shard_name(key: pb.ShardKey) -> str:

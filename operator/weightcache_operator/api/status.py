@@ -90,6 +90,8 @@ class ReplicaStatus(Record):
     """How many engine pods are bound to it."""
     engines: list[str] | None = None
     """The names of the first 32."""
+    engine_restarts: dict[str, int] | None = None
+    """By cause, how often vLLM has restarted inside a container since this keeper started."""
 
 
 class Resolved(Record):

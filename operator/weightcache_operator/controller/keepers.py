@@ -10,7 +10,7 @@ import grpc
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHANNEL_OPTIONS, HOLD, WATCH_STATUS
-from weightcache.protocol.status import ConditionType, Stage, condition
+from weightcache.protocol.status import ConditionType, Result, Stage, condition
 from weightcache_operator.decisions.pods import Heard
 from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.specs.keeper import status_address
@@ -76,8 +76,10 @@ class _Follower:
             self._channel = channel
             self.hold(self._held)
             status.DiscardUnknownFields()  # a later keeper's, which may change often too
+            restarts = [each for each in status.tallies if each.result == Result.RESTART]
             for often_changing in ("progress", "leases", "tallies"):  # no decision reads these
                 status.ClearField(often_changing)
+            status.tallies.extend(restarts)
             for shard in status.shards:
                 shard.ClearField("leases")
             self._set(hear(self.heard, status))

@@ -30,6 +30,7 @@ def decide_events(before: Status, after: Status) -> Iterator[Event]:
             times = ", ".join(f"{each.stage} took {each.milliseconds / 1000:.2f} s" for each in ended)
             yield Event("StageEnded", f"{replica.pod}: {times}")
     yield from _placements(before, after)
+    yield from _restarts(before, after)
     memory = now.get(MEMORY_RESERVED)
     if memory and memory.reason not in (earlier.get(MEMORY_RESERVED), *PASSING_REASONS):
         is_short = memory.status != "True"
@@ -54,3 +55,12 @@ def _placements(before: Status, after: Status) -> Iterator[Event]:
         if (placed := replica.placement) and placed != told.get(replica.pod):
             has_failed = placed.reason in (Placed.BLOCKED, Placed.ROLLED_BACK)
             yield Event("Placed", f"{replica.pod}: {placed.reason}: {placed.message}", has_failed)
+
+
+def _restarts(before: Status, after: Status) -> Iterator[Event]:
+    told = {replica.pod: replica.engine_restarts or {} for replica in before.replica_statuses}
+    for replica in after.replica_statuses:
+        for cause, count in (replica.engine_restarts or {}).items():
+            if count > told.get(replica.pod, {}).get(cause, 0):
+                message = f"{cause}: an engine of {replica.pod} has restarted in place, {count} in all"
+                yield Event("EngineRestarted", message, True)

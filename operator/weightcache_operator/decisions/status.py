@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
-from weightcache.protocol.status import format_bytes, served_bytes
+from weightcache.protocol.status import format_bytes, restarts_in, served_bytes
 from weightcache_operator.api import names
 from weightcache_operator.api.status import LISTED_ENGINES, ReplicaStatus, Resolved, StageTime, Status
 from weightcache_operator.api.types import WeightCache
@@ -34,7 +34,7 @@ def decide_status(
         size=format_bytes(served_bytes(ready[0]) * cache.spec.nodes) if ready else None,
         host_memory=host_memory(snapshot, cache),
         waiting_engines=sum(engine.waiting for engine in snapshot.engines),
-        replica_statuses=[_replica_status(snapshot, replica) for replica in snapshot.own_replicas],
+        replica_statuses=[_replica_status(snapshot, each, cache.status) for each in snapshot.own_replicas],
         conditions=decide_conditions(snapshot, cache, refusal, resize_refusal),
     )
 
@@ -70,10 +70,11 @@ def _only(said: Iterable[str | None]) -> str | None:
     return values.pop() if len(values) == 1 else None
 
 
-def _replica_status(snapshot: Snapshot, replica: Replica) -> ReplicaStatus:
+def _replica_status(snapshot: Snapshot, replica: Replica, before: Status) -> ReplicaStatus:
     keeper = replica.keeper or pb.Status()
     served = [shard for shard in keeper.shards if not shard.retired]
     engines = sorted(engine.name for engine in snapshot.engines_of(replica))
+    earlier = {each.pod: each.engine_restarts for each in before.replica_statuses}
     return ReplicaStatus(
         pod=replica.name,
         up_to_date=any(each is replica for each in snapshot.current_replicas),
@@ -96,4 +97,6 @@ def _replica_status(snapshot: Snapshot, replica: Replica) -> ReplicaStatus:
         resource_claim=replica.claim,
         engine_pods=len(engines),
         engines=engines[:LISTED_ENGINES] or None,
+        # Or they would be told again when a silent keeper answers.
+        engine_restarts=restarts_in(keeper) or None if replica.keeper else earlier.get(replica.name),
     )

@@ -3,6 +3,7 @@
 import posixpath
 import random
 
+from weightcache.protocol.command_lines import matching
 from weightcache.protocol.command_lines.dialects import DIALECTS, VLLM
 from weightcache.protocol.sockets import STARTED_PORT_VARIABLE
 from weightcache_operator.api import names
@@ -26,7 +27,7 @@ def wire(
 ) -> list[Object]:
     """Returns those of the containers that run the engine."""
     spec, dialect = pod["spec"], DIALECTS[cache.spec.engine.name]
-    if (mode := restarts.mode_of(pod)) and (obstacle := _obstacle_to_run(pod, mode, cache.spec)):
+    if (mode := restarts.mode_of(pod)) and (obstacle := _obstacle_to_run(pod, cache.spec)):
         raise UnwirableError(obstacle)
     of_image = [each for each in containers if packages.runs_image(each, cache.spec.engine.image)]
     if is_manual(pod):
@@ -48,7 +49,7 @@ def wire(
     for port, container in enumerate(servers, first_port):
         for each in reversed(invocations.find(container, dialect)):
             if mode:
-                _check_forkable(each)
+                _check_forkable(each, mode)
                 invocations.put_before(container, each, [*_RUN, *restarts.run_arguments(pod, container)])
             elif not (each.is_launched or is_manual(pod)):
                 invocations.put_before(container, each, _LAUNCH)
@@ -70,11 +71,9 @@ def may_run_vllm(container: Object) -> bool:
     return _has_stock_entrypoint(container) or bool(invocations.find(container, VLLM))
 
 
-def _obstacle_to_run(pod: Object, mode: str, spec: Spec) -> str | None:
+def _obstacle_to_run(pod: Object, spec: Spec) -> str | None:
     if spec.is_native:
         return f"SGLang cannot be forked: remove {names.RUN_ANNOTATION}"
-    if mode == "standby":
-        return f"vLLM has no standby: set {names.RUN_ANNOTATION} to fork"
     if spec.nodes > 1:
         return f"an engine that spans nodes must restart on all of them: remove {names.RUN_ANNOTATION}"
     if is_manual(pod):
@@ -85,7 +84,9 @@ def _obstacle_to_run(pod: Object, mode: str, spec: Spec) -> str | None:
     return None
 
 
-def _check_forkable(invocation: invocations.Invocation) -> None:
+def _check_forkable(invocation: invocations.Invocation, mode: str) -> None:
+    if mode == "standby" and (problem := matching.why_no_standby(invocation.options)):
+        raise UnwirableError(f"{problem}: change that, or set {names.RUN_ANNOTATION} to fork")
     if invocation.is_launched:
         raise UnwirableError(
             f"its command already has `weightcache launch` or `run`: remove that, or {names.RUN_ANNOTATION}"

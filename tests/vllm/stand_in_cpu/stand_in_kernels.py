@@ -1,4 +1,4 @@
-"""Slow stand-ins for the kernels of vLLM's CPU build. They sample greedily, and know no draft tokens."""
+"""Slow stand-ins for the kernels of vLLM's CPU build. They know no draft tokens."""
 
 from itertools import pairwise
 
@@ -12,6 +12,7 @@ def install():
     from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.gelu_quick = lambda out, x: out.copy_(x * torch.sigmoid(1.702 * x))
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     for name, kernel in globals().items():
         if name.startswith("cpu_") or name.endswith("_cpu"):
@@ -76,8 +77,14 @@ def post_update_cpu(indexes, computed, last, _counts, sampled, taken, _rejected,
             computed[row] += starts[place + 1] - starts[place]
 
 
-def gumbel_sample_cpu(logits, *_):
-    return logits.argmax(-1)
+def gumbel_sample_cpu(logits, rows, temperatures, seeds, positions, *_):
+    """As on a GPU, the noise follows from the request's seed and the token's position."""
+    chosen = logits.argmax(-1)
+    for place in temperatures[rows.long()].nonzero()[:, 0].tolist():
+        chance = torch.Generator().manual_seed(hash((int(seeds[rows[place]]), int(positions[place]))))
+        noise = torch.empty(logits.shape[1]).exponential_(generator=chance).log()
+        chosen[place] = (logits[place] - noise).argmax()
+    return chosen
 
 
 def cpu_attn_reshape_and_cache(key, value, keys, values, slots, *_, **__):

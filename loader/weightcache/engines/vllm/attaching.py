@@ -84,7 +84,7 @@ class Attaching:
                 return found
             records.extend(filter(None, [record_of(reply.manifest, TARGET)]))
             wanted = Wanted(model=load.name, revision=load.revision)
-            return identity.differences_from(wanted, reply, on_copy) or _differences(load, records[0], [])
+            return identity.differences_from(wanted, reply, on_copy) or _differences(load, records[-1], [])
 
         origins = None
         try:
@@ -99,7 +99,7 @@ class Attaching:
                     )
                 if len(set(origins)) > 1:
                     raise CacheMissError("the ranks did not all attach to one checkpoint; start them again")
-                return _replay(load, records[0], cache, TARGET), cache
+                return _replay(load, records[-1], cache, TARGET), cache
         except WeightCacheError:
             if origins is None:
                 of_all_ranks(None)  # the others wait for this rank's word
@@ -128,6 +128,13 @@ class Attaching:
 
     def _manifest(self, component: str, rank: int) -> pb.Manifest:
         return peek(SocketDir.locate(None), component, rank, self._terms.timeout)
+
+
+def attached_to() -> tuple[str, bytes] | None:
+    """This rank's checkpoint and the key of its shard, unless it has loaded from disk."""
+    for _, cache in _targets:
+        return origin(cache.manifest.fingerprint), cache.manifest.key.SerializeToString()
+    return None
 
 
 def _differences(load: VllmLoad, record: Record, own: list[drafts.Files]) -> list[str]:

@@ -31,26 +31,53 @@ _PLACES = {
     "worker_class": [_WORKER],
     "determine_available_memory": [f"{_WORKER}.determine_available_memory"],
     "compile_or_warm_up_model": [f"{_WORKER}.compile_or_warm_up_model"],
-    "CoreEngineProcManager": ["vllm.v1.engine.utils:CoreEngineProcManager"],
-    "monitor_engine_liveness": ["vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness"],
     "version": ["vllm:__version__"],
+}
+_ENGINE = "vllm.v1.engine"
+_HTTP = "vllm.entrypoints.launchers.launcher"
+# Only `weightcache run` needs these.
+_FOR_RESTARTS = {
+    "CoreEngineProcManager": [f"{_ENGINE}.utils:CoreEngineProcManager"],
+    "monitor_engine_liveness": [f"{_ENGINE}.utils:CoreEngineProcManager.monitor_engine_liveness"],
+    "launch_core_engines": [f"{_ENGINE}.utils:launch_core_engines"],
+    "EngineZmqAddresses": [f"{_ENGINE}.utils:EngineZmqAddresses"],
+    "EngineCore": [f"{_ENGINE}.core:EngineCore"],
+    "preprocess_add_request": [f"{_ENGINE}.core:EngineCore.preprocess_add_request"],
+    "EngineCoreClient": [f"{_ENGINE}.core_client:EngineCoreClient"],
+    "make_async_mp_client": [f"{_ENGINE}.core_client:EngineCoreClient.make_async_mp_client"],
+    "AsyncMPClient": [f"{_ENGINE}.core_client:AsyncMPClient"],
+    "ping": [f"{_ENGINE}.core_client:AsyncMPClient.is_scheduler_paused_async"],
+    "EngineDeadError": [f"{_ENGINE}.exceptions:EngineDeadError"],
+    "Output": [f"{_ENGINE}:EngineCoreOutput"],
+    "Outputs": [f"{_ENGINE}:EngineCoreOutputs"],
+    "EventType": [f"{_ENGINE}:EngineCoreEventType"],
+    "FinishReason": [f"{_ENGINE}:FinishReason"],
+    "RequestError": ["vllm.outputs:RequestError"],
+    "append_output_token_ids": ["vllm.v1.request:Request.append_output_token_ids"],
+    "accept_tokens": ["vllm.v1.structured_output:StructuredOutputManager.accept_tokens"],
+    "media_caches": ["vllm.multimodal.cache.factories:"],
+    "media_cache_type": ["vllm.multimodal.cache.factories:_get_cache_type"],
+    "http_launcher": [f"{_HTTP}:"],
+    "create_server_socket": [f"{_HTTP}:create_server_socket"],
+    "create_server_unix_socket": [f"{_HTTP}:create_server_unix_socket"],
+    "get_mp_context": ["vllm.utils.system_utils:get_mp_context"],
+    "environment": ["vllm.envs:"],
 }
 
 
 @functools.cache
 def hook(name: str) -> Any:
-    for place in _PLACES[name]:
+    for place in (places := (_PLACES | _FOR_RESTARTS)[name]):
         try:
             return resolve_name(place)
         except (ImportError, AttributeError) as error:
             cause = error
     raise SettingsError(
-        f"this vLLM has no {' or '.join(_PLACES[name])} ({cause}); "
-        "use vLLM 0.35 or 0.36, or a later weightcache",
+        f"this vLLM has no {' or '.join(places)} ({cause}); use vLLM 0.35 or 0.36, or a later weightcache",
         reason="UnsupportedVersion",
     )
 
 
-def check() -> None:
-    for name in _PLACES:
+def check(for_restarts: bool = False) -> None:
+    for name in _PLACES | (_FOR_RESTARTS if for_restarts else {}):
         hook(name)

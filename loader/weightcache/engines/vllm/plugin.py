@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from weightcache.engines.vllm import garbage, hooks
 from weightcache.engines.vllm.hooks import hook
-from weightcache.engines.vllm.server import FORMAT
+from weightcache.engines.vllm.server import FORMAT, RESUMING_VARIABLE
+from weightcache.engines.vllm.takeover import inside
 from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE
 
@@ -37,6 +38,8 @@ def register() -> None:
     """The entry point. vLLM calls it in every process, where an error would stop other formats too."""
     try:
         hook("register_model_loader")(FORMAT)(_loader_class())
+        if RESUMING_VARIABLE in os.environ:  # a core that was spawned has inherited no patch
+            inside.install()
     except SettingsError as error:
         log.error("--load-format %s is not available: %s", FORMAT, error)
 

@@ -9,7 +9,7 @@ from weightcache.engines.vllm.hooks import hook
 
 
 def _leave_when_a_core_dies() -> None:
-    """The server would notice at its next look, up to 5 s later, and then take seconds to shut down."""
+    """For a server that cannot outlive it. That would notice up to 5 s later, and take more to shut down."""
     monitor = hook("monitor_engine_liveness")
 
     def monitor_and_leave(manager: Any) -> None:
@@ -21,5 +21,5 @@ def _leave_when_a_core_dies() -> None:
     hook("CoreEngineProcManager").monitor_engine_liveness = monitor_and_leave
 
 
-hooks.check()
+hooks.check(for_restarts=True)
 _leave_when_a_core_dies()

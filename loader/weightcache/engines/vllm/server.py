@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from weightcache.engines.base import Launch, Post, Recipe, Start
+from weightcache.engines.base import Launch, Post, Recipe, Start, Supervision
 from weightcache.engines.vllm import imports
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
@@ -19,6 +19,7 @@ from weightcache.protocol.command_lines.options import Options
 
 FORMAT = "weightcache"
 TUNING_VARIABLE = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"
+RESUMING_VARIABLE = "WEIGHTCACHE_VLLM_RESUMES"
 _MASTER_PORT, _DATA_PORT = 7483, 7484
 _TUNE = "--enable-flashinfer-autotune"
 _CHOSEN_BY_KEEPER = (
@@ -102,6 +103,11 @@ class Vllm:
         if os.path.basename(program[0]) != self.name and program[1:-1] != ("-m",):
             raise SettingsError("`run` forks vLLM from its own Python, so put nothing before `vllm serve`")
         return "vllm.entrypoints.cli.main" if program[-1] == "serve" else program[-1]
+
+    def supervise(self, supervision: Supervision) -> None:
+        from weightcache.engines.vllm.takeover import patches
+
+        patches.install(supervision)
 
 
 def tuning_folder() -> Path | None:

@@ -1,12 +1,22 @@
 """Whether an engine's arguments would hit the cache. A value with a `$` is not known yet, and passes."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from weightcache.protocol.command_lines.dialects import DTYPE, DTYPE_ALIASES, LOAD_FORMAT, MEDIA, VLLM
+from weightcache.protocol.command_lines.dialects import (
+    DATA,
+    DTYPE,
+    DTYPE_ALIASES,
+    LOAD_FORMAT,
+    MEDIA,
+    OFF,
+    VLLM,
+)
 from weightcache.protocol.command_lines.options import Options, json_or_text
 
 _READS_SAFETENSORS = ("auto", "safetensors", "ipc_cache", "weightcache")
+_SHARE, _LARGEST_SHARE = "--gpu-memory-utilization", 0.5
 
 
 def is_known(value: str) -> bool:
@@ -19,6 +29,18 @@ def unsupported(options: Options) -> Iterator[str]:
     for flag, (why, harmless) in options.dialect.unsupported.items():
         if (value := options.get(flag)) is not None and is_known(value) and value not in harmless:
             yield f"{title}'s weight cache does not support {flag}, as {why}"
+
+
+def why_no_standby(options: Options) -> str | None:
+    """For vLLM. Its resolved settings can show more."""
+    for flag in (DATA, "--api-server-count", "--nnodes", "--headless", "--grpc-port"):
+        if (value := options.get(flag)) not in (None, "1", OFF) and is_known(value or ""):
+            return f"vLLM has no standby with {flag}"
+    share = options.get(_SHARE) or ("$" if options.get("--config") else "1")
+    with suppress(ValueError):  # it is not known yet, or vLLM will refuse it
+        if float(share) > _LARGEST_SHARE:
+            return f"vLLM's standby has a KV cache of its own, so it needs {_SHARE} {_LARGEST_SHARE} or less"
+    return None
 
 
 def misses(engine: Options, cache: Options, dtype: str | None) -> Iterator[str]:

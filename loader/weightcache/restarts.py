@@ -1,6 +1,7 @@
 """Whether a child that has ended starts again, and how soon."""
 
 LONG_RUN_SECONDS = 30.0
+HEAD_START_SECONDS = 0.5  # a new standby's start would slow the active engine's first answers
 _FIRST_DELAY_SECONDS = 0.25
 _LAST_DELAY_SECONDS = 10.0
 

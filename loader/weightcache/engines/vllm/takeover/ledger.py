@@ -1,0 +1,104 @@
+"""The open requests with what each has generated, and which of them a core is to get next.
+
+A request that is in two crashes with hardly a step between them is a suspect. Suspects go to the next core
+one at a time, each until it has shown that it can go on. One that is alone in a third crash is the cause.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+_SUSPECT, _GUILTY = 2, 3
+# One step shows nothing, as a resumed request's first token comes from a prefill, with other kernels.
+_STEPS_THAT_ACQUIT = 4
+
+
+@dataclass
+class Entry:
+    request: Any
+    tokens: list[int] = field(default_factory=list)
+    # The crashes that it has been in since it was last acquitted, and its steps since the last of them.
+    strikes: int = 0
+    steps: int = 0
+    is_in_core: bool = False
+    is_resumed: bool = False
+
+
+class Losses(NamedTuple):
+    """The ids of the requests that a crash has ended."""
+
+    guilty: list[str]
+    unresumable: list[str]
+
+
+class Ledger:
+    def __init__(self, can_resume_output: bool) -> None:
+        self._can_resume_output = can_resume_output
+        self.entries: dict[str, Entry] = {}
+        # A request whose input is streamed has one of these for each piece.
+        self._waiting: deque[Any] = deque()
+        self._on_trial: Entry | None = None
+
+    def add(self, request: Any) -> None:
+        self.entries.setdefault(request.request_id, Entry(request))
+        self._waiting.append(request)
+
+    def close(self, request_id: str) -> None:
+        self._end_trial_of(self.entries.pop(request_id, None))
+
+    def note(self, request_id: str, tokens: list[int], is_last: bool) -> Entry | None:
+        if entry := self.entries.get(request_id):
+            entry.tokens += tokens
+            entry.steps += 1
+            if entry.steps == _STEPS_THAT_ACQUIT or is_last:
+                entry.strikes = 0
+                self._end_trial_of(entry)
+            # A streamed input's every piece ends like this, and the server aborts the whole.
+            if is_last and not entry.request.resumable:
+                del self.entries[request_id]
+        return entry
+
+    @property
+    def has_due(self) -> bool:
+        return bool(self._waiting) and not self._on_trial
+
+    def take_due(self) -> list[tuple[Entry, Any]]:
+        due = []
+        while self.has_due:
+            request = self._waiting.popleft()
+            if entry := self.entries.get(request.request_id):
+                due.append((entry, request))
+                self._on_trial = entry if entry.strikes >= _SUSPECT else None
+        return due
+
+    def crash(self) -> Losses:
+        """Every request that goes on waits again, the most suspect first."""
+        present = {name: entry for name, entry in self.entries.items() if entry.is_in_core}
+        for entry in present.values():
+            entry.strikes, entry.steps = entry.strikes + 1, 0
+            entry.is_in_core, entry.is_resumed = False, bool(entry.tokens)
+        losses = Losses(
+            [name for name, entry in present.items() if len(present) == 1 and entry.strikes >= _GUILTY],
+            [
+                name
+                for name, entry in self.entries.items()
+                if entry.request.resumable or (entry.tokens and not self._can_resume_output)
+            ],
+        )
+        for name in (*losses.guilty, *losses.unresumable):
+            self.close(name)
+        self._waiting = deque(entry.request for entry in sorted(self.entries.values(), key=_precedence))
+        self._on_trial = None
+        return losses
+
+    def _end_trial_of(self, entry: Entry | None) -> None:
+        if entry is self._on_trial:
+            self._on_trial = None
+
+
+def _precedence(entry: Entry) -> tuple[int, bool]:
+    """A core takes no other request while it compiles a resumed one's grammar."""
+    is_structured = getattr(entry.request.sampling_params, "structured_outputs", None) is not None
+    return -entry.strikes * (entry.strikes >= _SUSPECT), is_structured

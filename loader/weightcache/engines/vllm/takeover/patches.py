@@ -1,0 +1,97 @@
+"""Puts a relay into each API server that this process forks, where vLLM's settings allow one."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import copy
+import logging
+import os
+import socket
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from weightcache import runner
+from weightcache.engines.base import Supervision
+from weightcache.engines.vllm.hooks import hook
+from weightcache.engines.vllm.server import FORMAT, RESUMING_VARIABLE
+from weightcache.engines.vllm.takeover import cores, inside
+from weightcache.engines.vllm.takeover.relay import Relay
+from weightcache.engines.vllm.takeover.succession import Succession
+from weightcache.errors import SettingsError
+
+log = logging.getLogger("vllm.weightcache")
+
+
+def install(supervision: Supervision) -> None:
+    os.environ[RESUMING_VARIABLE] = "1"
+    inside.install()
+    hook("EngineCoreClient").make_async_mp_client = staticmethod(
+        partial(_client, supervision, hook("make_async_mp_client"))
+    )
+    hook("media_caches")._get_cache_type = partial(_media_cache, hook("media_cache_type"))
+    for name in ("create_server_socket", "create_server_unix_socket"):
+        setattr(hook("http_launcher"), name, partial(_kept_socket, hook(name)))
+
+
+def _obstacle(config: Any) -> str | None:
+    """What ties a core to something other than this one server."""
+    parallel, media = config.parallel_config, config.model_config.multimodal_config
+    found = {
+        "data parallelism": parallel.data_parallel_size > 1 or parallel.enable_elastic_ep,
+        "several API servers": parallel._api_process_count > 1,
+        "several nodes": parallel.nnodes > 1,
+        "this executor": parallel.distributed_executor_backend not in ("uni", "mp"),
+        "its own fault tolerance": parallel.enable_fault_tolerance,
+        "a KV or encoder connector": config.kv_transfer_config or config.ec_transfer_config,
+        "KV events": config.kv_events_config,
+        "media in shared memory": media
+        and (media.mm_tensor_ipc == "torch_shm" or media.mm_processor_cache_type == "shm"),
+        "a load from disk": config.load_config.load_format != FORMAT,
+    }
+    return next((name for name, is_used in found.items() if is_used), None)
+
+
+def _media_cache(usual: Callable[[Any], str | None], config: Any) -> str | None:
+    """By default a request names an image that its core has seen, which the next core has not."""
+    kind = usual(config)
+    return "processor_only" if kind and not _obstacle(config) else kind
+
+
+def _kept_socket(make: Callable[..., socket.socket], address: Any, **options: Any) -> socket.socket:
+    return runner.kept(repr(address), partial(make, address, **options))
+
+
+def _client(supervision: Supervision, usual: Callable[..., Any], **given: Any) -> Any:
+    config, executor, collect_stats = given["vllm_config"], given["executor_class"], given["collect_stats"]
+    if obstacle := _obstacle(config):
+        if supervision.wants_standby and config.load_config.load_format == FORMAT:
+            runner.give_up()
+            raise SettingsError(f"vLLM has no standby with {obstacle}; drop one of the two")
+        log.warning("With %s, a crash restarts vLLM as a whole, and fails its open requests", obstacle)
+        return usual(**given)
+
+    # This is where vLLM forks its own core, before the server has threads and connections.
+    hook("get_mp_context")()  # which readies OpenMP for a fork
+    fork = supervision.open_nursery(partial(cores.launch, config, executor, collect_stats))
+    if renderer := given.get("renderer"):
+        renderer.start_mm_warmup_in_background()
+
+    def start(settings: Any, is_standby: bool) -> cores.Core:
+        return cores.Core(
+            fork(), is_standby, partial(hook("AsyncMPClient"), settings, executor, collect_stats)
+        )
+
+    first = start(config, False)
+    concurrent.futures.wait([first.ready, first.gone], return_when=concurrent.futures.FIRST_COMPLETED)
+    if not first.ready.done():
+        raise RuntimeError(f"vLLM's core has ended as it started: {first.dead.result()}; see above")
+    length = config.model_config.max_model_len
+    return Relay(config, first, Succession(lambda role: start(_copy(config), role), supervision, length))
+
+
+def _copy(config: Any) -> Any:
+    """A client adds its core's blocks to the config, and shortens the context to what fits."""
+    own = copy.copy(config)
+    own.cache_config, own.model_config = copy.copy(config.cache_config), copy.copy(config.model_config)
+    return own

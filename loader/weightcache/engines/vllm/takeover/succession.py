@@ -1,0 +1,141 @@
+"""Which core comes after one that has died: the standby, or a new one."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from prometheus_client import Gauge
+
+from weightcache.engines.base import Supervision
+from weightcache.engines.vllm.takeover.cores import Core, CoreDiedError
+from weightcache.engines.vllm.takeover.inside import WEIGHTS
+from weightcache.lease import is_replaced
+from weightcache.protocol import messages as pb
+from weightcache.protocol.sockets import SocketDir
+from weightcache.restarts import HEAD_START_SECONDS, LONG_RUN_SECONDS, next_delay
+
+log = logging.getLogger("vllm.weightcache")
+
+_STANDBY_READY = Gauge("weightcache_standby_ready", "Whether a standby core is ready to take over")
+
+
+class NoSuccessorError(Exception):
+    """The server has to start again. Its message says why."""
+
+
+class CrashLoopError(NoSuccessorError):
+    """Another server would fare no better."""
+
+
+class Succession:
+    def __init__(self, start: Callable[[bool], Core], supervision: Supervision, model_length: int) -> None:
+        """`start` is told whether the core is to be a standby."""
+        self._start, self._supervision, self._model_length = start, supervision, model_length
+        self._origins: list[str | None] = [None]
+        # The standby, or the core that is starting.
+        self._next: Core | None = None
+        self._standbys: asyncio.Task[None] | None = None
+        self._since = time.monotonic()
+        self.crashes = 0
+
+    async def begin(self, first: Core) -> None:
+        with suppress(CoreDiedError):
+            self._origins = _origins(await _weights_of(first))
+        if None in self._origins:
+            log.warning("As it has not attached, vLLM has no standby, and restarts as a whole")
+        else:
+            self._serve_with(None)
+
+    async def after(self, dead: Core, is_explained: bool) -> Core:
+        """`is_explained` says that the request which caused this crash has been found."""
+        if self._standbys:
+            self._standbys.cancel()
+        if None in self._origins:
+            raise NoSuccessorError("its weights were not the cache's")
+        self._count(time.monotonic() - self._since < LONG_RUN_SECONDS, is_explained)
+        if not await self._standby_is_current():
+            await dead.await_end()  # the next needs its memory
+        while True:
+            core = self._next = self._next or self._start(False)
+            with suppress(CoreDiedError):
+                self._check(await core.client(), await _weights_of(core))
+                self._next = None
+                self._serve_with(dead)
+                return core
+            log.warning("The next core has ended as it started: %s", core.dead.result())
+            await self._discard_next()
+            self._count(True, False)
+
+    def close(self) -> None:
+        """From any thread."""
+        if self._standbys:
+            with suppress(RuntimeError):  # the loop has been closed
+                self._standbys.get_loop().call_soon_threadsafe(self._standbys.cancel)
+        if core := self._next:
+            core.stop(0)
+
+    def _count(self, is_short: bool, is_explained: bool) -> None:
+        self.crashes = self.crashes + 1 if is_short else 0
+        if self.crashes >= self._supervision.max_crashes and not is_explained:
+            raise CrashLoopError(f"that makes {self.crashes} short runs in a row")
+
+    def _check(self, client: Any, weights: list[Any]) -> None:
+        if _origins(weights) != self._origins:
+            raise NoSuccessorError("the next core has other weights")
+        if client.vllm_config.model_config.max_model_len < self._model_length:
+            raise NoSuccessorError("the next core has room only for a shorter context")
+
+    async def _standby_is_current(self) -> bool:
+        """One that has waited through a reload is discarded."""
+        if not (core := self._next):
+            return False
+        with suppress(CoreDiedError):
+            key = pb.ShardKey.FromString((await _weights_of(core))[0][1])
+            if not await asyncio.to_thread(is_replaced, SocketDir.locate(None), key):
+                return True
+        await self._discard_next()
+        return False
+
+    async def _discard_next(self) -> None:
+        if core := self._next:
+            core.close()
+            await core.await_end()
+        self._next = None
+
+    def _serve_with(self, predecessor: Core | None) -> None:
+        self._since = time.monotonic()
+        if self._supervision.wants_standby:
+            self._standbys = asyncio.create_task(self._keep_a_standby(predecessor))
+
+    async def _keep_a_standby(self, predecessor: Core | None) -> None:
+        """Its failures never count as crashes, since they must not cost the active core."""
+        if predecessor:
+            await predecessor.await_end()
+        delay = 0.0
+        while True:
+            await asyncio.sleep(HEAD_START_SECONDS + delay)
+            core = self._next = self._start(True)
+            with suppress(CoreDiedError):
+                await core.client()
+            began = time.monotonic()
+            if not core.dead.done():
+                log.info("A standby is ready")
+                with _STANDBY_READY.track_inprogress(), suppress(CoreDiedError):
+                    await core.while_alive(asyncio.Future())
+            delay = next_delay(delay, time.monotonic() - began)
+            log.warning("The standby has ended: %s. Another follows in %g s", core.dead.result(), delay)
+            await self._discard_next()
+
+
+async def _weights_of(core: Core) -> list[Any]:
+    """For each rank, its checkpoint and its shard's key, or None if it has loaded from disk."""
+    return list(await core.while_alive((await core.client()).call_utility_async(WEIGHTS)))
+
+
+def _origins(weights: list[Any]) -> list[str | None]:
+    return [each and each[0] for each in weights]

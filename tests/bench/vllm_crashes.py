@@ -1,0 +1,112 @@
+"""What a crash of vLLM's core costs an OpenAI client, beside a restart from disk."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from statistics import median
+
+import openai
+
+from tests.vllm.servers import ON_GPU, SMALL
+
+STREAMS, CONTEXT, TOKENS = (64, 2048, 256) if ON_GPU else (4, 64, 96)
+FLAGS = ["--gpu-memory-utilization=0.5"] if ON_GPU else [*SMALL, "--enforce-eager"]
+
+
+class Streams:
+    """Each with a prompt of its own. They note when each token arrives."""
+
+    def __init__(self, server):
+        self._client = openai.OpenAI(base_url=f"http://{server.address}/v1", api_key="none", max_retries=0)
+        self._model, self._salt = self._client.models.list().data[0].id, str(time.time())
+        self.tokens, self.times = ([[] for _ in range(STREAMS)] for _ in range(2))
+        self._began, self._pool = time.monotonic(), ThreadPoolExecutor(STREAMS)
+        self._work = [self._pool.submit(self._read, at) for at in range(STREAMS)]
+
+    def _read(self, at):
+        prompt = [100 + (at * 7 + place * (at + 1)) % 800 for place in range(CONTEXT)]
+        more = dict(ignore_eos=True, return_token_ids=True, cache_salt=self._salt)
+        for chunk in self._client.completions.create(
+            model=self._model, prompt=prompt, max_tokens=TOKENS, temperature=0, stream=True, extra_body=more
+        ):
+            self.tokens[at] += chunk.choices[0].token_ids
+            self.times[at].append(time.monotonic())
+
+    def finish(self):
+        self.failed = sum(
+            bool(work.exception()) or len(tokens) != TOKENS
+            for work, tokens in zip(self._work, self.tokens, strict=True)
+        )
+        self.seconds = time.monotonic() - self._began
+        self.gaps = [later - earlier for times in self.times for earlier, later in pairwise(times)]
+        self._pool.shutdown()
+        return self
+
+
+def at_rest(bench, name, server, runs):
+    for _ in range(runs):
+        streams = Streams(server).finish()
+        bench.note(f"{name}_tokens_per_s", STREAMS * TOKENS / streams.seconds)
+        bench.note(f"{name}_between_tokens_s", median(streams.gaps))
+    return streams.tokens
+
+
+def through_kills(bench, name, flags, runs):
+    server = bench.site.server(bench.model, FLAGS, ["run", f"--max-crashes={2 * runs + 1}", *flags])
+
+    def settled():
+        server.complete(1)
+        if flags:
+            server.await_standby()
+        return server.living()[0]
+
+    settled()
+    undisturbed = at_rest(bench, name, server, runs)
+    for _ in range(runs):
+        core, began = settled(), time.monotonic()
+        core.kill()
+        server.complete(1)
+        bench.note(f"{name}_first_token_s", time.monotonic() - began)
+
+        core, streams = settled(), Streams(server)
+        server.until(lambda: all(streams.tokens))  # noqa: B023
+        core.kill()
+        bench.note(f"{name}_open", sum(len(each) < TOKENS for each in streams.tokens))
+        bench.note(f"{name}_failed", streams.finish().failed)
+        bench.note(f"{name}_longest_pause_s", max(streams.gaps))
+        bench.note(f"{name}_identical", sum(map(list.__eq__, streams.tokens, undisturbed)))
+    server.kill()
+
+
+def crashes(bench, runs):
+    keeper = bench.site.keeper(bench.model, FLAGS).ready()
+    through_kills(bench, "fork", [], runs)
+    through_kills(bench, "standby", ["--standby"], runs)
+    keeper.kill()
+    server = bench.site.server(bench.model, FLAGS)
+    server.complete(1)
+    bench.note("disk_s", time.monotonic() - server.began)
+    at_rest(bench, "disk", server, runs)
+
+
+def targets(of):
+    """As rows of a name, a value, and its least or its most."""
+    first = of("standby_first_token_s")
+    return [
+        ("kill -9 to a first token, with a standby (s)", first, None, 0.25),
+        ("The same, against disk", of("disk_s") / first, 100, None),
+        ("Streams that failed", sum(of(f"{name}_failed", sum) for name in ("fork", "standby")), None, 0),
+        ("Their longest pause, with a standby (s)", of("standby_longest_pause_s"), None, 0.5),
+        (
+            "Throughput at rest, against disk",
+            of("standby_tokens_per_s") / of("disk_tokens_per_s"),
+            0.98,
+            None,
+        ),
+        (
+            "Time between tokens at rest, against disk",
+            of("standby_between_tokens_s") / of("disk_between_tokens_s"),
+            None,
+            1.02,
+        ),
+    ]

@@ -1,0 +1,90 @@
+"""The search for a request that crashes its core, against a model of a core."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from weightcache.engines.vllm.takeover.ledger import Ledger
+
+LENGTH = 12
+
+
+def request(name, resumable=False):
+    return SimpleNamespace(request_id=name, resumable=resumable, sampling_params=None)
+
+
+def ledger_of(*requests, can_resume_output=True):
+    ledger = Ledger(can_resume_output)
+    for each in requests:
+        ledger.add(each)
+    return ledger
+
+
+def send(ledger):
+    due = ledger.take_due()
+    for entry, _ in due:
+        entry.is_in_core = True
+    return {each.request_id: list(entry.tokens) for entry, each in due}
+
+
+def serve(ledger, crashes_now):
+    """Each request generates 0, 1, 2 and so on. Gives the answers, the failed requests and the crashes."""
+    answers, failed, crashes, running, age = {}, [], 0, {}, {}
+    while ledger.entries:
+        running |= send(ledger)
+        assert running
+        if crashes_now({name: (len(tokens), age.get(name, 0)) for name, tokens in running.items()}):
+            failed += ledger.crash().guilty
+            crashes, running, age = crashes + 1, {}, {}
+        for name, tokens in list(running.items()):
+            answers.setdefault(name, []).append(token := len(tokens))
+            tokens.append(token)
+            age[name] = age.get(name, 0) + 1
+            ledger.note(name, [token], is_last := len(tokens) == LENGTH)
+            if is_last:
+                del running[name]
+    return answers, failed, crashes
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_only_the_poisoned_request_fails_within_four_crashes(seed):
+    chance = random.Random(seed)
+    names = [str(at) for at in range(chance.randint(1, 9))]
+    poisoned, place, needs_decode = chance.choice(names), chance.randrange(7), chance.random() < 0.5
+
+    def crashes_now(running):
+        length, age = running.get(poisoned, (-1, 0))
+        return length >= place and age >= needs_decode
+
+    answers, failed, crashes = serve(ledger_of(*map(request, names)), crashes_now)
+    answers.pop(poisoned, None)
+    assert failed == [poisoned]
+    assert answers == {name: list(range(LENGTH)) for name in names if name != poisoned}
+    assert crashes <= 4
+
+
+def test_crashes_with_progress_between_them_fail_nothing():
+    answers, failed, crashes = serve(ledger_of(request("a")), lambda running: running["a"][1] == 4)
+    assert (answers, failed, crashes) == ({"a": list(range(LENGTH))}, [], 2)
+
+
+def test_a_suspect_that_is_aborted_holds_nothing_up():
+    ledger = ledger_of(request("a"), request("b"))
+    for _ in range(2):
+        send(ledger)
+        ledger.crash()
+    ledger.add(request("new"))
+    assert (send(ledger), send(ledger)) == ({"a": []}, {})
+    ledger.close("a")
+    ledger.close("b")
+    assert send(ledger) == {"new": []}
+
+
+def test_what_cannot_be_resumed_is_failed():
+    ledger = ledger_of(request("stream", True), request("begun"), request("fresh"), can_resume_output=False)
+    send(ledger)
+    ledger.note("stream", [1], is_last=True)
+    ledger.note("begun", [1], is_last=False)
+    assert ledger.crash() == ([], ["stream", "begun"])
+    assert send(ledger) == {"fresh": []}
