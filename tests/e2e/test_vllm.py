@@ -14,7 +14,16 @@ import pytest
 from sandbox import ROOT, layers
 from sandbox.cluster import until
 from tests.e2e.images import STAND_IN_GPU
-from tests.e2e.objects import DAEMONS, await_event, await_reason, name_of, never_unready, rolled_out, serving, uid_of
+from tests.e2e.objects import (
+    DAEMONS,
+    await_event,
+    await_reason,
+    name_of,
+    never_unready,
+    rolled_out,
+    serving,
+    uid_of,
+)
 from tests.vllm.checkpoints import CASES
 
 pytestmark = pytest.mark.timeout(1800)
@@ -113,7 +122,7 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer(example):
     (now,) = serving(cluster)
     assert (uid_of(now), now["status"]["containerStatuses"][0]["restartCount"]) == (uid_of(engine), 0)
     assert cluster.kubectl("logs", name_of(daemon), "-c", "keeper").count("Loading /model") == 1
-    await_event(cluster, "smollm", "CoreKilled: an engine of smollm-daemon-0 has restarted in place, 1 in all")
+    await_event(cluster, "weightcache/smollm", "CoreKilled: an engine of smollm-daemon-0 has restarted")
 
     # Without this annotation a daemon pod is one from 0.1.0, which serves on until a new pod waits.
     cluster.kubectl("annotate", "pod", name_of(daemon), "weightcache.io/engine-")

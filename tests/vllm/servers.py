@@ -30,7 +30,8 @@ EAGER = [*SMALL, "--enforce-eager"]
 _LOOPBACK = dict(
     VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1"
 )
-_ON_CPU = dict(VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS="1")
+# Even an eager vLLM compiles parts of its sampler, which takes a CPU longer than all the rest of a test.
+_ON_CPU = dict(VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")
 _SECONDS = 560
 
 

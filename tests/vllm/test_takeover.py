@@ -7,6 +7,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import openai
 import psutil
@@ -24,7 +25,7 @@ FLAGS = [*EAGER, "--dtype=float32", "--max-num-seqs=16", "--served-model-name=ba
 CHAT = [dict(role="user", content="Hello")]
 LIST = dict(type="array", items=dict(enum=["north", "east", "south", "west"]), minItems=6, maxItems=6)
 SCHEMA = dict(type="object", properties=dict(way=LIST), required=["way"], additionalProperties=False)
-TOOL = dict(type="function", function=dict(name="walk", parameters=SCHEMA))
+TOOL = dict(type="function", function=dict(name="walk", parameters=SCHEMA, strict=True))
 
 
 def ask(server, body):
@@ -83,6 +84,7 @@ def test_every_kind_of_request_goes_on_through_every_kind_of_death(site, tmp_pat
     server.complete(1)
 
     plain, bounded = dict(prompt="Once upon a time", logprobs=0), dict(ignore_eos=False, max_tokens=200)
+    bounded |= dict(frequency_penalty=2, stream=True)  # or this model would write white space for ever
     sampled = dict(plain, temperature=1, seed=3, stream=True)
     text = ask(server, sampled)[0][0]["text"]
     requests = [
@@ -94,7 +96,7 @@ def test_every_kind_of_request_goes_on_through_every_kind_of_death(site, tmp_pat
         dict(sampled, seed=7, n=2),
         dict(plain, frequency_penalty=2, presence_penalty=1),
         dict(messages=CHAT, logprobs=True, stream=True),
-        dict(bounded, messages=CHAT, structured_outputs=dict(regex=r"([a-c]\d){16}"), stream=True),
+        dict(bounded, messages=CHAT, structured_outputs=dict(regex=r"([a-c]\d){16}")),
         dict(
             bounded,
             messages=CHAT,
@@ -102,7 +104,7 @@ def test_every_kind_of_request_goes_on_through_every_kind_of_death(site, tmp_pat
             tool_choice=dict(type="function", function=dict(name="walk")),
         ),
     ]
-    expected = [ask(server, each) for each in requests]
+    expected = [*pool.map(partial(ask, server), requests)]
     assert expected[4][0][0]["end"] == "stop"
     assert len({str(each[0][0]["tokens"]) for each in expected}) >= 8
     assert len(json.loads(expected[-1][0][0]["text"])["way"]) == 6

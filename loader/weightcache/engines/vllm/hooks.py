@@ -60,6 +60,7 @@ _FOR_RESTARTS = {
     "http_launcher": [f"{_HTTP}:"],
     "create_server_socket": [f"{_HTTP}:create_server_socket"],
     "create_server_unix_socket": [f"{_HTTP}:create_server_unix_socket"],
+    "find_process_using_port": [f"{_HTTP}:find_process_using_port"],
     "get_mp_context": ["vllm.utils.system_utils:get_mp_context"],
     "environment": ["vllm.envs:"],
 }

@@ -20,6 +20,7 @@ from weightcache.protocol.status import Cause
 
 T = TypeVar("T")
 _READY = "ready"
+_EXIT_SECONDS = 5.0
 
 
 class CoreDiedError(Exception):
@@ -62,6 +63,7 @@ class Core:
         self._send(signal.SIGTERM)
         concurrent.futures.wait([self.gone], seconds)
         self.end(Cause.EXITED)
+        concurrent.futures.wait([self.gone], _EXIT_SECONDS)
 
     def end(self, cause: str) -> None:
         """The first cause stands."""
