@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from weightcache.engines.vllm.takeover.ledger import Ledger
+from weightcache.engines.vllm.takeover.patience import FAILED_START, Patience
 
 LENGTH = 12
 
@@ -23,8 +24,8 @@ def ledger_of(*requests, can_resume_output=True):
 
 def send(ledger):
     due = ledger.take_due()
-    for entry, _ in due:
-        entry.is_in_core = True
+    for entry, each in due:
+        ledger.note_sent(entry, each)
     return {each.request_id: list(entry.tokens) for entry, each in due}
 
 
@@ -86,5 +87,53 @@ def test_what_cannot_be_resumed_is_failed():
     send(ledger)
     ledger.note("stream", [1], is_last=True)
     ledger.note("begun", [1], is_last=False)
-    assert ledger.crash() == ([], ["stream", "begun"])
+    assert ledger.crash()[:2] == ([], ["stream", "begun"])
     assert send(ledger) == {"fresh": []}
+
+
+@pytest.mark.parametrize("ends_before_the_last_piece", range(3))
+def test_a_streamed_input_is_closed_once_every_piece_has_ended(ends_before_the_last_piece):
+    ledger = ledger_of(request("a", True), request("a", True))
+    send(ledger)
+    for step in range(3):
+        assert "a" in ledger.entries
+        if step == ends_before_the_last_piece:
+            ledger.add(request("a"))
+            send(ledger)
+        else:
+            ledger.note("a", [1], is_last=True)
+    assert not ledger.entries
+
+
+def crashes_until_it_gives_up(names, poisoned, seconds):
+    """Each request is sent once those before it have ended. None if it never gives up."""
+    ledger, patience, crashes = ledger_of(), Patience(5), 0
+    for batch in names:
+        for name in batch:
+            ledger.add(request(name))
+        while ledger.entries:
+            if poisoned & (running := send(ledger)).keys():
+                crashes += 1
+                if not patience.outlasts(ledger.crash(), seconds):
+                    return crashes
+            else:
+                for name in running:
+                    ledger.note(name, [1], is_last=True)
+    return None
+
+
+@pytest.mark.parametrize("seconds", [1, 300])
+@pytest.mark.parametrize(("batches", "crashes"), [(["a", "b", "c"], 5), (["abcdefghi"], 6)])
+def test_an_engine_that_crashes_on_everything_is_given_up(batches, crashes, seconds):
+    assert crashes_until_it_gives_up(batches, set("abcdefghi"), seconds) == crashes
+
+
+@pytest.mark.parametrize("batch", ["xa", "xyza"])
+def test_poisoned_requests_among_others_never_end_the_run(batch):
+    assert crashes_until_it_gives_up([batch] * 20, set("xyz"), 1) is None
+
+
+def test_a_long_run_forgives_failed_starts():
+    patience = Patience(3)
+    runs = [0, 0, 30, 0, 0, 0]
+    assert [patience.outlasts(FAILED_START, seconds) for seconds in runs] == [True] * 5 + [False]

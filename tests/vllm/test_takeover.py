@@ -6,8 +6,9 @@ import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
+from http.client import HTTPConnection
 
 import openai
 import psutil
@@ -176,7 +177,7 @@ def test_a_crash_costs_only_the_request_that_caused_it_and_a_crash_loop_ends_the
             with suppress(psutil.NoSuchProcess):
                 core.kill()
         time.sleep(0.05)
-    with pytest.raises(openai.APIError, match="5 short runs in a row"):
+    with pytest.raises(openai.APIError, match="5 short or fruitless runs in a row"):
         lost.result()
     assert server.process.wait(120) == 1
 
@@ -226,3 +227,41 @@ def test_twenty_kills_under_load_leak_nothing_and_no_answer_mixes_two_models(sit
         cut_short.result()
     server.until(lambda: "forking another" in server.log)
     assert ask(server, requests[0])[0][0]["tokens"][0] != expected[0][0][0]["tokens"][0]
+
+
+def test_aborts_pauses_and_drains_mean_what_they_do_without_us(site, tmp_path, pool):
+    arguments = [*CASES["bf16-dense"].make(tmp_path), *FLAGS, "--shutdown-timeout=200"]
+    site.keeper(tmp_path, arguments).ready()
+    site.env["VLLM_SERVER_DEV_MODE"] = "1"
+    brake, server = Brake(site), site.server(tmp_path, arguments, ["run"])
+    server.complete(1)
+    expected = ask(server, request := dict(prompt="Once upon a time", stream=True))
+
+    # A client that leaves between two cores is not served by the second.
+    brake.hold_at(4)
+    with closing(HTTPConnection(server.address)) as leaving:
+        body = json.dumps(dict(request, max_tokens=32, ignore_eos=True))
+        leaving.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        server.until(lambda: brake.holds(1))
+        server.living()[0].kill()
+        server.until(lambda: "Open requests: 1" in server.log)
+    server.until(lambda: "has taken over" in server.log)
+    brake.release()
+    assert ask(server, request) == expected
+    assert server.metric("vllm:generation_tokens_total") <= 1 + 32 + 5 + 32
+
+    assert server.post("/pause", {})
+    server.living()[0].kill()
+    server.until(lambda: "forking another" in server.log)
+    assert "the next would lack what pause_generation did" in server.log
+    server.complete(1)
+
+    brake.hold_at(6)
+    draining = pool.submit(ask, server, request)
+    server.until(lambda: brake.holds(1))
+    server.process.terminate()
+    server.until(lambda: "mode=drain timeout=200s" in server.log.rpartition("forking another")[2])
+    brake.release()
+    assert draining.result() == expected
+    assert server.process.wait(120) == 0
+    assert "never retrieved" not in server.log

@@ -52,7 +52,7 @@ class Cache:
         self._loads = Loads(self.state, folder, warm_up, parking, self._watch, nodes)
         self._lot = self._loads.lot
         self._changes: dict[str, str | None] = {}  # so that many engines make one line in the log
-        self._last_news: dict[str, str] = {}
+        self._old_news: set[tuple[str, str]] = set()
         # Why each component's last load failed, even if what is resident is still right.
         self._failed: dict[str, pb.Failure] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -104,7 +104,7 @@ class Cache:
         with self._lot.wanting(component):
             if self._is_news(component, wanted.moved_to):
                 await self._reload([component], tell, self._failed)
-                self._last_news[component] = wanted.moved_to
+                self._old_news.add((component, wanted.moved_to))
             # The first load may be one that had read the files before this call. The second cannot be.
             for _ in range(2):
                 changed = await self._has_changed(component)
@@ -216,7 +216,7 @@ class Cache:
 
     def _is_news(self, component: str, commit: str) -> bool:
         """Only once, as an engine's hub cache may know a commit that this keeper cannot reach."""
-        if not commit or self._last_news.get(component) == commit:
+        if not commit or (component, commit) in self._old_news:
             return False
         revisions = [shard.manifest.fingerprint.source.revisions for shard in self.state.current(component)]
         return bool(revisions and revisions[0] and commit not in revisions[0])

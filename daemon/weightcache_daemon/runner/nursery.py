@@ -37,7 +37,7 @@ def open_nursery(work: Work) -> Callable[[], Connection]:
 
 def _fork_on_demand(inbox: Connection, work: Work) -> None:
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, lambda *_: None)  # the engine decides when its children stop
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that its children need no reaping
     with suppress(EOFError):
         while True:
@@ -50,10 +50,11 @@ def _fork_on_demand(inbox: Connection, work: Work) -> None:
 def _guard(line: Connection, work: Work) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.adopt_orphans()
-    try:
-        work(line)
-    finally:
-        tree.kill_children()
+    # In a child, as Python's tracker removes shared memory only once the process that started it has gone.
+    if not (worker := os.fork()):
+        _leave_after(lambda: work(line))
+    os.waitpid(worker, 0)
+    tree.kill_children()
 
 
 def _leave_after(task: Callable[[], None]) -> NoReturn:

@@ -40,6 +40,7 @@ _FOR_RESTARTS = {
     "CoreEngineProcManager": [f"{_ENGINE}.utils:CoreEngineProcManager"],
     "monitor_engine_liveness": [f"{_ENGINE}.utils:CoreEngineProcManager.monitor_engine_liveness"],
     "launch_core_engines": [f"{_ENGINE}.utils:launch_core_engines"],
+    "shutdown_seconds": [f"{_ENGINE}.utils:get_engine_process_shutdown_timeout"],
     "EngineZmqAddresses": [f"{_ENGINE}.utils:EngineZmqAddresses"],
     "EngineCore": [f"{_ENGINE}.core:EngineCore"],
     "preprocess_add_request": [f"{_ENGINE}.core:EngineCore.preprocess_add_request"],

@@ -24,13 +24,18 @@ class Entry:
     steps: int = 0
     is_in_core: bool = False
     is_resumed: bool = False
+    # Each piece of a streamed input has an end of its own, and a last piece says that no more will come.
+    ends_to_come: int = 0
+    has_more_input: bool = False
 
 
-class Losses(NamedTuple):
-    """The ids of the requests that a crash has ended."""
+class Crash(NamedTuple):
+    """The ids of the requests that it has ended, and what the core had done."""
 
     guilty: list[str]
     unresumable: list[str]
+    had_requests: bool
+    has_served: bool
 
 
 class Ledger:
@@ -40,6 +45,7 @@ class Ledger:
         # A request whose input is streamed has one of these for each piece.
         self._waiting: deque[Any] = deque()
         self._on_trial: Entry | None = None
+        self._has_served = False
 
     def add(self, request: Any) -> None:
         self.entries.setdefault(request.request_id, Entry(request))
@@ -48,16 +54,20 @@ class Ledger:
     def close(self, request_id: str) -> None:
         self._end_trial_of(self.entries.pop(request_id, None))
 
+    def note_sent(self, entry: Entry, request: Any) -> None:
+        entry.is_in_core, entry.has_more_input = True, request.resumable
+        entry.ends_to_come += request is entry.request or request.resumable
+        self._close_if_whole(entry)
+
     def note(self, request_id: str, tokens: list[int], is_last: bool) -> Entry | None:
         if entry := self.entries.get(request_id):
             entry.tokens += tokens
             entry.steps += 1
+            entry.ends_to_come -= is_last
             if entry.steps == _STEPS_THAT_ACQUIT or is_last:
-                entry.strikes = 0
+                entry.strikes, self._has_served = 0, True
                 self._end_trial_of(entry)
-            # A streamed input's every piece ends like this, and the server aborts the whole.
-            if is_last and not entry.request.resumable:
-                del self.entries[request_id]
+                self._close_if_whole(entry)
         return entry
 
     @property
@@ -73,25 +83,31 @@ class Ledger:
                 self._on_trial = entry if entry.strikes >= _SUSPECT else None
         return due
 
-    def crash(self) -> Losses:
+    def crash(self) -> Crash:
         """Every request that goes on waits again, the most suspect first."""
         present = {name: entry for name, entry in self.entries.items() if entry.is_in_core}
         for entry in present.values():
-            entry.strikes, entry.steps = entry.strikes + 1, 0
+            entry.strikes, entry.steps, entry.ends_to_come = entry.strikes + 1, 0, 0
             entry.is_in_core, entry.is_resumed = False, bool(entry.tokens)
-        losses = Losses(
+        crash = Crash(
             [name for name, entry in present.items() if len(present) == 1 and entry.strikes >= _GUILTY],
             [
                 name
                 for name, entry in self.entries.items()
                 if entry.request.resumable or (entry.tokens and not self._can_resume_output)
             ],
+            bool(present),
+            self._has_served,
         )
-        for name in (*losses.guilty, *losses.unresumable):
+        for name in (*crash.guilty, *crash.unresumable):
             self.close(name)
         self._waiting = deque(entry.request for entry in sorted(self.entries.values(), key=_precedence))
-        self._on_trial = None
-        return losses
+        self._on_trial, self._has_served = None, False
+        return crash
+
+    def _close_if_whole(self, entry: Entry) -> None:
+        if not (entry.ends_to_come or entry.has_more_input):
+            self.close(entry.request.request_id)
 
     def _end_trial_of(self, entry: Entry | None) -> None:
         if entry is self._on_trial:

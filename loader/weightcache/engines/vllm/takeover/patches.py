@@ -22,6 +22,8 @@ from weightcache.errors import SettingsError
 
 log = logging.getLogger("vllm.weightcache")
 
+_listeners: list[socket.socket] = []
+
 
 def install(supervision: Supervision) -> None:
     os.environ[RESUMING_VARIABLE] = "1"
@@ -49,6 +51,7 @@ def _obstacle(config: Any) -> str | None:
         "KV events": config.kv_events_config,
         "media in shared memory": media
         and (media.mm_tensor_ipc == "torch_shm" or media.mm_processor_cache_type == "shm"),
+        "a late-interaction model": config.model_config.score_type == "late-interaction",
         "a load from disk": config.load_config.load_format != FORMAT,
     }
     return next((name for name, is_used in found.items() if is_used), None)
@@ -61,7 +64,8 @@ def _media_cache(usual: Callable[[Any], str | None], config: Any) -> str | None:
 
 
 def _kept_socket(make: Callable[..., socket.socket], address: Any, **options: Any) -> socket.socket:
-    return runner.kept(repr(address), partial(make, address, **options))
+    _listeners.append(runner.kept(repr(address), partial(make, address, **options)))
+    return _listeners[-1]
 
 
 def _client(supervision: Supervision, usual: Callable[..., Any], **given: Any) -> Any:
@@ -75,6 +79,8 @@ def _client(supervision: Supervision, usual: Callable[..., Any], **given: Any) -
 
     # This is where vLLM forks its own core, before the server has threads and connections.
     hook("get_mp_context")()  # which readies OpenMP for a fork
+    for listener in _listeners:  # or a server that has closed its own would still seem to listen
+        os.register_at_fork(after_in_child=listener.close)
     fork = supervision.open_nursery(partial(cores.launch, config, executor, collect_stats))
     if renderer := given.get("renderer"):
         renderer.start_mm_warmup_in_background()

@@ -33,8 +33,9 @@ _PAUSES = Histogram(
     "From the news of a core's death until the next takes requests",
     buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160),
 )
+_QUICK = ("get_", "is_", "list_", "check_")
 # Calls that leave nothing in a core which the next would lack. Requests name their adapters themselves.
-_HARMLESS = ("get_", "is_", "list_", "check_", "compute_", "reset_", "profile", "save_")
+_HARMLESS = (*_QUICK, "compute_", "reset_", "profile", "save_")
 _HARMLESS_ENDING = "_lora_async"
 _PING_SECONDS = 1.0
 _STOP_SECONDS = 5.0
@@ -49,7 +50,7 @@ class Relay:
         self._outputs: asyncio.Queue[Any] = asyncio.Queue()
         self._has_core, self._has_news = asyncio.Event(), asyncio.Event()
         self._changed_by: str | None = None
-        self._has_found_cause = False
+        self._slow_calls = 0
         self.resources = SimpleNamespace(engine_dead=False, stop_requested=False)
         self._task = asyncio.create_task(self._run())
 
@@ -79,7 +80,8 @@ class Relay:
         if not self.resources.stop_requested:
             self.resources.stop_requested = True
             self._succession.close()
-            self._core.stop(_STOP_SECONDS if timeout is None else timeout)
+            seconds = hook("shutdown_seconds")(self._config.shutdown_timeout, timeout)
+            self._core.stop(_STOP_SECONDS if seconds is None else seconds)
             self.resources.engine_dead = True
             with suppress(RuntimeError):  # the loop has been closed
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
@@ -95,8 +97,12 @@ class Relay:
             while not self._has_core.is_set() or self._core.dead.done():
                 self._check_alive()
                 await (asyncio.sleep(0.01) if self._has_core.is_set() else self._has_core.wait())
-            with suppress(CoreDiedError):
-                return await self._core.while_alive(getattr(self._client, name)(*arguments, **options))
+            self._slow_calls += (is_slow := not name.startswith(_QUICK))
+            try:
+                with suppress(CoreDiedError):
+                    return await self._core.while_alive(getattr(self._client, name)(*arguments, **options))
+            finally:
+                self._slow_calls -= is_slow
         raise RuntimeError(f"two of vLLM's cores have died in {name}")
 
     async def _run(self) -> None:
@@ -113,6 +119,7 @@ class Relay:
                 runner.give_up()
         except Exception:
             log.exception("vLLM restarts as a whole")
+            self._fail(list(self._ledger.entries), "vLLM's core could not be replaced", True)
         finally:
             self.resources.engine_dead = True
             self._core.close()
@@ -126,7 +133,7 @@ class Relay:
         self._has_core.set()
         tasks = [asyncio.create_task(work()) for work in (self._send, self._receive, self._watch)]
         try:
-            await self._core.while_alive(asyncio.gather(*tasks))
+            await self._core.while_alive(next(asyncio.as_completed(tasks)))
         except CoreDiedError:
             self._has_core.clear()
             self._core.close()
@@ -138,16 +145,15 @@ class Relay:
     async def _replace(self) -> None:
         cause, began = self._core.dead.result(), time.monotonic()
         log.warning("The core has died: %s. Open requests: %d", cause, len(self._ledger.entries))
+        tally(SocketDir.locate(None), Result.RESTART, cause)
         if self._changed_by:
             raise NoSuccessorError(f"the next would lack what {self._changed_by} did")
-        tally(SocketDir.locate(None), Result.RESTART, cause)
-        guilty, unresumable = self._ledger.crash()
-        self._has_found_cause |= bool(guilty)
-        self._fail(guilty, "this request makes vLLM's core crash", False)
-        self._fail(unresumable, "vLLM's core has died, and this kind of request cannot go on", True)
+        crash = self._ledger.crash()
+        self._fail(crash.guilty, "this request makes vLLM's core crash", False)
+        self._fail(crash.unresumable, "vLLM's core has died, and this kind of request cannot go on", True)
         seconds = hook("environment").VLLM_ENGINE_READY_TIMEOUT_S
         try:
-            self._core = await asyncio.wait_for(self._succession.after(self._core, bool(guilty)), seconds)
+            self._core = await asyncio.wait_for(self._succession.after(self._core, crash), seconds)
         except asyncio.TimeoutError:
             raise NoSuccessorError(f"no other has started in {seconds} s") from None
         self._client = self._core.ready.result()
@@ -161,7 +167,7 @@ class Relay:
                 await self._client.call_utility_async(EXPECT, resumed)
             for entry, request in due:
                 if self._ledger.entries.get(request.request_id) is entry:  # it may have been aborted since
-                    entry.is_in_core = True
+                    self._ledger.note_sent(entry, request)
                     await self._send_one(request)
             await self._has_news.wait()
 
@@ -179,7 +185,8 @@ class Relay:
             step = await self._client.get_output_async()
             # A core that is sent SIGTERM would end every answer where it stands.
             if any(each.finish_reason == aborted for each in step.outputs) and self._aborts_by_itself(step):
-                return self._core.end(Cause.EXITED)
+                self._core.end(Cause.EXITED)
+                raise CoreDiedError
             for output in step.outputs:
                 entry = ledger.note(output.request_id, output.new_token_ids, output.finished)
                 if output.events and entry and entry.is_resumed:  # or its time in the queue would be negative
@@ -187,8 +194,6 @@ class Relay:
             self._outputs.put_nowait(step)
             if ledger.has_due:
                 self._has_news.set()
-            if self._has_found_cause and step.outputs:  # so it was that request, and not the engine
-                self._has_found_cause, self._succession.crashes = False, 0
 
     def _aborts_by_itself(self, step: Any) -> bool:
         ended = (self._ledger.entries.get(each.request_id) for each in step.outputs if each.finished)
@@ -196,14 +201,15 @@ class Relay:
         return is_unasked and not (self._changed_by or self.resources.stop_requested)
 
     async def _watch(self) -> None:
-        """A core answers between its steps. One that writes a profile can take any time."""
+        """A core answers between its steps. A call, such as one that writes a profile, can take any time."""
         seconds = hook("environment").VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
-        while not self._config.profiler_config.profiler:
+        while True:
             await asyncio.sleep(_PING_SECONDS)
             try:
                 await asyncio.wait_for(self._client.is_scheduler_paused_async(), seconds)
             except asyncio.TimeoutError:
-                self._core.end(Cause.HUNG)
+                if not self._slow_calls:
+                    self._core.end(Cause.HUNG)
             except Exception as error:
                 log.debug("The core is shutting down: %s", error)
 

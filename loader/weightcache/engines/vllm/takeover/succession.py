@@ -14,14 +14,19 @@ from prometheus_client import Gauge
 from weightcache.engines.base import Supervision
 from weightcache.engines.vllm.takeover.cores import Core, CoreDiedError
 from weightcache.engines.vllm.takeover.inside import WEIGHTS
+from weightcache.engines.vllm.takeover.ledger import Crash
+from weightcache.engines.vllm.takeover.patience import FAILED_START, Patience
 from weightcache.lease import is_replaced
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
-from weightcache.restarts import HEAD_START_SECONDS, LONG_RUN_SECONDS, next_delay
+from weightcache.protocol.status import Cause
+from weightcache.restarts import HEAD_START_SECONDS, next_delay
 
 log = logging.getLogger("vllm.weightcache")
 
 _STANDBY_READY = Gauge("weightcache_standby_ready", "Whether a standby core is ready to take over")
+_PING_SECONDS = 5.0
+_ANSWER_SECONDS = 30.0  # for a core that has no requests
 
 
 class NoSuccessorError(Exception):
@@ -41,23 +46,22 @@ class Succession:
         self._next: Core | None = None
         self._standbys: asyncio.Task[None] | None = None
         self._since = time.monotonic()
-        self.crashes = 0
+        self._patience = Patience(supervision.max_crashes)
 
     async def begin(self, first: Core) -> None:
         with suppress(CoreDiedError):
-            self._origins = _origins(await _weights_of(first))
+            self._origins = _origins(await _weights_of(first, None))
         if None in self._origins:
             log.warning("As it has not attached, vLLM has no standby, and restarts as a whole")
         else:
             self._serve_with(None)
 
-    async def after(self, dead: Core, is_explained: bool) -> Core:
-        """`is_explained` says that the request which caused this crash has been found."""
+    async def after(self, dead: Core, crash: Crash) -> Core:
         if self._standbys:
             self._standbys.cancel()
         if None in self._origins:
             raise NoSuccessorError("its weights were not the cache's")
-        self._count(time.monotonic() - self._since < LONG_RUN_SECONDS, is_explained)
+        self._count(crash, time.monotonic() - self._since)
         if not await self._standby_is_current():
             await dead.await_end()  # the next needs its memory
         while True:
@@ -69,7 +73,7 @@ class Succession:
                 return core
             log.warning("The next core has ended as it started: %s", core.dead.result())
             await self._discard_next()
-            self._count(True, False)
+            self._count(FAILED_START, 0)
 
     def close(self) -> None:
         """From any thread."""
@@ -79,10 +83,9 @@ class Succession:
         if core := self._next:
             core.stop(0)
 
-    def _count(self, is_short: bool, is_explained: bool) -> None:
-        self.crashes = self.crashes + 1 if is_short else 0
-        if self.crashes >= self._supervision.max_crashes and not is_explained:
-            raise CrashLoopError(f"that makes {self.crashes} short runs in a row")
+    def _count(self, crash: Crash, ran_seconds: float) -> None:
+        if not self._patience.outlasts(crash, ran_seconds):
+            raise CrashLoopError(f"that makes {self._patience.bad_runs} short or fruitless runs in a row")
 
     def _check(self, client: Any, weights: list[Any]) -> None:
         if _origins(weights) != self._origins:
@@ -126,15 +129,22 @@ class Succession:
             if not core.dead.done():
                 log.info("A standby is ready")
                 with _STANDBY_READY.track_inprogress(), suppress(CoreDiedError):
-                    await core.while_alive(asyncio.Future())
+                    while True:
+                        await core.while_alive(asyncio.sleep(_PING_SECONDS))
+                        await _weights_of(core)
             delay = next_delay(delay, time.monotonic() - began)
             log.warning("The standby has ended: %s. Another follows in %g s", core.dead.result(), delay)
             await self._discard_next()
 
 
-async def _weights_of(core: Core) -> list[Any]:
+async def _weights_of(core: Core, seconds: float | None = _ANSWER_SECONDS) -> list[Any]:
     """For each rank, its checkpoint and its shard's key, or None if it has loaded from disk."""
-    return list(await core.while_alive((await core.client()).call_utility_async(WEIGHTS)))
+    call = (await core.client()).call_utility_async(WEIGHTS)
+    try:
+        return list(await asyncio.wait_for(core.while_alive(call), seconds))
+    except asyncio.TimeoutError:
+        core.end(Cause.HUNG)
+        raise CoreDiedError from None
 
 
 def _origins(weights: list[Any]) -> list[str | None]:
