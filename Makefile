@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test test-no-cluster lint e2e kind-e2e test-gpu test-pythons test-engines test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-growth bench-restart bench-replacement bench-operator generate dist image
+.PHONY: help setup demo test test-no-cluster lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-growth bench-restart bench-replacement bench-operator generate dist image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -12,8 +12,10 @@ RUN := $(WITH_SOURCES) $(PYTHON)
 # The oldest that the loader and the daemon run on, and the newest that torch has wheels for.
 PYTHONS ?= 3.10 3.15
 VLLM ?= 0.36.0
-# vLLM's pins differ from ours, so it has an environment of its own.
+SGLANG ?= 1.0.1
+# The engines' pins differ from ours, so each has an environment of its own.
 VLLM_PYTHON := build/vllm/bin/python
+SGLANG_PYTHON := build/sglang/bin/python
 
 help: ## List these targets. ARGS=... passes arguments on.
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -39,7 +41,7 @@ test: setup build/vllm/.$(VLLM) ## Run every test that this machine can
 # The cluster's tests mostly wait, so these run beside them.
 test-no-cluster: setup build/vllm/.$(VLLM)
 	$(RUN) -m pytest -n auto --dist loadgroup --ignore tests/e2e
-	$(MAKE) test-vllm
+	$(MAKE) --jobs=1 test-vllm test-sglang
 
 lint: setup ## Run ruff, mypy, helm lint and actionlint, and check the imports' direction and the generated files
 	$(RUN) -m ruff check .
@@ -63,8 +65,8 @@ test-gpu: setup ## Run the tests that need a GPU
 test-pythons: setup ## Test the wheel's loader and daemon on each of PYTHONS
 	$(RUN) -m pytest tests/install/test_pythons.py --pythons='$(PYTHONS)' --capture=no $(ARGS)
 
-test-engines: setup ## Check our command lines against SGLang's official wheel
-	$(RUN) -m pytest tests/engines/wheels --install-engines $(ARGS)
+test-sglang: build/sglang/.$(SGLANG) ## Test with the official wheel of SGLang, release SGLANG, on the CPU
+	$(WITH_SOURCES) $(SGLANG_PYTHON) -m pytest -n 2 -m 'not long' tests/sglang $(ARGS)
 
 test-vllm: build/vllm/.$(VLLM) ## Test with the official wheel of vLLM, release VLLM, on the CPU
 	$(WITH_SOURCES) $(VLLM_PYTHON) -m pytest -n 2 -m 'not gpu' tests/vllm $(ARGS)
@@ -83,6 +85,16 @@ build/vllm/.$(VLLM): | setup
 		torch==2.13.0 torchvision==0.28.0 triton grpcio xxhash pytest pytest-timeout pytest-xdist
 	@# Images need none of the compiled operators that this describes, which a CPU build of torch cannot load.
 	truncate --size=0 build/vllm/lib/*/site-packages/torchvision/_meta_registrations.py
+	touch $@
+
+build/sglang/.$(SGLANG): | setup
+	$(PYTHON) -m venv --clear build/sglang
+	$(SGLANG_PYTHON) -m pip install --quiet --no-deps sglang==$(SGLANG) torchvision==0.28.0
+	@# Of all that it asks for, a CPU needs only what tests/sglang/requirements.txt names.
+	sed -n '/extra ==/d; s/\[.*\]//; s/^Requires-Dist: //p' build/sglang/lib/*/site-packages/sglang-*.dist-info/METADATA \
+		| grep -v '^torch' | $(SGLANG_PYTHON) -m pip install --quiet --no-warn-conflicts --constraint /dev/stdin \
+		--requirement tests/sglang/requirements.txt
+	truncate --size=0 build/sglang/lib/*/site-packages/torchvision/_meta_registrations.py
 	touch $@
 
 pack-vllm: setup ## Pack vLLM for a GPU machine with no network; ARGS=--help says how

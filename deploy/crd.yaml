@@ -61,8 +61,8 @@ spec:
                   name:
                     default: auto
                     description: '`transformers` caches a loaded model and `safetensors` the tensors as stored.
-                      `auto` is the first where it knows the model''s config. `vllm` caches what vLLM itself loads,
-                      and `vllm-plugin` is another name for it. `sglang` runs SGLang''s own daemon.'
+                      `auto` is the first where it knows the model''s config. `vllm` and `sglang` cache what that
+                      engine itself loads. `vllm-plugin` is another name for `vllm`.'
                     enum:
                     - auto
                     - safetensors
@@ -131,6 +131,7 @@ spec:
                       - transformers
                       - vllm
                       - vllm-plugin
+                      - sglang
                       type: string
                     args:
                       description: As `spec.engine.args`.
@@ -307,7 +308,7 @@ spec:
                         maximum: 2147483647
                         minimum: 0
                         type: integer
-                        description: 65532 by default. With `sglang`, engines run as this user too.
+                        description: 65532 by default.
                       fsGroup:
                         maximum: 2147483647
                         minimum: 1
@@ -493,12 +494,6 @@ spec:
               rule: self.gpuAccess != 'SameContainer' || self.placement == 'Sidecar'
             - message: 'the safetensors engine cannot shard a model: set gpus to 1'
               rule: self.gpus <= 1 || self.engine.name != 'safetensors'
-            - message: 'SGLang''s daemon needs a GPU: set gpus to 1'
-              rule: '!(self.engine.name in [''sglang'']) || self.gpus > 0'
-            - message: SGLang's daemon takes no components
-              rule: '!(self.engine.name in [''sglang'']) || !has(self.components) || size(self.components) == 0'
-            - message: SGLang's daemon runs no warmup.function
-              rule: '!(self.engine.name in [''sglang'']) || !has(self.warmup) || !has(self.warmup.function)'
             - message: 'tiers Host and Auto need a GPU to run on: set gpus to 1, or leave out tier'
               rule: self.gpus > 0 || (self.tier == 'GPU' && (!has(self.components) || self.components.all(c, c.tier
                 == 'GPU')))
@@ -506,9 +501,6 @@ spec:
               rule: self.tier == 'GPU' || !(self.engine.name in ['vllm', 'sglang', 'vllm-plugin'])
             - message: 'parking frees a GPU''s memory: set gpus to 1'
               rule: self.gpus > 0 || !(has(self.residency) && (self.residency.parking || has(self.residency.idleSeconds)))
-            - message: 'SGLang''s daemon cannot park: leave out residency.parking and idleSeconds'
-              rule: '!(self.engine.name in [''sglang'']) || !(has(self.residency) && (self.residency.parking ||
-                has(self.residency.idleSeconds)))'
             - message: nodes needs the engine vllm or sglang, and placement Pod
               rule: self.nodes == 1 || (self.engine.name in ['vllm', 'sglang', 'vllm-plugin'] && self.placement
                 == 'Pod')
@@ -553,7 +545,7 @@ spec:
                     description: The commit of a hub model, while all replicas agree.
                   dtype:
                     type: string
-                    description: With `sglang`, what the dtype `auto` comes to, if the model's config settles it.
+                    description: The dtype that vLLM or SGLang has come to, once a replica has loaded.
                   pythonPath:
                     type: string
                     description: The `PYTHONPATH` of `spec.engine.image`, once a daemon pod has said and while all

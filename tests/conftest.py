@@ -19,7 +19,6 @@ def pytest_addoption(parser):
     group.addoption("--cluster", default="auto", choices=["auto", "kind", "local"], help="which to start")
     group.addoption("--kubeconfig", type=Path, help="use this cluster instead of starting one")
     group.addoption("--image-prefix", default="", help="with --kubeconfig: where its nodes pull images from")
-    parser.addoption("--install-engines", action="store_true", help="fetch SGLang's wheel to test")
     parser.addoption("--pythons", default="", help="test the wheel on these too, as in '3.10 3.13'")
     parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests where they would skip")
 

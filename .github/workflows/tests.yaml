@@ -21,7 +21,7 @@ jobs:
       - uses: ./.github/actions/prepare
       - name: All but the cluster tests, as root, since some make namespaces and act as other users
         run: sudo env CI=true "PATH=$PATH" make test ARGS=--ignore=tests/e2e
-      - run: sudo env CI=true "PATH=$PATH" make test-vllm
+      - run: sudo env CI=true "PATH=$PATH" make test-vllm test-sglang
 
   pythons:
     runs-on: ubuntu-24.04

@@ -9,12 +9,6 @@ class BuilderError(WeightCacheError):
     reason = "BuilderFailed"
 
 
-class DaemonError(WeightCacheError):
-    """Of SGLang's own daemon."""
-
-    reason = "DaemonFailed"
-
-
 class WarmUpError(WeightCacheError):
     reason = "WarmUpFailed"
     TIMED_OUT = "WarmUpTimedOut"

@@ -15,7 +15,6 @@ import grpc
 from weightcache import caches
 from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.dialects import NATIVE
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.services import GET_TABLE, MEET
 from weightcache.protocol.sockets import SocketDir
@@ -32,8 +31,6 @@ from weightcache_daemon.keeper.seeder import Seeder
 from weightcache_daemon.keeper.services import Methods, local_server, tcp_server
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel, first_of
-from weightcache_daemon.native.cache import NativeCache
-from weightcache_daemon.native.sessions import LaunchSession
 from weightcache_daemon.seeding import own_token
 from weightcache_daemon.settings import ONE_NODE, Parking, Settings, Span, WarmUp
 
@@ -101,26 +98,11 @@ async def run(
 
                 await stack.enter_async_context(web.serving(state, options.http_address))
             stack.push_async_callback(cancel, asyncio.create_task(_show_changes(state, show)))
-            if components[0].engine in NATIVE:
-                native = NativeCache(
-                    components[0], options.warm_up, options.span, options.folder, group, state
-                )
-                await _keep(native, lambda at: LaunchSession(at, native).run(), listener, options, signals)
-            else:
-                options = replace(options, folder=folder)
-                nodes = Nodes(options.span, group) if options.span.nodes > 1 else None
-                cache = Cache(
-                    components,
-                    options.warm_up,
-                    options.folder,
-                    options.may_release,
-                    state,
-                    options.parking,
-                    nodes,
-                )
-                await _keep(
-                    cache, lambda at: Session(at, cache, options.access).run(), listener, options, signals
-                )
+            nodes = Nodes(options.span, group) if options.span.nodes > 1 else None
+            cache = Cache(
+                components, options.warm_up, folder, options.may_release, state, options.parking, nodes
+            )
+            await _keep(cache, listener, replace(options, folder=folder), signals)
         except Exception as error:
             if answers:
                 await _linger(state, error, options.linger_seconds, signals)
@@ -148,13 +130,10 @@ async def _let_calls_end() -> None:
         await asyncio.wait(calls, timeout=_CALLS_SECONDS)
 
 
-async def _keep(
-    cache: Cache | NativeCache,
-    attend: Callable[[socket.socket], Coroutine[Any, Any, None]],
-    listener: socket.socket,
-    options: KeeperOptions,
-    signals: _Signals,
-) -> None:
+async def _keep(cache: Cache, listener: socket.socket, options: KeeperOptions, signals: _Signals) -> None:
+    def attend(connection: socket.socket) -> Coroutine[Any, Any, None]:
+        return Session(connection, cache, options.access).run()
+
     state = cache.state
     async with AsyncExitStack() as stack:
         stack.push_async_callback(cache.close)  # after the leases, so that ipc engines hear first
@@ -185,7 +164,7 @@ def _failure(error: Exception) -> pb.Failure:
     return as_failure(error if isinstance(error, WeightCacheError) else WeightCacheError(summary(error)))
 
 
-async def _serve(cache: Cache | NativeCache) -> None:
+async def _serve(cache: Cache) -> None:
     await cache.start()
     await cache.failure()
 

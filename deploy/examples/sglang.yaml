@@ -1,4 +1,4 @@
-# SGLang with its own weight daemon. The Deployment is an ordinary one, but for one label.
+# SGLang. The Deployment is an ordinary one, but for one label.
 apiVersion: weightcache.io/v1alpha1
 kind: WeightCache
 metadata:

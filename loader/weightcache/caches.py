@@ -34,6 +34,7 @@ _FOLDERS = {
     _INDUCTOR: "inductor",
     "TRITON_CACHE_DIR": "triton",
     "VLLM_CACHE_ROOT": "vllm",
+    "SGLANG_CACHE_DIR": "sglang",
 }
 
 

@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from weightcache.errors import SettingsError, UnavailableError
 from weightcache.lease import is_replaced
@@ -21,6 +21,8 @@ log = logging.getLogger("weightcache")
 STANDBY_VARIABLE = "WEIGHTCACHE_FORKED_AS_STANDBY"
 MAX_MESSAGE = 4096
 _BACKLOG = 4096  # connections queue here while no engine accepts
+
+Made = TypeVar("Made", bound=socket.socket | None)
 
 _channel: socket.socket | None = None
 # The shard that this process last took for each component and rank of each keeper.
@@ -49,11 +51,13 @@ def listen(host: str, port: int) -> socket.socket:
     return _own(descriptors[0])
 
 
-def kept(name: str, make: Callable[[], socket.socket]) -> socket.socket:
-    """The socket on which an earlier engine listened, or else one from `make`, which later engines get."""
+def kept(name: str, make: Callable[[], Made]) -> socket.socket | Made:
+    """The socket on which an earlier engine listened, or else any from `make`, which later engines get."""
     for descriptor in _ask({"keep": name})[1]:
         return _own(descriptor)
-    _ask({"keep": name}, [(made := make()).fileno()])
+    made = make()
+    if isinstance(made, socket.socket):
+        _ask({"keep": name}, [made.fileno()])
     return made
 
 

@@ -1,6 +1,7 @@
 """What each release has left for later ones to read."""
 
 import json
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,10 @@ from tests.support.tuning import stand_in
 from weightcache.protocol import messages as pb
 
 ROOT = Path(__file__).parents[2]
+# These went with SGLang's own daemon. The changelog has the two words, and only the launcher knew the frames.
+RETIRED = re.compile(
+    r"\bLaunch\b|LeaseFrame\.(launch|launching|superseded|make_room)\b|MakingRoom|LeftToEngine"
+)
 FOLDER = Path(__file__).with_name("releases")
 # A manifest holds absolute paths. Through this one, they mean the keeper's working folder on any machine.
 HERE = "/proc/self/cwd"

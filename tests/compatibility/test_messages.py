@@ -6,6 +6,7 @@ import socket
 
 from tests.compatibility.losses import losses
 from tests.compatibility.samples import plain
+from tests.compatibility.stored import RETIRED
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import MAX_LEASE_FRAME, FrameSocket
 from weightcache_daemon.status_json import as_json
@@ -13,7 +14,8 @@ from weightcache_daemon.status_json import as_json
 
 def stored_messages(release):
     records = map(json.loads, release.lines("wire/messages.jsonl"))
-    return {each["name"]: (base64.b64decode(each["bytes"]), each["values"]) for each in records}
+    kept = (each for each in records if not RETIRED.search(each["name"]))
+    return {each["name"]: (base64.b64decode(each["bytes"]), each["values"]) for each in kept}
 
 
 def read(name, content):

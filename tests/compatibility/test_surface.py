@@ -8,7 +8,7 @@ import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.compatibility.stored import ROOT
+from tests.compatibility.stored import RETIRED, ROOT
 from tests.compatibility.surface import PARTS, breaks, commands, outputs, protocol, python, schemas
 from weightcache.protocol import messages as pb
 from weightcache_operator.api import crd, names
@@ -18,7 +18,11 @@ from weightcache_operator.api import crd, names
 def test_nothing_has_gone_and_nothing_more_is_required(release, part):
     if not (release.path / f"surface/{part}.txt").exists():
         pytest.skip(f"release {release} is older than this part of the surface")
-    assert breaks(release.lines(f"surface/{part}.txt"), set(PARTS[part]())) == []
+    assert breaks(promised(release, part), set(PARTS[part]())) == []
+
+
+def promised(release, part):
+    return {line for line in release.lines(f"surface/{part}.txt") if not RETIRED.search(line)}
 
 
 def changes(before, now):
@@ -124,6 +128,4 @@ def test_a_retyped_key_and_a_lost_metric_label_are_found():
 
 def test_a_renamed_label_is_found(release, monkeypatch):
     monkeypatch.setattr(names, "CACHE_LABEL", "weightcache.io/name")
-    assert changes(release.lines("surface/words.txt"), PARTS["words"]()) == [
-        "gone: label weightcache.io/cache"
-    ]
+    assert changes(promised(release, "words"), PARTS["words"]()) == ["gone: label weightcache.io/cache"]

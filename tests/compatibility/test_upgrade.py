@@ -26,7 +26,7 @@ OLD_WIRING = {
     "vllm-plugin": "DevicePlugin, vllm-plugin",
     "sglang": "DevicePlugin, sglang, uid 65532",
 }
-both_names = pytest.mark.parametrize("name", ["vllm", "vllm-plugin"])
+every_engine = pytest.mark.parametrize("name", OLD_WIRING)
 
 
 def owner(name, **spec):
@@ -82,7 +82,7 @@ def steps(of, replicas, engines):
     return found
 
 
-@both_names
+@every_engine
 def test_the_upgrade_itself_touches_no_serving_pod_and_the_cache_stays_ready(name):
     of = owner(name)
     assert steps(of, [old_daemon(of)], [old_engine(of)]) == []
@@ -90,7 +90,7 @@ def test_the_upgrade_itself_touches_no_serving_pod_and_the_cache_stays_ready(nam
     assert (found["Ready"].status, found["Degraded"].status) == ("True", "False")
 
 
-@both_names
+@every_engine
 def test_a_new_pod_is_never_bound_to_an_old_daemon_but_has_it_replaced(name):
     of = owner(name, enginesPerReplica=2)
     old, new = old_engine(of), new_engine(of)
@@ -100,7 +100,7 @@ def test_a_new_pod_is_never_bound_to_an_old_daemon_but_has_it_replaced(name):
     assert steps(of, [new_daemon(of)], [new]) == [(Bind, "new")]
 
 
-@both_names
+@every_engine
 def test_an_old_daemon_with_no_engine_is_replaced_before_a_pod_has_to_wait(name):
     of = owner(name, replicas=2)
     assert steps(of, [old_daemon(of), old_daemon(of, 1)], [old_engine(of)]) == [(Replace, "llama-daemon-1")]
@@ -116,7 +116,7 @@ def test_one_new_pod_costs_one_replica():
     assert steps(of, [first, new_daemon(of, 1)], [old, new_engine(of, serves_on="daemon-1")]) == []
 
 
-@both_names
+@every_engine
 @pytest.mark.parametrize(("is_bare", "expected"), [(False, [(Remake, "waiting")]), (True, [])])
 def test_a_waiting_pod_with_the_old_packages_is_not_bound_and_costs_no_daemon(name, is_bare, expected):
     of = owner(name, enginesPerReplica=2)
@@ -132,16 +132,10 @@ def test_the_webhook_does_not_follow_an_old_daemon_that_fell_back_to_ipc():
     daemon.keeper.config.transport = "ipc"
     seen = snapshot(of, [daemon], [old_engine(of)])
     said = decide_status(seen, of, None).resolved.transport
-    assert (said, Wiring.of(of.spec, seen.access, said)) == ("ipc", seen.wiring(of))
+    assert (said, Wiring.of(of.spec, seen.access)) == ("ipc", seen.wiring(of))
 
 
-def test_an_old_daemon_of_sglang_takes_new_pods():
-    of = owner("sglang")
-    assert steps(of, [old_daemon(of)], [new_engine(of)]) == [(Bind, "new")]
-    assert steps(of, [old_daemon(of)], [old_engine(of, serves_on=None)]) == [(Bind, "old")]
-
-
-@both_names
+@every_engine
 def test_an_old_pod_with_its_own_keeper_stays_beside_new_ones(name):
     of = owner(name, placement="Sidecar")
     old = old_engine(of, serves_on="old")

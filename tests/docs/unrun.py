@@ -14,7 +14,7 @@ UNRUN = {
     ("docs/compatibility.md", "record"): "writes a release into the repository",
     ("docs/contributing.md", "make e2e"): "needs a cluster of the reader's, and a registry",
     ("docs/contributing.md", "make pack-vllm"): "needs the CUDA toolkit, and a GPU machine",
-    ("docs/engines.md", "--engine sglang"): "needs SGLang and a GPU",
+    ("docs/sglang.md", "--engine sglang"): "needs SGLang; tests/sglang runs these commands on smaller models",
     ("docs/install.md", "make image"): "the image needs Docker and a registry; helm is dry-run",
     ("docs/install.md", "certificate.sh"): "tests/e2e/test_release.py runs the script; kubectl is dry-run",
     ("docs/install.md", "pip wheel"): "tests/install makes these installs",

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from sandbox import layers
 from sandbox.images import ENGINE, OPERATOR, Image
-from tests.support.stand_in_engines import layout
 
 _GPU = Path(__file__).parent / "stand_in_gpu"
 _SUPPORT = Path(__file__).parents[1] / "support"
@@ -26,12 +25,6 @@ def _stand_in_tuner_layers():
     return [*ENGINE.layers(), layers.files("stand-in-tuner", {f"{layers.SITE}/{at.name}": at for at in own})]
 
 
-STAND_IN_ENGINES = Image(
-    "weightcache-stand-in-sglang:dev",
-    _SUPPORT / "stand_in_engines/Dockerfile",
-    lambda: [layers.staged("stand-in-engines", layout.write_image)],
-    env={"PYTHONPATH": "/opt/stand-in"},
-)
 STAND_IN_GPU = Image(
     "weightcache-stand-in-gpu:dev", _GPU / "Dockerfile", _stand_in_layers, env={"PYTHONPATH": "/opt/stand-in"}
 )
@@ -42,4 +35,4 @@ STAND_IN_TUNER = Image(
     env={"WARM_UP_FOLDER": "/run/weightcache-caches"},
 )
 NEXT_OPERATOR = replace(OPERATOR, name="weightcache-operator:next")
-IMAGES = [OPERATOR, NEXT_OPERATOR, ENGINE, STAND_IN_ENGINES, STAND_IN_GPU, STAND_IN_TUNER]
+IMAGES = [OPERATOR, NEXT_OPERATOR, ENGINE, STAND_IN_GPU, STAND_IN_TUNER]

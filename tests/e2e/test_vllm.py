@@ -16,10 +16,15 @@ from sandbox.cluster import until
 from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import (
     DAEMONS,
+    ENGINES,
     await_event,
+    await_gate,
     await_reason,
+    bare_pod,
+    daemon_of,
     name_of,
     never_unready,
+    node_of,
     rolled_out,
     serving,
     uid_of,
@@ -142,3 +147,44 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer(example):
     assert answer(cluster, second) == expected
     assert second["status"]["containerStatuses"][0]["restartCount"] == 0
     assert cluster.execute(name_of(second), "python3", "-c", SHARE_CACHES) == "1234 []\n"
+
+
+def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(example):
+    """Bare pods with its labels stand in for LeaderWorkerSet."""
+    cluster, cache, deployment = example
+    template = deployment["spec"]["template"]
+    (container,) = template["spec"]["containers"]
+    env = [each for each in container["env"] if each["name"] not in ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")]
+    env += [{"name": "VLLM_HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}]
+    env += [{"name": "GLOO_SOCKET_IFNAME", "value": "eth0"}]
+    cache["spec"]["podTemplate"]["env"], cache["spec"]["nodes"] = env, 2
+    cache["spec"]["engine"]["args"] = [*SMALL, "--pipeline-parallel-size=2"]
+    cluster.apply(cache)
+    await_reason(cluster, "smollm", "Ready", "Ready")
+
+    def member(rank, *words):
+        labels = {"name": "smollm", "group-key": "key", "worker-index": str(rank)}
+        labels = {f"leaderworkerset.sigs.k8s.io/{name}": value for name, value in labels.items()}
+        arguments = [*container["args"], "--nnodes=2", f"--node-rank={rank}", *words]
+        own = {name: value for name, value in container.items() if not (rank and name.endswith("Probe"))}
+        spec = {**template["spec"], "containers": [{**own, "env": env, "args": arguments}]}
+        cluster.apply(bare_pod(f"member-{rank}", spec, template["metadata"]["labels"] | labels))
+
+    member(0, "--master-addr=$(VLLM_HOST_IP)")
+    leader = until(lambda: cluster.get("pod", "member-0")["status"].get("podIP"), "the leader's address")
+    await_gate(cluster, "EngineStarting")
+    member(1, f"--master-addr={leader}", "--headless")
+    engines, daemons = (sorted(pods, key=name_of) for pods in (serving(cluster, 2), cluster.pods(DAEMONS)))
+    assert [*map(daemon_of, engines)] == [*map(uid_of, daemons)]
+    assert len({*map(node_of, engines)}) == 2
+    assert len(set(answer(cluster, engines[0])["token_logprobs"])) == 8
+    (replica,) = cluster.get("weightcache", "smollm")["status"]["replicaStatuses"]
+    assert replica["followers"] == ["smollm-daemon-0-node-1"]
+
+    def renewed():
+        now = cluster.pods(DAEMONS)
+        return len(now) == 2 and {*map(uid_of, now)}.isdisjoint(map(uid_of, daemons))
+
+    cluster.kubectl("delete", "pod", name_of(daemons[1]), "--wait=false")
+    until(renewed, "a new group")
+    assert cluster.pods(ENGINES) == []

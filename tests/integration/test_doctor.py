@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import subprocess
-from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 
@@ -15,12 +14,12 @@ import torch
 
 import weightcache
 from tests.support.models import save_constant, save_sparse
-from tests.support.native import GPUS, Machine
 from tests.support.pauses import python_path
 from tests.support.processes import CLI, assert_one_line_failure, eventually, python
 from tests.support.residency import any_gpu
-from tests.support.stand_in_engines import layout
 from tests.support.transports import every_transport
+
+GPUS = [f"GPU-00000000-0000-0000-0000-00000000000{index}" for index in range(2)]
 
 IN_A_POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}
 # Another user may be unable to read this checkout, so a first run imports everything.
@@ -72,7 +71,10 @@ def file(tmp_path, socket_dir):
 @pytest.fixture
 def stand_in_driver(tmp_path):
     """The environment of a process that sees this one of two GPUs."""
-    layout.write(tmp_path / "site")
+    (package := tmp_path / "site/cuda/bindings").mkdir(parents=True)
+    for folder in (package, package.parent):
+        (folder / "__init__.py").touch()
+    shutil.copy(Path(__file__).parents[1] / "e2e/stand_in_gpu/driver.py", package)
     path = python_path(tmp_path / "site")
     return lambda index: {"PYTHONPATH": path, "NVIDIA_VISIBLE_DEVICES": GPUS[index]}
 
@@ -184,15 +186,6 @@ class TestUser:
         serve(file, "--any-user").ready()
         socket_dir.chmod(0o700)
         doctor(program=python(AS_USER, 1001)).assert_has("user", "may not look into", "search permission")
-
-    def test_an_engines_own_daemon_serves_one_user(self, doctor, tmp_path, socket_dir):
-        socket_dir.chmod(0o755)
-        with ExitStack() as stack:
-            machine = Machine(tmp_path, socket_dir, stack)
-            machine.serve("--any-user").ready()
-            doctor(env=machine.env).assert_has("mapping", "only sglang itself", verdict="skipped")
-            other = doctor(env=machine.env | IN_A_POD, program=python(AS_USER, 1001))
-        other.assert_has("user", "serves only uid 0", "runAsUser to 0")
 
 
 class TestVersion:

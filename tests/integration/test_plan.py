@@ -235,7 +235,6 @@ def test_models_that_cannot_be_read(tmp_path):
         ("--tensor-parallel=2", "InvalidSettings", "is served as stored"),
         ("--device=cpu", "InvalidSettings", "a plan is for a GPU"),
         ("--transport=memfd", "InvalidSettings", "a plan is for a GPU"),
-        ("--engine=sglang", "InvalidSettings", "lays out the weights itself"),
         ("--engine=transformers", "InvalidModel", "has no config.json"),
     ],
 )

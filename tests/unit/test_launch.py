@@ -107,7 +107,7 @@ def test_each_branch_of_a_script_gets_it():
 
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [("vllm", "--load-format weightcache"), ("sglang", "--weight-cache-mode client")],
+    [("vllm", "--load-format weightcache"), ("sglang", "--load-format weightcache")],
 )
 def test_a_script_that_cannot_be_seen_is_refused_with_what_to_add(name, flags):
     pod = pod_with(command=["/start.sh"])
@@ -144,20 +144,11 @@ def test_a_variable_that_the_pod_spells_out_is_checked():
         admit(pod_with(**written))
 
 
-@pytest.mark.parametrize(
-    ("written", "sign"),
-    [
-        ({"env": [{"name": "HF_HOME", "value": "/root/.cache/huggingface"}]}, "a path under /root"),
-        ({"args": ["--download-dir=/root"]}, "a path under /root"),
-        ({"securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}}, "privileges"),
-    ],
-)
-def test_a_pod_that_counts_on_root_is_not_quietly_given_another_user(written, sign):
-    with pytest.raises(UnwirableError, match=f"{sign}.*podTemplate.securityContext.runAsUser to 0"):
-        admit(pod_with(command=SGLANG, **written), owner("sglang"))
-    of = owner("sglang", podTemplate={"securityContext": {"runAsUser": 0}})
-    assert admit(pod_with(command=SGLANG, **written), of)["securityContext"]["runAsUser"] == 0
-    assert "runAsUser" not in admit(pod_with(command=SERVE, **written)).get("securityContext", {})
+@pytest.mark.parametrize(("name", "command"), [("vllm", SERVE), ("sglang", SGLANG)])
+def test_an_engine_keeps_its_own_user(name, command):
+    assert "runAsUser" not in admit(pod_with(command=command), owner(name)).get("securityContext", {})
+    container = admit(pod_with(command=command, securityContext={"runAsUser": 7}), owner(name))
+    assert container["securityContext"] == {"runAsUser": 7}
 
 
 @pytest.mark.parametrize(
@@ -175,7 +166,7 @@ def test_a_pod_that_counts_on_root_is_not_quietly_given_another_user(written, si
         ("vllm", [*SERVE, "--load-format=gguf"], "would go past the cache"),
         ("sglang", [*SGLANG, "--dtype", "half"], "--dtype half and the cache bfloat16"),
         ("sglang", [*SGLANG, "--tp=2"], "--tensor-parallel-size 2"),
-        ("sglang", [*SGLANG, "--speculative-algorithm", "EAGLE"], "holds no draft model"),
+        ("sglang", [*SGLANG, "--enable-dp-attention"], "use --attn-dp-size"),
     ],
 )
 def test_what_would_miss_is_refused(name, command, why):
@@ -256,21 +247,6 @@ def test_a_model_on_a_claim_is_known_wherever_the_engine_mounts_it(path, fits):
     else:
         with pytest.raises(UnwirableError, match="asks for the model"):
             admit(pod, owner(model="pvc://store/all/llama"))
-
-
-def test_sglang_and_its_daemon_get_one_user():
-    pod, of = pod_with(command=SGLANG), owner("sglang")
-    (warning,) = inject(pod, of, wiring_of(of), "operator")
-    assert pod["spec"]["containers"][0]["securityContext"] == {"runAsUser": 65532}
-    assert "will run as uid 65532" in warning
-    pod = pod_with(command=SGLANG)
-    pod["spec"]["securityContext"] = {"runAsUser": 0}
-    with pytest.raises(UnwirableError, match=r"set the WeightCache's podTemplate.*runAsUser to 0"):
-        admit(copy.deepcopy(pod), of)
-    of = owner("sglang", podTemplate={"securityContext": {"runAsUser": 0}})
-    admit(pod, of)
-    (keeper,) = daemon_pod(of, 0, wiring_of(of), "operator", NOW)["spec"]["containers"]
-    assert (keeper["securityContext"]["runAsUser"], keeper["securityContext"]["runAsNonRoot"]) == (0, False)
 
 
 @pytest.mark.parametrize(("name", "command"), [("vllm", SERVE), ("sglang", SGLANG)])
@@ -365,8 +341,7 @@ class TestFork:
                 {},
                 "no standby with --api-server",
             ),
-            ({"run": "standby"}, {"command": SGLANG}, {"name": "sglang"}, "SGLang cannot be forked"),
-            (FORK, {"command": SGLANG}, {"name": "sglang"}, "SGLang cannot be forked"),
+            ({"run": "standby"}, {"command": SGLANG}, {"name": "sglang"}, "SGLang has no standby"),
             ({"run": "true"}, {}, {}, "must be fork or standby"),
             ({"preload": "numpy"}, {}, {}, "needs the annotation weightcache.io/run"),
             (

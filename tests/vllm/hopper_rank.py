@@ -11,7 +11,8 @@ from vllm.model_executor.model_loader import get_model  # noqa: E402
 
 from weightcache.client.building import Build  # noqa: E402
 from weightcache.client.models import TARGET, record_of, weights_of  # noqa: E402
-from weightcache.engines.vllm import attaching, drafts, plugin  # noqa: E402
+from weightcache.engines.ranks import attaching  # noqa: E402
+from weightcache.engines.vllm import plugin  # noqa: E402
 from weightcache.engines.vllm.load import VllmLoad  # noqa: E402
 from weightcache.errors import CacheMissError  # noqa: E402
 from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE  # noqa: E402
@@ -41,7 +42,7 @@ def attached(builder, folder, arguments):
     cache, found, private = Build(0)._attachment, [], 0
     with stand_in_hopper.loading(folder, arguments) as config:
         for load in _loads(config):
-            role = drafts.role_of(load) if found else TARGET
+            role = load.draft_role if found else TARGET
             record = record_of(cache.manifest, role)
             assert load.request() == record.request
             model = replaying.replay(load, record, weights_of(cache, role))

@@ -98,10 +98,12 @@ class Server(Process):
             [*command, "--host=127.0.0.1", f"--port={self.address.rpartition(':')[2]}"], log, env
         )
 
-    def post(self, path, body):
+    def post(self, path, body, **headers):
         """None while it cannot answer."""
         with suppress(OSError), closing(HTTPConnection(self.address, timeout=_SECONDS)) as connection:
-            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            connection.request(
+                "POST", path, json.dumps(body), {"Content-Type": "application/json", **headers}
+            )
             reply = connection.getresponse()
             content = reply.read()
             assert reply.status == 200 or reply.status >= 500, content
@@ -137,12 +139,14 @@ class Server(Process):
 class Site(ExitStack):
     """One machine's keeper and engines. All share one set of compile caches, those from disk too."""
 
+    stand_in = Path(__file__).with_name("stand_in_cpu")
+
     def __init__(self, folder, cache_dir, **env):
         super().__init__()
         self.folder, self._count = folder, 0
         (records := folder / "records").mkdir(parents=True)
         add_entry_points(records)
-        stand_in = [] if ON_GPU else [Path(__file__).with_name("stand_in_cpu")]
+        stand_in = [] if ON_GPU else [self.stand_in]
         path = os.pathsep.join(map(str, [*stand_in, *filter(None, sys.path), records]))
         with mock.patch.dict(os.environ, _LOOPBACK | ({} if ON_GPU else _ON_CPU)):
             caches.point_at(caches.CacheDir(cache_dir))

@@ -9,7 +9,7 @@ from typing import Any
 from weightcache.checkpoints.files import is_within
 from weightcache.engines import ENGINES
 from weightcache.errors import SettingsError
-from weightcache.protocol.command_lines.dialects import DIALECTS, DTYPE, DTYPE_ALIASES, NATIVE, TENSOR, TRUST
+from weightcache.protocol.command_lines.dialects import DIALECTS, DTYPE, DTYPE_ALIASES, TENSOR, TRUST
 from weightcache.protocol.command_lines.options import ON, Options
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
@@ -97,8 +97,6 @@ def settings_from(arguments: argparse.Namespace, nodes: int = 1) -> list[Setting
             raise SettingsError(f"--engine-arg needs an --engine of {', '.join(DIALECTS)}")
         if own.get("tier", Tier.GPU) != Tier.GPU and own.get("engine") in DIALECTS:
             raise SettingsError(f"--engine {own['engine']} needs its weights on the GPU; drop --tier")
-        if own.get("engine") in NATIVE and len(chosen) > 1:
-            raise SettingsError(f"{own['engine']}'s daemon takes no --component; remove it")
     shared = {name: getattr(arguments, name) for name in ("device", "transport", "trust_remote_code")}
     for own in chosen.values():
         if own.get("engine") in DIALECTS:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 
 from weightcache import terms
 from weightcache.engines import ENGINES
-from weightcache.engines.base import Engine
 from weightcache.errors import SettingsError
 from weightcache.protocol.command_lines import matching
 from weightcache.protocol.command_lines.dialects import LOADER_CONFIG
@@ -17,7 +16,7 @@ from weightcache.protocol.sockets import FALLBACK_VARIABLE, STARTED_PORT_VARIABL
 from weightcache.restarts import Restart
 from weightcache_daemon.cli import log_to
 from weightcache_daemon.cli.arguments import add_socket_dir, after_dashes, seconds
-from weightcache_daemon.launcher import attaching, native
+from weightcache_daemon.launcher import attaching
 from weightcache_daemon.launcher.command import Command
 from weightcache_daemon.launcher.watch import Watch
 from weightcache_daemon.runner.loop import Forked, Runner
@@ -70,18 +69,11 @@ def run(arguments: argparse.Namespace) -> int:
             f"cannot start {command.program[0]!r}: there is no such program; check the command and PATH"
         )
     watch = Watch(command.options, arguments.started_port)
-    if engine := ENGINES.get(command.options.dialect.name):
-        attached = attach(engine, command, arguments)
-        return _execute([*command.program, *attached.arguments], watch.start, attached.explain_failure)
-    words = native.prepare(command, watch, *_terms(command, arguments))
-    return watch.status(_execute(words, watch.start, lambda: None))
+    attached = attach(command, arguments)
+    return _execute([*command.program, *attached.arguments], watch.start, attached.explain_failure)
 
 
-def attach(engine: Engine, command: Command, arguments: argparse.Namespace) -> attaching.Attaching:
-    return attaching.prepare(engine, command, *_terms(command, arguments))
-
-
-def _terms(command: Command, arguments: argparse.Namespace) -> tuple[SocketDir, float | None, bool]:
+def attach(command: Command, arguments: argparse.Namespace) -> attaching.Attaching:
     for problem in matching.unsupported(command.options):
         raise SettingsError(problem)
     fallback = (
@@ -89,7 +81,8 @@ def _terms(command: Command, arguments: argparse.Namespace) -> tuple[SocketDir, 
         or os.environ.get(FALLBACK_VARIABLE) == "1"
         or command.options.mapping(LOADER_CONFIG).get("fallback") is True
     )
-    return SocketDir.locate(arguments.socket_dir), terms.patience(arguments.timeout), fallback
+    engine, folder = ENGINES[command.options.dialect.name], SocketDir.locate(arguments.socket_dir)
+    return attaching.prepare(engine, command, folder, terms.patience(arguments.timeout), fallback)
 
 
 def _execute(words: Sequence[str], on_start: Callable[[], None], on_failure: Callable[[], None]) -> int:

@@ -8,7 +8,6 @@ from typing import Any
 
 from weightcache import devices
 from weightcache.errors import DeviceError, SettingsError
-from weightcache.protocol.command_lines.dialects import NATIVE
 from weightcache.protocol.status import Tier, format_bytes, printable
 from weightcache.transports import DEVICE_KINDS
 from weightcache_daemon.cli import components
@@ -60,11 +59,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _check(settings: Settings) -> None:
     if "cpu" in (settings.device, DEVICE_KINDS.get(settings.transport)):
         raise SettingsError("a plan is for a GPU, not for host memory alone; drop --device and --transport")
-    if settings.engine in NATIVE:
-        raise SettingsError(
-            f"{settings.engine}'s daemon lays out the weights itself, and has no tiers; "
-            "for an estimate, drop --engine and give --dtype and --tensor-parallel"
-        )
 
 
 def _first_gpu_bytes() -> int:

@@ -1,4 +1,4 @@
-"""Run vLLM or a Python engine, and fork another as soon as it dies, with its imports already done."""
+"""Run vLLM, SGLang or a Python engine, and fork another as soon as it dies, with its imports already done."""
 
 import argparse
 import logging
@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs=argparse.REMAINDER,
         metavar="-- SCRIPT ARGS",
-        help="or -m MODULE ARGS, or vllm serve ARGS",
+        help="or -m MODULE ARGS, or vllm serve ARGS, or sglang serve ARGS",
     )
 
 
@@ -95,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _script(words: list[str], arguments: argparse.Namespace) -> tuple[Script, Runner]:
     if arguments.socket_dir or arguments.fallback or arguments.timeout is not None:
         raise SettingsError(
-            "--socket-dir, --timeout and --fallback are for vLLM; a script attaches by itself"
+            "--socket-dir, --timeout and --fallback are for vLLM and SGLang; a script attaches by itself"
         )
     script = Script.locate(words)
     with environment.noting_reads():
@@ -106,19 +106,17 @@ def _script(words: list[str], arguments: argparse.Namespace) -> tuple[Script, Ru
 
 
 def _server(command: Command, arguments: argparse.Namespace) -> tuple[Script, Runner]:
-    title = command.options.dialect.title
-    if not (engine := ENGINES.get(command.options.dialect.name)):
-        raise SettingsError(f"{title} cannot be forked; use `weightcache launch`")
+    engine = ENGINES[command.options.dialect.name]
     if arguments.standby and (problem := matching.why_no_standby(command.options)):
         raise SettingsError(f"{problem}; change that, or drop --standby")
     module, watch = engine.forked_module(command.program), Watch(command.options, arguments.started_port)
-    attached = launch.attach(engine, command, arguments)
+    attached = launch.attach(command, arguments)
     _preload(arguments.preload, engine.preloads())
-    preload.import_all([engine.forking_module], optional=False)
     # A server whose core has failed can shut down with status 0.
     restart = Restart.NEVER if arguments.restart == Restart.NEVER else Restart.ALWAYS
-    if restart == Restart.ALWAYS:
-        engine.supervise(Supervision(arguments.standby, arguments.max_crashes, open_nursery))
+    supervision = Supervision(arguments.standby, arguments.max_crashes, open_nursery)
+    engine.ready_to_fork(supervision if restart == Restart.ALWAYS else None)
+    preload.check_forkable(engine.name)
     count_restart = partial(tally, SocketDir.locate(arguments.socket_dir), Result.RESTART, Cause.SERVER)
     script = Script("-m", module, [*["serve"] * (command.program[-1] == "serve"), *attached.arguments])
     return script, Runner(

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from weightcache.devices import gpu_ids
 from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.dialects import NATIVE
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import shard_name
 from weightcache_daemon.doctor import mapping, reach, sharing, versions
@@ -40,15 +38,10 @@ def _checks(socket_dir: str | None, component: str | None, rank: int | None) -> 
 def _as_an_engine(
     folder: SocketDir, status: pb.Status, component: str | None, rank: int | None
 ) -> Iterator[Finding]:
-    yield reach.admission(folder, status)
+    yield reach.admission(folder)
     shards = _chosen(status, component, rank)
     if status.config.transport == "ipc":
         yield sharing.namespaces(folder)
-    if status.config.engine in NATIVE:
-        yield from map(sharing.gpu, gpu_ids(shard.device for shard in shards))
-        detail = f"only {status.config.engine} itself can map what its own daemon holds"
-        yield Finding(Check.MAPPING, Verdict.SKIPPED, detail)
-        return
     for shard in shards:
         yield from mapping.try_shard(folder, shard)
 

@@ -8,7 +8,6 @@ from weightcache import rpc
 from weightcache.errors import CacheMissError, SettingsError, UnavailableError
 from weightcache.lease import Lease
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.dialects import NATIVE
 from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, SocketDir
 from weightcache.protocol.status import (
@@ -108,16 +107,9 @@ def misses(status: pb.Status) -> Finding | None:
     )
 
 
-def admission(folder: SocketDir, status: pb.Status) -> Finding:
-    uid, owner = os.geteuid(), _owner(folder.grpc)
-    if status.config.engine in NATIVE:
-        if uid != owner:
-            detail = f"this is uid {uid}, and {status.config.engine}'s daemon serves only uid {owner}"
-            remedy = here(machine=f"run the engine as uid {owner}", pod=f"set its runAsUser to {owner}")
-            raise FaultError(Check.USER, detail, remedy)
-    else:
-        _knock(folder)
-    return Finding(Check.USER, Verdict.OK, f"uid {uid} may attach")
+def admission(folder: SocketDir) -> Finding:
+    _knock(folder)
+    return Finding(Check.USER, Verdict.OK, f"uid {os.geteuid()} may attach")
 
 
 def _knock(folder: SocketDir) -> None:

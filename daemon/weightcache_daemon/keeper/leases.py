@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from weightcache.errors import ProtocolError, SettingsError, WeightCacheError
+from weightcache.errors import ProtocolError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import as_failure
@@ -89,11 +89,6 @@ class Session:
     def _admit(self, greeting: pb.LeaseFrame) -> Coroutine[Any, Any, None]:
         """Checks the peer before anything more is read from it, and returns the answer to its greeting."""
         peer, asks = Peer.of(self._frames.socket), greeting.WhichOneof("body")
-        if asks == "launching":
-            raise SettingsError(
-                f"it runs no daemon of {greeting.launching}; give it --engine {greeting.launching}, "
-                "and use one release of weightcache for both"
-            )
         commands: dict[str | None, Command] = {
             "reload": self._cache.reload,
             "verify": self._cache.verify,

@@ -4,7 +4,9 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 
 from weightcache.devices.host import HOST_ID
+from weightcache.engines import ENGINES
 from weightcache.protocol import messages as pb
+from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.manifest import resident_bytes
 from weightcache.protocol.status import SEE_READY, ConditionType, Stage, Tier, Untuned, shard_name
 from weightcache_daemon.keeper.shards import Shard
@@ -56,6 +58,8 @@ def _config(state: State) -> pb.RunningConfig | None:
     first = pb.RunningConfig()
     first.CopyFrom(configs[0])
     first.gpus[:] = dict.fromkeys(gpu for config in configs for gpu in config.gpus)
+    for shard in state.current(next(iter(state.configs)))[:1] if first.engine in ENGINES else ():
+        first.dtype = Traits.of(shard.manifest.fingerprint).dtype or ""
     return first
 
 

@@ -1,23 +1,14 @@
-"""Stays beside a running engine: says when it has started, and stops it when its keeper must have that."""
+"""Says when an engine has started, by listening on a port."""
 
-import logging
-import os
-import signal
 import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable, Iterable
 
-from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.options import ON, Options
-from weightcache.terms import LOSS_EXIT_STATUS
 from weightcache_daemon.errors import cannot_listen
 from weightcache_daemon.probing import accepts, http_status, unix_http_status
 
-log = logging.getLogger(__name__)
-
-_GRACE_SECONDS = 60.0
 _POLL_SECONDS = 0.2
 _ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -26,49 +17,18 @@ class Watch:
     def __init__(self, options: Options, started_port: int | None) -> None:
         self._options = options
         self._announcer = _bound(started_port) if started_port else None
-        self._started = threading.Event()
-        self._stopped_by_us = False
-        self._on_started: Callable[[], None] = lambda: None
-        self._threads = [threading.Thread(target=self._announce, daemon=True)]
-
-    def follow(
-        self, news: Iterable[pb.LeaseFrame], on_started: Callable[[], None], may_fall_back: bool
-    ) -> None:
-        """For an engine that depends on a daemon of its own."""
-        self._on_started = on_started
-        self._threads.append(threading.Thread(target=self._follow, args=[news, may_fall_back], daemon=True))
 
     def start(self) -> None:
         """Call it once the engine has been forked."""
-        for thread in self._threads:
-            thread.start()
+        if self._announcer:
+            threading.Thread(target=self._announce, args=[self._announcer], daemon=True).start()
 
-    def status(self, engines: int) -> int:
-        return LOSS_EXIT_STATUS if self._stopped_by_us else engines
-
-    def _follow(self, news: Iterable[pb.LeaseFrame], may_fall_back: bool) -> None:
-        for frame in news:
-            if frame.make_room:
-                why = "the next daemon needs its memory"
-            elif frame.superseded and not (may_fall_back or self._started.is_set()):
-                why = "its daemon went while it started"  # SGLang would read the disk, and say little
-            else:
-                continue
-            log.info("weightcache: stopping the engine, as %s", why)
-            self._stopped_by_us = True
-            os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(_GRACE_SECONDS)
-            os._exit(LOSS_EXIT_STATUS)  # its guard kills it
-
-    def _announce(self) -> None:
+    def _announce(self, announcer: socket.socket) -> None:
         while not self._is_healthy():
             time.sleep(_POLL_SECONDS)
-        self._started.set()
-        self._on_started()
-        if self._announcer:
-            self._announcer.listen()
-            while True:
-                self._announcer.accept()[0].close()
+        announcer.listen()
+        while True:
+            announcer.accept()[0].close()
 
     def _is_healthy(self) -> bool:
         """Both engines tune and warm up before `/health` passes. A headless one takes no traffic."""

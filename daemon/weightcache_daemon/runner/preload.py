@@ -58,6 +58,15 @@ def after_fork() -> None:
         numpy_random.seed()
 
 
+def check_forkable(imported: str) -> None:
+    if _cuda_is_initialised():
+        raise SettingsError(
+            f"importing {imported!r} initialised CUDA, which a forked engine then cannot use; "
+            "name other modules with --preload",
+            reason="CudaInitialised",
+        )
+
+
 def _is_installed(package: str) -> bool:
     try:
         return find_spec(package) is not None
@@ -74,12 +83,7 @@ def _import(name: str, optional: bool) -> None:
         if not optional:
             raise SettingsError(f"{problem}; name other modules with --preload") from None
         log.warning("Going on, though it %s", problem)  # the engine may not use that package
-    if _cuda_is_initialised():
-        raise SettingsError(
-            f"importing {name!r} initialised CUDA, which a forked engine then cannot use; "
-            "name other modules with --preload",
-            reason="CudaInitialised",
-        )
+    check_forkable(name)
     for thread in set(threading.enumerate()) - threads:
         log.warning("Importing %r started the thread %r, which engines will not have", name, thread.name)
 

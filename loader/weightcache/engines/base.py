@@ -64,17 +64,15 @@ class Supervision:
     open_nursery: Callable[[Callable[[Connection], None]], Callable[[], Connection]]
 
 
-# Sends JSON to a path of the engine's server, with more headers. None if it has no such path.
-Post = Callable[[str, Mapping[str, Any], Mapping[str, str]], Any]
+# Posts JSON to a path of the engine's server, or else gets it, with more headers. None if it is not there.
+Post = Callable[[str, Mapping[str, Any] | None, Mapping[str, str]], Any]
 
 
 class Engine(Protocol):
     name: str
-    # What `weightcache run` must import before it forks.
-    forking_module: str
 
     def preloads(self) -> list[str]:
-        """What else it imports by default, only to save time."""
+        """What `weightcache run` imports by default, only to save time."""
 
     def settle(self, given: Options) -> Options:
         """The builder's arguments. Raises SettingsError for any that it cannot follow."""
@@ -96,5 +94,5 @@ class Engine(Protocol):
     def forked_module(self, program: Sequence[str]) -> str:
         """The module that does what these first words of a command do."""
 
-    def supervise(self, supervision: Supervision) -> None:
-        """Lets the servers that this process forks outlive their cores."""
+    def ready_to_fork(self, supervision: Supervision | None) -> None:
+        """In `weightcache run`. With `supervision`, the servers that it forks may outlive their cores."""

@@ -313,36 +313,6 @@ class MeetReply(_message.Message):
     steps: int
     def __init__(self, round: _Optional[str] = ..., loaded: _Optional[bool] = ..., refusal: _Optional[str] = ..., steps: _Optional[int] = ...) -> None: ...
 
-class Launch(_message.Message):
-    __slots__ = ("key", "engine", "version", "transport", "source", "digest", "arguments", "dtype", "gpus", "nodes", "node_rank", "cache_dir", "untuned")
-    KEY_FIELD_NUMBER: _ClassVar[int]
-    ENGINE_FIELD_NUMBER: _ClassVar[int]
-    VERSION_FIELD_NUMBER: _ClassVar[int]
-    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
-    SOURCE_FIELD_NUMBER: _ClassVar[int]
-    DIGEST_FIELD_NUMBER: _ClassVar[int]
-    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
-    DTYPE_FIELD_NUMBER: _ClassVar[int]
-    GPUS_FIELD_NUMBER: _ClassVar[int]
-    NODES_FIELD_NUMBER: _ClassVar[int]
-    NODE_RANK_FIELD_NUMBER: _ClassVar[int]
-    CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
-    UNTUNED_FIELD_NUMBER: _ClassVar[int]
-    key: ShardKey
-    engine: str
-    version: str
-    transport: str
-    source: Source
-    digest: str
-    arguments: _containers.RepeatedScalarFieldContainer[str]
-    dtype: str
-    gpus: _containers.RepeatedScalarFieldContainer[str]
-    nodes: int
-    node_rank: int
-    cache_dir: bytes
-    untuned: Condition
-    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., engine: _Optional[str] = ..., version: _Optional[str] = ..., transport: _Optional[str] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., digest: _Optional[str] = ..., arguments: _Optional[_Iterable[str]] = ..., dtype: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., nodes: _Optional[int] = ..., node_rank: _Optional[int] = ..., cache_dir: _Optional[bytes] = ..., untuned: _Optional[_Union[Condition, _Mapping]] = ...) -> None: ...
-
 class HoldRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -476,7 +446,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class LeaseFrame(_message.Message):
-    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done", "tally", "launching", "launch", "superseded", "make_room", "park", "wake")
+    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done", "tally", "park", "wake")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ACQUIRE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -494,10 +464,6 @@ class LeaseFrame(_message.Message):
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     TALLY_FIELD_NUMBER: _ClassVar[int]
-    LAUNCHING_FIELD_NUMBER: _ClassVar[int]
-    LAUNCH_FIELD_NUMBER: _ClassVar[int]
-    SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
-    MAKE_ROOM_FIELD_NUMBER: _ClassVar[int]
     PARK_FIELD_NUMBER: _ClassVar[int]
     WAKE_FIELD_NUMBER: _ClassVar[int]
     version: int
@@ -517,13 +483,9 @@ class LeaseFrame(_message.Message):
     outcome: Outcome
     done: bool
     tally: Tally
-    launching: str
-    launch: Launch
-    superseded: bool
-    make_room: bool
     park: Components
     wake: Components
-    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., launching: _Optional[str] = ..., launch: _Optional[_Union[Launch, _Mapping]] = ..., superseded: _Optional[bool] = ..., make_room: _Optional[bool] = ..., park: _Optional[_Union[Components, _Mapping]] = ..., wake: _Optional[_Union[Components, _Mapping]] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., park: _Optional[_Union[Components, _Mapping]] = ..., wake: _Optional[_Union[Components, _Mapping]] = ...) -> None: ...
 
 class Components(_message.Message):
     __slots__ = ("names",)

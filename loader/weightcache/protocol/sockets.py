@@ -72,9 +72,5 @@ class SocketDir:
     def lock(self) -> Path:
         return self.path / "keeper.lock"
 
-    def native(self, digest: str) -> Path:
-        """For the sockets of an engine's own daemon, which cannot tell a fine-tune from its base."""
-        return self.path / digest[:12]
-
     def manifest(self, component: str, rank: int) -> Path:
         return self.path / f"{component}.{rank}.manifest"

@@ -16,7 +16,6 @@ class Stage:
     DOWNLOADING = "Downloading"
     CHECKING = "Checking"
     VERIFYING = "Verifying"
-    MAKING_ROOM = "MakingRoom"
     GATHERING = "Gathering"
     LOADING = "Loading"
     FILLING = "Filling"
@@ -55,12 +54,11 @@ class Untuned:
     HOST_TIER = "HostTier"
     NO_FLASHINFER = "NoFlashInfer"
     NOTHING_TO_TUNE = "NothingToTune"
-    LEFT_TO_ENGINE = "LeftToEngine"
     FAILED = "TuningFailed"
     TIMED_OUT = "TuningTimedOut"
 
     FAILURES = (FAILED, TIMED_OUT)
-    ALL = (OFF, NO_GPU, HOST_TIER, NO_FLASHINFER, NOTHING_TO_TUNE, LEFT_TO_ENGINE, *FAILURES)
+    ALL = (OFF, NO_GPU, HOST_TIER, NO_FLASHINFER, NOTHING_TO_TUNE, *FAILURES)
 
 
 class Tier:

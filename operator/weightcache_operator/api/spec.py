@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
-from weightcache.protocol.command_lines.dialects import DIALECTS, NATIVE, Dialect
+from weightcache.protocol.command_lines.dialects import DIALECTS, Dialect
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache_operator.api.names import NAME_FORM
@@ -38,8 +38,7 @@ Model = Annotated[
 ]
 Argument = Annotated[str, Field(min_length=1, max_length=1024)]
 ObjectName = Annotated[str, _matching(f"^{NAME_FORM}$", "must be the name of an object, in lower case", 253)]
-EngineName = Literal["auto", "safetensors", "transformers", "vllm", "vllm-plugin"]
-_IS_NATIVE = f"self.engine.name in {list(NATIVE)}"
+EngineName = Literal["auto", "safetensors", "transformers", "vllm", "vllm-plugin", "sglang"]
 _IS_SERVER = f"self.engine.name in {list(DIALECTS)}"
 _NO_COMPONENTS = "!has(self.components) || size(self.components) == 0"
 _PARKS = "has(self.residency) && (self.residency.parking || has(self.residency.idleSeconds))"
@@ -70,10 +69,10 @@ class Access(StrEnum):
 class Engine(Record):
     model_config = _known_arguments("name")
 
-    name: Literal[EngineName, "sglang"] = "auto"
+    name: EngineName = "auto"
     """`transformers` caches a loaded model and `safetensors` the tensors as stored. `auto` is the first
-    where it knows the model's config. `vllm` caches what vLLM itself loads, and `vllm-plugin` is another name
-    for it. `sglang` runs SGLang's own daemon."""
+    where it knows the model's config. `vllm` and `sglang` cache what that engine itself loads.
+    `vllm-plugin` is another name for `vllm`."""
     image: str = Field(min_length=1)
     """The image that the engine pods run. The daemon runs in it too, with `python3`."""
     args: list[Argument] = Field(default=[], max_length=64)
@@ -153,12 +152,6 @@ class Spec(Record):
                 "self.gpus <= 1 || self.engine.name != 'safetensors'",
                 "the safetensors engine cannot shard a model: set gpus to 1",
             ),
-            (f"!({_IS_NATIVE}) || self.gpus > 0", "SGLang's daemon needs a GPU: set gpus to 1"),
-            (f"!({_IS_NATIVE}) || {_NO_COMPONENTS}", "SGLang's daemon takes no components"),
-            (
-                f"!({_IS_NATIVE}) || !has(self.warmup) || !has(self.warmup.function)",
-                "SGLang's daemon runs no warmup.function",
-            ),
             (
                 "self.gpus > 0 || (self.tier == 'GPU'"
                 " && (!has(self.components) || self.components.all(c, c.tier == 'GPU')))",
@@ -166,10 +159,6 @@ class Spec(Record):
             ),
             (f"self.tier == 'GPU' || !({_IS_SERVER})", _NEEDS_GPU_TIER),
             (f"self.gpus > 0 || !({_PARKS})", "parking frees a GPU's memory: set gpus to 1"),
-            (
-                f"!({_IS_NATIVE}) || !({_PARKS})",
-                "SGLang's daemon cannot park: leave out residency.parking and idleSeconds",
-            ),
             (
                 f"self.nodes == 1 || ({_IS_SERVER} && self.placement == 'Pod')",
                 "nodes needs the engine vllm or sglang, and placement Pod",
@@ -262,11 +251,6 @@ class Spec(Record):
     def dialect(self) -> Dialect | None:
         """For vLLM and SGLang, whose pods start through the launcher."""
         return DIALECTS.get(self.engine.name)
-
-    @property
-    def is_native(self) -> bool:
-        """The engine's own daemon holds the weights."""
-        return self.engine.name in NATIVE
 
     @property
     def uses_host_memory(self) -> bool:

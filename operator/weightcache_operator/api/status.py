@@ -108,7 +108,7 @@ class Resolved(Record):
     revision: str | None = None
     """The commit of a hub model, while all replicas agree."""
     dtype: str | None = None
-    """With `sglang`, what the dtype `auto` comes to, if the model's config settles it."""
+    """The dtype that vLLM or SGLang has come to, once a replica has loaded."""
     python_path: str | None = None
     """The `PYTHONPATH` of `spec.engine.image`, once a daemon pod has said and while all agree."""
     python_version: str | None = None

@@ -31,7 +31,7 @@ class Resources(Record):
 
 class Groups(Record):
     run_as_user: int | None = Field(default=None, ge=0, le=(1 << 31) - 1)
-    """65532 by default. With `sglang`, engines run as this user too."""
+    """65532 by default."""
     fs_group: int | None = Field(default=None, ge=1, le=(1 << 31) - 1)
     """65532 by default, if there is a `hub.downloadClaim`."""
     supplemental_groups: list[int] | None = None

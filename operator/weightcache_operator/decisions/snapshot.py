@@ -6,7 +6,6 @@ from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
-from weightcache.protocol.command_lines.dialects import VLLM
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access
@@ -49,20 +48,7 @@ class Snapshot:
     revisions: Mapping[str, int] = field(default_factory=dict)
 
     def wiring(self, cache: WeightCache) -> Wiring:
-        return Wiring.of(cache.spec, self.access, "ipc" if self.falls_back_to_ipc else None)
-
-    @cached_property
-    def falls_back_to_ipc(self) -> bool:
-        """Only a keeper can see that its engine is too old for descriptors. Status remembers between pods."""
-        cache = self.cache
-        if cache is None or not cache.spec.is_native or cache.spec.transport != "auto":
-            return False
-        said, wanted = cache.resolved, spec_hash(cache.spec)
-        return bool(said and said.transport == "ipc") or any(
-            each.keeper.config.transport == "ipc" if each.keeper and each.gpus else _sees_host(each)
-            for each in self.own_replicas
-            if each.annotation(names.SPEC_HASH_ANNOTATION) == wanted
-        )
+        return Wiring.of(cache.spec, self.access)
 
     def followers(self, leader: Replica) -> list[Replica]:
         mark = leader_mark(leader.body)
@@ -103,11 +89,11 @@ class Snapshot:
         ]
 
     def _must_give_way(self, cache: WeightCache, replica: Replica) -> bool:
-        """No new vLLM can attach to a daemon pod from 0.1.0, which is one without the engine's annotation.
+        """No new vLLM or SGLang can attach to a daemon pod from 0.1.0, which lacks the engine's annotation.
 
         It counts as current while it has engines and no new one waits, so that an upgrade evicts none.
         """
-        if cache.spec.dialect is not VLLM or replica.annotation(names.ENGINE_ANNOTATION):
+        if not cache.spec.dialect or replica.annotation(names.ENGINE_ANNOTATION):
             return False
         wanted = str(self.wiring(cache))
         return not self.engines_of(replica) or any(

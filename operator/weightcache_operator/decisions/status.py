@@ -57,7 +57,7 @@ def _resolved(snapshot: Snapshot, cache: WeightCache) -> Resolved:
         gpu_access=snapshot.access.value if snapshot.access and snapshot.wiring(cache).possible else None,
         engines_per_replica=cache.spec.slots,
         engine=agreed("engine"),
-        transport="ipc" if snapshot.falls_back_to_ipc else agreed("transport"),
+        transport=agreed("transport"),
         revision=agreed("revision"),
         dtype=agreed("dtype"),
         python_path=_only(each.path for each in pythons),

@@ -13,7 +13,6 @@ from weightcache_operator.specs.parts import (
     add_once,
     shared_memory_mount,
 )
-from weightcache_operator.specs.users import uid_in
 from weightcache_operator.specs.wiring import Wiring
 
 _ATTACH_SECONDS = 3600  # an engine may start long before its keeper listens
@@ -156,7 +155,9 @@ def _add_sidecar(
 ) -> None:
     """The keeper starts vLLM or SGLang too, so it takes the engine's user and its /dev/shm."""
     first = servers[0] if servers else None
-    container = sidecar.sidecar(spec, cache, uid_in(spec, first) if first else UNPRIVILEGED_UID)
+    uids = ((each.get("securityContext") or {}).get("runAsUser") for each in ((first, spec) if first else ()))
+    # An image's own user cannot be seen from here, so ours stands in for it.
+    container = sidecar.sidecar(spec, cache, next((uid for uid in uids if uid is not None), UNPRIVILEGED_UID))
     if first and (mount := shared_memory_mount(first)) and not shared_memory_mount(container):
         add_once(container, "volumeMounts", mount)
     if wiring.access is Access.DRA:

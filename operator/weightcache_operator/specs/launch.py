@@ -10,7 +10,7 @@ from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.specs import invocations, keeper, packages, restarts, users
+from weightcache_operator.specs import invocations, keeper, packages, restarts
 from weightcache_operator.specs.misses import MANUAL, is_manual, objection
 from weightcache_operator.specs.parts import UnwirableError, add_named, shared_memory_mount
 from weightcache_operator.specs.wiring import Wiring
@@ -58,9 +58,6 @@ def wire(
             probe = {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": _START_SECONDS}
             container["startupProbe"] = probe
         keeper.mount_models(spec, container, cache.spec)  # the engine may name the daemon's path
-        if cache.spec.is_native:
-            uid = users.uid_in(spec, servers[0]) if wiring.uid is None else wiring.uid
-            users.match(spec, container, uid, wiring, warnings)
         if wiring.host_namespaces and (mount := shared_memory_mount(container)):
             container["volumeMounts"].remove(mount)
             warnings.append(f"removed /dev/shm from container {container['name']}: ipc needs the node's")
@@ -72,8 +69,6 @@ def may_run_vllm(container: Object) -> bool:
 
 
 def _obstacle_to_run(pod: Object, spec: Spec) -> str | None:
-    if spec.is_native:
-        return f"SGLang cannot be forked: remove {names.RUN_ANNOTATION}"
     if spec.nodes > 1:
         return f"an engine that spans nodes must restart on all of them: remove {names.RUN_ANNOTATION}"
     if is_manual(pod):
@@ -93,7 +88,7 @@ def _check_forkable(invocation: invocations.Invocation, mode: str) -> None:
         )
     if switches := invocation.program[1:-2]:
         raise UnwirableError(
-            f"{names.RUN_ANNOTATION} forks vLLM from a Python of its own, which would not get "
+            f"{names.RUN_ANNOTATION} forks the engine from a Python of its own, which would not get "
             f"{' '.join(switches)}: remove that, or set a variable such as PYTHONUNBUFFERED instead"
         )
 
@@ -105,7 +100,7 @@ def _how_to_launch(spec: Spec) -> str:
         f"no container's command shows `{dialect.name} serve` or `python3 -m {dialect.modules[0]}`. "
         "If the image's entrypoint is that, write it out as `command`. "
         f"Where a script starts the engine, put `{' '.join(_LAUNCH)}` before that command, "
-        f"which adds {dialect.client_flags}. "
+        "which adds --load-format weightcache. "
         f"Then give the pod the annotation {names.LAUNCH_ANNOTATION}: {MANUAL}{no_ray}"
     )
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
-from weightcache_operator.specs.keeper import uid_of
 from weightcache_operator.specs.parts import add_once
 
 
@@ -27,20 +26,15 @@ class Wiring:
     sidecar: str | None = None
     # For vLLM and SGLang.
     engine: str | None = None
-    # The user that the engine must run as.
-    uid: int | None = None
 
     @classmethod
-    def of(cls, spec: Spec, access: Access | None, transport: str | None = None) -> "Wiring":
-        """`transport` is what `auto` has come to, which for an engine's own daemon depends on its version."""
-        uses_ipc = spec.transport == "ipc" or (spec.is_native and transport == "ipc")
+    def of(cls, spec: Spec, access: Access | None) -> "Wiring":
         return cls(
             access,
-            host_namespaces=uses_ipc and not spec.in_engine_pod,
+            host_namespaces=spec.transport == "ipc" and not spec.in_engine_pod,
             runtime_class=spec.runtime_class_name,
             sidecar=spec_hash(spec) if spec.in_engine_pod else None,
             engine=spec.dialect.name if spec.dialect else None,
-            uid=uid_of(spec) if spec.is_native and not spec.in_engine_pod else None,
         )
 
     @property
@@ -54,7 +48,6 @@ class Wiring:
             self.runtime_class and f"runtime class {self.runtime_class}",
             self.sidecar and f"sidecar {self.sidecar}",
             self.engine,
-            self.uid is not None and f"uid {self.uid}",
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
 

@@ -34,7 +34,7 @@ async def admit(kube: Kube, installation: Installation, namespace: str, pod: Obj
     claim = None
     if access is Access.DRA and not spec.in_engine_pod:
         claim = group_claim(name, cache, pod) if cache and spec.nodes > 1 else guess_claim(name, cache)
-    wiring = Wiring.of(spec, access, resolved.transport if resolved else None)
+    wiring = Wiring.of(spec, access)
     warnings = inject(pod, cache, wiring, installation.operator_image, claim, installation.image_volumes)
     missing = f"there is no WeightCache {name} in this namespace; the pod will wait for it"
     return warnings if cache else [missing, *warnings]

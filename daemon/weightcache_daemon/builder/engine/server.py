@@ -47,14 +47,13 @@ class Server:
         if (code := self._process.poll()) is not None:
             raise self._error(f"exited with status {processes.status_of(code)}")
 
-    def post(self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]) -> Any:
+    def post(self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str]) -> Any:
         try:
             with closing(HTTPConnection("localhost")) as connection:
                 connection.sock = socket.socket(socket.AF_UNIX)
                 connection.sock.connect(str(self._address))
-                connection.request(
-                    "POST", path, json.dumps(body), {"Content-Type": "application/json", **headers}
-                )
+                method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+                connection.request(method, path, content, {"Content-Type": "application/json", **headers})
                 reply = connection.getresponse()
                 status, content = reply.status, reply.read()
         except (OSError, HTTPException) as error:

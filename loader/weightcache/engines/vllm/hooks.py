@@ -1,12 +1,11 @@
-"""All that we use of vLLM. No release is refused for its number, but only for lacking one of these."""
+"""All that we use of vLLM."""
 
 from __future__ import annotations
 
 import functools
-from pkgutil import resolve_name
 from typing import Any
 
-from weightcache.errors import SettingsError
+from weightcache.engines.hooks import find
 
 _LOADERS = "vllm.model_executor.model_loader"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
@@ -69,15 +68,7 @@ _FOR_RESTARTS = {
 
 @functools.cache
 def hook(name: str) -> Any:
-    for place in (places := (_PLACES | _FOR_RESTARTS)[name]):
-        try:
-            return resolve_name(place)
-        except (ImportError, AttributeError) as error:
-            cause = error
-    raise SettingsError(
-        f"this vLLM has no {' or '.join(places)} ({cause}); use vLLM 0.35 or 0.36, or a later weightcache",
-        reason="UnsupportedVersion",
-    )
+    return find("vLLM", (_PLACES | _FOR_RESTARTS)[name], "0.35 or 0.36")
 
 
 def check(for_restarts: bool = False) -> None:

@@ -19,7 +19,7 @@ _MODULES = {
     "transformers": "modeling_layers",
     "sympy": "tensor.tensor",
     "model_hosting_container_standards": "sagemaker",
-    "weightcache.engines.vllm": "attaching",
+    "weightcache.engines": "ranks.source vllm.load",
 }
 # These import FlashInfer where it is installed, and that initialises CUDA.
 _COMPILER = ["vllm.compilation.backends", "vllm.compilation.piecewise_backend"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -10,8 +11,11 @@ from typing import Any
 
 import torch
 
+from weightcache.engines.base import Recipe
+from weightcache.engines.ranks.load import PROCESS, RankLoad, follow_processing, forgotten_on_error
 from weightcache.engines.vllm.hooks import hook
-from weightcache.errors import SettingsError
+from weightcache.engines.vllm.server import TUNING_VARIABLE, Vllm, tuning_folder
+from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, as_json_value
 from weightcache.replay.graph import literal
 from weightcache.replay.steps import Conventions, Module, OnBuilt
@@ -20,13 +24,12 @@ _PLAIN_KV_CACHES = ("auto", "bfloat16", "float16")
 # The layers to quantize or to skip, which vLLM lists in any order from the headers of the weight files.
 LISTED_LAYERS = "listed_layers"
 _LAYER_LISTS = ("modules_to_not_convert", "modules_in_block_to_quantize", "checkpoint_unquantized_modules")
-_PROCESS = "process_weights_after_loading"
 _CONVENTIONS = Conventions(
     foreign=("vllm.config", "vllm.compilation", "vllm.distributed", "vllm.logger", "vllm.platforms"),
     # Our own patch, a timer, and vLLM's notes for reloading weights in place, which hold addresses.
     ignored=frozenset(
         {
-            _PROCESS,
+            PROCESS,
             "online_quantization_time",
             "_ckpt",
             "_ckpt_owner",
@@ -40,7 +43,7 @@ _CONVENTIONS = Conventions(
 
 
 @dataclass(frozen=True)
-class VllmLoad:
+class VllmLoad(RankLoad):
     config: Any
     model_config: Any
     prefix: str = ""
@@ -48,19 +51,22 @@ class VllmLoad:
     disk: Mapping[str, Any] = field(
         default_factory=lambda: dict(load_format="auto", model_loader_extra_config={})
     )
-    conventions = _CONVENTIONS
+    engine, conventions = Vllm.name, _CONVENTIONS
 
     @property
     def name(self) -> str:
         return str(self.model_config.model)
 
     @property
-    def revision(self) -> str | None:
-        return str(self.model_config.revision) if self.model_config.revision else None
+    def draft_role(self) -> str:
+        return f"draft {self.model_config.architecture}{self.prefix and ' '}{self.prefix}"
+
+    @property
+    def has_independent_draft(self) -> bool:
+        return getattr(self.config.speculative_config, "method", None) == "draft_model"
 
     @property
     def rank(self) -> int:
-        """Among those on this node."""
         parallel = self.config.parallel_config
         return int(parallel.get_local_gpu_index(parallel.rank % parallel.local_world_size))
 
@@ -69,19 +75,14 @@ class VllmLoad:
         kind = self.config.device_config.device.type
         return torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
 
-    def check_supported(self) -> None:
+    def writers(self) -> Mapping[str, object]:
         config, offload = self.config, self.config.offload_config
-        for is_used, what in (
-            (config.model_config.enable_sleep_mode, "sleep mode"),
-            (config.parallel_config.enable_eplb, "expert load balancing"),
-            (config.weight_transfer_config, "weight transfer"),
-            (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size, "offloading"),
-        ):
-            if is_used:
-                raise SettingsError(
-                    f"{what} moves or changes weights, which the cache shares read-only; turn it off",
-                    reason="Unsupported",
-                )
+        return {
+            "sleep mode": config.model_config.enable_sleep_mode,
+            "expert load balancing": config.parallel_config.enable_eplb,
+            "weight transfer": config.weight_transfer_config,
+            "offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+        }
 
     def traits(self) -> Traits:
         parallel, kernels = self.config.parallel_config, self.config.kernel_config
@@ -107,7 +108,6 @@ class VllmLoad:
         )
 
     def request(self) -> dict[str, Any]:
-        """Call it before the load, which changes the configs."""
         model, parallel = self.model_config, self.config.parallel_config
         quantization = dict(self._quantization)
         lists = {name: sorted(layers) for name in _LAYER_LISTS if (layers := quantization.pop(name, None))}
@@ -122,22 +122,19 @@ class VllmLoad:
         }
         return dict(as_json_value(choices))
 
-    def adopt_listed_layers(self, request: Mapping[str, Any]) -> None:
-        """With the weight files gone, vLLM lists none, and would build other layers."""
-        self._quantization.update(request[LISTED_LAYERS])
+    def stated_request(self) -> dict[str, Any]:
+        return {name: value for name, value in self.request().items() if value or name != LISTED_LAYERS}
 
     @property
     def _quantization(self) -> dict[str, Any]:
         is_target = self.model_config is self.config.model_config
         return getattr(self.config.quant_config, "__dict__", {}) if is_target else {}
 
-    def of_all_ranks(self, value: str | None) -> list[str | None]:
-        """A collective call."""
-        world = hook("get_world_group")()
-        values = [value] * world.world_size
-        if len(values) > 1:
-            torch.distributed.all_gather_object(values, value, group=world.cpu_group)
-        return values
+    def world(self) -> Any:
+        return hook("get_world_group")()
+
+    def reading(self, disk: Mapping[str, Any]) -> VllmLoad:
+        return replace(self, disk=disk)
 
     def from_disk(self) -> Module:
         return self._load_with(self._disk_loader())
@@ -148,10 +145,7 @@ class VllmLoad:
         with ExitStack() as patches:
 
             def load_weights(model: Module, model_config: Any) -> None:
-                found = (getattr(layer, "quant_method", None) for layer in model.modules())
-                methods = {id(each): each for each in found if hasattr(each, _PROCESS)}.values()
-                for method in methods:
-                    patches.enter_context(_followed_by(method, on_processed))
+                methods = follow_processing(model, on_processed, patches)
 
                 def pass_over() -> None:
                     if any(getattr(each, "uses_meta_device", False) for each in methods):
@@ -173,31 +167,26 @@ class VllmLoad:
         return model
 
     @contextmanager
-    def forgotten_on_error(self) -> Iterator[None]:
-        """Layers enter themselves in tables, where a second model would clash with them or reuse them."""
+    def replaying(self, request: Mapping[str, Any]) -> Iterator[None]:
+        # With the weight files gone, vLLM lists no layers, and would build others.
+        self._quantization.update(request[LISTED_LAYERS])
         compilation = self.config.compilation_config
-        tables = [hook("rotary_tables"), compilation.static_forward_context]
-        before, experts = [set(table) for table in tables], len(compilation.static_all_moe_layers)
+        experts = len(compilation.static_all_moe_layers)
         try:
-            yield
+            with forgotten_on_error(hook("rotary_tables"), compilation.static_forward_context):
+                yield
         except Exception:
-            for table, kept in zip(tables, before, strict=True):
-                for key in table.keys() - kept:
-                    del table[key]
             del compilation.static_all_moe_layers[experts:]
             raise
 
+    def share_caches(self, manifest: pb.Manifest) -> None:
+        """vLLM keys what it compiles and tunes by the model's name, and the builder may have had another."""
+        if folder := tuning_folder():
+            os.environ[TUNING_VARIABLE] = str(folder)
+        recipe, inner = Recipe.of(manifest), hook("compile_factors")
+        built_as = {"model": recipe.model, "revision": recipe.revision} if recipe else {}
 
-@contextmanager
-def _followed_by(method: Any, on_processed: Callable[[Module], None]) -> Iterator[None]:
-    process = getattr(method, _PROCESS)
+        def compile_factors(config: Any) -> Any:
+            return inner(config) | (built_as if config.model == self.name else {})
 
-    def process_and_tell(layer: Module, *arguments: Any, **options: Any) -> None:
-        process(layer, *arguments, **options)
-        on_processed(layer)
-
-    setattr(method, _PROCESS, process_and_tell)
-    try:
-        yield
-    finally:
-        delattr(method, _PROCESS)
+        hook("ModelConfig").compile_factors = compile_factors

@@ -2,36 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import logging
-import multiprocessing
 import os
-import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
+from weightcache.engines.arguments import FORMAT
 from weightcache.engines.vllm import garbage, hooks
 from weightcache.engines.vllm.hooks import hook
-from weightcache.engines.vllm.server import FORMAT, RESUMING_VARIABLE
+from weightcache.engines.vllm.server import RESUMING_VARIABLE
 from weightcache.engines.vllm.takeover import inside
 from weightcache.errors import SettingsError
-from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE
 
 if TYPE_CHECKING:
     import torch
 
-    from weightcache.engines.vllm.load import VllmLoad
-
 log = logging.getLogger("vllm.weightcache")  # vLLM shows only its own loggers
-
-
-class Source(Protocol):
-    """Where one rank's models come from."""
-
-    def model(self, load: VllmLoad, is_draft: bool) -> torch.nn.Module: ...
-
-    def external_bytes(self, load: VllmLoad) -> int:
-        """What the cache holds for this rank, which counts against vLLM's budget."""
 
 
 def register() -> None:
@@ -45,26 +31,26 @@ def register() -> None:
 
 
 def _loader_class() -> type:
+    from weightcache.engines.ranks.source import source_for
     from weightcache.engines.vllm.load import VllmLoad
 
     class WeightCacheLoader(hook("BaseModelLoader")):  # type: ignore[misc]
         def __init__(self, load_config: Any) -> None:
             super().__init__(load_config)
             hooks.check()
-            _end_with_parent()
             garbage.keep_imports_frozen()
             self._fallback = _wants_fallback(load_config.model_loader_extra_config)
 
         def get_external_weight_memory(self, vllm_config: Any) -> int:
             load = VllmLoad(vllm_config, vllm_config.model_config)
-            held = _source(load.rank, self._fallback).external_bytes(load)
+            held = source_for(load.rank, self._fallback).external_bytes(load)
             # vLLM works out its budget again from this account, if it gives up its extensible KV cache.
             hook("record_external_weight_charge")(FORMAT, held)
             return held
 
         def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
             load = VllmLoad(vllm_config, model_config, prefix)
-            return _source(load.rank, self._fallback).model(load, _is_draft(vllm_config, model_config))
+            return source_for(load.rank, self._fallback).model(load, _is_draft(vllm_config, model_config))
 
         def download_model(self, model_config: Any) -> None:
             """The keeper has the weights, and a fallback fetches its own."""
@@ -73,19 +59,6 @@ def _loader_class() -> type:
             raise SettingsError("cached weights are read-only; use `weightcache reload`, and restart vLLM")
 
     return WeightCacheLoader
-
-
-@functools.cache
-def _build(rank: int) -> Source:
-    from weightcache.engines.vllm.building import Building
-
-    return Building(rank)
-
-
-def _source(rank: int, fallback: bool) -> Source:
-    from weightcache.engines.vllm.attaching import Attaching
-
-    return _build(rank) if BUILDER_SOCKET_VARIABLE in os.environ else Attaching(fallback)
 
 
 def _is_draft(config: Any, model_config: Any) -> bool:
@@ -105,15 +78,3 @@ def _wants_fallback(options: Any) -> bool:
             f'--model-loader-extra-config takes only {{"fallback": true}} or false here, not {options!r}'
         )
     return fallback
-
-
-@functools.cache
-def _end_with_parent() -> None:
-    """A core whose server has been killed would otherwise live on, with all the GPU's memory."""
-
-    def watch(parent: multiprocessing.process.BaseProcess) -> None:
-        parent.join()
-        os._exit(1)
-
-    if parent := multiprocessing.parent_process():
-        threading.Thread(target=watch, args=[parent], name="weightcache-parent", daemon=True).start()

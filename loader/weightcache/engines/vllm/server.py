@@ -9,48 +9,38 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from weightcache.engines import arguments
+from weightcache.engines.arguments import FORMAT, PROMPTS, RENDEZVOUS_PORT
 from weightcache.engines.base import Launch, Post, Recipe, Start, Supervision
 from weightcache.engines.vllm import imports
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines import matching
-from weightcache.protocol.command_lines.dialects import DATA, LOAD_FORMAT, LOADER_CONFIG, MODEL, VLLM
+from weightcache.protocol.command_lines.dialects import DATA, LOAD_FORMAT, LOADER_CONFIG, VLLM
 from weightcache.protocol.command_lines.options import Options
 
-FORMAT = "weightcache"
 TUNING_VARIABLE = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"
 RESUMING_VARIABLE = "WEIGHTCACHE_VLLM_RESUMES"
-_MASTER_PORT, _DATA_PORT = 7483, 7484
+_DATA_PORT = 7484
 _TUNE = "--enable-flashinfer-autotune"
 _CHOSEN_BY_KEEPER = (
-    *(MODEL, "--hf-config-path", "--revision", "--config", "--nnodes", "--node-rank"),
     *("--master-addr", "--master-port", "--headless", "--data-parallel-address", "--data-parallel-rank"),
-    *("--data-parallel-size-local", "--data-parallel-start-rank"),
+    *("--data-parallel-size-local", "--data-parallel-start-rank", "--hf-config-path"),
 )
 _FOR_CLIENTS = ("--host", "--port", "--uds", "--api-", "--ssl-", "--grpc", "--root-path", "--middleware")
-# The others read no weights, or none that the checkpoint's digest covers.
 _DISK_FORMATS = ("auto", "hf", "safetensors", "mistral", "fastsafetensors", "instanttensor", "runai_streamer")
-_PROMPTS = [[10 + (7 * place + length) % 80 for place in range(length)] for length in (1, 3, 8, 17, 24)]
 
 
 class Vllm:
     name = VLLM.name
-    forking_module = "weightcache.engines.vllm.preload"
     preloads = staticmethod(imports.ahead)
 
     def settle(self, given: Options) -> Options:
-        for option in given.given:
-            if option.flag in _CHOSEN_BY_KEEPER:
-                raise SettingsError(f"the keeper chooses {option.flag} itself; remove {option.words[0]}")
-        if (disk := given.get(LOAD_FORMAT) or "auto") not in _DISK_FORMATS:
-            raise SettingsError(f"{LOAD_FORMAT} {disk} cannot fill a cache; use {', '.join(_DISK_FORMATS)}")
-        for problem in matching.unsupported(given):
-            raise SettingsError(problem)
+        arguments.check_for_builder(given, _CHOSEN_BY_KEEPER, _DISK_FORMATS)
         return given.only(lambda flag: not flag.startswith(_FOR_CLIENTS))
 
     def building(self, start: Start) -> Launch:
         recipe, options = start.recipe, Options.parse(VLLM, start.recipe.arguments)
-        has_tokenizer = options.get("--tokenizer") or recipe.revision or _has_tokenizer(start.folder)
+        has_tokenizer = options.get("--tokenizer") or recipe.revision or arguments.has_tokenizer(start.folder)
         decides_tuning = options.get(_TUNE) or "enable_flashinfer_autotune" in options.mapping(
             "--kernel-config"
         )
@@ -62,7 +52,7 @@ class Vllm:
             *(["--headless"] if start.node_rank else [f"--uds={start.socket}", "--api-server-count=1"]),
             *_rendezvous(start, options),
         ]
-        local = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        local = {"VLLM_HOST_IP": "127.0.0.1", **arguments.ON_LOOPBACK}
         own = {"VLLM_API_KEY": "", "VLLM_NO_USAGE_STATS": "1", **(local if start.nodes == 1 else {})}
         own["VLLM_RPC_BASE_PATH"] = str(start.socket.parent)  # a killed server leaves its sockets
         own["VLLM_LOGGING_LEVEL"] = os.environ.get("VLLM_LOGGING_LEVEL") or "WARNING"
@@ -79,21 +69,11 @@ class Vllm:
     def answers(self, recipe: Recipe, post: Post) -> list[list[float]]:
         copies = Options.parse(VLLM, recipe.arguments).size(DATA)
         headers = [{"X-data-parallel-rank": str(copy)} for copy in range(copies)] if copies > 1 else [{}]
-        return [answer for each in headers for prompt in _PROMPTS if (answer := _answer(post, prompt, each))]
+        return [answer for each in headers for prompt in PROMPTS if (answer := _answer(post, prompt, each))]
 
     def attaching(self, written: Options, resolved: Options, manifest: pb.Manifest, fallback: bool) -> Launch:
-        """What shapes the weights, and the engine leaves out, is taken from the cache."""
-        recipe, source = Recipe.of(manifest), manifest.fingerprint.source
-        cached = Options.parse(VLLM, recipe.arguments if recipe else ())
-        # A fallback must not load another model with this one's flags.
-        shaping = () if fallback and resolved.get(MODEL) not in source.names else VLLM.shaping
-        inherited = cached.only(lambda flag: flag in shaping and resolved.get(flag) is None)
-        words = [*_with_our_format(written), *inherited.words, *[f"{LOADER_CONFIG}.fallback=true"] * fallback]
-        # A branch may have moved on, and the config and the tokenizer must be those of these weights.
-        is_same = (
-            resolved.get(MODEL) in source.names and (resolved.get("--revision") or "main") in source.revisions
-        )
-        return Launch([*words, *([f"--revision={source.revisions[-1]}"] if is_same else [])], _environment())
+        words = [*_with_our_format(written), *[f"{LOADER_CONFIG}.fallback=true"] * fallback]
+        return Launch([*words, *arguments.from_cache(resolved, manifest, fallback)], _environment())
 
     def loading(self, written: Options) -> Launch:
         is_ours = written.get(LOAD_FORMAT) == FORMAT
@@ -104,7 +84,7 @@ class Vllm:
             raise SettingsError("`run` forks vLLM from its own Python, so put nothing before `vllm serve`")
         return "vllm.entrypoints.cli.main" if program[-1] == "serve" else program[-1]
 
-    def supervise(self, supervision: Supervision) -> None:
+    def ready_to_fork(self, supervision: Supervision | None) -> None:
         from weightcache.engines.vllm.takeover import patches
 
         patches.install(supervision)
@@ -139,17 +119,13 @@ def _without_loader(options: Options) -> Sequence[str]:
     return options.only(lambda flag: flag not in (LOAD_FORMAT, LOADER_CONFIG)).words
 
 
-def _has_tokenizer(folder: Path) -> bool:
-    return any(path.name.startswith(("tokenizer", "tekken", "vocab", "spiece")) for path in folder.iterdir())
-
-
 def _rendezvous(start: Start, options: Options) -> list[str]:
     if start.nodes == 1:
         return []
     across_copies = [f"--data-parallel-address={start.leader_host}", f"--data-parallel-rpc-port={_DATA_PORT}"]
     return [
         *(f"--nnodes={start.nodes}", f"--node-rank={start.node_rank}"),
-        *(f"--master-addr={start.leader_host}", f"--master-port={_MASTER_PORT}"),
+        *(f"--master-addr={start.leader_host}", f"--master-port={RENDEZVOUS_PORT}"),
         *(across_copies if options.size(DATA) > 1 else []),
     ]
 

@@ -1,4 +1,4 @@
-"""What each engine calls things. tests/engines/wheels holds these tables to the engines' parsers."""
+"""What each engine calls things. Each engine's test_flags.py holds these tables to its parser."""
 
 import os
 import re
@@ -33,8 +33,6 @@ class Dialect:
     shaping: Mapping[str, str]
     # Why the cache cannot serve an engine that has the flag, and the values that are harmless all the same.
     unsupported: Mapping[str, tuple[str, tuple[str, ...]]]
-    # What makes an engine attach, for messages.
-    client_flags: str
 
     def find(self, words: Sequence[str]) -> tuple[int, int] | None:
         """Where the server's program starts among these words, and where its arguments do."""
@@ -93,7 +91,6 @@ VLLM = Dialect(
         "--enable-sleep-mode": (_MOVES_WEIGHTS, (OFF,)),
         "--enable-eplb": (_MOVES_WEIGHTS, (OFF,)),
     },
-    client_flags="--load-format weightcache",
 )
 
 SGLANG = Dialect(
@@ -114,7 +111,6 @@ SGLANG = Dialect(
         "--attention-context-parallel-size": "--attn-cp-size",
         "--decode-context-parallel-size": "--dcp-size",
         "--moe-data-parallel-size": "--moe-dp-size",
-        "--speculative-algo": "--speculative-algorithm",
     },
     shaping={
         **_SIZES,
@@ -130,6 +126,7 @@ SGLANG = Dialect(
         "--enable-dp-lm-head": OFF,
         "--enable-fp32-lm-head": OFF,
         "--quantization": "",
+        "--kv-cache-dtype": "auto",
         "--moe-a2a-backend": "none",
         "--moe-runner-backend": "auto",
         "--bf16-gemm-backend": "auto",
@@ -137,22 +134,13 @@ SGLANG = Dialect(
         "--fp8-gemm-backend": "auto",
         "--model-impl": "auto",
         "--json-model-override-args": "{}",
-        "--base-gpu-id": "0",
-        "--gpu-id-step": "1",
     },
     unsupported={
-        "--speculative-algorithm": ("its daemon holds no draft model", ()),
         "--enable-eplb": (_MOVES_WEIGHTS, (OFF,)),
         "--elastic-ep-backend": (_MOVES_WEIGHTS, ("none",)),
-        "--quantization": ("its daemon shares only unquantized and block FP8 weights", ("fp8",)),
-        DATA: (
-            "its daemon loads one copy and the others would read the disk; use --attn-dp-size or replicas",
-            ("1",),
-        ),
+        "--enable-memory-saver": (_MOVES_WEIGHTS, (OFF,)),
+        "--enable-dp-attention": ("it changes what --dp-size means; use --attn-dp-size", ()),
     },
-    client_flags="--weight-cache-mode client, with SGLANG_WEIGHT_CACHE_SOCKET_TEMPLATE",
 )
 
-# The engines that run a weight daemon of their own.
-NATIVE = {SGLANG.name: SGLANG}
-DIALECTS = {VLLM.name: VLLM, **NATIVE, "vllm-plugin": VLLM}
+DIALECTS = {VLLM.name: VLLM, SGLANG.name: SGLANG, "vllm-plugin": VLLM}

@@ -32,7 +32,9 @@ def unsupported(options: Options) -> Iterator[str]:
 
 
 def why_no_standby(options: Options) -> str | None:
-    """For vLLM. Its resolved settings can show more."""
+    """Its resolved settings can show more."""
+    if options.dialect is not VLLM:
+        return f"{options.dialect.title} has no standby"
     for flag in (DATA, "--api-server-count", "--nnodes", "--headless", "--grpc-port"):
         if (value := options.get(flag)) not in (None, "1", OFF) and is_known(value or ""):
             return f"vLLM has no standby with {flag}"
@@ -53,8 +55,6 @@ def misses(engine: Options, cache: Options, dtype: str | None) -> Iterator[str]:
         pair = [_meaning(flag, each, dtype) for each in (asked, held)]
         if is_known(asked) and None not in pair and pair[0] != pair[1]:
             yield f"the engine has {flag} {asked or 'unset'} and the cache {pair[1] or 'has it unset'}"
-    if engine.dialect is not VLLM:
-        return
     if is_known(loader := engine.get(LOAD_FORMAT) or "auto") and loader not in _READS_SAFETENSORS:
         yield f"--load-format {loader} would go past the cache; give it to the daemon instead"
 

@@ -48,6 +48,6 @@ def _resume(request: Any, tokens: list[int], grammars: Any) -> None:
 
 
 def _weights_of(_worker: Any) -> tuple[str, bytes] | None:
-    from weightcache.engines.vllm.attaching import attached_to
+    from weightcache.engines.ranks.attaching import attached_to
 
     return attached_to()

@@ -7,14 +7,17 @@ import copy
 import logging
 import os
 import socket
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from weightcache import runner
+from weightcache.engines.arguments import FORMAT
 from weightcache.engines.base import Supervision
+from weightcache.engines.vllm import hooks
 from weightcache.engines.vllm.hooks import hook
-from weightcache.engines.vllm.server import FORMAT, RESUMING_VARIABLE
+from weightcache.engines.vllm.server import RESUMING_VARIABLE
 from weightcache.engines.vllm.takeover import cores, inside
 from weightcache.engines.vllm.takeover.relay import Relay
 from weightcache.engines.vllm.takeover.succession import Succession
@@ -25,7 +28,11 @@ log = logging.getLogger("vllm.weightcache")
 _listeners: list[socket.socket] = []
 
 
-def install(supervision: Supervision) -> None:
+def install(supervision: Supervision | None) -> None:
+    hooks.check(for_restarts=True)
+    _leave_when_a_core_dies()
+    if not supervision:
+        return
     os.environ[RESUMING_VARIABLE] = "1"
     inside.install()
     hook("EngineCoreClient").make_async_mp_client = staticmethod(
@@ -36,6 +43,19 @@ def install(supervision: Supervision) -> None:
         setattr(hook("http_launcher"), name, partial(_kept_socket, hook(name)))
     # As it stops, vLLM would log the command line, with any key, of whoever else holds its socket.
     hook("http_launcher").find_process_using_port = lambda port: None
+
+
+def _leave_when_a_core_dies() -> None:
+    """For a server that cannot outlive it. That would notice up to 5 s later, and take more to shut down."""
+    monitor = hook("monitor_engine_liveness")
+
+    def monitor_and_leave(manager: Any) -> None:
+        monitor(manager)
+        if manager.failed_proc_name:
+            print(f"weightcache: {manager.failed_proc_name} has died", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    hook("CoreEngineProcManager").monitor_engine_liveness = monitor_and_leave
 
 
 def _obstacle(config: Any) -> str | None:

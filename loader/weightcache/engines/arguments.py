@@ -1,0 +1,47 @@
+"""What every engine's arguments need, to build a cache or to attach to one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+
+from weightcache.engines.base import Recipe
+from weightcache.errors import SettingsError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.command_lines import matching
+from weightcache.protocol.command_lines.dialects import LOAD_FORMAT, MODEL
+from weightcache.protocol.command_lines.options import Options
+
+FORMAT = "weightcache"
+RENDEZVOUS_PORT = 7483
+PROMPTS = [[10 + (7 * place + length) % 80 for place in range(length)] for length in (1, 3, 8, 17, 24)]
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_CHOSEN_BY_KEEPER = (MODEL, "--revision", "--config", "--nnodes", "--node-rank")
+
+
+def check_for_builder(given: Options, reserved: Collection[str], disk_formats: Collection[str]) -> None:
+    """Other formats read no weights, or none that the checkpoint's digest covers."""
+    for option in given.given:
+        if option.flag in (*_CHOSEN_BY_KEEPER, *reserved):
+            raise SettingsError(f"the keeper chooses {option.flag} itself; remove {option.words[0]}")
+    if (disk := given.get(LOAD_FORMAT) or "auto") not in disk_formats:
+        raise SettingsError(f"{LOAD_FORMAT} {disk} cannot fill a cache; use {', '.join(disk_formats)}")
+    for problem in matching.unsupported(given):
+        raise SettingsError(problem)
+
+
+def from_cache(resolved: Options, manifest: pb.Manifest, fallback: bool) -> list[str]:
+    """What shapes the weights, and the engine leaves out."""
+    recipe, source = Recipe.of(manifest), manifest.fingerprint.source
+    cached = Options.parse(resolved.dialect, recipe.arguments if recipe else ())
+    is_named = resolved.get(MODEL) in source.names
+    # A fallback must not load another model with this one's flags.
+    shaping = () if fallback and not is_named else resolved.dialect.shaping
+    inherited = cached.only(lambda flag: flag in shaping and resolved.get(flag) is None)
+    # A branch may have moved on, and the config and the tokenizer must be those of these weights.
+    is_same = is_named and (resolved.get("--revision") or "main") in source.revisions
+    return [*inherited.words, *([f"--revision={source.revisions[-1]}"] if is_same else [])]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(path.name.startswith(("tokenizer", "tekken", "vocab", "spiece")) for path in folder.iterdir())

@@ -1,0 +1,1 @@
+"""What every engine's ranks do alike: load, publish, prove and attach."""

@@ -1,0 +1,55 @@
+"""All that we use of SGLang."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from weightcache.engines.hooks import find
+
+_LOADER = "srt.model_loader.loader"
+_RUNNER = "srt.model_executor.model_runner_components"
+_PLACES = {
+    "load_plugins": "srt.plugins:load_plugins",
+    "add_load_format_choices": "srt.arg_groups.choices:add_load_format_choices",
+    "LoadConfig": "srt.configs.load_config:LoadConfig",
+    "verify_load_format": "srt.configs.load_config:LoadConfig._verify_load_format",
+    "http_server": "srt.entrypoints.http_server:",
+    "reserve_http_socket": "srt.entrypoints.http_server:_reserve_http_socket",
+    "freeze_after_warm_up": "srt.entrypoints.http_server:_freeze_gc_after_server_warmup",
+}
+# Only a rank needs these.
+_FOR_RANKS = {
+    "BaseModelLoader": f"{_LOADER}:BaseModelLoader",
+    "preloaded_weights_bytes": f"{_LOADER}:BaseModelLoader.preloaded_weights_bytes",
+    "get_model_loader": f"{_LOADER}:get_model_loader",
+    "load_and_postprocess": f"{_LOADER}:DefaultModelLoader.load_weights_and_postprocess",
+    "load_weights_only": f"{_LOADER}:DefaultModelLoader.load_weights_only",
+    "postprocess_weights": f"{_LOADER}:DefaultModelLoader.postprocess_weights",
+    "runner_loading": f"{_RUNNER}.load_model_utils:",
+    "runner_get_model_loader": f"{_RUNNER}.load_model_utils:get_model_loader",
+    "runner_updates": f"{_RUNNER}.weight_updater:",
+    "runner_guard": f"{_RUNNER}.weight_updater:assert_weight_cache_inactive",
+    "scheduler_updates": "srt.managers.scheduler_components.weight_updater:",
+    "scheduler_guard": "srt.managers.scheduler_components.weight_updater:assert_weight_cache_inactive",
+    "load_specs": "srt.weight_cache.config:",
+    "build_load_spec": "srt.weight_cache.config:build_load_spec",
+    "weight_files": "srt.weight_cache.config:_weight_files",
+    "layout_switches": "srt.weight_cache.config:_raw_only_settings",
+    "rotary_tables": "srt.layers.rotary_embedding.factory:_ROPE_DICT",
+    **{
+        f"get_{bag}": f"srt.runtime_context:get_{bag}"
+        for bag in ("model", "exec", "parallel", "device", "spec")
+    },
+    "version": "version:__version__",
+}
+
+
+@functools.cache
+def hook(name: str) -> Any:
+    return find("SGLang", [f"sglang.{(_PLACES | _FOR_RANKS)[name]}"], "1.0.1")
+
+
+def check_for_ranks() -> None:
+    for name in _FOR_RANKS:
+        hook(name)

@@ -1,0 +1,65 @@
+"""Gives SGLang `--load-format weightcache`.
+
+SGLang only logs a plugin that fails. It then knows no such format, and so stops where it would read the disk.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any, NoReturn
+
+from weightcache.engines.arguments import FORMAT
+from weightcache.engines.sglang import hooks
+from weightcache.engines.sglang.hooks import hook
+from weightcache.protocol.sockets import FALLBACK_VARIABLE
+
+
+def register() -> None:
+    """The entry point, which SGLang calls in each of its processes."""
+    verify = hook("verify_load_format")
+
+    def verify_with_ours(config: Any) -> None:
+        if config.load_format == FORMAT:
+            _install_loader()
+            config.load_format = "auto"  # for all else that reads the disk with it, such as LoRA
+        verify(config)
+
+    hook("LoadConfig")._verify_load_format = verify_with_ours
+    hook("add_load_format_choices")([FORMAT])
+
+
+@functools.cache
+def _install_loader() -> None:
+    from weightcache.engines.ranks.source import source_for
+    from weightcache.engines.sglang.load import SglangLoad
+
+    hooks.check_for_ranks()
+    usual = hook("runner_get_model_loader")
+
+    class WeightCacheLoader(hook("BaseModelLoader")):  # type: ignore[misc]
+        has_shared_weights = True
+
+        def load_model(self, *, model_config: Any, device_config: Any) -> Any:
+            load = SglangLoad(self.load_config, model_config, device_config)
+            source = source_for(load.rank, os.environ.get(FALLBACK_VARIABLE) == "1")
+            if not model_config.is_draft_model:  # the target's bytes include its drafts'
+                self.preloaded_weights_bytes = source.external_bytes(load)
+            return source.model(load, model_config.is_draft_model)
+
+        def download_model(self, model_config: Any) -> None:
+            """The keeper has the weights, and a fallback fetches its own."""
+
+    def get_model_loader(load_config: Any, model_config: Any) -> Any:
+        """A draft can have a format of its own."""
+        is_ours = hook("get_model")().load_format == FORMAT
+        return WeightCacheLoader(load_config) if is_ours else usual(load_config, model_config)
+
+    hook("runner_loading").get_model_loader = get_model_loader
+    for name in ("runner_updates", "scheduler_updates"):
+        hook(name).assert_weight_cache_inactive = _refuse
+
+
+def _refuse(operation: str) -> NoReturn:
+    # SGLang answers a request with an error of this class, and would end on any other.
+    raise RuntimeError(f"cached weights are read-only, so there is no {operation}; use `weightcache reload`")

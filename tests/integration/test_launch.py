@@ -1,0 +1,104 @@
+"""What `weightcache launch` does around any engine. A script that serves only /health stands in for one."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import CLI, assert_one_line_failure, cli, eventually, free_address, http_get
+from weightcache_daemon.probing import accepts
+
+STAND_IN = """
+import http.server, json, os, pathlib, sys
+print(json.dumps([sys.argv[1:], dict(os.environ)]), flush=True)
+
+class Health(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200 if pathlib.Path(__file__).with_name("warm").exists() else 503)
+        self.end_headers()
+
+if "--port" in sys.argv:
+    http.server.HTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Health).serve_forever()
+"""
+
+
+@pytest.fixture
+def launch(tmp_path, socket_dir):
+    (program := tmp_path / "sglang").write_text(f"#!{sys.executable}\n{STAND_IN}")
+    program.chmod(0o755)
+    return lambda own=(), *words: [
+        "launch",
+        "--socket-dir",
+        socket_dir,
+        *own,
+        "--",
+        program,
+        "serve",
+        "m",
+        *words,
+    ]
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(words):
+        command = [*map(str, [*CLI, *words])]
+        started.append(
+            subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        )
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.kill()
+        each.communicate()
+
+
+def test_an_engine_gets_our_format_and_the_keepers_caches(launch, serve, assorted_file, cache_dir):
+    serve(assorted_file).ready()
+    words, environment = json.loads(cli(*launch((), "--weight-cache-mode", "client", "--tp=1")).stdout)
+    assert words == ["serve", "m", "--tp=1", "--load-format=weightcache"]
+    for name in ("SGLANG_CACHE_DIR", "TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"):
+        assert environment[name].startswith(str(cache_dir))
+
+
+def test_with_no_keeper_it_gives_up_at_its_timeout_or_falls_back(launch):
+    given_up = cli(*launch(["--timeout=0.2"]))
+    assert (given_up.returncode, given_up.stdout, "no keeper answers" in given_up.stderr) == (1, "", True)
+    fallen_back = cli(*launch(["--timeout=0.2", "--fallback"], "--load-format=weightcache"))
+    assert json.loads(fallen_back.stdout)[0] == ["serve", "m"]
+
+
+def test_a_command_that_cannot_attach_is_refused(launch, tmp_path):
+    (config := tmp_path / "config.yaml").write_text("enable_eplb: true\n")
+    for words, text in [
+        (launch((), "--config", config), "does not support --enable-eplb"),
+        (launch((), "--config", tmp_path / "absent.yaml"), "as a YAML mapping"),
+        (["launch", "--", "python", "app.py"], "`vllm serve ...`"),
+    ]:
+        assert_one_line_failure(cli(*words), "InvalidSettings", text)
+
+
+def test_a_waiting_launcher_stops_when_it_is_told_to(launch, start, socket_dir):
+    with socket.create_server(str(socket_dir / "lease.sock"), family=socket.AF_UNIX) as silent:
+        waiting = start(launch())
+        with silent.accept()[0]:
+            waiting.terminate()
+            assert waiting.wait() == 128 + signal.SIGTERM  # by a handler, which PID 1 needs
+
+
+def test_the_started_port_opens_only_after_the_engines_own_warm_up(
+    launch, start, serve, assorted_file, tmp_path
+):
+    serve(assorted_file).ready()
+    address, started = free_address(), int(free_address().rpartition(":")[2])
+    start(launch([f"--started-port={started}"], "--port", port := address.rpartition(":")[2]))
+    eventually(lambda: accepts("127.0.0.1", int(port)))
+    assert (http_get(address, "/health")[0], accepts("127.0.0.1", started)) == (503, False)
+    (tmp_path / "warm").touch()
+    eventually(lambda: accepts("127.0.0.1", started))

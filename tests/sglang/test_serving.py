@@ -1,0 +1,67 @@
+"""SGLang's official wheel serves from our keeper what it would from disk."""
+
+import socket
+import sys
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.sglang.servers import SMALL
+from tests.support.processes import eventually
+from tests.vllm.checkpoints import CASES, write_tensors
+from tests.vllm.servers import await_end
+
+
+def test_an_attached_engine_answers_as_one_from_disk_through_a_kill_of_it_and_of_its_keeper(site, tmp_path):
+    CASES["bf16-dense"].make(tmp_path)
+    keeper = site.keeper(tmp_path, SMALL)
+    from_disk = site.server(tmp_path, SMALL)
+    expected = from_disk.answer()
+    from_disk.kill()
+    status = keeper.ready().status()
+    assert (status.config.engine, status.config.dtype) == ("sglang", "bfloat16")
+
+    (tmp_path / "model.safetensors").unlink()
+    server = site.server(tmp_path, SMALL, ["run"], [sys.executable, "-m", "sglang.launch_server"])
+    assert server.answer() == expected
+
+    tree = server.tree()
+    server.schedulers()[0].kill()
+    await_end(tree[2:])
+    host, _, port = server.address.rpartition(":")
+    socket.create_connection((host, int(port))).close()
+    assert server.answer() == expected
+    assert keeper.hits()["hit"] == 2
+
+    keeper.kill()
+    assert server.answer() == expected
+    successor = site.keeper(tmp_path, SMALL).ready()
+    assert "Loading" not in successor.log
+    eventually(lambda: successor.status().leases == 1)
+
+
+def test_other_weights_are_a_miss_or_a_fallback_and_a_broken_plugin_loads_nothing(site, tmp_path):
+    for folder in (cached := tmp_path / "cached", other := tmp_path / "other"):
+        CASES["bf16-dense"].make(folder)
+    tensors = load_file(other / "model.safetensors")
+    write_tensors(other / "model.safetensors", tensors | {"model.norm.weight": -tensors["model.norm.weight"]})
+    keeper = site.keeper(cached, SMALL).ready()
+    missing = site.server(cached, [*SMALL, "--dtype=float32"], ["launch"])
+    falling_back = site.server(other, SMALL, ["launch", "--fallback"])
+    assert "dtype: wanted float32, cached bfloat16" in missing.failure().replace('"', "")
+    from_other = falling_back.answer()
+    falling_back.kill()
+
+    attached = site.server(cached, [*SMALL, "--admin-api-key=key"], ["launch"])
+    expected = attached.answer()
+    assert expected[0][1] != from_other[0][1]
+    with pytest.raises(AssertionError, match="cached weights are read-only"):
+        attached.post("/update_weights_from_disk", dict(model_path=str(other)), Authorization="Bearer key")
+    assert attached.answer() == expected
+    assert keeper.hits() == {"hit": 1, "miss": 2, "fallback": 1}
+
+    site.env["SGLANG_PLUGINS"] = "none"
+    assert (
+        "invalid choice: 'weightcache'"
+        in site.server(cached, [*SMALL, "--load-format=weightcache"]).failure()
+    )

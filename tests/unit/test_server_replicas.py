@@ -1,0 +1,180 @@
+"""The controller's decisions for vLLM and SGLang, on one node and on several."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.snapshots import (
+    EARLIER,
+    GOING,
+    INSTALLATION,
+    NOW,
+    OPEN,
+    cache,
+    conditions,
+    engine_body,
+    keeper_status,
+    replica,
+    snapshot,
+    wiring_of,
+)
+from weightcache.protocol.status import SEE_READY
+from weightcache_operator.api.spec import Access
+from weightcache_operator.controller.keepers import hear
+from weightcache_operator.decisions.actions import Bind, Create, Delete, Replace, SetGate
+from weightcache_operator.decisions.engines import decide_engines
+from weightcache_operator.decisions.pods import EnginePod, Heard, Replica
+from weightcache_operator.decisions.replicas import decide_replicas
+from weightcache_operator.decisions.status import decide_status
+from weightcache_operator.specs.daemon import Following, daemon_pod
+from weightcache_operator.specs.engine import inject
+from weightcache_operator.webhook.admission import group_claim
+
+LWS = "leaderworkerset.sigs.k8s.io"
+
+
+def vllm(name="vllm", image="engine", **spec):
+    return cache(engine={"name": name, "image": image}, **{"gpus": 1, **spec})
+
+
+def client(name, of, bound_to=None, holds=(), group=None, rank=0):
+    body = engine_body(name)
+    model, _, revision = of.spec.model.removeprefix("hf://").partition("@")
+    command = [of.spec.engine.name, "serve", model, f"--revision={revision or 'main'}"]
+    body["spec"]["containers"][0] |= {"image": of.spec.engine.image, "command": command}
+    if group:
+        body["metadata"]["labels"] |= {f"{LWS}/group-key": group, f"{LWS}/worker-index": str(rank)}
+    inject(body, of, wiring_of(of), "operator")
+    if bound_to:
+        body["metadata"]["annotations"]["weightcache.io/daemon-uid"] = bound_to
+        del body["spec"]["schedulingGates"]
+    body["status"] = {"conditions": [{"type": kind, **OPEN} for kind in holds]}
+    return EnginePod(body)
+
+
+def leader(of, index=0, stage="Ready"):
+    return replica(of, index, stage, [f"GPU-{index}"], {"podIP": f"10.0.0.{index}"})
+
+
+def follower(of, first, stage="Ready", **metadata):
+    body = daemon_pod(of, first.index, wiring_of(of), "operator", NOW, "", Following(1, first.body))
+    body["metadata"] |= {"uid": f"{first.uid}-1", "creationTimestamp": EARLIER, **metadata}
+    body["spec"]["nodeName"] = f"{first.node}-1"
+    return Replica(body, hear(Heard(), keeper_status(stage, [f"GPU-{first.index}-1"])))
+
+
+def of_kind(kind, seen):
+    actions = [*decide_replicas(seen, INSTALLATION), *decide_engines(seen, INSTALLATION)]
+    return [each for each in actions if isinstance(each, kind)]
+
+
+def named(kind, seen):
+    return [each.body["metadata"]["name"] for each in of_kind(kind, seen)]
+
+
+@pytest.mark.parametrize(("holds", "reason"), [((), "EngineStarting"), (["ContainersReady"], "Ready")])
+def test_the_gate_waits_for_the_engines_own_warm_up(holds, reason):
+    (gate,) = of_kind(SetGate, snapshot(vllm(), [leader(vllm())], [client("a", vllm(), "daemon-0", holds)]))
+    assert (gate.verdict.holds, gate.verdict.reason) == (reason == "Ready", reason)
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"model": "hf://org/next"}, "asks for the model org/llama"),
+        ({"model": "hf://org/llama@v2"}, "asks for revision main"),
+        ({"image": "engine:2"}, "the image is not engine:2"),
+        ({"name": "sglang"}, "no container runs SGLang"),
+        ({"nodes": 2}, "use a LeaderWorkerSet"),
+    ],
+)
+def test_a_new_spec_evicts_no_engine_until_one_that_fits_it_waits(change, why):
+    old, new = vllm(), vllm(**change)
+    serving = client("a", old, "daemon-0", ["Ready", "weightcache.io/ready"])
+    seen = snapshot(new, [leader(old)], [serving])
+    assert of_kind(Replace, seen) == []
+    assert why in conditions(seen)["Ready"].message
+    assert len(of_kind(Replace, snapshot(new, [leader(old)], [serving, client("b", new, group="g")]))) == 1
+
+
+class TestGroups:
+    owner = vllm(nodes=2)
+
+    def test_a_follower_comes_once_its_leader_has_an_address(self):
+        assert named(Create, snapshot(self.owner, [replica(self.owner, 0, None)])) == []
+        (made,) = of_kind(Create, snapshot(self.owner, [leader(self.owner, stage="Gathering")]))
+        assert made.body["metadata"]["name"] == "llama-daemon-0-node-1"
+        (keeper,) = made.body["spec"]["containers"]
+        assert keeper["args"][:3] == ["--nodes=2", "--node-rank=1", "--leader=10.0.0.0:7480"]
+
+    def test_the_next_group_starts_once_the_last_has_its_nodes(self):
+        owner = vllm(nodes=2, replicas=3)
+        first = leader(owner)
+        assert named(Create, snapshot(owner)) == ["llama-daemon-0"]
+        assert named(Create, snapshot(owner, [first])) == ["llama-daemon-0-node-1"]
+        assert named(Create, snapshot(owner, [first, follower(owner, first)])) == ["llama-daemon-1"]
+
+    def test_a_groups_pods_guess_one_replicas_claims(self):
+        owner, guesses = vllm(nodes=2, replicas=8), set()
+        for name in "abcdefgh":
+            worker = {
+                "labels": {"apps.kubernetes.io/pod-index": "1"},
+                "annotations": {f"{LWS}/leader-name": name},
+            }
+            first = group_claim("llama", owner, {"metadata": {"name": name, "labels": {}}})
+            assert group_claim("llama", owner, {"metadata": worker}) == f"{first}-node-1"
+            guesses.add(first)
+        assert len(guesses) > 1
+
+    def test_with_dra_each_node_has_a_claim(self):
+        made = named(Create, snapshot(self.owner, access=Access.DRA))
+        assert made == ["llama-gpus-0", "llama-gpus-0-node-1", "llama-daemon-0"]
+
+    def test_a_whole_group_is_one_replica_at_rest(self):
+        first = leader(self.owner)
+        seen = snapshot(self.owner, [first, follower(self.owner, first)])
+        assert of_kind(Create | Delete | Replace, seen) == []
+        assert conditions(seen)["Ready"].status == "True"
+
+    def test_a_followers_failure_is_the_caches_reason(self):
+        first = leader(self.owner, stage="Gathering")
+        seen = snapshot(self.owner, [first, follower(self.owner, first, "Failed")])
+        assert conditions(seen)["Ready"].reason == "InvalidModel"
+
+    def test_a_follower_that_the_api_server_refuses_is_the_caches_reason(self):
+        seen = snapshot(self.owner, [leader(self.owner, stage="Gathering")])
+        assert conditions(seen)["Ready"].reason == "Gathering"
+        found = {each.type: each for each in decide_status(seen, self.owner, "exceeded quota").conditions}
+        for kind, status in {"Scheduled": "False", "Ready": "False", "Degraded": "True"}.items():
+            assert (found[kind].status, found[kind].reason) == (status, "CreateRefused")
+            assert found[kind].message == ("exceeded quota" if kind == "Ready" else SEE_READY)
+
+    def test_the_end_of_either_ends_the_other(self):
+        first = leader(self.owner)
+        going, second = follower(self.owner, first, **GOING), follower(self.owner, first)
+        assert named(Delete, snapshot(self.owner, [first, going])) == [first.name]
+        assert named(Delete, snapshot(self.owner, [second])) == [second.name]
+        first.body["status"]["podIP"] = "10.0.9.9"
+        assert named(Delete, snapshot(self.owner, [first, second])) == [second.name]
+
+    def test_with_no_gpus_a_worker_waits_for_none(self):
+        owner = vllm(nodes=2, gpus=0)
+        first = leader(owner)
+        second = follower(owner, first)
+        second.keeper.config.ClearField("gpus")
+        engines = [client("worker", owner, group="g", rank=1), client("first", owner, "daemon-0", group="g")]
+        assert [each.replica for each in of_kind(Bind, snapshot(owner, [first, second], engines))] == [second]
+
+    def test_a_worker_follows_its_own_leader(self):
+        owner = vllm(nodes=2, replicas=2)
+        leaders = [leader(owner, index) for index in (0, 1)]
+        seen = snapshot(owner, [*leaders, *(follower(owner, each) for each in leaders)])
+        worker = client("worker", owner, group="g", rank=1)
+        (gate,) = of_kind(SetGate, replace(seen, engines=(worker,)))
+        assert gate.verdict.reason == "NoReplica"
+        (bound,) = of_kind(
+            Bind, replace(seen, engines=(worker, client("first", owner, "daemon-1", group="g")))
+        )
+        assert bound.replica.name == "llama-daemon-1-node-1"
+        (gate,) = of_kind(SetGate, replace(seen, engines=(client("extra", owner, group="g", rank=2),)))
+        assert gate.verdict.reason == "NoMatchingReplica"
