@@ -24,9 +24,9 @@ class CommandError(Exception):
     pass
 
 
-def until(check: Callable[[], T | None], what: str) -> T:
+def until(check: Callable[[], T | None], what: str, seconds: float = WAIT_SECONDS) -> T:
     """The first truthy result. A command that fails counts as a no."""
-    deadline = time.monotonic() + WAIT_SECONDS
+    deadline = time.monotonic() + seconds
     last: object = None
     while time.monotonic() < deadline:
         try:
@@ -35,7 +35,7 @@ def until(check: Callable[[], T | None], what: str) -> T:
         except CommandError as error:
             last = error
         time.sleep(0.5)
-    raise TimeoutError(f"waited {WAIT_SECONDS} s for {what}; last error: {last}")
+    raise TimeoutError(f"waited {seconds} s for {what}; last error: {last}")
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,13 @@ from os.path import basename
 import pytest
 
 from sandbox import ROOT, layers
-from sandbox.cluster import until
+from sandbox.cluster import condition, until
 from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import (
     DAEMONS,
     ENGINES,
     await_event,
     await_gate,
-    await_reason,
     bare_pod,
     daemon_of,
     name_of,
@@ -69,13 +68,15 @@ def example(local, unavailable, namespace, tmp_path):
     # vLLM's CPU worker needs this program, and the image has only BusyBox.
     cpus = subprocess.check_output(["lscpu", "--json", "--extended=CPU,CORE,NODE", "--online"], text=True)
     (lscpu := tmp_path / "lscpu").write_text(f"#!/bin/sh\necho {shlex.quote(cpus)}\n")
-    for path in (lscpu, model, *model.iterdir()):
+    (program := tmp_path / "vllm").write_text('#!/bin/sh\nexec python3 -m vllm.entrypoints.cli.main "$@"\n')
+    for path in (lscpu, program, model, *model.iterdir()):
         path.chmod(0o755)
     mounted = {
         "/packages": PACKAGES.resolve(),
         "/stand-in-cpu": ROOT / "tests/vllm/stand_in_cpu",
         "/model": model,
         "/usr/bin/lscpu": lscpu,
+        "/usr/bin/vllm": program,
     }
     volumes = [{"name": basename(at), "hostPath": {"path": str(path)}} for at, path in mounted.items()]
     as_image = {
@@ -100,6 +101,15 @@ def example(local, unavailable, namespace, tmp_path):
     return cluster, cache, deployment
 
 
+def await_build(cluster):
+    """It is two starts of vLLM, on cores that other tests are using."""
+    until(
+        lambda: condition(cluster.get("weightcache", "smollm"), "Ready").get("reason") == "Ready",
+        "a build",
+        900,
+    )
+
+
 def answer(cluster, pod):
     return json.loads(until(lambda: cluster.execute(name_of(pod), "python3", "-c", ASK), "an answer"))
 
@@ -112,7 +122,7 @@ def attached_cores(cluster, pod):
 def test_stock_vllm_restarts_in_place_and_gives_the_same_answer(example):
     cluster, cache, deployment = example
     cluster.apply(cache)
-    await_reason(cluster, "smollm", "Ready", "Ready")
+    await_build(cluster)
     cluster.apply(deployment)
     (engine,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
     expected = answer(cluster, engine)
@@ -140,7 +150,7 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer(example):
     container |= {"securityContext": {"runAsUser": 1234}, "env": [*container["env"], *own]}
     cluster.apply(deployment)
     until(lambda: {*map(uid_of, cluster.pods(DAEMONS))} - {uid_of(daemon)}, "a new daemon pod")
-    await_reason(cluster, "smollm", "Ready", "Ready")
+    await_build(cluster)
     # The old ReplicaSet replaces the engine that went with its daemon, and that pod may be ready first.
     rolled_out(cluster)
     (second,) = serving(cluster, other_than=[engine])
@@ -160,7 +170,7 @@ def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(exampl
     cache["spec"]["podTemplate"]["env"], cache["spec"]["nodes"] = env, 2
     cache["spec"]["engine"]["args"] = [*SMALL, "--pipeline-parallel-size=2"]
     cluster.apply(cache)
-    await_reason(cluster, "smollm", "Ready", "Ready")
+    await_build(cluster)
 
     def member(rank, *words):
         labels = {"name": "smollm", "group-key": "key", "worker-index": str(rank)}

@@ -55,8 +55,13 @@ def test_other_weights_are_a_miss_or_a_fallback_and_a_broken_plugin_loads_nothin
     attached = site.server(cached, [*SMALL, "--admin-api-key=key"], ["launch"])
     expected = attached.answer()
     assert expected[0][1] != from_other[0][1]
-    with pytest.raises(AssertionError, match="cached weights are read-only"):
-        attached.post("/update_weights_from_disk", dict(model_path=str(other)), Authorization="Bearer key")
+    writes = {
+        "/update_weights_from_disk": {"model_path": str(other)},
+        "/weights_checker": {"action": "reset_tensors"},
+    }
+    for path, body in writes.items():
+        with pytest.raises(AssertionError, match="cached weights are read-only"):
+            attached.post(path, body, Authorization="Bearer key")
     assert attached.answer() == expected
     assert keeper.hits() == {"hit": 1, "miss": 2, "fallback": 1}
 

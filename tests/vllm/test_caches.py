@@ -14,6 +14,8 @@ def test_tables_of_the_first_release_and_all_else_in_the_caches_reach_a_new_repl
     compiled = Path(first.env["VLLM_CACHE_ROOT"]).parent
     (earlier := compiled / "vllm-tables" / ("0" * 32) / "settings").mkdir(parents=True)
     (earlier / "autotune_configs_dp0_rank0.json").write_text(table := '{"gemm": [0, 3]}')
+    (peers := compiled / "sglang/gpu_p2p_access_cache_for_0,1.json").parent.mkdir(exist_ok=True)
+    peers.write_text("{}")
 
     first.keeper(model, EAGER, f"--status-address={(address := free_address())}").ready()
     keeper = second.keeper(model, EAGER, f"--seed-from={address}")
@@ -27,3 +29,4 @@ def test_tables_of_the_first_release_and_all_else_in_the_caches_reach_a_new_repl
         for site in (first, second)
     ]
     assert infos[0] == infos[1] != []
+    assert [*(tmp_path / "b").rglob(peers.name)] == []

@@ -2,9 +2,8 @@
 
 import os
 import signal
-import subprocess
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 
 from weightcache_daemon.supervisor import processes
@@ -12,16 +11,6 @@ from weightcache_daemon.supervisor import processes
 _PARENT, _FLAGS, _EXIT_CODE = 1, 6, 49  # in /proc/PID/stat, after the name
 _PF_EXITING = 4
 _TRACKER_SECONDS = 2.0
-
-
-def see_out(child: subprocess.Popen[bytes], signals: processes.Signals, stop: Callable[[int], None]) -> int:
-    """Its status, with 128 + N for signal N, once nothing is left of it. `stop` gets our signals."""
-    while not has_ended(child.pid):
-        for number in signals.wait(None):
-            stop(number)
-    code = child.wait()
-    kill_children()
-    return processes.status_of(code)
 
 
 def kill_children(sparing: Collection[int] = ()) -> None:

@@ -27,18 +27,6 @@ def read(gpus: Iterable[str]) -> pb.Readings:
     return readings
 
 
-def free_bytes(gpus: Iterable[str]) -> dict[str, int]:
-    """Empty where NVML cannot tell."""
-    with suppress(ImportError):
-        import pynvml
-
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            handles = {gpu: pynvml.nvmlDeviceGetHandleByUUID(gpu) for gpu in gpus}
-            return {gpu: pynvml.nvmlDeviceGetMemoryInfo(handle).free for gpu, handle in handles.items()}
-    return {}
-
-
 def _mark_of(pid: int) -> str | None:
     """The environment follows a process that has left its builder's session, and is no other user's."""
     prefix = f"{MARK_VARIABLE}=".encode()

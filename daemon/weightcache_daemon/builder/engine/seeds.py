@@ -13,6 +13,7 @@ from weightcache_daemon.files import write_whole
 from weightcache_daemon.settings import WarmUp
 
 _MOST_PARTS = 64
+_OF_THIS_NODE = "gpu_p2p_access_cache"  # which GPUs reach each other
 
 
 class Seeds:
@@ -41,7 +42,7 @@ class Seeds:
             return []
         with tempfile.TemporaryFile(dir=self._settings.folder.tables) as archive:
             with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as tar:
-                tar.add(self._folder, ".")
+                tar.add(self._folder, ".", filter=lambda each: None if _OF_THIS_NODE in each.name else each)
             if (count := archive.tell() // seeding.MAX_TABLE_BYTES + 1) > _MOST_PARTS:
                 note(f"Not offering {self._folder} to other keepers, as it is too large")
                 return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -63,7 +64,9 @@ class SglangLoad(RankLoad):
 
     def writers(self) -> Mapping[str, object]:
         model, settings = hook("get_model")(), hook("get_exec")()
-        experts, offload = settings.moe, settings.offload
+        experts, offload, parallel = settings.moe, settings.offload, hook("get_parallel")()
+        spread = parallel.dwdp_size, parallel.dense_dwdp_size, parallel.shared_experts_dwdp_size
+        draft = hook("get_spec")().speculative_draft_model_path
         return {
             "the memory saver": settings.features.enable_memory_saver,
             "expert load balancing": experts.enable_eplb,
@@ -72,6 +75,8 @@ class SglangLoad(RankLoad):
             "offloading": offload.cpu_offload_gb
             or offload.offload_group_size > 0
             or offload.ple_offload_embedding,
+            "DWDP": any((size or 1) > 1 for size in spread),
+            "a draft's mask embedding": draft and os.path.exists(os.path.join(draft, "mask_embedding.pt")),
             "an overlapped load": model.is_startup_weight_load_overlap,
             "SGLang's own weight cache": model.weight_cache_mode != "off",
         }
@@ -107,6 +112,7 @@ class SglangLoad(RankLoad):
         switches["enable_lora"] &= bool(spec.expert_placement)  # it changes the layout of experts alone
         choices = asdict(self.traits()) | {"config": _portable(self.model_config.hf_config.to_dict())}
         more = {name: getattr(spec, name) for name in spec.__struct_fields__ if name not in choices}
+        del more["quant_files_hash"]  # which a hub name lacks
         return dict(as_json_value(choices | switches | more))
 
     def world(self) -> Any:
@@ -141,7 +147,11 @@ class SglangLoad(RankLoad):
         return forgotten_on_error(hook("rotary_tables"))
 
     def _disk_loader(self) -> Any:
-        return hook("get_model_loader")(self.load_config, self.model_config)
+        """SGLang looks for Mistral's own format only where no other is named, and ours is."""
+        config = self.load_config
+        if config.load_format == "auto" and hook("is_in_mistrals_format")(self.name, self.revision):
+            config = replace(config, load_format="mistral")
+        return hook("get_model_loader")(config, self.model_config)
 
     def _load_with(self, loader: Any) -> Module:
         model: Module = loader.load_model(model_config=self.model_config, device_config=self.device_config)

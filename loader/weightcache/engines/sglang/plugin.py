@@ -38,8 +38,6 @@ def _install_loader() -> None:
     usual = hook("runner_get_model_loader")
 
     class WeightCacheLoader(hook("BaseModelLoader")):  # type: ignore[misc]
-        has_shared_weights = True
-
         def load_model(self, *, model_config: Any, device_config: Any) -> Any:
             load = SglangLoad(self.load_config, model_config, device_config)
             source = source_for(load.rank, os.environ.get(FALLBACK_VARIABLE) == "1")
@@ -56,7 +54,7 @@ def _install_loader() -> None:
         return WeightCacheLoader(load_config) if is_ours else usual(load_config, model_config)
 
     hook("runner_loading").get_model_loader = get_model_loader
-    for name in ("runner_updates", "scheduler_updates"):
+    for name in ("runner_updates", "scheduler_updates", "checker"):
         hook(name).assert_weight_cache_inactive = _refuse
 
 

@@ -87,8 +87,11 @@ class Sglang:
 
 
 def _environment() -> dict[str, str]:
-    plugins = os.environ.get("SGLANG_PLUGINS")
-    return {"SGLANG_PLUGINS": f"{plugins},{FORMAT}"} if plugins else {}
+    """Uneven pipeline stages in the cache would look like other programs on some of the GPUs."""
+    balance, plugins = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", os.environ.get("SGLANG_PLUGINS")
+    return {balance: os.environ.get(balance, "0")} | (
+        {"SGLANG_PLUGINS": f"{plugins},{FORMAT}"} if plugins else {}
+    )
 
 
 def _with_our_format(options: Options) -> list[str]:
