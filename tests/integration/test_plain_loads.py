@@ -51,12 +51,15 @@ def test_a_name_brings_its_own_settings_adapter_and_commit(serve, snapshot, tmp_
 
     snapshot(bare, "d")
     assert stops(NAME) == 2
-    snapshot(save_small_llama(tmp_path / "tuned", seed=1), "e")
-    with pytest.raises(weightcache.CacheMissError, match=r"commit: wanted e{40}, cached a{40}; digest"):
-        attach(NAME)
     assert stops(NAME, revision="a" * 40) == [2, 7]
 
     (snapshot(model, "f", name="other/lora") / "adapter_config.json").write_text("{}")
     with pytest.raises(weightcache.CacheMissError, match="adapter: wanted the one in other/lora"):
         attach("other/lora")
     assert attach(NAME, revision="fixed")
+
+    # The keeper follows its name to another model, and then no longer has the first.
+    snapshot(save_small_llama(tmp_path / "tuned", seed=1), "e")
+    assert attach(NAME).lm_head.weight.equal(AutoModelForCausalLM.from_pretrained(NAME).lm_head.weight)
+    with pytest.raises(weightcache.CacheMissError, match=r"commit: wanted a{40}, cached e{40}; digest"):
+        attach(NAME, revision="a" * 40)
