@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test test-no-cluster lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-growth bench-restart bench-replacement bench-operator generate dist image
+.PHONY: help setup demo test test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-growth bench-restart bench-replacement bench-operator generate dist image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -42,6 +42,12 @@ test: setup build/vllm/.$(VLLM) ## Run every test that this machine can
 test-no-cluster: setup build/vllm/.$(VLLM)
 	$(RUN) -m pytest -n auto --dist loadgroup --ignore tests/e2e
 	$(MAKE) --jobs=1 test-vllm test-sglang
+
+quick: setup ## Run ruff, mypy and the tests that need no cluster, engine or keeper
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(RUN) -m pytest --quiet -n auto --dist loadgroup tests/unit $(ARGS)
 
 lint: setup ## Run ruff, mypy, helm lint and actionlint, and check the imports' direction and the generated files
 	$(RUN) -m ruff check .

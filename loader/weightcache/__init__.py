@@ -12,7 +12,7 @@ from weightcache.errors import (
     UnavailableError,
     WeightCacheError,
 )
-from weightcache.pretrained import attachment_of, fallback_counts, from_pretrained, use_tuned_kernels
+from weightcache.pretrained import attachment_of, fallback_counts, from_pretrained
 from weightcache.protocol.fingerprint import Traits, Wanted
 from weightcache.publication import BuildRequest, Publication, publish
 from weightcache.runner import await_turn, listen
@@ -41,5 +41,4 @@ __all__ = [
     "from_pretrained",
     "listen",
     "publish",
-    "use_tuned_kernels",
 ]

@@ -12,7 +12,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeVar
 
-from weightcache import accounting, caches, devices, identity, rpc, runner, transports, tuning
+from weightcache import accounting, caches, devices, identity, runner, transports, tuning
 from weightcache.engines import ENGINES
 from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
 from weightcache.identity import Moved
@@ -24,7 +24,6 @@ from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, Wanted
 from weightcache.protocol.framing import RANK_NEEDED
-from weightcache.protocol.services import GET_MANIFEST
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Result
 from weightcache.terms import Mode, OnLoss, Terms
@@ -204,7 +203,7 @@ def _checked_lease(
             lease = _acquire(folder, component, rank, timeout, moved_to)
         with ExitStack() as unless_hit, _counting_misses(folder, "OtherWeights"):
             unless_hit.callback(lease.close)
-            reply = fetch_manifest(folder, lease)
+            reply = manifest_of(lease)
             if not (check and (found := check(reply, lease.note_copy))):
                 unless_hit.pop_all()
                 return lease, reply
@@ -234,16 +233,14 @@ def peek(folder: SocketDir, component: str, rank: int, timeout: float | None) ->
     """Waits as an attach does, and maps nothing."""
     lease = Lease(folder, pb.Acquire(component=component, rank=rank, with_manifest=True), timeout)
     try:
-        return fetch_manifest(folder, lease).manifest
+        return manifest_of(lease).manifest
     finally:
         lease.close()
 
 
-def fetch_manifest(folder: SocketDir, lease: Lease) -> pb.ManifestReply:
-    """From the grant, or else over gRPC. Its outline is checked."""
-    reply = lease.published or rpc.call(folder, GET_MANIFEST, pb.ManifestRequest(ticket=lease.ticket))
-    manifests.check_outline(reply.manifest)
-    return reply
+def manifest_of(lease: Lease) -> pb.ManifestReply:
+    manifests.check_outline(lease.published.manifest)
+    return lease.published
 
 
 def map_shard(

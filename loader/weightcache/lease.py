@@ -97,7 +97,7 @@ class Lease:
             self.close()
             raise
         self.ticket = grant.ticket
-        self.published = grant.published if grant.HasField("published") else None
+        self.published = grant.published
         self.descriptors = link.descriptors
 
     def note_copy(self, stamp: str) -> None:

@@ -105,26 +105,6 @@ def remember(model: Any, attachment: Attachment) -> Any:
     return model
 
 
-def use_tuned_kernels(model: Any, cache: Attachment | None = None) -> int:
-    """Run the model's bfloat16 linear layers through the kernels that the keeper tuned.
-
-    Returns how many layers it changed: none, with a warning, where nothing is tuned. `cache` is for a model
-    that did not come from `from_pretrained`.
-    """
-    cache = cache or attachment_of(model)
-    if cache is None:
-        log.warning("no tuned kernels are used: the model is not attached to a cache")
-        return 0
-    tuning = cache.manifest.preparation.tuning
-    if not tuning.verdict.status:
-        log.warning("no tuned kernels are used: %s", tuning.verdict.message or "the keeper has tuned none")
-    if not cache.load_tuning():
-        return 0
-    from weightcache.adapters import linear
-
-    return linear.reroute(model, tuning.token_counts, cache.runs_on)
-
-
 def attachment_of(model: Any) -> Attachment | None:
     """The attachment behind a model from `from_pretrained`, or None if it came from disk."""
     return _attachments.get(model)

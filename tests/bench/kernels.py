@@ -1,4 +1,4 @@
-"""A model's speed in two ways at a time: tuned or not, and attached or private."""
+"""A model's speed on attached weights and on private ones, in turns."""
 
 import time
 from collections import defaultdict
@@ -16,15 +16,9 @@ CASES = {
 ROWS = {
     f"{case}_{kind}_ms": f"{label}, {kind} (ms)"
     for case, label in CASES.items()
-    for kind in ("attached", "private", "tuned", "torch")
+    for kind in ("attached", "private")
 }
 NEW_TOKENS = 16
-
-
-def tuned_and_torchs(socket_dir, runs):
-    models = {kind: _model(socket_dir) for kind in ("tuned", "torch")}
-    assert weightcache.use_tuned_kernels(models["tuned"]) == 225
-    return _compare(models, runs)
 
 
 def attached_and_private(socket_dir, runs):

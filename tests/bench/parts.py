@@ -112,9 +112,6 @@ class Bench(Harness):
                 note(seeded, "Seeded")
         with tuned("safetensors", first) as keeper:
             note(keeper, "Cached")
-        with tuned("transformers", first) as keeper:
-            folder = keeper.ready().folder
-            self._extend(NewProcesses(1).run(kernels.tuned_and_torchs, folder, self.runs).items())
 
     def wake(self):
         model, everything = self.model, pb.Components()

@@ -11,9 +11,10 @@ from tests.support.tuning import stand_in
 from weightcache.protocol import messages as pb
 
 ROOT = Path(__file__).parents[2]
-# These went with SGLang's own daemon. The changelog has the two words, and only the launcher knew the frames.
+# The changelog has the words and the function. Only the launcher knew the frames.
 RETIRED = re.compile(
-    r"\bLaunch\b|LeaseFrame\.(launch|launching|superseded|make_room)\b|MakingRoom|LeftToEngine"
+    r"\bLaunch\b|LeaseFrame\.(launch|launching|superseded|make_room)\b"
+    r"|MakingRoom|LeftToEngine|use_tuned_kernels"
 )
 FOLDER = Path(__file__).with_name("releases")
 # A manifest holds absolute paths. Through this one, they mean the keeper's working folder on any machine.

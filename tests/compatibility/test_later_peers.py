@@ -70,12 +70,6 @@ def test_unknown_fields_and_frames_change_nothing_in_either_direction(relay, kee
     eventually(lambda: keeper.status().leases == 0)
 
 
-def test_the_manifest_comes_over_grpc_too(relay, file):
-    relay.to_keeper = lambda frame: frame.HasField("acquire") and frame.acquire.ClearField("with_manifest")
-    assert same_tensors(weightcache.attach(relay.folder).tensors, load_file(file))
-    assert "GetManifest" in relay.seen
-
-
 def test_a_copy_is_handed_off_and_the_descriptors_of_unknown_frames_are_closed(relay, keeper, file):
     reader, writer = os.pipe()
     relay.stray_descriptors = [writer]

@@ -61,7 +61,6 @@ def free_port():
     loader=("docs/loader.md", "attachment_of"),
     tensors=("docs/loader.md", "cache.tensors"),
     memory=("docs/loader.md", "external_bytes"),
-    tuned=("docs/warm-up.md", "use_tuned_kernels"),
     standby=("docs/restarts.md", "await_turn()"),
     miss=("docs/identity.md", "Wanted"),
     stream=("docs/restarts.md", "stream.py"),
@@ -86,7 +85,6 @@ def test_one_model_on_one_machine(shown, reader, engine):
     python.run(shown["memory"].text)
     assert python.run("weights") == 0  # nothing is on a GPU
     python.run(f"NAME = name = {models.SMOLLM!r}; warm_up = greedy")
-    assert python.run(shown["tuned"].text) == 0  # nor tuned
 
     reader.names |= {'"", 8000': '"127.0.0.1", 0'}
     python.run(reader.own(shown["standby"].text))

@@ -49,21 +49,7 @@ PLAIN_FLASHINFER = """
     def modules():
         return sorted({line.split()[-1] for line in open("/proc/self/maps") if "cached_ops" in line})
 """
-TRANSFORMERS = """
-    from transformers import AutoModelForCausalLM
-    from torch.overrides import TorchFunctionMode
-
-    class Linears(TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, function, types, given=(), named=None):
-            self.count += function is torch.nn.functional.linear
-            return function(*given, **(named or {}))
-
-    def logits(tokens):
-        with torch.no_grad(), Linears() as seen:
-            return model(torch.arange(100, 100 + tokens, device="cuda")[None]).logits.float(), seen.count
-"""
+TRANSFORMERS = "from transformers import AutoModelForCausalLM"
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +128,7 @@ def test_a_seeded_keeper_profiles_no_tactic(tuned, serve):
     ]
 
 
-def test_linear_layers_take_the_tuned_kernels_when_asked_and_the_budget_is_a_disk_loads(tuned, engine):
+def test_the_budget_is_a_disk_loads(tuned, engine):
     disk, user = engine(TRANSFORMERS), engine(TRANSFORMERS, tuned.env)
     disk.begin(f"model = AutoModelForCausalLM.from_pretrained('{tuned.model}').cuda()")
     user.run("model = weightcache.from_pretrained(AutoModelForCausalLM)")
@@ -150,11 +136,6 @@ def test_linear_layers_take_the_tuned_kernels_when_asked_and_the_budget_is_a_dis
     weights = "torch.cuda.memory_allocated() + weightcache.external_bytes('cuda')"
     # The rotary buffers are both cached and copied.
     assert user.run(weights) - disk.run(weights) == user.run("torch.cuda.memory_allocated()") == 1024
-
-    assert user.run("plain, through_torch = logits(16); through_torch") == 15
-    assert user.run("weightcache.use_tuned_kernels(model)") == 15
-    assert user.run("ours, through_torch = logits(16); through_torch, logits(17)[1]") == [0, 15]
-    assert user.run("float((ours - plain).norm() / plain.norm())") < 0.02
 
 
 def test_a_functions_own_products_and_compiled_code_are_reused(tuned, serve, engine):

@@ -21,7 +21,6 @@ from tests.support.host_tier import NoSharedOperands, cpu_standing_in_for_gpu, i
 from tests.support.models import PROMPT, SMALL_DECODER, greedy
 from tests.support.processes import Keeper, free_address
 from weightcache import devices
-from weightcache.adapters import flashinfer, linear
 from weightcache.offload.copies import Copy
 
 either_way = pytest.mark.parametrize("offload", ["layers", "whole"])
@@ -274,22 +273,6 @@ def test_the_device_is_the_one_that_it_runs_on(load, attach):
     assert model.device == model.model.device == model.model.rotary_emb.inv_freq.device == cache.runs_on
     assert (model.lm_head.weight.is_cpu, copied.lm_head.weight.is_meta) == (True, True)
     assert routed(x=torch.ones(16), route=[0]).is_meta
-
-
-def test_tuned_kernels_are_chosen_on_that_device_and_get_moved_weights(attach):
-    cache, seen = attach(component="halved"), []
-    layer = cache.assign(blank(partial(nn.Linear, 16, 16, bias=False)))
-
-    def kernel(rows, weight, bias):
-        seen.append(cache.holds(weight))
-        return nn.functional.linear(rows, weight, bias)
-
-    with mock.patch.object(flashinfer, "tuned_kernel", return_value=kernel) as chooser:
-        assert linear.reroute(layer, [1], torch.device("meta")) == 1
-    assert chooser.call_args.args[1].is_meta
-    memory = torch.ones(256, dtype=torch.bfloat16)
-    rows = memory[-memory.data_ptr() % 256 // 2 :][:16]
-    assert (layer(rows).tolist(), seen) == ([16] * 16, [False])
 
 
 def test_copy_mode_needs_no_hooks(load, resident):

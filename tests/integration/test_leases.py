@@ -11,8 +11,6 @@ from safetensors.torch import save_file
 
 import weightcache
 from tests.support.processes import eventually, python, run_engine
-from weightcache import attachment
-from weightcache.lease import Lease
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import MAX_LEASE_FRAME, FrameSocket, close_all
 
@@ -184,19 +182,6 @@ def test_an_attach_needs_no_grpc(keeper):
         print(json.dumps([weightcache.attach(sys.argv[1]).tensors["scalar"].item(), "grpc" in sys.modules]))
     """
     assert run_engine(engine, keeper.folder) == [2.5, False]
-
-
-def test_a_manifest_that_the_grant_lacks_is_fetched(keeper, monkeypatch):
-    def unheard(folder, wanted, *rest):  # as by a keeper that does not know the field
-        wanted.ClearField("with_manifest")
-        lease = Lease(folder, wanted, *rest)
-        assert lease.published is None
-        return lease
-
-    granted = weightcache.attach(keeper.folder)
-    monkeypatch.setattr(attachment, "Lease", unheard)
-    fetched = weightcache.attach(keeper.folder)
-    assert (fetched.manifest, fetched.tensors["scalar"]) == (granted.manifest, 2.5)
 
 
 def test_a_large_grant_that_nobody_reads_holds_up_no_other(serve, tmp_path):

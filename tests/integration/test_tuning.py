@@ -25,13 +25,6 @@ LAYERS = """
                 for count in counts:
                     linear(weight.new_ones(count, weight.shape[1]), weight, bias)
         return seen.hits, seen.misses, seen.profiled
-
-    def through_tuned(model, rows):
-        before, expected = flashinfer.Runner.calls, rows
-        for layer in model:
-            expected = torch.nn.functional.linear(expected, layer.weight, layer.bias)
-        assert torch.equal(model(rows), expected)
-        return flashinfer.Runner.calls - before
 """
 
 
@@ -57,20 +50,6 @@ def test_every_component_is_tuned_once_and_engines_hit(serve, engine, file, tmp_
 
     assert user.run("cache = weightcache.attach(); hits(cache, [1, 2, 4])") == [9, 0, 0]
     assert user.run("hits(weightcache.attach(component='draft'), [1, 2, 4, 8])") == [6, 2, 0]
-    user.run("""
-        sizes = [(8, 16, True), (16, 8, False), (8, 8, False)]
-        model = cache.assign(torch.nn.Sequential(*(torch.nn.Linear(*at).bfloat16() for at in sizes)))
-        rows = cache.tensors["2.weight"]
-    """)
-    assert user.run("through_tuned(model, rows[:4])") == 0
-    assert user.run("weightcache.use_tuned_kernels(model, cache)") == 3
-    assert user.run("through_tuned(model, rows[:4].view(2, 2, 8))") > 0
-    assert user.run(
-        "through_tuned(model, rows[:3]), through_tuned(model, rows[:4].clone().requires_grad_())"
-    ) == [0, 0]
-    with_autocast = "with torch.autocast('cpu', torch.float16): kind = model(rows[:4]).dtype\nstr(kind)"
-    assert user.run(with_autocast) == "torch.float16"
-    assert user.run("model[0].bias.requires_grad_(); model[0](rows[:4]).requires_grad")
     user.kill()
     assert keeper.stop().stderr == ""
 

@@ -61,7 +61,6 @@ def test_what_a_daemon_pod_found_spares_engines_the_search(tmp_path, path, rest)
 @pytest.mark.parametrize(
     ("messages", "container"),
     [
-        (['"/a"'], {}),
         (['["", "3.9"]'], {}),
         (['["", ["3.12"]]'], {}),
         (['["", "3.12"]', '["", "3.13"]'], {}),
@@ -83,15 +82,15 @@ def test_the_operator_knows_which_pythons_its_image_has():
     ("owner", "container"),
     [
         (reporting(None), {}),
-        (reporting(""), {}),  # a daemon pod of an older operator
+        (reporting(""), {}),
         (reporting('/cut/short"'), {}),
         (reporting("7"), {}),
-        (reporting('"/\\udcff"'), {}),
-        (reporting('"/a"', '"/b"'), {}),
-        (reporting('"/a"', generation=4), {}),
-        (reporting('"/a"'), {"image": "engine:2"}),
-        (reporting('"/a"'), {"imagePullPolicy": "Always"}),
-        (reporting('"/a"'), {"envFrom": [{"configMapRef": {"name": "paths"}}]}),
+        (reporting('["/\\udcff", "3.12"]'), {}),
+        (reporting('["/a", "3.12"]', '["/b", "3.12"]'), {}),
+        (reporting('["/a", "3.12"]', generation=4), {}),
+        (reporting('["/a", "3.12"]'), {"image": "engine:2"}),
+        (reporting('["/a", "3.12"]'), {"imagePullPolicy": "Always"}),
+        (reporting('["/a", "3.12"]'), {"envFrom": [{"configMapRef": {"name": "paths"}}]}),
     ],
 )
 def test_in_any_doubt_an_engine_pod_looks_for_itself(owner, container):
@@ -99,7 +98,7 @@ def test_in_any_doubt_an_engine_pod_looks_for_itself(owner, container):
 
 
 def test_with_image_volumes_a_pod_needs_no_init_container_and_a_copy_is_left_alone():
-    owner = reporting('"/a"')
+    owner = reporting('["/a", "3.12"]')
     pod = admit(owner, image_volumes=True)
     assert outcome(pod) == ([], "/weightcache/opt/weightcache/packages/hook:/a")
     assert {"name": COPIER, "image": {"reference": "operator"}} in pod["spec"]["volumes"]

@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Iterator
 
 from weightcache import devices
-from weightcache.attachment import fetch_manifest, map_shard
+from weightcache.attachment import manifest_of, map_shard
 from weightcache.devices.host import HOST_ID
 from weightcache.errors import DeviceError, ProtocolError
 from weightcache.lease import Lease
@@ -29,7 +29,7 @@ def try_shard(folder: SocketDir, shard: pb.ShardStatus) -> Iterator[Finding]:
         return
     wanted = pb.Acquire(component=key.component, rank=key.rank, with_manifest=True)
     with contextlib.closing(Lease(folder, wanted, _GRANT_SECONDS)) as lease:
-        reply = fetch_manifest(folder, lease)
+        reply = manifest_of(lease)
         if finding := versions.engine(reply.manifest):
             yield finding
         yield from map(sharing.gpu, devices.gpu_ids([manifests.home(reply.manifest)]))

@@ -1,7 +1,7 @@
 """What an engine must have in common with its keeper: the GPUs, and for ipc two namespaces."""
 
 from weightcache import devices, rpc
-from weightcache.errors import DeviceError, UnavailableError
+from weightcache.errors import DeviceError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_NAMESPACES
 from weightcache.protocol.sockets import SocketDir
@@ -30,10 +30,7 @@ def gpu(name: str) -> Finding:
 
 def namespaces(folder: SocketDir) -> Finding:
     """A mapping is no proof: across PID namespaces it works until two processes have the same number."""
-    try:
-        theirs = rpc.call(folder, GET_NAMESPACES, pb.NamespacesRequest())
-    except UnavailableError:  # an earlier release
-        theirs = pb.Namespaces()
+    theirs = rpc.call(folder, GET_NAMESPACES, pb.NamespacesRequest())
     ours = own_namespaces()
     if not (ours.pid and theirs.pid):
         return Finding(Check.NAMESPACES, Verdict.SKIPPED, "the keeper's or this process's cannot be read")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,6 @@ import torch
 
 Tensor = torch.Tensor
 # Takes what `torch.nn.functional.linear` does, with an input of two axes.
-Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 @dataclass
@@ -105,37 +104,6 @@ def watching() -> Iterator[Activity]:
 
     with _around("search_cache", search), _around("_profile_single_kernel", profile):
         yield seen
-
-
-def tuned_kernel(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Kernel | None:
-    """The table's choice for these shapes, or None if it has none.
-
-    `mm_bf16` asks cuBLASLt for its list of algorithms on each call, which takes far longer than a small
-    product. Its runner remembers the list, so this keeps the runner.
-    """
-    chosen: list[Any] = []
-
-    def choose(inner: Callable[..., Any], name: str, runners: Any, config: Any, inputs: Sequence[Any]) -> Any:
-        tuner = _tuner()
-        was_tuning, tuner.is_tuning_mode = tuner.is_tuning_mode, False  # as in a warm-up function
-        try:
-            chosen.append((*inner(name, runners, config, inputs), inputs))
-        finally:
-            tuner.is_tuning_mode = was_tuning
-        return chosen[0][:2]
-
-    with watching() as seen, _around("choose_one", choose):
-        linear(rows, weight, bias)
-    if not seen.hits:
-        return None
-    ((runner, tactic, (_, _, _, pdl, _, workspace)),) = chosen
-
-    def run(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = rows.new_empty(rows.shape[0], weight.shape[0])
-        runner.forward([rows, weight.t(), bias, pdl, out, workspace], tactic=tactic)
-        return out
-
-    return run
 
 
 def move_workspace(base: Path) -> None:

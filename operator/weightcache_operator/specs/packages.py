@@ -113,7 +113,9 @@ def reported(daemon_pod: Object) -> Reported:
                 said = json.loads(status.get("state", {}).get("terminated", {}).get("message", ""))
             except (ValueError, RecursionError):
                 break
-            path, version = said if isinstance(said, list) and len(said) == 2 else (said, None)
+            if not (isinstance(said, list) and len(said) == 2):
+                break
+            path, version = said
             is_path = isinstance(path, str) and path.isprintable()
             return Reported(path if is_path else None, version if version in PYTHONS else None)
     return Reported()

@@ -16,11 +16,8 @@ if os.environ.get("STAND_IN_FAULT") == "import":
 
 
 class Runner:
-    calls = 0
-
     def forward(self, inputs, tactic):
         a, b, bias, _, out, _ = inputs
-        Runner.calls += 1
         out.copy_(torch.nn.functional.linear(a, b.t(), bias))
 
 
