@@ -61,5 +61,5 @@ def test_a_name_brings_its_own_settings_adapter_and_commit(serve, snapshot, tmp_
     # The keeper follows its name to another model, and then no longer has the first.
     snapshot(save_small_llama(tmp_path / "tuned", seed=1), "e")
     assert attach(NAME).lm_head.weight.equal(AutoModelForCausalLM.from_pretrained(NAME).lm_head.weight)
-    with pytest.raises(weightcache.CacheMissError, match=r"commit: wanted a{40}, cached e{40}; digest"):
+    with pytest.raises(weightcache.CacheMissError, match=r"wanted a{40}, cached main = e{40}; digest"):
         attach(NAME, revision="a" * 40)
