@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-growth bench-restart bench-replacement bench-operator generate dist image
+.PHONY: help setup demo test test-long test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-growth bench-restart bench-replacement bench-operator generate dist image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -13,6 +13,7 @@ RUN := $(WITH_SOURCES) $(PYTHON)
 PYTHONS ?= 3.10 3.15
 VLLM ?= 0.36.0
 SGLANG ?= 1.0.1
+WHICH ?= not long
 # The engines' pins differ from ours, so each has an environment of its own.
 VLLM_PYTHON := build/vllm/bin/python
 SGLANG_PYTHON := build/sglang/bin/python
@@ -33,10 +34,13 @@ setup: $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/.installed) ## Create .venv
 demo: setup ## Cache a model in a throwaway cluster and replace its engine
 	$(RUN) -m sandbox.demo $(ARGS)
 
-test: setup build/vllm/.$(VLLM) ## Run every test that this machine can
+test: setup build/vllm/.$(VLLM) ## Run every test that this machine can, but for the long ones
 	@# The tests start thousands of processes, and with PYTHONDONTWRITEBYTECODE each would compile our code.
 	$(RUN) -m compileall -q loader daemon operator
-	$(if $(ARGS),$(RUN) -m pytest -n auto --dist loadgroup $(ARGS),$(MAKE) --jobs=2 --keep-going e2e test-no-cluster)
+	$(if $(ARGS),$(RUN) -m pytest -n auto --dist loadgroup -m '$(WHICH)' $(ARGS),$(MAKE) --jobs=2 --keep-going e2e test-no-cluster)
+
+test-long: ## Run the engines' other formats and layouts, and the longer trials of crashes
+	$(MAKE) --keep-going test-vllm test-sglang e2e WHICH=long
 
 # The cluster's tests mostly wait, so these run beside them.
 test-no-cluster: setup build/vllm/.$(VLLM)
@@ -59,7 +63,7 @@ lint: setup ## Run ruff, mypy, helm lint and actionlint, and check the imports' 
 	$(RUN) deploy/generate.py --check
 
 e2e: setup build/vllm/.$(VLLM) ## Run the cluster tests; ARGS=--kubeconfig=FILE uses your own cluster
-	$(RUN) -m pytest tests/e2e $(ARGS)
+	$(RUN) -m pytest -m '$(WHICH)' tests/e2e $(ARGS)
 
 kind-e2e: setup ## Run the cluster tests on kind
 	$(RUN) -m pytest tests/e2e --cluster=kind $(ARGS)
@@ -72,10 +76,10 @@ test-pythons: setup ## Test the wheel's loader and daemon on each of PYTHONS
 	$(RUN) -m pytest tests/install/test_pythons.py --pythons='$(PYTHONS)' --capture=no $(ARGS)
 
 test-sglang: build/sglang/.$(SGLANG) ## Test with the official wheel of SGLang, release SGLANG, on the CPU
-	$(WITH_SOURCES) $(SGLANG_PYTHON) -m pytest -n 2 -m 'not long' tests/sglang $(ARGS)
+	$(WITH_SOURCES) $(SGLANG_PYTHON) -m pytest -n 2 -m '$(WHICH)' tests/sglang $(ARGS)
 
 test-vllm: build/vllm/.$(VLLM) ## Test with the official wheel of vLLM, release VLLM, on the CPU
-	$(WITH_SOURCES) $(VLLM_PYTHON) -m pytest -n 2 -m 'not gpu' tests/vllm $(ARGS)
+	$(WITH_SOURCES) $(VLLM_PYTHON) -m pytest -n 2 -m 'not gpu and $(WHICH)' tests/vllm $(ARGS)
 
 test-vllm-gpu: setup ## Test every quantization on a GPU; PYTHON needs vLLM
 	$(RUN) -m pytest -n 12 -m 'not alone' --require-gpu tests/vllm --ignore tests/vllm/test_quantizations.py $(ARGS)

@@ -159,11 +159,18 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer(example):
     assert cluster.execute(name_of(second), "python3", "-c", SHARE_CACHES) == "1234 []\n"
 
 
+@pytest.mark.long
 def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(example):
     """Bare pods with its labels stand in for LeaderWorkerSet."""
     cluster, cache, deployment = example
     template = deployment["spec"]["template"]
     (container,) = template["spec"]["containers"]
+    # As in the example, since ranks talk through more shared memory than a container has by default.
+    template["spec"]["volumes"] = [
+        *template["spec"]["volumes"],
+        {"name": "shm", "emptyDir": {"medium": "Memory"}},
+    ]
+    container["volumeMounts"] = [*container["volumeMounts"], {"name": "shm", "mountPath": "/dev/shm"}]
     env = [each for each in container["env"] if each["name"] not in ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")]
     env += [{"name": "VLLM_HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}]
     env += [{"name": "GLOO_SOCKET_IFNAME", "value": "eth0"}]

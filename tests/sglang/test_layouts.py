@@ -6,13 +6,9 @@ from tests.sglang.servers import SMALL
 from tests.vllm.checkpoints import CASES
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("case", "layout"),
-    [
-        ("bf16-experts", "--tp=2"),
-        pytest.param("bf16-dense", "--dp=2", marks=pytest.mark.long),
-        pytest.param("bf16-dense", "--pp-size=2", marks=pytest.mark.long),
-    ],
+    ("case", "layout"), [("bf16-experts", "--tp=2"), ("bf16-dense", "--dp=2"), ("bf16-dense", "--pp-size=2")]
 )
 def test_each_rank_attaches_to_its_own_shard(site, tmp_path, case, layout):
     arguments = [*CASES[case].make(tmp_path), *SMALL, layout]

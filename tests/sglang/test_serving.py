@@ -11,6 +11,8 @@ from tests.support.processes import eventually
 from tests.vllm.checkpoints import CASES, write_tensors
 from tests.vllm.servers import await_end
 
+pytestmark = pytest.mark.timeout(1200)
+
 
 def test_an_attached_engine_answers_as_one_from_disk_through_a_kill_of_it_and_of_its_keeper(site, tmp_path):
     CASES["bf16-dense"].make(tmp_path)

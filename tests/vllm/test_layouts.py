@@ -6,9 +6,10 @@ from tests.support.processes import CLI, eventually, free_address
 from tests.vllm.checkpoints import CASES
 from tests.vllm.servers import EAGER, ON_GPU, Process
 
-pytestmark = pytest.mark.skipif(
-    ON_GPU, reason="these have several ranks on one device, which only a CPU allows"
-)
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(ON_GPU, reason="these have several ranks on one device, which only a CPU allows"),
+]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,14 @@ def builder(socket_dir):
     return socket_dir / "ranks"
 
 
-@pytest.mark.parametrize("case", CASES)
+# One for each family of kernels, and for each way of building a model.
+USUAL = {f"{name}-dense" for name in ("fp8-online", "fp8-kv", "fp8-block", "awq", "ct-int8", "nvfp4")}
+USUAL |= {f"{name}-experts" for name in ("bf16", "fp8-tensor", "gptq", "mxfp4")} | {"mla", "eagle"}
+
+
+@pytest.mark.parametrize(
+    "case", [each if each in USUAL else pytest.param(each, marks=pytest.mark.long) for each in CASES]
+)
 def test_an_attached_model_is_the_one_from_disk(case, builder, tmp_path):
     arguments = CASES[case].make(folder := tmp_path / "model")
     for _ in ("load", "prove"):

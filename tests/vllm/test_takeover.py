@@ -21,6 +21,8 @@ from tests.vllm.faults import POISON, Brake
 from tests.vllm.servers import EAGER, ON_GPU, await_end
 from weightcache.protocol.status import restarts_in
 
+pytestmark = pytest.mark.timeout(1200)
+
 # A context that is computed again is summed in another order, which float32 keeps from changing a token.
 FLAGS = [*EAGER, "--dtype=float32", "--max-num-seqs=16", "--served-model-name=base"]
 CHAT = [dict(role="user", content="Hello")]
@@ -182,6 +184,7 @@ def test_a_crash_costs_only_the_request_that_caused_it_and_a_crash_loop_ends_the
     assert server.process.wait(120) == 1
 
 
+@pytest.mark.long
 def test_twenty_kills_under_load_leak_nothing_and_no_answer_mixes_two_models(site, tmp_path, pool):
     arguments = [*CASES["bf16-dense"].make(tmp_path), *FLAGS]
     keeper = site.keeper(tmp_path, arguments).ready()
@@ -229,6 +232,7 @@ def test_twenty_kills_under_load_leak_nothing_and_no_answer_mixes_two_models(sit
     assert ask(server, requests[0])[0][0]["tokens"][0] != expected[0][0][0]["tokens"][0]
 
 
+@pytest.mark.long
 def test_aborts_pauses_and_drains_mean_what_they_do_without_us(site, tmp_path, pool):
     arguments = [*CASES["bf16-dense"].make(tmp_path), *FLAGS, "--shutdown-timeout=200"]
     site.keeper(tmp_path, arguments).ready()
