@@ -58,8 +58,8 @@ def _config(state: State) -> pb.RunningConfig | None:
     first = pb.RunningConfig()
     first.CopyFrom(configs[0])
     first.gpus[:] = dict.fromkeys(gpu for config in configs for gpu in config.gpus)
-    for shard in state.current(next(iter(state.configs)))[:1] if first.engine in ENGINES else ():
-        first.dtype = Traits.of(shard.manifest.fingerprint).dtype or ""
+    if first.engine in ENGINES and (shards := state.current(next(iter(state.configs)))):
+        first.dtype = Traits.of(shards[0].manifest.fingerprint).dtype or ""
     return first
 
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from pathlib import Path
+import os
+from collections.abc import Collection, Sequence
 
-from weightcache.engines.base import Recipe
+from weightcache.engines.base import Recipe, Start
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines import matching
-from weightcache.protocol.command_lines.dialects import LOAD_FORMAT, MODEL
+from weightcache.protocol.command_lines.dialects import LOAD_FORMAT, MODEL, Dialect
 from weightcache.protocol.command_lines.options import Options
 
 FORMAT = "weightcache"
 RENDEZVOUS_PORT = 7483
 PROMPTS = [[10 + (7 * place + length) % 80 for place in range(length)] for length in (1, 3, 8, 17, 24)]
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_TOKENIZER_FILES = ("tokenizer", "tekken", "vocab", "spiece")
 _CHOSEN_BY_KEEPER = (MODEL, "--revision", "--config", "--nnodes", "--node-rank")
 
 
@@ -43,5 +44,15 @@ def from_cache(resolved: Options, manifest: pb.Manifest, fallback: bool) -> list
     return [*inherited.words, *([f"--revision={source.revisions[-1]}"] if is_same else [])]
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any(path.name.startswith(("tokenizer", "tekken", "vocab", "spiece")) for path in folder.iterdir())
+def has_tokenizer(start: Start) -> bool:
+    """A hub model's may not have been fetched yet."""
+    return bool(start.recipe.revision) or any(
+        path.name.startswith(_TOKENIZER_FILES) for path in start.folder.iterdir()
+    )
+
+
+def check_unwrapped(program: Sequence[str], dialect: Dialect) -> None:
+    if os.path.basename(program[0]) != dialect.name and program[1:-1] != ("-m",):
+        raise SettingsError(
+            f"`run` forks {dialect.title} from its own Python, so put nothing before `{dialect.name} serve`"
+        )

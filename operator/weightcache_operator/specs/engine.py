@@ -155,9 +155,7 @@ def _add_sidecar(
 ) -> None:
     """The keeper starts vLLM or SGLang too, so it takes the engine's user and its /dev/shm."""
     first = servers[0] if servers else None
-    uids = ((each.get("securityContext") or {}).get("runAsUser") for each in ((first, spec) if first else ()))
-    # An image's own user cannot be seen from here, so ours stands in for it.
-    container = sidecar.sidecar(spec, cache, next((uid for uid in uids if uid is not None), UNPRIVILEGED_UID))
+    container = sidecar.sidecar(spec, cache, _uid_of(spec, first) if first else UNPRIVILEGED_UID)
     if first and (mount := shared_memory_mount(first)) and not shared_memory_mount(container):
         add_once(container, "volumeMounts", mount)
     if wiring.access is Access.DRA:
@@ -166,3 +164,9 @@ def _add_sidecar(
     elif wiring.access:
         gpus.reserve(container, cache.spec.gpus)
         sidecar.await_gpus(spec, operator_image)
+
+
+def _uid_of(pod: Object, container: Object) -> int:
+    """An image's own user cannot be seen from here, so ours stands in for it."""
+    uids = ((each.get("securityContext") or {}).get("runAsUser") for each in (container, pod))
+    return next((uid for uid in uids if uid is not None), UNPRIVILEGED_UID)

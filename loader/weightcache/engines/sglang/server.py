@@ -11,7 +11,6 @@ from typing import Any
 from weightcache.engines import arguments
 from weightcache.engines.arguments import FORMAT, PROMPTS, RENDEZVOUS_PORT
 from weightcache.engines.base import Launch, Post, Recipe, Start, Supervision
-from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import DATA, LOAD_FORMAT, SGLANG
 from weightcache.protocol.command_lines.options import Options
@@ -40,9 +39,7 @@ class Sglang:
 
     def building(self, start: Start) -> Launch:
         recipe, options = start.recipe, Options.parse(SGLANG, start.recipe.arguments)
-        has_tokenizer = (
-            options.get("--tokenizer-path") or recipe.revision or arguments.has_tokenizer(start.folder)
-        )
+        has_tokenizer = options.get("--tokenizer-path") or arguments.has_tokenizer(start)
         words = [
             *(_MAIN, "serve", f"--model-path={recipe.model}", "--model-type=llm", "--log-level=warning"),
             *_with_our_format(options),
@@ -76,10 +73,7 @@ class Sglang:
         return Launch(_without_loader(written) if is_ours else written.words, {})
 
     def forked_module(self, program: Sequence[str]) -> str:
-        if os.path.basename(program[0]) != self.name and program[1:-1] != ("-m",):
-            raise SettingsError(
-                "`run` forks SGLang from its own Python, so put nothing before `sglang serve`"
-            )
+        arguments.check_unwrapped(program, SGLANG)
         return _MAIN
 
     def ready_to_fork(self, supervision: Supervision | None) -> None:

@@ -13,7 +13,6 @@ from weightcache.engines import arguments
 from weightcache.engines.arguments import FORMAT, PROMPTS, RENDEZVOUS_PORT
 from weightcache.engines.base import Launch, Post, Recipe, Start, Supervision
 from weightcache.engines.vllm import imports
-from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.command_lines.dialects import DATA, LOAD_FORMAT, LOADER_CONFIG, VLLM
 from weightcache.protocol.command_lines.options import Options
@@ -40,7 +39,7 @@ class Vllm:
 
     def building(self, start: Start) -> Launch:
         recipe, options = start.recipe, Options.parse(VLLM, start.recipe.arguments)
-        has_tokenizer = options.get("--tokenizer") or recipe.revision or arguments.has_tokenizer(start.folder)
+        has_tokenizer = options.get("--tokenizer") or arguments.has_tokenizer(start)
         decides_tuning = options.get(_TUNE) or "enable_flashinfer_autotune" in options.mapping(
             "--kernel-config"
         )
@@ -80,8 +79,7 @@ class Vllm:
         return Launch(_without_loader(written) if is_ours else written.words, _environment())
 
     def forked_module(self, program: Sequence[str]) -> str:
-        if os.path.basename(program[0]) != self.name and program[1:-1] != ("-m",):
-            raise SettingsError("`run` forks vLLM from its own Python, so put nothing before `vllm serve`")
+        arguments.check_unwrapped(program, VLLM)
         return "vllm.entrypoints.cli.main" if program[-1] == "serve" else program[-1]
 
     def ready_to_fork(self, supervision: Supervision | None) -> None:
