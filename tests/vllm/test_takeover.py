@@ -82,7 +82,7 @@ def test_every_kind_of_request_goes_on_through_every_kind_of_death(site, tmp_pat
     adapter, arguments = CASES["lora"].make(tmp_path), [*FLAGS, *([] if ON_GPU else ["-tp=2"])]
     keeper = site.keeper(tmp_path, arguments).ready()
     brake, tools = Brake(site), ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
-    site.env["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = "30"
+    site.env.update(VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS="30", VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS="60")
     server = site.server(tmp_path, [*arguments, *adapter, *tools], ["run", "--standby", "--max-crashes=9"])
     server.complete(1)
 
@@ -118,7 +118,10 @@ def test_every_kind_of_request_goes_on_through_every_kind_of_death(site, tmp_pat
         core.kill()
 
     def kill_a_rank(core):
-        next((each for each in server.living("Worker") if each in core.children()), core).kill()
+        first, *others = [each for each in server.living("Worker") if each in core.children()] or [core]
+        for each in others:  # as if they waited for it, in a collective
+            each.suspend()
+        first.kill()
 
     deaths = [psutil.Process.kill, psutil.Process.terminate, psutil.Process.suspend]
     brake.hold_at(5)

@@ -43,6 +43,8 @@ _FOR_RESTARTS = {
     "EngineZmqAddresses": [f"{_ENGINE}.utils:EngineZmqAddresses"],
     "EngineCore": [f"{_ENGINE}.core:EngineCore"],
     "preprocess_add_request": [f"{_ENGINE}.core:EngineCore.preprocess_add_request"],
+    "MultiprocExecutor": ["vllm.v1.executor.multiproc_executor:MultiprocExecutor"],
+    "shut_down_ranks": ["vllm.v1.executor.multiproc_executor:MultiprocExecutor.shutdown"],
     "EngineCoreClient": [f"{_ENGINE}.core_client:EngineCoreClient"],
     "make_async_mp_client": [f"{_ENGINE}.core_client:EngineCoreClient.make_async_mp_client"],
     "AsyncMPClient": [f"{_ENGINE}.core_client:AsyncMPClient"],

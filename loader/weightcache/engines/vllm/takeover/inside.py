@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import time
 from typing import Any
 
@@ -29,6 +30,19 @@ def install() -> None:
     setattr(core_class, EXPECT, expect)
     setattr(core_class, WEIGHTS, lambda core: core.collective_rpc(_weights_of))
     core_class.preprocess_add_request = preprocess_and_resume
+    _leave_when_a_rank_dies()
+
+
+def _leave_when_a_rank_dies() -> None:
+    """vLLM would give the other ranks seconds to stop, and the core may wait on for the dead one's answer."""
+    shut_down = hook("shut_down_ranks")
+
+    def leave_or_shut_down(executor: Any) -> None:
+        if executor.is_failed:
+            os._exit(1)
+        shut_down(executor)
+
+    hook("MultiprocExecutor").shutdown = leave_or_shut_down
 
 
 def _resume(request: Any, tokens: list[int], grammars: Any) -> None:
