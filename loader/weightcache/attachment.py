@@ -219,7 +219,7 @@ def _acquire(
 ) -> Lease:
     if rank is not None and not (isinstance(rank, int) and 0 <= rank < 1 << 32):
         raise SettingsError(f"the rank must be a whole number, 0 or more, not {rank!r}")
-    asking = partial(pb.Acquire, component=component, with_manifest=True, moved_to=moved_to)
+    asking = partial(pb.Acquire, component=component, moved_to=moved_to)
     try:
         return Lease(folder, asking(rank=rank), timeout, caches.software_key)
     except CacheMissError as error:
@@ -231,7 +231,7 @@ def _acquire(
 
 def peek(folder: SocketDir, component: str, rank: int, timeout: float | None) -> pb.Manifest:
     """Waits as an attach does, and maps nothing."""
-    lease = Lease(folder, pb.Acquire(component=component, rank=rank, with_manifest=True), timeout)
+    lease = Lease(folder, pb.Acquire(component=component, rank=rank), timeout)
     try:
         return manifest_of(lease).manifest
     finally:

@@ -143,6 +143,7 @@ class _Link:
         meanwhile: Callable[[], object] = lambda: None,
         appear_seconds: float = _APPEAR_SECONDS,
     ) -> pb.Grant:
+        wanted.with_manifest = True
         start = time.monotonic()
         appear_by = start + (appear_seconds if timeout is None else timeout)
         ready_by = math.inf if timeout is None else start + timeout

@@ -8,12 +8,11 @@ from contextlib import ExitStack, contextmanager, suppress
 import grpc
 
 from tests.compatibility import wire
-from tests.compatibility.samples import is_map, is_repeated
-from tests.compatibility.surface.protocol import METHODS
 from weightcache.protocol import messages as pb
-from weightcache.protocol.services import CHANNEL_OPTIONS
+from weightcache.protocol import services
 from weightcache.protocol.sockets import SocketDir
 
+METHODS = [each for each in vars(services).values() if isinstance(each, services.Method)]
 # Fields 1000 to 1003: a varint, 64 bits, a string and 32 bits.
 UNKNOWN_FIELDS = b"\xc0\x3e\x07" + b"\xc9\x3e12345678" + b"\xd2\x3e\x05later" + b"\xdd\x3e1234"
 
@@ -21,8 +20,8 @@ UNKNOWN_FIELDS = b"\xc0\x3e\x07" + b"\xc9\x3e12345678" + b"\xd2\x3e\x05later" + 
 def with_unknown_fields(message):
     """At every depth."""
     for field, value in message.ListFields():
-        if field.message_type and not is_map(field):
-            for inner in value if is_repeated(field) else [value]:
+        if field.message_type and not field.message_type.GetOptions().map_entry:
+            for inner in value if field.is_repeated else [value]:
                 with_unknown_fields(inner)
     message.MergeFromString(UNKNOWN_FIELDS)
     return message
@@ -48,7 +47,7 @@ class Relay:
     def running(self):
         with ExitStack() as stack:
             target = SocketDir(self._keeper_folder).grpc_target
-            channel = stack.enter_context(grpc.insecure_channel(target, CHANNEL_OPTIONS))
+            channel = stack.enter_context(grpc.insecure_channel(target, services.CHANNEL_OPTIONS))
             pool = stack.enter_context(ThreadPoolExecutor(4))
             server = grpc.server(pool, [self._handler(method, channel) for method in METHODS])
             server.add_insecure_port(SocketDir(self.folder).grpc_target)

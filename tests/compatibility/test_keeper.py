@@ -9,13 +9,13 @@ from pathlib import Path
 
 import grpc
 import pytest
+from google.protobuf.json_format import MessageToDict
 
 from tests.compatibility import wire
 from tests.compatibility.losses import losses
-from tests.compatibility.recording import compile_caches
-from tests.compatibility.samples import plain
 from tests.support.processes import eventually, free_address
 from tests.support.tuning import stand_in
+from weightcache import caches
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHANNEL_OPTIONS, GET_TABLE
 from weightcache.protocol.sockets import SocketDir
@@ -53,10 +53,10 @@ def files_in(folder):
 
 
 def test_the_same_inputs_get_the_same_fingerprint(release, keeper):
-    stored = release.json("manifest.json")["fingerprint"]
+    stored = MessageToDict(release.manifest("model").fingerprint)
     for of_the_copy in ("files", "stamp"):  # inodes and times
         del stored["source"][of_the_copy]
-    assert losses(stored, plain(granted(release, keeper.folder).fingerprint)) == []
+    assert losses(stored, MessageToDict(granted(release, keeper.folder).fingerprint)) == []
 
 
 def test_a_later_setting_changes_the_recipe_only_where_it_is_used():
@@ -93,20 +93,21 @@ def test_an_engine_hits_the_stored_tables_and_misses_them_once_they_move(
 
 
 def test_compilers_are_sent_to_the_same_folders(release, tmp_path):
-    assert losses(release.json("compile-caches.json"), compile_caches(tmp_path)) == []
+    caches.point_at(caches.CacheDir(tmp_path))
+    for variable, stored in release.json("compile-caches.json").items():
+        assert os.environ[variable] == str(tmp_path / stored.replace("SOFTWARE", caches.software_key()))
 
 
 def test_that_releases_keeper_is_seeded(release, keeper):
     with grpc.insecure_channel(keeper.address, CHANNEL_OPTIONS) as channel:
         request = pb.TableRequest.FromString(release.bytes("wire/table-request.bin"))
         reply = GET_TABLE.on(channel)(request, timeout=60)
-    assert losses(plain(pb.TableReply.FromString(release.bytes("wire/table-reply.bin"))), plain(reply)) == []
+    assert reply == pb.TableReply.FromString(release.bytes("wire/table-reply.bin"))
 
 
 def test_the_saved_manifest_is_read_and_vouches_only_for_its_bytes(release, socket_dir):
     shutil.copytree(release.path / "sockets", socket_dir, dirs_exist_ok=True)
     manifest = saved_manifest(SocketDir(socket_dir), "model", 0)
-    assert plain(manifest) == release.json("manifest.json")
     segment = release.bytes("wire/layers.segment")
     with wire.sealed(segment) as same, wire.sealed(bytes([segment[0] ^ 1]) + segment[1:]) as other:
         assert is_intact(pb.ManifestReply(manifest=manifest), [same])

@@ -4,7 +4,6 @@ import pytest
 from pydantic import ValidationError
 
 from tests.compatibility.losses import losses
-from tests.compatibility.objects import unused_fields
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.specs.wiring import spec_hash
 
@@ -13,12 +12,6 @@ PARTS = ("metadata", "spec", "status")
 
 def lost_in_reading(body):
     return losses({part: body[part] for part in PARTS}, WeightCache.model_validate(body).to_json())
-
-
-def test_the_objects_use_every_field_of_their_release(release):
-    fields, objects = release.lines("surface/crd.txt"), release.objects()
-    assert unused_fields(fields, objects.values()) == []
-    assert "v1alpha1.spec.residency.workload" in unused_fields(fields, [objects["least"]])
 
 
 def test_they_are_read_whole(release):

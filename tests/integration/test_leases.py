@@ -190,7 +190,7 @@ def test_a_large_grant_that_nobody_reads_holds_up_no_other(serve, tmp_path):
     keeper = serve(tmp_path / "many.safetensors").ready()
     with socket.socket(socket.AF_UNIX) as deaf:
         deaf.connect(str(keeper.folder / "lease.sock"))
-        wanted = pb.Acquire(component="model", with_manifest=True)
+        wanted = pb.Acquire(component="model")
         FrameSocket(deaf, pb.LeaseFrame, 0).send(pb.LeaseFrame(version=1, acquire=wanted))
         eventually(lambda: keeper.status().leases == 1)
         cache = weightcache.attach(keeper.folder)

@@ -27,7 +27,7 @@ def try_shard(folder: SocketDir, shard: pb.ShardStatus) -> Iterator[Finding]:
         detail = f"{shard_name(key)} is parked"
         yield Finding(Check.MAPPING, Verdict.SKIPPED, detail, keeper_command(f"wake {key.component}"))
         return
-    wanted = pb.Acquire(component=key.component, rank=key.rank, with_manifest=True)
+    wanted = pb.Acquire(component=key.component, rank=key.rank)
     with contextlib.closing(Lease(folder, wanted, _GRANT_SECONDS)) as lease:
         reply = manifest_of(lease)
         if finding := versions.engine(reply.manifest):

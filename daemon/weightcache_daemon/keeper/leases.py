@@ -56,13 +56,6 @@ async def serve_leases(
         await cancel(*sessions)
 
 
-def _grant_of(shard: Shard, ticket: str, with_manifest: bool) -> pb.LeaseFrame:
-    frame = pb.LeaseFrame(version=LEASE_VERSION, grant=pb.Grant(key=shard.manifest.key, ticket=ticket))
-    if with_manifest:
-        frame.grant.published.CopyFrom(shard.published)
-    return frame
-
-
 class Session:
     def __init__(self, connection: socket.socket, cache: Cache, access: Access) -> None:
         self._frames = FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
@@ -108,7 +101,8 @@ class Session:
     async def _grant(self, wanted: pb.Acquire) -> None:
         shard = self._shard = await self._cache.shard_for(wanted, self._tell)
         with self._state.lease(shard.key) as ticket:
-            await send(self._frames, _grant_of(shard, ticket, wanted.with_manifest), shard.descriptors)
+            grant = pb.Grant(key=shard.manifest.key, ticket=ticket, published=shard.published)
+            await send(self._frames, pb.LeaseFrame(version=LEASE_VERSION, grant=grant), shard.descriptors)
             await first_of(self._warn_of_drain(), asyncio.wait([self._hand_off]))
         self._send(pb.LeaseFrame(released=self._hand_off.result().release and self._cache.release(shard.key)))
 
