@@ -32,7 +32,7 @@ setup: $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/.installed) ## Create .venv
 	touch $@
 
 demo: setup ## Cache a model in a throwaway cluster and replace its engine
-	$(RUN) -m sandbox.demo $(ARGS)
+	$(RUN) -m tools.sandbox.demo $(ARGS)
 
 test: setup build/vllm/.$(VLLM) ## Run every test that this machine can, but for the long ones
 	@# The tests start thousands of processes, and with PYTHONDONTWRITEBYTECODE each would compile our code.
@@ -58,9 +58,9 @@ lint: setup ## Run ruff, mypy, helm lint and actionlint, and check the imports' 
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 	$(RUN) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()' --no-cache --no-logo
-	$(RUN) -m sandbox.tools helm lint --strict charts/weightcache
-	$(RUN) -m sandbox.tools actionlint .github/workflows/*.yaml
-	$(RUN) deploy/generate.py --check
+	$(RUN) -m tools.sandbox.programs helm lint --strict charts/weightcache
+	$(RUN) -m tools.sandbox.programs actionlint .github/workflows/*.yaml
+	$(RUN) -m tools.generate --check
 
 e2e: setup build/vllm/.$(VLLM) ## Run the cluster tests; ARGS=--kubeconfig=FILE uses your own cluster
 	$(RUN) -m pytest -m '$(WHICH)' tests/e2e $(ARGS)
@@ -130,11 +130,11 @@ bench-operator: setup ## Measure the operator with 500 caches, in a local cluste
 	$(RUN) -m tests.scale $(ARGS)
 
 generate: setup ## Write the CRD, the plain manifests, the API reference and the protobuf descriptors
-	$(RUN) deploy/generate.py
+	$(RUN) -m tools.generate
 
 dist: setup ## Build the wheel and the chart's archive, in dist/
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
-	$(RUN) -m sandbox.tools helm package charts/weightcache --destination dist
+	$(RUN) -m tools.sandbox.programs helm package charts/weightcache --destination dist
 
 image: ## Build the operator's image, named IMAGE
 	docker build --tag $(IMAGE) --file deploy/Dockerfile .

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from tests.support import models
 from tests.support.engines import Engine
 from tests.support.processes import Keeper
-from weightcache import caches
+from weightcache.tuning import caches
 
 
 def pytest_addoption(parser):

@@ -1,6 +1,6 @@
 import sys
 
-from weightcache_daemon.interpreter import has_own_folder_first
+from weightcache_daemon.process.interpreter import has_own_folder_first
 
 # `python -m` puts the working folder first, where an engine's own modules could hide ones that we import.
 # It is not there when `module_command` runs this through -c.

@@ -2,7 +2,7 @@
 
 import errno
 
-from weightcache.errors import DeviceError, SettingsError, WeightCacheError
+from weightcache.errors import SettingsError, WeightCacheError
 
 
 class BuilderError(WeightCacheError):
@@ -17,21 +17,6 @@ class WarmUpError(WeightCacheError):
 
 def cannot_listen(address: str) -> SettingsError:
     return SettingsError(f"cannot listen on {address}; check the address, and that it is free")
-
-
-def summary(error: BaseException) -> str:
-    """One short line. A compiler's output can run to pages, and gives its cause at either end."""
-    text = " ".join(str(error).split())
-    text = text if len(text) <= 700 else f"{text[:300]} ... {text[-400:]}"
-    return text if isinstance(error, WeightCacheError) else f"{type(error).__name__}: {text}"
-
-
-def out_of_memory(error: Exception) -> DeviceError | None:
-    """Python, the kernel and torch each say it in their own way."""
-    said = any(words in str(error) for words in ("allocate memory", "out of memory"))
-    if said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
-        return DeviceError("the builder ran out of memory; give it more", reason=DeviceError.OUT_OF_MEMORY)
-    return None
 
 
 def out_of_space(error: Exception) -> BuilderError | None:

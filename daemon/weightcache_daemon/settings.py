@@ -5,16 +5,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from weightcache import devices
-from weightcache.caches import CacheDir
-from weightcache.checkpoints.files import local_path
-from weightcache.devices.host import HOST_ID
+from weightcache.checkpoint.files import local_path
 from weightcache.errors import SettingsError, WeightCacheError
+from weightcache.memory import devices
+from weightcache.memory.devices.host import HOST_ID
+from weightcache.memory.transports import DEVICE_KINDS
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import HUB_SCHEME
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
-from weightcache.transports import DEVICE_KINDS
+from weightcache.tuning.caches import CacheDir
 
 AUTO = "auto"
 
@@ -131,7 +131,7 @@ class Parking:
 
 
 @dataclass(frozen=True)
-class Span:
+class NodePlace:
     """This keeper's place among those of a model that spans nodes."""
 
     nodes: int = 1
@@ -149,11 +149,11 @@ def host_of(address: str) -> str:
 
 
 NO_PARKING = Parking()
-ONE_NODE = Span()
-RecordT = TypeVar("RecordT", Settings, Config, WarmUp, Span)
+ONE_NODE = NodePlace()
+RecordT = TypeVar("RecordT", Settings, Config, WarmUp, NodePlace)
 
 
-def to_json(record: Settings | Config | WarmUp | Span) -> str:
+def to_json(record: Settings | Config | WarmUp | NodePlace) -> str:
     return json.dumps(asdict(record))
 
 

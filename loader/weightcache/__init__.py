@@ -1,7 +1,11 @@
 """The loader: maps the weights that a WeightCache keeper holds, with no copy."""
 
-from weightcache.accounting import external_bytes
-from weightcache.attachment import Attachment, attach
+from weightcache.client.accounting import external_bytes
+from weightcache.client.attachment import Attachment, attach
+from weightcache.client.publication import BuildRequest, Publication, publish
+from weightcache.client.turn import await_turn, listen
+from weightcache.client.warmup import WarmUpRequest
+from weightcache.engines.transformers.pretrained import attachment_of, fallback_counts, from_pretrained
 from weightcache.errors import (
     CacheMissError,
     DeviceError,
@@ -12,11 +16,7 @@ from weightcache.errors import (
     UnavailableError,
     WeightCacheError,
 )
-from weightcache.pretrained import attachment_of, fallback_counts, from_pretrained
 from weightcache.protocol.fingerprint import Traits, Wanted
-from weightcache.publication import BuildRequest, Publication, publish
-from weightcache.runner import await_turn, listen
-from weightcache.warmup import WarmUpRequest
 
 __all__ = [
     "Attachment",

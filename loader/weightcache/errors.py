@@ -1,5 +1,7 @@
 """Errors, typed by what the caller can do about them."""
 
+import errno
+
 
 class WeightCacheError(Exception):
     """The base of every error. `reason` is the word that conditions and counters use for it."""
@@ -59,3 +61,18 @@ class ProtocolError(WeightCacheError):
     """The keeper and the loader do not understand each other."""
 
     reason = "ProtocolError"
+
+
+def summary(error: BaseException) -> str:
+    """One short line. A compiler's output can run to pages, and gives its cause at either end."""
+    text = " ".join(str(error).split())
+    text = text if len(text) <= 700 else f"{text[:300]} ... {text[-400:]}"
+    return text if isinstance(error, WeightCacheError) else f"{type(error).__name__}: {text}"
+
+
+def out_of_memory(error: Exception) -> DeviceError | None:
+    """Python, the kernel and torch each say it in their own way."""
+    said = any(words in str(error) for words in ("allocate memory", "out of memory"))
+    if said or isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return DeviceError("the builder ran out of memory; give it more", reason=DeviceError.OUT_OF_MEMORY)
+    return None

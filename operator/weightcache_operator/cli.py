@@ -13,9 +13,9 @@ import prometheus_client
 from kubernetes.utils import parse_quantity
 
 from weightcache_operator import metrics, node_agent
+from weightcache_operator.admission import server
 from weightcache_operator.controller import handlers
 from weightcache_operator.installation import Installation, SetupError
-from weightcache_operator.webhook import server
 
 _COMMAND = "weightcache-operator"
 _IMAGE = "--image=weightcache-operator:dev"
@@ -103,7 +103,7 @@ def _size(text: str) -> int:
 
 def _run(arguments: argparse.Namespace) -> None:
     if arguments.program == "node-agent":
-        node_agent.run(Path(arguments.node_root), arguments.folder_limit)
+        asyncio.run(node_agent.run(Path(arguments.node_root), arguments.folder_limit))
         return
 
     installation = Installation(

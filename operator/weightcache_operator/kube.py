@@ -1,14 +1,14 @@
-"""The Kubernetes API as plain JSON. The official client finds the credentials, but its calls would block."""
+"""The Kubernetes API as plain JSON, since the client's own types drop the fields that they do not know."""
 
 import json
-import ssl
+import os
 from http import HTTPStatus
 
 import aiohttp
-import kubernetes
+from kubernetes.aio import client, config
 
 from weightcache_operator import metrics
-from weightcache_operator.api.names import API_VERSION, KIND, PLURAL, Object
+from weightcache_operator.api.names import API_VERSION, KIND, PLURAL, Object, ReadOnly
 from weightcache_operator.installation import SetupError
 
 _TIMEOUT = aiohttp.ClientTimeout(total=20, sock_connect=5)
@@ -52,32 +52,36 @@ def path(kind: str, namespace: str | None = None, name: str | None = None) -> st
     return "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", plural, name]))
 
 
-def path_of(body: Object) -> str:
+def path_of(body: ReadOnly) -> str:
     return path(body["kind"], body["metadata"].get("namespace"), body["metadata"]["name"])
 
 
-def load_config() -> None:
+async def connect() -> client.ApiClient:
+    settings = client.Configuration()
+    settings.disable_strict_ssl_verification = True  # many clusters' own CAs would fail it
+    # A pod's proxy is for the outside, and compressing costs more than it saves within a cluster.
+    settings.client_session_kwargs = {"trust_env": False, "skip_auto_headers": ["Accept-Encoding"]}
     try:
-        kubernetes.config.load_incluster_config()
-    except kubernetes.config.ConfigException:
-        try:
-            kubernetes.config.load_kube_config()
-        except kubernetes.config.ConfigException as error:
-            raise SetupError(
-                f"found no cluster ({error}): run in a pod that has its service account's token, "
-                "or set KUBECONFIG"
-            ) from None
+        if "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config(settings)
+        else:
+            await config.load_kube_config(client_configuration=settings)
+    except config.ConfigException as error:
+        raise SetupError(
+            f"found no cluster ({error}): run in a pod that has its service account's token, "
+            "or set KUBECONFIG"
+        ) from None
+    api = client.ApiClient(settings)
+    api.user_agent = "weightcache-operator"
+    return api
 
 
 class Kube:
-    def __init__(self) -> None:
-        load_config()
-        self._config = kubernetes.client.Configuration.get_default_copy()
-        self._session: aiohttp.ClientSession | None = None
+    def __init__(self, api: client.ApiClient) -> None:
+        self._api = api
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        await self._api.close()
 
     async def get(self, kind: str, namespace: str | None, name: str) -> Object | None:
         try:
@@ -98,7 +102,7 @@ class Kube:
             raise
         return [{"apiVersion": found["apiVersion"], "kind": kind, **item} for item in found["items"]]
 
-    async def create(self, body: Object, *, dry_run: bool = False) -> Object:
+    async def create(self, body: ReadOnly, *, dry_run: bool = False) -> Object:
         # Strict, or a misspelt field in a pod template would be dropped in silence.
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         return await self.request(
@@ -109,44 +113,34 @@ class Kube:
         self,
         method: str,
         where: str,
-        body: Object | None = None,
+        body: ReadOnly | None = None,
         *,
         query: dict[str, str] | None = None,
         content_type: str = "application/json",
     ) -> Object:
         metrics.API_REQUESTS.labels(method).inc()
-        headers = {"Accept": "application/json", "Content-Type": content_type}
-        # Asked for each time, as the client renews a service account's token here.
-        headers |= {each["key"]: each["value"] for each in self._config.auth_settings().values()}
-        data = None if body is None else json.dumps(body)
+        call = await self._api.param_serialize(
+            method,
+            where,
+            query_params=query,
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
         try:
-            async with self._connect().request(
-                method, self._config.host + where, params=query, data=data, headers=headers
-            ) as response:
-                answer = await response.read()
+            reply = await self._api.call_api(*call, _request_timeout=_TIMEOUT)
+            answer = await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = str(error) or "it timed out"
             raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"cannot reach the API server: {cause}") from None
-        if not response.ok:
-            unserved = response.content_type != "application/json" and response.status == HTTPStatus.NOT_FOUND
+        if reply.status >= HTTPStatus.BAD_REQUEST:
+            unserved = (
+                reply.status == HTTPStatus.NOT_FOUND and reply.response.content_type != "application/json"
+            )
             raise ApiError(
-                response.status, f"this cluster does not serve {where}" if unserved else _message(answer)
+                reply.status, f"this cluster does not serve {where}" if unserved else _message(answer)
             )
         return dict(json.loads(answer))
-
-    def _connect(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            context = ssl.create_default_context(cafile=self._config.ssl_ca_cert)
-            context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many clusters' own CAs would fail it
-            if self._config.cert_file:
-                context.load_cert_chain(self._config.cert_file, self._config.key_file)
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(ssl=context),
-                timeout=_TIMEOUT,
-                headers={"User-Agent": "weightcache-operator"},
-                skip_auto_headers=["Accept-Encoding"],
-            )
-        return self._session
 
 
 def _message(data: bytes) -> str:

@@ -3,23 +3,23 @@
 A folder that the kubelet made would be root's alone, and `fsGroup` does not apply to a host path.
 """
 
+import asyncio
 import contextlib
 import logging
 import os
 import shutil
 import stat
-import time
 from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import NamedTuple
 
-import kubernetes
-import urllib3
+import aiohttp
+from kubernetes.aio import client, watch
 
 from weightcache_operator.api.names import ROLE_LABEL, SOCKETS_ROLE
 from weightcache_operator.installation import SetupError
-from weightcache_operator.kube import load_config
-from weightcache_operator.specs.sockets import VOLUME_PREFIX
+from weightcache_operator.kube import connect
+from weightcache_operator.pods.sockets import VOLUME_PREFIX
 
 log = logging.getLogger(__name__)
 
@@ -86,21 +86,20 @@ def _files(folder: Path) -> Iterator[_File]:
                     yield _File(parent, name, max(found.st_blocks * 512, _BLOCK_BYTES), found.st_ctime_ns)
 
 
-def run(root: Path, limit: int) -> None:
+async def run(root: Path, limit: int) -> None:
     if not root.is_dir():
         raise SetupError(f"--node-root {root} is no folder: make it, or mount the node's there")
-    load_config()
-    list_volumes = kubernetes.client.CoreV1Api().list_persistent_volume
+    list_volumes = client.CoreV1Api(await connect()).list_persistent_volume
     ours = {"label_selector": f"{ROLE_LABEL}={SOCKETS_ROLE}", "_request_timeout": 2 * _RESYNC_SECONDS}
     while True:
         try:
-            listed = list_volumes(**ours)
+            listed = await list_volumes(**ours)
             volumes = {volume.metadata.name for volume in listed.items}
             sync_folders(root, volumes)
             for name in volumes:
                 with contextlib.suppress(RecursionError):
                     prune(root / name, limit)
-            for event in kubernetes.watch.Watch().stream(
+            async for event in watch.Watch().stream(
                 list_volumes,
                 resource_version=listed.metadata.resource_version,
                 timeout_seconds=_RESYNC_SECONDS,
@@ -108,6 +107,6 @@ def run(root: Path, limit: int) -> None:
             ):
                 change = _remove if event["type"] == "DELETED" else _make
                 change(root / event["object"].metadata.name)
-        except (kubernetes.client.ApiException, urllib3.exceptions.HTTPError) as error:
+        except (client.ApiException, aiohttp.ClientError, TimeoutError) as error:
             log.warning("cannot follow the volumes: %s", error)
-            time.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(_RETRY_SECONDS)

@@ -11,15 +11,15 @@ with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):  # or the f
     import torch
     from transformers import LlamaForCausalLM, logging
 
-    import weightcache_daemon.engines.transformers  # noqa: F401
+    import weightcache.engines.transformers.load  # noqa: F401
 
 from tests.bench import probes
 from tests.support.processes import memory_mib
-from weightcache.attachment import map_shard
+from weightcache.client.attachment import map_shard
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
 from weightcache_daemon.builder import build
-from weightcache_daemon.builder.plan import plan
+from weightcache_daemon.builder.resolve import resolve
 from weightcache_daemon.settings import Config, Settings, from_json
 
 probes.import_ahead()
@@ -34,7 +34,7 @@ def forked(function, *arguments):
 def ours(path, engine):
     """As a builder does it. Also gives the checkpoint's digest, and the peak of host memory."""
     before = memory_mib("self", "VmRSS")
-    config = from_json(Config, plan(Settings(str(path), engine=engine), None, lambda stage: None).config)
+    config = from_json(Config, resolve(Settings(str(path), engine=engine), None, lambda stage: None).config)
     seconds, (shard, descriptors) = probes.timed(
         lambda: build.fill(build.load(config, pb.ShardKey(), ""), lambda done: None)
     )

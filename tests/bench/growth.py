@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from tests.support.models import save_constant
 from tests.support.processes import Keeper, run_engine
-from weightcache.lease import Lease
+from weightcache.client.lease import Lease
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 

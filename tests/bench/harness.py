@@ -10,8 +10,8 @@ from tests.bench.pools import BuilderForks, in_a_fork
 from tests.support import models
 from tests.support.gpu import MIB, used_bytes
 from tests.support.processes import Keeper, eventually
-from weightcache.checkpoints.checkpoint import open_checkpoint
-from weightcache.checkpoints.files import select
+from weightcache.checkpoint.checkpoint import open_checkpoint
+from weightcache.checkpoint.files import select
 
 
 class Model:

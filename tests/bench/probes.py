@@ -16,7 +16,7 @@ import weightcache
 def import_ahead():
     """What a first attach would import, as imports are not what is timed."""
     for transport in ("ipc", "vmm"):
-        importlib.import_module(f"weightcache.transports.{transport}")
+        importlib.import_module(f"weightcache.memory.transports.{transport}")
 
 
 def timed(step):

@@ -15,11 +15,11 @@ from tests.compatibility import wire
 from tests.compatibility.losses import losses
 from tests.support.processes import eventually, free_address
 from tests.support.tuning import stand_in
-from weightcache import caches
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHANNEL_OPTIONS, GET_TABLE
 from weightcache.protocol.sockets import SocketDir
-from weightcache_daemon.builder.plan import recipe
+from weightcache.tuning import caches
+from weightcache_daemon.builder.resolve import recipe
 from weightcache_daemon.builder.verify import is_intact
 from weightcache_daemon.keeper.folder import saved_manifest
 from weightcache_daemon.settings import Settings
@@ -76,7 +76,7 @@ def test_an_engine_hits_the_stored_tables_and_misses_them_once_they_move(
     release, engine, socket_dir, cache_dir
 ):
     shutil.copytree(release.path / "caches", cache_dir, dirs_exist_ok=True)
-    user = engine("from weightcache.adapters.flashinfer import forget_tables, linear, watching", stand_in())
+    user = engine("from weightcache.tuning.flashinfer import forget_tables, linear, watching", stand_in())
     hits = """
         forget_tables()
         cache.load_tuning()

@@ -21,10 +21,10 @@ from tests.support.tuning import save_layers
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache_daemon.cli.main import main
-from weightcache_daemon.status_json import as_json
+from weightcache_daemon.keeper.status_json import as_json
 from weightcache_operator.controller import keepers
-from weightcache_operator.decisions.pods import Replica
 from weightcache_operator.decisions.status import decide_status
+from weightcache_operator.decisions.views import Replica
 
 pytestmark = pytest.mark.xdist_group("relayed keeper")
 

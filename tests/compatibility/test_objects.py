@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from tests.compatibility.losses import losses
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.specs.wiring import spec_hash
+from weightcache_operator.pods.wiring import spec_hash
 
 PARTS = ("metadata", "spec", "status")
 

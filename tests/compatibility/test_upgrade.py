@@ -14,11 +14,11 @@ from tests.support.snapshots import (
 )
 from weightcache_operator.decisions.actions import Bind, Create, Delete, Evict, Remake, Replace
 from weightcache_operator.decisions.engines import decide_engines
-from weightcache_operator.decisions.pods import EnginePod, Replica
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.status import decide_status
-from weightcache_operator.specs.engine import inject
-from weightcache_operator.specs.wiring import Wiring
+from weightcache_operator.decisions.views import EnginePod, Replica
+from weightcache_operator.pods.engine import inject
+from weightcache_operator.pods.wiring import Wiring
 
 # What 0.1.0 wrote on an engine pod.
 OLD_WIRING = {
@@ -139,5 +139,5 @@ def test_the_webhook_does_not_follow_an_old_daemon_that_fell_back_to_ipc():
 def test_an_old_pod_with_its_own_keeper_stays_beside_new_ones(name):
     of = owner(name, placement="Sidecar")
     old = old_engine(of, serves_on="old")
-    seen = snapshot(of, [Replica(old.body, new_daemon(owner(name)).heard)], [old, new_engine(of)])
+    seen = snapshot(of, [Replica(old.body, new_daemon(owner(name)).report)], [old, new_engine(of)])
     assert [each.name for each in seen.current_replicas] == ["old"]

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from weightcache import caches
-from weightcache.engines import ENGINES
-from weightcache.engines.base import Recipe, Start
+from weightcache.engines.base import BuilderStart, Recipe
+from weightcache.engines.registry import SERVERS
+from weightcache.tuning import caches
 
 VARIABLE = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"
 
@@ -17,8 +17,8 @@ def test_they_reach_the_folder_that_vllm_is_given_and_replace_no_newer_one(cache
     stored.write_text('{"gemm": 1}')
 
     def table_at_a_start():
-        start = Start(Recipe("/model", None, [], []), tmp_path, tmp_path / "http", True, 1, 0, "")
-        return Path(ENGINES["vllm"].building(start).environment[VARIABLE], "hash/autotune_configs.json")
+        start = BuilderStart(Recipe("/model", None, [], []), tmp_path, tmp_path / "http", True, 1, 0, "")
+        return Path(SERVERS["vllm"].building(start).environment[VARIABLE], "hash/autotune_configs.json")
 
     assert table_at_a_start().read_text() == stored.read_text() == '{"gemm": 1}'
     table_at_a_start().write_text('{"gemm": 2}')

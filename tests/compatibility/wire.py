@@ -7,7 +7,7 @@ import struct
 import threading
 from contextlib import contextmanager, suppress
 
-from weightcache.libc import libc
+from weightcache.memory.libc import libc
 from weightcache.protocol import messages as pb
 
 _CREATE_FLAGS, _ADD_SEALS, _SEALS = 0b11, 1033, 0b1111  # by number, as conda's Pythons lack the names

@@ -4,7 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from sandbox import ROOT
+from tools.sandbox import ROOT
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 _FENCED = re.compile(r"^( *)(`{3,}|~{3,})([^\n]*)\n(.*?)^ *\2$", re.MULTILINE | re.DOTALL)

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.support.processes import CLI, eventually
-from weightcache import UnavailableError, rpc
+from weightcache import UnavailableError
+from weightcache.client import rpc
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SocketDir

@@ -7,13 +7,13 @@ import subprocess
 import pytest
 import tomllib
 
-from sandbox import ROOT, tools
 from tests.docs.pages import BLOCKS, PAGES, code_in, commands, prose, rows
 from tests.support.chart import run
-from weightcache.protocol.command_lines import matching
+from tools.sandbox import ROOT, programs
+from weightcache.engines import matching
+from weightcache.engines.command import Command
 from weightcache_daemon.cli import components
 from weightcache_daemon.cli.main import build_parser, parse
-from weightcache_daemon.launcher.command import Command
 
 
 def each(*programs):
@@ -67,7 +67,7 @@ def test_the_chart_renders_with_the_values():
     for words in releases:
         settings = [words[at + 1] for at, word in enumerate(words) if word == "--set"]
         flags = [f"--set={each}" for each in settings]
-        rendered = run(tools.find("helm"), "template", ROOT / "charts/weightcache", *flags)
+        rendered = run(programs.find("helm"), "template", ROOT / "charts/weightcache", *flags)
         assert [each for each in settings if each.partition("=")[2] not in rendered] == []
 
 

@@ -10,7 +10,6 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from sandbox import ROOT
 from tests.docs.pages import find
 from tests.docs.reader import Reader
 from tests.support import models, tuning
@@ -18,6 +17,7 @@ from tests.support.engines import EngineError
 from tests.support.pipelines import save_pipeline
 from tests.support.processes import free_address
 from tests.support.residency import Rig
+from tools.sandbox import ROOT
 
 IMPORTS = "from transformers import AutoModelForCausalLM; from tests.support.models import greedy"
 IS_SHARED = "all(map(weightcache.attachment_of(model).holds, model.parameters()))"

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from sandbox import ROOT
 from tests.docs.pages import PAGES, prose
+from tools.sandbox import ROOT
 
 
 def anchors(page):

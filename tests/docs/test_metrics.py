@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.docs.pages import code_in, prose, rows
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import Result
-from weightcache_daemon.keeper import metrics as keeper_metrics
+from weightcache_daemon.keeper.servers import metrics as keeper_metrics
 from weightcache_operator import metrics as operator_metrics
 from weightcache_operator.api.status import Condition, Status
 

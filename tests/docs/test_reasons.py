@@ -9,8 +9,8 @@ import re
 
 import pytest
 
-from sandbox import ROOT
 from tests.docs.pages import code_in, prose, rows
+from tools.sandbox import ROOT
 
 PAGE, CAUSES = "docs/failure-modes.md", "docs/takeover.md"
 PACKAGES = ("loader/weightcache", "daemon/weightcache_daemon", "operator/weightcache_operator")

@@ -4,11 +4,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from sandbox import CannotRunError
-from sandbox.cluster import Cluster, until
-from sandbox.start import throwaway_cluster
 from tests.e2e.images import IMAGES
 from tests.e2e.objects import hurry, name_of, write_models
+from tools.sandbox import CannotRunError
+from tools.sandbox.cluster import Cluster, until
+from tools.sandbox.start import throwaway_cluster
 
 
 @pytest.fixture(scope="package")

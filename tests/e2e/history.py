@@ -5,9 +5,9 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 
-from sandbox.cluster import until
 from tests.e2e.objects import bare_pod, daemon_of, holds, is_going, uid_of
-from weightcache_operator.specs.parts import restricted
+from tools.sandbox.cluster import until
+from weightcache_operator.pods.parts import restricted
 
 _NEVER_RUN = {
     "schedulingGates": [{"name": "never"}],

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from sandbox import layers
-from sandbox.images import ENGINE, OPERATOR, Image
+from tools.sandbox import layers
+from tools.sandbox.images import ENGINE, OPERATOR, Image
 
 _GPU = Path(__file__).parent / "stand_in_gpu"
 _SUPPORT = Path(__file__).parents[1] / "support"

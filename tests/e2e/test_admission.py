@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from sandbox.cluster import Cluster, CommandError
 from tests.e2e.objects import change
+from tools.sandbox.cluster import Cluster, CommandError
 
 VLLM = {"name": "vllm", "image": "any"}
 SGLANG = {"name": "sglang", "image": "any"}

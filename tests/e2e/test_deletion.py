@@ -2,8 +2,8 @@
 
 import pytest
 
-from sandbox.cluster import until
 from tests.e2e.objects import ATTACH, bare_pod, hurry, name_of, pod_spec, serving, tiny_example, volumes
+from tools.sandbox.cluster import until
 
 ORDERS = [
     ("namespace",),

@@ -5,9 +5,9 @@ import json
 import pytest
 import yaml
 
-from sandbox import ROOT
 from tests.docs.pages import BLOCKS, commands, find
 from tests.e2e.objects import GATE, pod_spec, serving, tiny_example
+from tools.sandbox import ROOT
 from weightcache_operator.api.names import SET_LABEL, WORKER_LABEL
 
 DRY_RUN = "--dry-run=server"

@@ -2,7 +2,6 @@
 
 import pytest
 
-from sandbox.cluster import CommandError, until
 from tests.e2e.history import fullest_replica, recording
 from tests.e2e.objects import (
     CONTROLLERS,
@@ -19,6 +18,7 @@ from tests.e2e.objects import (
     uid_of,
     weights_of,
 )
+from tools.sandbox.cluster import CommandError, until
 
 
 @pytest.fixture

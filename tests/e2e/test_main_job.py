@@ -2,9 +2,9 @@
 
 import json
 
-from sandbox.cluster import condition, until
-from sandbox.images import ENGINE, MODEL
 from tests.e2e.objects import GATE, holds, name_of
+from tools.sandbox.cluster import condition, until
+from tools.sandbox.images import ENGINE, MODEL
 
 READABLE_WEIGHTS = """
 import os

@@ -2,7 +2,6 @@
 
 import pytest
 
-from sandbox.cluster import until
 from tests.e2e.objects import (
     DAEMONS,
     attached_weights,
@@ -14,6 +13,7 @@ from tests.e2e.objects import (
     tiny_example,
     weights_of,
 )
+from tools.sandbox.cluster import until
 
 # Kubernetes' own default is five minutes.
 IMPATIENT = [

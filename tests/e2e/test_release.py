@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from sandbox import ROOT, tools
-from sandbox.cluster import CommandError, until
 from tests.e2e.objects import (
     CONTROLLERS,
     DAEMONS,
@@ -22,6 +20,8 @@ from tests.e2e.objects import (
     volumes,
     weights_of,
 )
+from tools.sandbox import ROOT, programs
+from tools.sandbox.cluster import CommandError, until
 
 MANIFESTS = str(ROOT / "deploy/manifests")
 
@@ -125,7 +125,7 @@ def test_engines_serve_through_an_uninstall_and_the_plain_manifests_take_over(sy
 
     system.kubectl("apply", "--server-side", "-f", str(ROOT / "deploy/crd.yaml"))
     system.kubectl("apply", "-k", MANIFESTS)
-    path = f"{Path(tools.find('kubectl')).parent}:{system.env['PATH']}"
+    path = f"{Path(programs.find('kubectl')).parent}:{system.env['PATH']}"
     env = system.env | {"KUBECONFIG": str(system.kubeconfig), "PATH": path}
     subprocess.run([*system.launcher, f"{MANIFESTS}/certificate.sh"], env=env, check=True)
     cluster.await_webhook()

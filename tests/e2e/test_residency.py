@@ -1,7 +1,7 @@
 """Tiers and parking on real pods, with a stand-in for the GPU's driver."""
 
-from sandbox.cluster import until
 from tests.e2e.objects import DAEMONS, await_event, await_pod, await_reason, holds, tiny_example, uid_of
+from tools.sandbox.cluster import until
 
 
 def memory_request(container):

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from sandbox.cluster import CommandError, until
 from tests.e2e.objects import bare_pod, name_of, never_unready, pod_spec, serving
+from tools.sandbox.cluster import CommandError, until
 
 
 def engines(cluster, pod, state, count):

@@ -2,8 +2,6 @@
 
 import json
 
-from sandbox.cluster import until
-from sandbox.images import ENGINE
 from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import (
     DAEMONS,
@@ -21,6 +19,8 @@ from tests.e2e.objects import (
     tiny_example,
     weights_of,
 )
+from tools.sandbox.cluster import until
+from tools.sandbox.images import ENGINE
 
 
 def test_a_private_hub_model_is_fetched_at_its_revision_and_only_once(models, workers):

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from sandbox.cluster import CommandError
 from tests.compatibility.losses import losses
 from tests.compatibility.stored import RELEASES
+from tools.sandbox.cluster import CommandError
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=str)

@@ -11,12 +11,10 @@ from os.path import basename
 
 import pytest
 
-from sandbox import ROOT, layers
-from sandbox.cluster import condition, until
 from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import (
     DAEMONS,
-    ENGINES,
+    SERVERS,
     await_event,
     await_gate,
     bare_pod,
@@ -29,6 +27,8 @@ from tests.e2e.objects import (
     uid_of,
 )
 from tests.vllm.checkpoints import CASES
+from tools.sandbox import ROOT, layers
+from tools.sandbox.cluster import condition, until
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -204,4 +204,4 @@ def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(exampl
 
     cluster.kubectl("delete", "pod", name_of(daemons[1]), "--wait=false")
     until(renewed, "a new group")
-    assert cluster.pods(ENGINES) == []
+    assert cluster.pods(SERVERS) == []

@@ -2,11 +2,10 @@
 
 import json
 
-from sandbox.cluster import condition, until
 from tests.e2e.images import STAND_IN_TUNER
 from tests.e2e.objects import (
-    ENGINES,
     GATE,
+    SERVERS,
     as_stored,
     await_pod,
     await_reason,
@@ -14,6 +13,7 @@ from tests.e2e.objects import (
     idle_example,
     name_of,
 )
+from tools.sandbox.cluster import condition, until
 
 CACHES = "/run/weightcache-caches"
 COMPILERS = (
@@ -38,7 +38,7 @@ def held_out(cluster, reason):
     """The engine pod, once it runs and its gate gives this reason."""
     pod = await_pod(
         cluster,
-        ENGINES,
+        SERVERS,
         lambda at: holds(at, "ContainersReady") and condition(at, GATE).get("reason") == reason,
     )
     assert until(lambda: endpoints(cluster), "an endpoint") == {name_of(pod): False}

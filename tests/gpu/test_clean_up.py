@@ -42,7 +42,8 @@ def test_the_weights_stay_and_another_user_of_the_gpu_changes_nothing(serve, fil
 def test_work_that_is_pending_on_two_streams_ends_well(serve, engine, file):
     serve(file, *UNTUNED, transport="ipc")
     user = engine(
-        "import warm_ups, torch.distributed as dist; from weightcache_daemon.warmup.sweep import sweep",
+        "import warm_ups, torch.distributed as dist;"
+        " from weightcache_daemon.builder.warmup.sweep import sweep",
         {"PYTHONPATH": python_path(FUNCTIONS.parent)},
     )
     user.run("""

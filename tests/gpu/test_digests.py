@@ -6,7 +6,8 @@ import pytest
 import torch
 import xxhash
 
-from weightcache import DeviceError, devices
+from weightcache import DeviceError
+from weightcache.memory import devices
 
 pytestmark = pytest.mark.gpu
 
@@ -21,7 +22,7 @@ def test_it_agrees_with_the_library():
 
 
 def test_a_gpu_that_the_compiler_does_not_know_is_a_device_error():
-    from weightcache.devices.xxh3 import compile_for
+    from weightcache.memory.devices.xxh3 import compile_for
 
     with pytest.raises(DeviceError, match="compiling for sm_999 failed"):
         compile_for("sm_999")

@@ -15,7 +15,7 @@ from tests.support.models import save_llama_8b
 from tests.support.pauses import python_path
 from tests.support.processes import Keeper, eventually, free_address
 from tests.support.tuning import FUNCTIONS, last_line, save_layers, verdicts, warm_up
-from weightcache_daemon.keeper import metrics
+from weightcache_daemon.keeper.servers import metrics
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 COUNTS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1280, 1536, 1792, 2048]
@@ -24,8 +24,8 @@ TOKEN = {"WEIGHTCACHE_SEED_TOKEN": "shared"}
 
 # It imports first and attaches later, and counts with none of the loader's code.
 PLAIN_FLASHINFER = """
-    import flashinfer, grpc._channel, grpc._simple_stubs, weightcache.adapters.flashinfer
-    import weightcache.transports.vmm
+    import flashinfer, grpc._channel, grpc._simple_stubs, weightcache.tuning.flashinfer
+    import weightcache.memory.transports.vmm
     from flashinfer.autotuner import AutoTuner
 
     found, profiled, search = [], [], AutoTuner.search_cache
@@ -171,7 +171,7 @@ def test_with_ipc_no_workspace_remains_and_without_the_clean_up_one_does(tuned, 
     eventually(lambda: used_bytes() <= before)
 
     (tmp_path / "sitecustomize.py").write_text(
-        "from weightcache_daemon.warmup import sweep; sweep.free_workspaces = lambda: None"
+        "from weightcache_daemon.builder.warmup import sweep; sweep.free_workspaces = lambda: None"
     )
     done = serve(
         tuned.draft, *flags, transport="ipc", env=env | {"PYTHONPATH": python_path(tmp_path)}

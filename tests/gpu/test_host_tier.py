@@ -71,7 +71,7 @@ def test_outputs_are_the_resident_ones_and_layers_need_little_memory(load, llama
 
 
 def test_the_shared_pages_are_pinned_where_they_are_until_the_unmap(load, socket_dir, caplog):
-    from weightcache.devices.gpu import driver
+    from weightcache.memory.devices.gpu import driver
 
     def is_registered(address):
         kind = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE

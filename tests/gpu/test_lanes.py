@@ -5,14 +5,14 @@ import os
 import pytest
 import torch
 
-from weightcache import devices
+from weightcache.memory import devices
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("can_register", [True, False])
 def test_bytes_go_there_and_back(monkeypatch, can_register):
-    from weightcache.devices.gpu import driver
+    from weightcache.memory.devices.gpu import driver
 
     allocated, allocate = [], driver.cuMemHostAlloc
     monkeypatch.setattr(driver, "cuMemHostAlloc", lambda *each: allocated.append(each) or allocate(*each))

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from sandbox import ROOT
 from tests.install.environments import ENGINE_EXTRAS, Environment, requirement, torch_in_use
+from tools.sandbox import ROOT
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import zipfile
 import yaml
 from packaging.requirements import Requirement
 
-from sandbox import ROOT, chart
+from tools.sandbox import ROOT, chart
 
 PACKAGES = ("loader/weightcache", "daemon/weightcache_daemon", "operator/weightcache_operator")
 

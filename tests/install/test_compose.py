@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 import transformers
 
-from sandbox import ROOT, tools
 from tests.install.containers import Container
 from tests.install.environments import ENGINE_EXTRAS
 from tests.support.models import byte_tokenizer
+from tools.sandbox import ROOT, programs
 
 EXAMPLE = ROOT / "deploy/compose"
 DOCKERFILE = (EXAMPLE / "Dockerfile").read_text()
@@ -25,7 +25,7 @@ MODEL, COMMIT = "tests/small", "0" * 40
 
 def services(*files, **variables):
     flags = [f"--file={EXAMPLE / name}" for name in ("compose.yaml", *files)]
-    command = [tools.find("docker-compose"), *flags, "config", "--format=json"]
+    command = [programs.find("docker-compose"), *flags, "config", "--format=json"]
     return json.loads(subprocess.check_output(command, env=variables))["services"]
 
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import pytest
 
-from sandbox import CACHE, ROOT, tools
 from tests.install import main_job
 from tests.install.environments import ENGINE_EXTRAS, Environment, requirement
+from tools.sandbox import CACHE, ROOT, programs
 
 # What depends most on the interpreter: buffers, forks, signals, asyncio and the collector.
 SUITE = ["transports", "leases", "from_pretrained", "run", "stopping"]
@@ -25,7 +25,7 @@ def _interpreter(version):
     with suppress(FileNotFoundError):
         if subprocess.run([name, "--version"], capture_output=True).returncode == 0:  # a shim may not work
             return name
-    return tools.install(name, f"python={version}") / name
+    return programs.install(name, f"python={version}") / name
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from tests.support.engines import EngineError
 from tests.support.models import save_constant
 from tests.support.processes import children_of, eventually
 from tests.support.transports import descriptor_transports, every_transport
-from weightcache.lease import Lease
+from weightcache.client.lease import Lease
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_MANIFEST
 from weightcache.protocol.sockets import SocketDir
@@ -20,12 +20,12 @@ from weightcache.protocol.sockets import SocketDir
 ISOLATED = ["unshare", "--pid", "--ipc", "--net", "--mount", "--fork", "--kill-child", "--mount-proc"]
 # Another user may be unable to read this checkout, so all is imported first.
 USER = """
-    import grpc._channel, grpc._simple_stubs, weightcache.devices
+    import grpc._channel, grpc._simple_stubs, weightcache.memory.devices
     from weightcache_daemon.cli.commands import command, pb, SocketDir
-    from weightcache.lease import Lease
+    from weightcache.client.lease import Lease
     folder = SocketDir.locate(None)
-    if weightcache.devices.present_kind() == "cuda":
-        import weightcache.transports.ipc, weightcache.transports.vmm
+    if weightcache.memory.devices.present_kind() == "cuda":
+        import weightcache.memory.transports.ipc, weightcache.memory.transports.vmm
 
     def become(uid, gid, *groups):
         os.seteuid(0)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import weightcache
 from tests.support.processes import eventually, free_address, http_get
 from tests.support.transports import every_transport
-from weightcache.lease import tally
+from weightcache.client.lease import tally
 from weightcache.protocol.sockets import SocketDir
 
 

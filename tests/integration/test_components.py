@@ -106,7 +106,9 @@ def test_two_ranks_give_the_output_of_one(serve, engine, tmp_path):
     # As if the checkpoint had been replaced between the two ranks' attaches.
     ranks[1].run("weightcache.attachment_of(model).manifest.fingerprint.traits['digest'] = '\"other\"'")
     assert (
-        ranks.run("weightcache.adapters.ranks.all_agree(weightcache.attachment_of(model), model.device)")
+        ranks.run(
+            "weightcache.engines.transformers.ranks.all_agree(weightcache.attachment_of(model), model.device)"
+        )
         == [False] * 2
     )
 

@@ -48,7 +48,7 @@ CROWD = """
 """
 FORKS = """
     import signal
-    from weightcache import rpc
+    from weightcache.client import rpc
     from weightcache.protocol import messages, services, sockets
 
     def attach_and_fork():

@@ -3,11 +3,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import weightcache
-from sandbox import ROOT
 from tests.support import custom_engine
 from tests.support.pauses import python_path
 from tests.support.processes import assert_one_line_failure, eventually, is_running
 from tests.support.transports import descriptor_transports, every_transport
+from tools.sandbox import ROOT
 
 
 @pytest.fixture

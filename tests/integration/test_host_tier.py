@@ -20,8 +20,8 @@ from tests.support import custom_engine, kinds
 from tests.support.host_tier import NoSharedOperands, cpu_standing_in_for_gpu, is_on_host, mappings_of
 from tests.support.models import PROMPT, SMALL_DECODER, greedy
 from tests.support.processes import Keeper, free_address
-from weightcache import devices
-from weightcache.offload.copies import Copy
+from weightcache.memory import devices
+from weightcache.memory.host_tier.copies import Copy
 
 either_way = pytest.mark.parametrize("offload", ["layers", "whole"])
 LAYER_BYTES = 16 * 16 * 4

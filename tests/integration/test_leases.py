@@ -163,7 +163,7 @@ def test_a_forked_child_has_its_own_lease_and_can_attach(keeper):
 def test_a_fork_waits_for_grpc_to_settle(keeper):
     engine = """
         import json, os, sys, time
-        from weightcache import rpc
+        from weightcache.client import rpc
         from weightcache.protocol import messages, services, sockets
         call = sockets.SocketDir.locate(sys.argv[1]), services.GET_STATUS, messages.StatusRequest()
         rpc.call(*call)

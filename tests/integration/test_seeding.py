@@ -15,7 +15,7 @@ from tests.support.tuning import save_layers, stand_in, verdicts
 from weightcache import UnavailableError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_TABLE
-from weightcache_daemon.seeding import MAX_TABLE_BYTES, fetch, reply_proof
+from weightcache.tuning.seeding import MAX_TABLE_BYTES, fetch, reply_proof
 
 pytestmark = pytest.mark.xdist_group("one seeding keeper")
 TOKEN = b"shared"

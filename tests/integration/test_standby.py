@@ -254,7 +254,7 @@ class TestAnEarlyTurn:
     @pytest.mark.parametrize("has_child", [False, True])
     def test_a_child_counts_while_it_is_still_the_dying_engines(self, run, tmp_path, has_child):
         """A stand-in calls the engine dying, as only a GPU's driver holds one up at that point."""
-        patch = "from weightcache_daemon.supervisor import tree; tree.dying_status = lambda pid: 137"
+        patch = "from weightcache_daemon.process import tree; tree.dying_status = lambda pid: 137"
         write_script(tmp_path / "app" / "dying.py", patch)
         deed = "subprocess.Popen(['sleep', '600']); " * has_child + "os.closerange(3, 999); stay()"
         runner = run(self.CODE.replace("stay()", deed), "--restart=never", preload="dying")

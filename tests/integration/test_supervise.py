@@ -14,7 +14,7 @@ import weightcache
 from tests.support.processes import assert_one_line_failure, children_of, cli, eventually, exists, is_running
 from tests.support.supervisors import Supervisor
 from tests.support.transports import IPC, descriptor_transports, every_transport
-from weightcache.restarts import next_delay
+from weightcache.client.restarts import next_delay
 
 ATTACHED = """
     import weightcache

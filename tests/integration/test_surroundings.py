@@ -12,9 +12,9 @@ import pytest
 import weightcache
 from tests.support.models import save_constant
 from tests.support.processes import eventually
-from weightcache import lease
+from weightcache.client import lease
 from weightcache_daemon.errors import BuilderError
-from weightcache_daemon.keeper.scratch import scratch_folder
+from weightcache_daemon.keeper.builds.scratch import scratch_folder
 
 ENDLESS = "import time\ndef warm_up(request):\n    time.sleep(600)\n"
 

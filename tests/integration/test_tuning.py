@@ -16,7 +16,7 @@ from tests.support.tuning import last_line, save_layers, stand_in, verdicts, war
 
 LAYERS = """
     import flashinfer
-    from weightcache.adapters.flashinfer import linear, watching
+    from weightcache.tuning.flashinfer import linear, watching
 
     def hits(cache, counts):
         with watching() as seen:
@@ -140,7 +140,7 @@ def test_a_skip_has_its_own_reason_and_never_reads_as_tuned(serve, file, tmp_pat
     no_package.mkdir()
     (no_package / "sitecustomize.py").write_text(
         "import sys; sys.modules['flashinfer'] = None\n"
-        "from weightcache_daemon.keeper import preparation; preparation.gpu_ids = list"
+        "from weightcache_daemon.keeper.builds import preparation; preparation.gpu_ids = list"
     )
     for model, flags, env, reason in [
         (file, [], {}, "NoGPU"),

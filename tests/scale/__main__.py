@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 
-from sandbox import ROOT, CannotRunError, images, local
 from tests.scale.limits import ADDRESSES, run_seconds
+from tools.sandbox import ROOT, CannotRunError, images, local
 
 
 def main():

@@ -5,13 +5,13 @@ import resource
 import sys
 from pathlib import Path
 
-from sandbox.cluster import SYSTEM_NAMESPACE, Cluster, CommandError
 from tests.scale import report
 from tests.scale.api import connect
 from tests.scale.keepers import Keepers
 from tests.scale.limits import BenchmarkError, run_seconds, within
 from tests.scale.scenario import Scenario
 from tests.scale.tasks import Tasks
+from tools.sandbox.cluster import SYSTEM_NAMESPACE, Cluster, CommandError
 
 
 async def _run(system, figures):

@@ -4,7 +4,7 @@ import asyncio
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import ConditionType, Stage
-from weightcache_daemon.keeper.services import tcp_server
+from weightcache_daemon.keeper.servers.services import tcp_server
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 

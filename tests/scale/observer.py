@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections import Counter, defaultdict
 
-from sandbox.cluster import SYSTEM_NAMESPACE, condition
 from tests.scale.api import path_of
 from tests.scale.limits import within
 from tests.scale.objects import CACHE_LABEL, DAEMON_UID, ENGINES_EACH, GATE, Key
+from tools.sandbox.cluster import SYSTEM_NAMESPACE, condition
 
 WATCHED = {
     "WeightCache": "/apis/weightcache.io/v1alpha1/weightcaches",

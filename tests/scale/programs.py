@@ -5,9 +5,9 @@ import os
 import re
 from typing import NamedTuple
 
-from sandbox.cluster import SYSTEM_NAMESPACE
 from tests.scale import nodes
 from tests.scale.limits import BenchmarkError, within
+from tools.sandbox.cluster import SYSTEM_NAMESPACE
 
 
 class Usage(NamedTuple):

@@ -4,9 +4,9 @@ import asyncio
 import re
 from collections import Counter
 
-from sandbox.cluster import SYSTEM_NAMESPACE, condition
 from tests.scale.api import path_of
 from tests.scale.limits import within
+from tools.sandbox.cluster import SYSTEM_NAMESPACE, condition
 
 _PREFIX = "scale-controller-"
 # The first match wins.

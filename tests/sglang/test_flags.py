@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from weightcache.engines.base import Recipe, Start
+from weightcache.engines.base import BuilderStart, Recipe
+from weightcache.engines.options import Options
 from weightcache.engines.sglang import server
+from weightcache.engines.sglang.flags import SGLANG
 from weightcache.errors import SettingsError
-from weightcache.protocol.command_lines.dialects import SGLANG
-from weightcache.protocol.command_lines.options import Options
 
 ENGINE = server.Sglang()
 WATCHED = ("--host", "--port", "--grpc-mode", "--ssl-certfile")
@@ -61,7 +61,9 @@ def test_the_defaults_are_what_we_say(actions):
 
 def test_builders_on_two_nodes_meet_at_the_leader_and_take_no_clients_settings(parser, tmp_path):
     given = ENGINE.settle(options("--tp=2", "--host=0.0.0.0", "--api-key=a", "--delete-ckpt-after-loading"))
-    start = Start(Recipe("org/small", "c" * 40, given.words, []), tmp_path, tmp_path, False, 2, 1, "::1")
+    start = BuilderStart(
+        Recipe("org/small", "c" * 40, given.words, []), tmp_path, tmp_path, False, 2, 1, "::1"
+    )
     got = parser.parse_args([each for each in ENGINE.building(start).words[2:] if "model-type" not in each])
     assert (got.nnodes, got.node_rank, got.dist_init_addr, got.revision) == (2, 1, "[::1]:7483", "c" * 40)
     assert (got.host, got.api_key, got.delete_ckpt_after_loading) == ("127.0.0.1", None, False)

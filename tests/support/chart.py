@@ -7,7 +7,7 @@ from functools import cache
 
 import yaml
 
-from sandbox import ROOT, tools
+from tools.sandbox import ROOT, programs
 
 CHART = ROOT / "charts/weightcache"
 MANIFESTS = ROOT / "deploy/manifests"
@@ -33,7 +33,7 @@ def run(*command, **variables):
 def helm(*command, settings, namespace="system"):
     """Each setting is PATH=JSON."""
     flags = [f"--set-json={setting}" for setting in settings]
-    return run(tools.find("helm"), *command, "wc", CHART, f"--namespace={namespace}", *flags)
+    return run(programs.find("helm"), *command, "wc", CHART, f"--namespace={namespace}", *flags)
 
 
 def by_name(text):

@@ -8,11 +8,13 @@ import textwrap
 from tests.support.processes import python
 
 LOOP = """
-    import ast, json, os, sys, traceback
+    import ast, gc, json, os, sys, traceback
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     names = {}
+    gc.disable()  # collections would take a fifth of the imports' time
     exec("import os, torch, weightcache\\n" + sys.argv[1], names)
+    gc.enable()
     for line in sys.stdin:
         body = ast.parse(json.loads(line)).body
         last = ast.Expression(body.pop().value if isinstance(body[-1], ast.Expr) else ast.Constant(None))

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from weightcache import attachment
+from weightcache.client import attachment
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import tokenizers
 import torch
 import transformers
 
-from sandbox import ROOT
+from tools.sandbox import ROOT
 
 EXAMPLE = ROOT / "deploy/examples/pipeline/draw.py"
 _TINY = dict(

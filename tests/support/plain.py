@@ -3,7 +3,7 @@
 import torch
 
 import weightcache
-from weightcache.adapters.slots import slots
+from weightcache.memory.slots import slots
 
 
 def assert_as_from_disk(attached, plain, but=()):

@@ -13,7 +13,8 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
-from weightcache import UnavailableError, rpc
+from weightcache import UnavailableError
+from weightcache.client import rpc
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SocketDir

@@ -3,20 +3,21 @@
 from datetime import UTC, datetime
 
 from weightcache.protocol import messages as pb
+from weightcache.protocol.status import Stage
 from weightcache_daemon.keeper.report import status_of
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.controller.keepers import hear
-from weightcache_operator.decisions.pods import EnginePod, Heard, Replica
+from weightcache_operator.controller.keepers import updated_report
 from weightcache_operator.decisions.snapshot import CacheKey, Snapshot
 from weightcache_operator.decisions.status import decide_status
+from weightcache_operator.decisions.views import EnginePod, KeeperReport, Replica
 from weightcache_operator.installation import Installation
-from weightcache_operator.specs import sockets
-from weightcache_operator.specs.daemon import daemon_pod
-from weightcache_operator.specs.engine import inject
-from weightcache_operator.specs.wiring import Wiring
+from weightcache_operator.pods import sockets
+from weightcache_operator.pods.daemon import daemon_pod
+from weightcache_operator.pods.engine import inject
+from weightcache_operator.pods.wiring import Wiring
 
 NOW = datetime(2026, 1, 1, 12, tzinfo=UTC)
 EARLIER = "2026-01-01T00:00:00Z"
@@ -46,7 +47,7 @@ def keeper_status(stage, gpus=()):
         state.add(Shard(pb.ManifestReply(manifest=manifest), (0,)))
         state.end_load(["model"], failure if stage == "Stale" else None)
     else:
-        state.enter(stage)
+        state.stage = Stage(stage)
     return status_of(state)
 
 
@@ -59,7 +60,9 @@ def replica(owner, index=0, stage="Ready", gpus=(), status=None, access=None, **
     body["metadata"] |= {"uid": f"daemon-{index}", "creationTimestamp": EARLIER, **metadata}
     body["spec"]["nodeName"] = f"node{index}"
     body["status"] = status or {}
-    return Replica(body, hear(Heard(), keeper_status(stage, gpus)) if stage else Heard())
+    return Replica(
+        body, updated_report(KeeperReport(), keeper_status(stage, gpus)) if stage else KeeperReport()
+    )
 
 
 def engine_body(name):

@@ -1,11 +1,11 @@
 import pytest
 
-from sandbox import CannotRunError, tools
+from tools.sandbox import CannotRunError, programs
 
 
 @pytest.fixture(scope="session")
 def chart_tools(unavailable):
     try:
-        return list(map(tools.find, ("helm", "kubectl", "promtool")))
+        return list(map(programs.find, ("helm", "kubectl", "promtool")))
     except CannotRunError as error:
         return unavailable(str(error))

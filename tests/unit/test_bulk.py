@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from weightcache import InvalidModelError
-from weightcache.checkpoints.checkpoint import FileReader
-from weightcache.digests import Span
+from weightcache.checkpoint.checkpoint import FileReader
+from weightcache.memory.digests import Span
 from weightcache_daemon.builder.bulk import BulkReader, _is_cached
 from weightcache_daemon.builder.orders import tunables
 

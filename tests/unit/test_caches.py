@@ -6,12 +6,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from weightcache import ProtocolError, SettingsError, caches
+from weightcache import ProtocolError, SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
+from weightcache.tuning import caches
+from weightcache_daemon.builder.warmup import sharing
 from weightcache_daemon.cli import warmup
 from weightcache_daemon.cli.main import build_parser
-from weightcache_daemon.warmup import sharing
 
 VARIABLES = ["FLASHINFER_WORKSPACE_BASE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT"]
 

@@ -6,7 +6,6 @@ from functools import reduce
 
 import pytest
 
-from sandbox import ROOT, tools
 from tests.support.chart import (
     MONITORED,
     MONITORING,
@@ -18,6 +17,7 @@ from tests.support.chart import (
     run,
     selected,
 )
+from tools.sandbox import ROOT, programs
 
 pytestmark = [pytest.mark.xdist_group("chart"), pytest.mark.usefixtures("chart_tools")]
 
@@ -129,7 +129,7 @@ def test_every_alert_is_documented_and_tried():
 def promtool_test(folder, rules, series, minute, expected):
     """`expected` gives each query's samples at that minute, and `series` one value a minute."""
     (folder / "rules.yaml").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
-    run(tools.find("promtool"), "check", "rules", folder / "rules.yaml")
+    run(programs.find("promtool"), "check", "rules", folder / "rules.yaml")
     case = {
         "interval": "1m",
         "input_series": [{"series": name, "values": values} for name, values in series.items()],
@@ -139,7 +139,7 @@ def promtool_test(folder, rules, series, minute, expected):
         ],
     }
     (folder / "test.yaml").write_text(json.dumps({"rule_files": ["rules.yaml"], "tests": [case]}))
-    run(tools.find("promtool"), "test", "rules", folder / "test.yaml")
+    run(programs.find("promtool"), "test", "rules", folder / "test.yaml")
 
 
 def operator_series(name, labels=""):

@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 
 from tests.support.models import raw_bytes, run_digest
 from weightcache import WeightCacheError
-from weightcache.checkpoints.checkpoint import open_checkpoint
-from weightcache.checkpoints.files import select
-from weightcache.checkpoints.header import MAX_HEADER_BYTES, MAX_TENSORS
+from weightcache.checkpoint.checkpoint import open_checkpoint
+from weightcache.checkpoint.files import select
+from weightcache.checkpoint.header import MAX_HEADER_BYTES, MAX_TENSORS
 
 
 def read_checkpoint(path):

@@ -3,7 +3,7 @@
 import pytest
 
 from weightcache.protocol import messages as pb
-from weightcache_daemon.keeper.cleanup import Exporter, Footprint, judge
+from weightcache_daemon.keeper.builds.cleanup import Exporter, Footprint, judge
 
 MIB = 1 << 20
 

@@ -12,7 +12,7 @@ from tests.support.snapshots import (
     snapshot,
 )
 from weightcache_operator.api.spec import Access
-from weightcache_operator.controller.keepers import hear
+from weightcache_operator.controller.keepers import updated_report
 from weightcache_operator.decisions.actions import (
     Bind,
     Delete,
@@ -23,8 +23,8 @@ from weightcache_operator.decisions.actions import (
 )
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.fit import objection
-from weightcache_operator.decisions.pods import Heard, Replica
 from weightcache_operator.decisions.status import decide_status
+from weightcache_operator.decisions.views import KeeperReport, Replica
 
 
 def decided(seen):
@@ -234,7 +234,7 @@ class TestSidecarRollout:
 
     def reconcile(self, owner, engines, **more):
         """The cache with its next status, and what happens to the pods."""
-        ready = hear(Heard(), keeper_status("Ready"))
+        ready = updated_report(KeeperReport(), keeper_status("Ready"))
         seen = snapshot(owner, [Replica(each.body, ready) for each in engines], engines, **more)
         return owner.model_copy(update={"status": decide_status(seen, owner, None)}), outcomes(seen)
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from weightcache_daemon.residency.estimate import Estimate, Probe, blocking_size, estimate, next_size
+from weightcache_daemon.keeper.placement.estimate import Estimate, Probe, blocking_size, estimate, next_size
 
 sizes = st.integers(1, 1 << 20)
 amounts = st.integers(0, 1 << 40)

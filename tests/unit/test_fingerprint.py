@@ -3,7 +3,7 @@ from dataclasses import fields
 import pytest
 
 from weightcache import Traits, Wanted
-from weightcache.identity import differences_from
+from weightcache.checkpoint.identity import differences_from
 from weightcache.protocol import messages as pb
 
 ROPE = {"rope_theta": 10000.0, "rope_type": "default"}
@@ -12,7 +12,7 @@ CONFIG = {"hidden_size": 8, "rope_parameters": ROPE, "limit": float("nan"), "tra
 
 @pytest.fixture(autouse=True)
 def no_hub_cache(monkeypatch):
-    monkeypatch.setattr("weightcache.hub.commit_of", lambda *_: None)
+    monkeypatch.setattr("weightcache.checkpoint.hub.commit_of", lambda *_: None)
 
 
 def found(cached, **asked):

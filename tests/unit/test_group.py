@@ -5,12 +5,12 @@ import asyncio
 import pytest
 
 from weightcache.protocol import messages as pb
-from weightcache_daemon.keeper.group import NODES_DIFFER, Leader, Round, RoundEndedError
+from weightcache_daemon.keeper.builds.rounds import NODES_DIFFER, LeaderNode, Round, RoundEndedError
 
 
 def test_a_node_with_other_weights_or_an_unknown_rank_cannot_join():
     async def meet():
-        leader, this = Leader(2), Round("ours")
+        leader, this = LeaderNode(2), Round("ours")
         attending = asyncio.create_task(leader.attend(this))
         await asyncio.sleep(0)
         requests = pb.MeetRequest(node_rank=2, key="ours"), pb.MeetRequest(node_rank=1, key="other")

@@ -12,9 +12,9 @@ from weightcache_daemon.cli.components import settings_from
 from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.status import Resolved, Status
-from weightcache_operator.specs.daemon import daemon_pod
-from weightcache_operator.specs.engine import inject
-from weightcache_operator.specs.parts import UnwirableError
+from weightcache_operator.pods.daemon import daemon_pod
+from weightcache_operator.pods.engine import inject
+from weightcache_operator.pods.parts import UnwirableError
 
 LAUNCH = ["python3", "-m", "weightcache_daemon", "launch", "--"]
 RUN = [*LAUNCH[:3], "run", "--restart=always", "--"]

@@ -6,15 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.models import BytesReader, raw_bytes, run_digest
-from weightcache import digests, publish
-from weightcache.devices.host import Host
-from weightcache.digests import Span
+from weightcache import publish
+from weightcache.engines.stored.extents import extents_of
+from weightcache.engines.stored.job import Extent, View
+from weightcache.memory import digests
+from weightcache.memory.devices.host import Host
+from weightcache.memory.digests import Span
+from weightcache.memory.views import make_tensors
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
-from weightcache.views import make_tensors
 from weightcache_daemon.builder import fill, layout
-from weightcache_daemon.engines.base import Extent, View
-from weightcache_daemon.engines.tensors import extents_of
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

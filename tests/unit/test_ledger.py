@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from weightcache.engines.vllm.takeover.crash_budget import FAILED_START, CrashBudget
 from weightcache.engines.vllm.takeover.ledger import Ledger
-from weightcache.engines.vllm.takeover.patience import FAILED_START, Patience
 
 LENGTH = 12
 
@@ -107,7 +107,7 @@ def test_a_streamed_input_is_closed_once_every_piece_has_ended(ends_before_the_l
 
 def crashes_until_it_gives_up(names, poisoned, seconds):
     """Each request is sent once those before it have ended. None if it never gives up."""
-    ledger, patience, crashes = ledger_of(), Patience(5), 0
+    ledger, patience, crashes = ledger_of(), CrashBudget(5), 0
     for batch in names:
         for name in batch:
             ledger.add(request(name))
@@ -134,6 +134,6 @@ def test_poisoned_requests_among_others_never_end_the_run(batch):
 
 
 def test_a_long_run_forgives_failed_starts():
-    patience = Patience(3)
+    patience = CrashBudget(3)
     runs = [0, 0, 30, 0, 0, 0]
     assert [patience.outlasts(FAILED_START, seconds) for seconds in runs] == [True] * 5 + [False]

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from weightcache import ProtocolError
+from weightcache.memory.views import make_tensors
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
-from weightcache.views import make_tensors
 
 EXACT = dict(name="a", dtype="float32", shape=[128], strides=[1])
 numbers = st.integers(0, 40) | st.sampled_from([512, 1 << 31, 1 << 62, (1 << 63) - 1, 1 << 63, (1 << 64) - 1])

@@ -12,8 +12,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import yaml
 
-import generate
-from sandbox import tools
 from tests.support.chart import (
     MANIFESTS,
     CommandError,
@@ -23,6 +21,8 @@ from tests.support.chart import (
     run,
     verify,
 )
+from tools import generate
+from tools.sandbox import programs
 
 pytestmark = [pytest.mark.xdist_group("chart"), pytest.mark.usefixtures("chart_tools")]
 
@@ -42,7 +42,7 @@ def test_kustomize_changes_the_image_everywhere(tmp_path, overlay):
     )
     settings["images"] = [{"name": "weightcache-operator", "newName": "example.test/op", "newTag": "7"}]
     (folder / "kustomization.yaml").write_text(json.dumps(settings))
-    text = run(tools.find("kubectl"), "kustomize", folder)
+    text = run(programs.find("kubectl"), "kustomize", folder)
     assert "weightcache-operator" not in text
     first, second = of_kind(by_name(text), "Deployment")
     for deployment in (first, second):
@@ -125,7 +125,7 @@ def stand_in_cluster(tmp_path):
         variables = {
             "KUBECONFIG": str(tmp_path / "config"),
             "KUBECACHEDIR": str(tmp_path / "discovery"),
-            "PATH": f"{os.path.dirname(tools.find('kubectl'))}:{os.environ['PATH']}",
+            "PATH": f"{os.path.dirname(programs.find('kubectl'))}:{os.environ['PATH']}",
         }
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server.objects, lambda: run(MANIFESTS / "certificate.sh", **variables)

@@ -13,12 +13,12 @@ from weightcache_operator.api.types import Status
 from weightcache_operator.controller.passes import Pass
 from weightcache_operator.decisions.actions import Create, Resize
 from weightcache_operator.decisions.events import decide_events
-from weightcache_operator.decisions.pods import Replica
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.status import decide_status
+from weightcache_operator.decisions.views import Replica
 from weightcache_operator.kube import ApiError
-from weightcache_operator.specs.serve import serve_arguments
-from weightcache_operator.specs.wiring import spec_hash
+from weightcache_operator.pods.serve import serve_arguments
+from weightcache_operator.pods.wiring import spec_hash
 
 GIB = 1 << 30
 NEED = "1280Mi"
@@ -133,7 +133,7 @@ def test_memory_counts_as_reserved_once_the_kubelet_grants_it(granted, pending, 
 
 def test_a_sidecar_is_not_resized_and_the_condition_gives_the_figure():
     owner = hosted(placement="Sidecar")
-    pod = Replica(engine("web", "web", of=owner, nodeName="node0").body, reporting(hosted()).heard)
+    pod = Replica(engine("web", "web", of=owner, nodeName="node0").body, reporting(hosted()).report)
     assert actions(owner, pod) == []
     assert verdict(owner, pod).reason == "RequestTooSmall"
     assert f"podTemplate.resources.requests.memory to at least {NEED}" in verdict(owner, pod).message

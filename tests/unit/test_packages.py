@@ -6,11 +6,9 @@ import sys
 
 import pytest
 
-from image.packages import PYTHONS
 from tests.support.snapshots import cache, engine_body, replica, snapshot, wiring_of
 from weightcache_operator.decisions.status import decide_status
-from weightcache_operator.specs import packages
-from weightcache_operator.specs.engine import inject
+from weightcache_operator.pods.engine import inject
 
 COPIER, READER = "weightcache-packages", "weightcache-path-1"
 
@@ -55,27 +53,8 @@ def test_what_a_daemon_pod_found_spares_engines_the_search(tmp_path, path, rest)
     assert saved.read_text() == path
     pod = admit(reporting(message.read_text(), None))
     assert outcome(pod) == ([COPIER], f"/weightcache/hook{rest}")
-    assert copied(pod) == ["common", "hook", "python{}.{}".format(*sys.version_info)]
-
-
-@pytest.mark.parametrize(
-    ("messages", "container"),
-    [
-        (['["", "3.9"]'], {}),
-        (['["", ["3.12"]]'], {}),
-        (['["", "3.12"]', '["", "3.13"]'], {}),
-        (['["", "3.12"]'], {"image": "engine:2"}),
-        (['["", "3.12"]'], {"env": [{"name": "PATH", "value": "/opt/other/bin"}]}),
-        (['["", "3.12"]'], {"command": ["/opt/venv/bin/python", "engine.py"]}),
-        (['["", "3.12"]'], {"command": ["sh", "-c"], "args": ["exec python3.10 engine.py"]}),
-    ],
-)
-def test_a_pod_that_may_have_another_python_gets_the_packages_for_all(messages, container):
-    assert copied(admit(reporting(*messages), **container)) == ["."]
-
-
-def test_the_operator_knows_which_pythons_its_image_has():
-    assert list(packages.PYTHONS) == PYTHONS
+    assert reporting(message.read_text()).resolved.python_version == "{}.{}".format(*sys.version_info)
+    assert copied(pod) == ["."]
 
 
 @pytest.mark.parametrize(

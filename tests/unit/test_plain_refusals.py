@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.models import save_constant
-from weightcache.checkpoints.files import read_json, select
+from weightcache.checkpoint.files import read_json, select
 from weightcache.errors import InvalidModelError
 from weightcache.protocol.fingerprint import compare
 

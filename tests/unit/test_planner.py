@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from weightcache_daemon.residency.planner import Candidate, Gpu, promote, reserve_bytes
+from weightcache_daemon.keeper.placement.promotion import Candidate, GpuBudget, promote, reserve_bytes
 
 GIB = 1 << 30
 # Small numbers, so that ties and exact fits are common.
@@ -13,7 +13,7 @@ candidate_lists = st.lists(
     st.builds(Candidate, st.text("xyz", min_size=1, max_size=2), shares, st.integers(0, 4)),
     unique_by=lambda each: each.name,
 )
-gpu = st.builds(Gpu, st.integers(1, 150), st.integers(0, 60))
+gpu = st.builds(GpuBudget, st.integers(1, 150), st.integers(0, 60))
 gpu_pairs = st.fixed_dictionaries({"a": gpu, "b": gpu})
 
 
@@ -43,18 +43,18 @@ def test_a_larger_gpu_has_no_less_reserve_and_no_less_room(capacity, more):
 def test_a_pipeline_on_a_gpu_of_24_gib(used, expected):
     parts = [("encoder", 7, 7), ("decoder", 1, 1), ("denoiser", 12, 12 * 30)]
     candidates = [Candidate(name, {"a": size * GIB}, saved * GIB) for name, size, saved in parts]
-    assert promote(candidates, {"a": Gpu(24 * GIB, used * GIB)}) == expected
+    assert promote(candidates, {"a": GpuBudget(24 * GIB, used * GIB)}) == expected
 
 
 def test_one_full_gpu_holds_a_sharded_component_back():
     candidates = [Candidate("sharded", {"a": 50, "b": 50}, 100), Candidate("whole", {"a": 80}, 80)]
-    assert promote(candidates, {"a": Gpu(100, 0), "b": Gpu(100, 31)}) == ("whole",)
-    assert promote(candidates, {"a": Gpu(100, 0), "b": Gpu(100, 30)}) == ("sharded",)
+    assert promote(candidates, {"a": GpuBudget(100, 0), "b": GpuBudget(100, 31)}) == ("whole",)
+    assert promote(candidates, {"a": GpuBudget(100, 0), "b": GpuBudget(100, 30)}) == ("sharded",)
 
 
 def test_ties_go_to_the_smaller_and_then_by_name():
     candidates = [Candidate(name, {"a": size}, 5) for name, size in [("x", 2), ("z", 1), ("y", 1)]]
-    assert promote(candidates, {"a": Gpu(100, 0)}) == ("y", "z", "x")
+    assert promote(candidates, {"a": GpuBudget(100, 0)}) == ("y", "z", "x")
 
 
 @given(candidate_lists, gpu_pairs)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from weightcache.engines.replay import recording, replaying
+from weightcache.engines.replay.record import LoadRecord
+from weightcache.engines.replay.steps import Conventions
 from weightcache.errors import CacheMissError, InvalidModelError, UnprovenError
-from weightcache.replay import recording, replaying
-from weightcache.replay.record import Record
-from weightcache.replay.steps import Conventions
 
 WIDTH = 128
 INPUT = torch.linspace(-1, 1, WIDTH)
@@ -66,7 +66,7 @@ class Load:
 def cache(load):
     made = recording.record(load)
     _, record = replaying.prove(load, made.record, made.weights)
-    return made, Record.decode(record.encode())
+    return made, LoadRecord.decode(record.encode())
 
 
 def test_a_replay_computes_what_the_load_did_on_the_same_memory():

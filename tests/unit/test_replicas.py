@@ -27,7 +27,7 @@ from weightcache_operator.decisions.actions import (
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.storage import decide_storage, unbound_volumes
-from weightcache_operator.specs import gpus
+from weightcache_operator.pods import gpus
 
 
 def changes(seen):

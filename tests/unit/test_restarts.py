@@ -11,9 +11,9 @@ import pytest
 from tests.support.snapshots import cache, engine_body, wiring_of
 from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.api.spec import Access
-from weightcache_operator.specs.engine import inject
-from weightcache_operator.specs.invocations import words_of
-from weightcache_operator.specs.parts import UnwirableError
+from weightcache_operator.pods.engine import inject
+from weightcache_operator.pods.invocations import words_of
+from weightcache_operator.pods.parts import UnwirableError
 
 RUN = "-m weightcache_daemon run --restart=always --"
 

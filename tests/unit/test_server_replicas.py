@@ -19,16 +19,16 @@ from tests.support.snapshots import (
     wiring_of,
 )
 from weightcache.protocol.status import SEE_READY
+from weightcache_operator.admission.admit import group_claim
 from weightcache_operator.api.spec import Access
-from weightcache_operator.controller.keepers import hear
+from weightcache_operator.controller.keepers import updated_report
 from weightcache_operator.decisions.actions import Bind, Create, Delete, Replace, SetGate
 from weightcache_operator.decisions.engines import decide_engines
-from weightcache_operator.decisions.pods import EnginePod, Heard, Replica
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.status import decide_status
-from weightcache_operator.specs.daemon import Following, daemon_pod
-from weightcache_operator.specs.engine import inject
-from weightcache_operator.webhook.admission import group_claim
+from weightcache_operator.decisions.views import EnginePod, KeeperReport, Replica
+from weightcache_operator.pods.daemon import Following, daemon_pod
+from weightcache_operator.pods.engine import inject
 
 LWS = "leaderworkerset.sigs.k8s.io"
 
@@ -60,7 +60,7 @@ def follower(of, first, stage="Ready", **metadata):
     body = daemon_pod(of, first.index, wiring_of(of), "operator", NOW, "", Following(1, first.body))
     body["metadata"] |= {"uid": f"{first.uid}-1", "creationTimestamp": EARLIER, **metadata}
     body["spec"]["nodeName"] = f"{first.node}-1"
-    return Replica(body, hear(Heard(), keeper_status(stage, [f"GPU-{first.index}-1"])))
+    return Replica(body, updated_report(KeeperReport(), keeper_status(stage, [f"GPU-{first.index}-1"])))
 
 
 def of_kind(kind, seen):

@@ -6,11 +6,11 @@ from tests.support.snapshots import NOW, cache, engine_body, wiring_of
 from weightcache_daemon.cli.components import settings_from
 from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.api.spec import Access
-from weightcache_operator.specs import gpus
-from weightcache_operator.specs.daemon import daemon_pod
-from weightcache_operator.specs.engine import inject
-from weightcache_operator.specs.parts import UnwirableError
-from weightcache_operator.specs.wiring import spec_hash
+from weightcache_operator.pods import gpus
+from weightcache_operator.pods.daemon import daemon_pod
+from weightcache_operator.pods.engine import inject
+from weightcache_operator.pods.parts import UnwirableError
+from weightcache_operator.pods.wiring import spec_hash
 
 
 def daemon_spec(**spec):

@@ -12,9 +12,9 @@ from tests.support.snapshots import (
     snapshot,
 )
 from weightcache.protocol.status import SEE_READY
-from weightcache_operator.controller.keepers import hear
-from weightcache_operator.decisions.pods import Heard, Replica
+from weightcache_operator.controller.keepers import updated_report
 from weightcache_operator.decisions.status import decide_status
+from weightcache_operator.decisions.views import KeeperReport, Replica
 
 
 def ended(**terminated):
@@ -92,9 +92,9 @@ def test_a_keepers_own_failure_degrades_before_the_kubelet_reports_it(stage):
     ],
 )
 def test_a_crash_is_no_reason_once_the_next_keeper_has_been_ready(stages, reason):
-    heard = Heard()
+    heard = KeeperReport()
     for stage in stages:
-        heard = hear(heard, keeper_status(stage)) if stage else replace(heard, status=None)
+        heard = updated_report(heard, keeper_status(stage)) if stage else replace(heard, status=None)
     body = replica(cache(), status=ended(exitCode=137, reason="OOMKilled")).body
     assert conditions(snapshot(cache(), [Replica(body, heard)]))["Ready"].reason == reason
 
@@ -116,4 +116,6 @@ def test_a_keeper_is_unreachable_only_after_a_restart_would_have_ended(silent, r
     body = replica(
         cache(), status={"podIP": "10.0.0.1", "conditions": [{"type": "ContainersReady", **OPEN}]}
     ).body
-    assert conditions(snapshot(cache(), [Replica(body, Heard(silent=silent))]))["Ready"].reason == reason
+    assert (
+        conditions(snapshot(cache(), [Replica(body, KeeperReport(silent=silent))]))["Ready"].reason == reason
+    )

@@ -3,9 +3,9 @@ import ssl
 import subprocess
 
 from tests.support.snapshots import cache
+from weightcache_operator.admission.admit import guess_claim
+from weightcache_operator.admission.server import Certificate
 from weightcache_operator.api.status import ReplicaStatus, Status
-from weightcache_operator.webhook.admission import guess_claim
-from weightcache_operator.webhook.server import Certificate
 
 
 def test_the_guess_is_among_the_warm_replicas_with_room():

@@ -11,12 +11,13 @@ import torch
 import xxhash
 
 from tests.support.models import BytesReader, run_digest
-from weightcache import DeviceError, digests
-from weightcache.devices import Place, xxh3
-from weightcache.devices.host import Host
-from weightcache.digests import Span
+from weightcache import DeviceError
+from weightcache.engines.stored.job import Extent
+from weightcache.memory import digests
+from weightcache.memory.devices import Place, xxh3
+from weightcache.memory.devices.host import Host
+from weightcache.memory.digests import Span
 from weightcache_daemon.builder import fill, layout
-from weightcache_daemon.engines.base import Extent
 
 ON_THE_HOST = f"""
 #define __device__ static

@@ -9,17 +9,17 @@ stand_in_hopper.install()
 from vllm.config import replace, set_current_vllm_config  # noqa: E402
 from vllm.model_executor.model_loader import get_model  # noqa: E402
 
-from weightcache.client.building import Build  # noqa: E402
-from weightcache.client.models import TARGET, record_of, weights_of  # noqa: E402
 from weightcache.engines.ranks import attaching  # noqa: E402
+from weightcache.engines.ranks.builder_link import Build  # noqa: E402
+from weightcache.engines.ranks.models import TARGET, record_of, weights_of  # noqa: E402
+from weightcache.engines.replay import replaying  # noqa: E402
+from weightcache.engines.replay.state import snapshot  # noqa: E402
+from weightcache.engines.replay.steps import layers_of  # noqa: E402
+from weightcache.engines.replay.tensors import bytes_of, has_data  # noqa: E402
 from weightcache.engines.vllm import plugin  # noqa: E402
 from weightcache.engines.vllm.load import VllmLoad  # noqa: E402
 from weightcache.errors import CacheMissError  # noqa: E402
 from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE  # noqa: E402
-from weightcache.replay import replaying  # noqa: E402
-from weightcache.replay.state import snapshot  # noqa: E402
-from weightcache.replay.steps import layers_of  # noqa: E402
-from weightcache.replay.tensors import bytes_of, has_data  # noqa: E402
 
 
 def start(builder, folder, arguments):

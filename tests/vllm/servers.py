@@ -16,11 +16,13 @@ import torch
 
 from image.packages import add_entry_points
 from tests.support.processes import CLI, eventually, free_address, http_get
-from weightcache import UnavailableError, caches, rpc
+from weightcache import UnavailableError
+from weightcache.client import rpc
 from weightcache.engines.vllm.server import TUNING_VARIABLE, tuning_folder
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SocketDir
+from weightcache.tuning import caches
 
 ON_GPU = torch.cuda.is_available()
 # Many of these fit on one GPU, and none measures its free memory.

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from weightcache.engines.base import Recipe, Start
+from weightcache.engines.base import BuilderStart, Recipe
+from weightcache.engines.command import Command
+from weightcache.engines.options import Options
 from weightcache.engines.vllm import server
+from weightcache.engines.vllm.flags import VLLM
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.dialects import VLLM
-from weightcache.protocol.command_lines.options import Options
-from weightcache_daemon.launcher.command import Command
 
 ENGINE = server.Vllm()
 # Those that the launcher reads, beside the tables' own.
@@ -42,7 +42,7 @@ def options(*words):
 
 def builders_words(folder, *arguments, nodes=1, node_rank=0, autotune=True):
     recipe = Recipe("org/small", "c" * 40, ENGINE.settle(options(*arguments)).words, [])
-    start = Start(recipe, folder, folder / "http", autotune, nodes, node_rank, "127.0.0.2")
+    start = BuilderStart(recipe, folder, folder / "http", autotune, nodes, node_rank, "127.0.0.2")
     return list(ENGINE.building(start).words[1:])
 
 

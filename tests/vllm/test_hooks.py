@@ -2,7 +2,7 @@
 
 from tests.vllm.checkpoints import CASES
 from tests.vllm.servers import EAGER
-from weightcache.attachment import peek
+from weightcache.client.attachment import peek
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 
 # A plugin that makes the installed vLLM look like a later release.

@@ -10,5 +10,8 @@ runs:
     - uses: actions/setup-python@v6
       with:
         python-version: "3.11"
+    - uses: mamba-org/setup-micromamba@v2
+      with:
+        init-shell: none
     - shell: bash
       run: make setup

@@ -94,7 +94,7 @@ spec:
                 - message: args must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to 64,
                     --writable=PATTERN, --subfolder=PATH, --variant=NAME or --trust-remote-code, unless the engine
                     is vLLM or SGLang
-                  rule: self.name in ['vllm', 'sglang', 'vllm-plugin'] || !has(self.args) || self.args.all(each,
+                  rule: self.name in ['vllm', 'vllm-plugin', 'sglang'] || !has(self.args) || self.args.all(each,
                     each.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|(writable|subfolder|variant)=.+|trust-remote-code)$'))
                 description: What loads the model.
               tier:
@@ -159,7 +159,7 @@ spec:
                   - message: args must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to
                       64, --writable=PATTERN, --subfolder=PATH, --variant=NAME or --trust-remote-code, unless the
                       engine is vLLM or SGLang
-                    rule: self.engine in ['vllm', 'sglang', 'vllm-plugin'] || !has(self.args) || self.args.all(each,
+                    rule: self.engine in ['vllm', 'vllm-plugin', 'sglang'] || !has(self.args) || self.args.all(each,
                       each.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|(writable|subfolder|variant)=.+|trust-remote-code)$'))
                 maxItems: 16
                 type: array
@@ -170,7 +170,7 @@ spec:
                 - message: the name model is spec.model's
                   rule: self.all(c, c.name != 'model')
                 - message: 'vLLM and SGLang need their weights on the GPU: leave out tier'
-                  rule: self.all(c, c.tier == 'GPU' || !(c.engine in ['vllm', 'sglang', 'vllm-plugin']))
+                  rule: self.all(c, c.tier == 'GPU' || !(c.engine in ['vllm', 'vllm-plugin', 'sglang']))
               hub:
                 properties:
                   tokenSecret:
@@ -500,11 +500,11 @@ spec:
               rule: self.gpus > 0 || (self.tier == 'GPU' && (!has(self.components) || self.components.all(c, c.tier
                 == 'GPU')))
             - message: 'vLLM and SGLang need their weights on the GPU: leave out tier'
-              rule: self.tier == 'GPU' || !(self.engine.name in ['vllm', 'sglang', 'vllm-plugin'])
+              rule: self.tier == 'GPU' || !(self.engine.name in ['vllm', 'vllm-plugin', 'sglang'])
             - message: 'parking frees a GPU''s memory: set gpus to 1'
               rule: self.gpus > 0 || !(has(self.residency) && (self.residency.parking || has(self.residency.idleSeconds)))
             - message: nodes needs the engine vllm or sglang, and placement Pod
-              rule: self.nodes == 1 || (self.engine.name in ['vllm', 'sglang', 'vllm-plugin'] && self.placement
+              rule: self.nodes == 1 || (self.engine.name in ['vllm', 'vllm-plugin', 'sglang'] && self.placement
                 == 'Pod')
             - message: a replica that spans nodes takes no components
               rule: self.nodes == 1 || !has(self.components) || size(self.components) == 0

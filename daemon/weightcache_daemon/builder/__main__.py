@@ -9,7 +9,8 @@ import sys
 import threading
 import traceback
 
-from weightcache.errors import WeightCacheError
+from weightcache.engines.custom import functions
+from weightcache.errors import WeightCacheError, out_of_memory, summary
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import MAX_MANIFEST_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import as_failure, printable
@@ -17,12 +18,11 @@ from weightcache_daemon.builder import build, verify
 from weightcache_daemon.builder.engine.build import EngineBuild
 from weightcache_daemon.builder.move import move
 from weightcache_daemon.builder.orders import Action
-from weightcache_daemon.builder.plan import plan
-from weightcache_daemon.engines import functions
-from weightcache_daemon.errors import BuilderError, WarmUpError, out_of_memory, out_of_space, summary
+from weightcache_daemon.builder.resolve import resolve
+from weightcache_daemon.builder.warmup import meter, work
+from weightcache_daemon.builder.warmup.sweep import sweep
+from weightcache_daemon.errors import BuilderError, WarmUpError, out_of_space
 from weightcache_daemon.settings import Config, Settings, WarmUp, from_json
-from weightcache_daemon.warmup import meter, work
-from weightcache_daemon.warmup.sweep import sweep
 
 Order = tuple[pb.BuilderOrder, tuple[int, ...]]
 
@@ -30,7 +30,7 @@ Order = tuple[pb.BuilderOrder, tuple[int, ...]]
 class _Builder:
     def __init__(self, keeper: FrameSocket[pb.BuilderOrder]) -> None:
         self._keeper = keeper
-        self._loaded: list[build.Loaded] = []
+        self._loaded: list[build.LoadedShard] = []
         self._engine: EngineBuild | None = None
 
     def follow(self, order: pb.BuilderOrder, descriptors: tuple[int, ...]) -> None:
@@ -39,7 +39,7 @@ class _Builder:
         match order.action:
             case Action.PLAN:
                 settings = from_json(Settings, order.details)
-                made = plan(
+                made = resolve(
                     settings, resident, order.with_digest, lambda stage: send(pb.BuilderReport(stage=stage))
                 )
                 send(pb.BuilderReport(plan=made))

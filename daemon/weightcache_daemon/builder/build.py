@@ -4,24 +4,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from weightcache import devices, transports
-from weightcache.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from weightcache.checkpoints.files import CONFIG_FILE, select
-from weightcache.devices import usage
-from weightcache.engines import ENGINES
+from weightcache.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from weightcache.checkpoint.files import CONFIG_FILE, select
+from weightcache.engines import registry
+from weightcache.engines.registry import SERVERS
+from weightcache.engines.stored.job import Job, Weights
 from weightcache.errors import DeviceError, InvalidModelError
+from weightcache.memory import devices, transports
+from weightcache.memory.devices import usage
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import UNSHARDED, Traits
-from weightcache_daemon import engines
 from weightcache_daemon.builder import fill as filling
 from weightcache_daemon.builder import layout
-from weightcache_daemon.engines.base import Job, Weights
 from weightcache_daemon.settings import Config
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedShard:
     config: Config
     key: pb.ShardKey
     checkpoint: Checkpoint
@@ -44,19 +44,31 @@ class Loaded:
 
 
 def checkpoint_of(config: Config) -> Checkpoint:
-    files = select(Path(config.path), config.engine in ENGINES, config.variant)
+    files = select(Path(config.path), config.engine in SERVERS, config.variant)
     if files.stamp != config.stamp:
         raise InvalidModelError(f"{config.path} changed while it was read; try again")
     return open_checkpoint(files)
 
 
-def load(config: Config, key: pb.ShardKey, rendezvous: str) -> Loaded:
+def load(config: Config, key: pb.ShardKey, rendezvous: str) -> LoadedShard:
     checkpoint = checkpoint_of(config)
-    weights = engines.load(Job(config, checkpoint, key.rank, rendezvous))
-    return Loaded(config, key, checkpoint, weights, layout.plan(weights.extents))
+    job = Job(
+        engine=config.engine,
+        path=config.path,
+        variant=config.variant,
+        dtype=config.dtype,
+        writable=config.writable,
+        trust_remote_code=config.trust_remote_code,
+        devices=config.devices,
+        checkpoint=checkpoint,
+        rank=key.rank,
+        rendezvous=rendezvous,
+    )
+    weights = registry.load(job)
+    return LoadedShard(config, key, checkpoint, weights, layout.plan(weights.extents))
 
 
-def fill(loaded: Loaded, on_progress: Callable[[int], None]) -> tuple[pb.ManifestReply, list[int]]:
+def fill(loaded: LoadedShard, on_progress: Callable[[int], None]) -> tuple[pb.ManifestReply, list[int]]:
     """The shard and its descriptors. The keeper adds the source to its fingerprint."""
     config, segments = loaded.config, loaded.segments
     device, transport_name = devices.find(loaded.memory_id), "memfd" if config.on_host else config.transport

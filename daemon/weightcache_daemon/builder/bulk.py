@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from weightcache.checkpoints.checkpoint import FileReader
-from weightcache.digests import CHUNK_BYTES, Reader, Span
-from weightcache.libc import libc
+from weightcache.checkpoint.checkpoint import FileReader
+from weightcache.memory.digests import CHUNK_BYTES, Reader, Span
+from weightcache.memory.libc import libc
 
 DIRECT_VARIABLE = "WEIGHTCACHE_DIRECT_READS"
 _LEAST_BYTES = 1 << 20  # for less, a plain read is as fast

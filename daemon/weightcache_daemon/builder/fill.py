@@ -7,10 +7,10 @@ import mmap
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
-from weightcache import digests
-from weightcache.devices import Device, Digester, Lane, Place
-from weightcache.digests import Span
-from weightcache.parallel import spread
+from weightcache.memory import digests
+from weightcache.memory.devices import Device, Digester, Lane, Place
+from weightcache.memory.digests import Span
+from weightcache.memory.threads import spread
 from weightcache_daemon.builder import held
 from weightcache_daemon.builder.bulk import BulkReader
 from weightcache_daemon.builder.layout import Block, SegmentLayout, blocks

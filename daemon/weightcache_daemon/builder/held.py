@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Sequence
 
-from weightcache import digests
-from weightcache.devices import Device, Digester, Place
 from weightcache.errors import DeviceError
-from weightcache.parallel import spread
+from weightcache.memory import digests
+from weightcache.memory.devices import Device, Digester, Place
+from weightcache.memory.threads import spread
 
 log = logging.getLogger(__name__)
 

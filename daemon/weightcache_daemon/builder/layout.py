@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from weightcache import digests
-from weightcache.digests import Span
+from weightcache.engines.stored.job import Extent
+from weightcache.memory import digests
+from weightcache.memory.digests import Span
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import ALIGNMENT, SEGMENT_BYTES, WIDEST_ITEM
-from weightcache_daemon.engines.base import Extent
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from weightcache import devices, transports
-from weightcache.devices.host import host_room
 from weightcache.errors import DeviceError
+from weightcache.memory import devices, transports
+from weightcache.memory.devices.host import host_room
+from weightcache.memory.transports import DEVICE_KINDS, PINNED, Handle
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import home, resident_bytes
 from weightcache.protocol.status import format_bytes
-from weightcache.transports import DEVICE_KINDS, PINNED, Handle
 
 _PIECE_BYTES = 1 << 30
 _MOST_PIECES = 128  # their descriptors must fit in one frame

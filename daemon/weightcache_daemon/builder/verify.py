@@ -4,18 +4,18 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from weightcache import devices, digests, transports
-from weightcache.checkpoints.files import local_path
-from weightcache.digests import Span
+from weightcache.checkpoint.files import local_path
 from weightcache.errors import ProtocolError, WeightCacheError
+from weightcache.memory import devices, digests, transports
+from weightcache.memory.digests import Span
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.status import printable
 from weightcache_daemon.builder import held
-from weightcache_daemon.builder.build import Loaded
+from weightcache_daemon.builder.build import LoadedShard
 from weightcache_daemon.builder.fill import segment_digest
-from weightcache_daemon.builder.plan import recipe
+from weightcache_daemon.builder.resolve import recipe
 from weightcache_daemon.settings import Settings
 
 _MAX_NAMED = 50  # differences, each of up to _MAX_PHRASE characters, must fit in a lease frame
@@ -62,7 +62,7 @@ def check(shard: pb.ManifestReply, descriptors: Sequence[int], digest: str) -> p
     )
 
 
-def compare(fresh: Loaded, shard: pb.ManifestReply, descriptors: Sequence[int]) -> pb.Outcome:
+def compare(fresh: LoadedShard, shard: pb.ManifestReply, descriptors: Sequence[int]) -> pb.Outcome:
     manifest = shard.manifest
     loaded = [(view, extent.span) for extent in fresh.weights.extents for view in extent.views]
     spans = [

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 
-from weightcache.lease import greet, refused
+from weightcache.client.lease import greet, refused
+from weightcache.client.rpc import no_keeper
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
-from weightcache.rpc import no_keeper
 
 
 def command(folder: SocketDir, frame: pb.LeaseFrame) -> Iterator[pb.Outcome]:

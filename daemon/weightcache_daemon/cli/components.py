@@ -6,21 +6,20 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
-from weightcache.checkpoints.files import is_within
-from weightcache.engines import ENGINES
+from weightcache.checkpoint.files import is_within
+from weightcache.engines import registry
+from weightcache.engines.dialect import DTYPE, DTYPE_ALIASES, TENSOR, TRUST
+from weightcache.engines.options import ON, Options
+from weightcache.engines.registry import SERVERS
 from weightcache.errors import SettingsError
-from weightcache.protocol.command_lines.dialects import DIALECTS, DTYPE, DTYPE_ALIASES, TENSOR, TRUST
-from weightcache.protocol.command_lines.options import ON, Options
+from weightcache.memory.transports import DEVICE_KINDS
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
-from weightcache.transports import DEVICE_KINDS
-from weightcache_daemon import engines
 from weightcache_daemon.cli.arguments import function_name
 from weightcache_daemon.settings import AUTO, Settings
 
 _FOR_COMPONENT = re.compile(r"(?P<component>\w[\w-]{0,62})=(?P<value>.*)", re.ASCII | re.DOTALL)
 _DTYPES = (AUTO, "bfloat16", "float16", "float32", "float64")
-_ENGINES = (AUTO, *engines.NAMES, *DIALECTS)
 _MAX_RANKS = 64
 
 
@@ -47,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         (
             "--engine",
             "NAME",
-            f"{', '.join(_ENGINES)}, or your own as MODULE:FUNCTION or FILE.py:FUNCTION",
+            f"{', '.join(registry.NAMES)}, or your own as MODULE:FUNCTION or FILE.py:FUNCTION",
         ),
         ("--engine-arg", "ARG", "an argument for vLLM or SGLang, as --engine-arg=--FLAG=VALUE"),
         ("--dtype", "DTYPE", f"cast the weights: {', '.join(_DTYPES)}"),
@@ -89,24 +88,24 @@ def settings_from(arguments: argparse.Namespace, nodes: int = 1) -> list[Setting
     apply("subfolder", "subfolder", lambda text, _: _subfolder(text))
     apply("variant", "variant", lambda text, _: text)
     for own in chosen.values():
-        if own.keys() & {"subfolder", "variant"} and own.get("engine") in DIALECTS:
+        if own.keys() & {"subfolder", "variant"} and own.get("engine") in SERVERS:
             raise SettingsError(
                 f"--engine {own['engine']} chooses its own files; drop --subfolder and --variant"
             )
-        if "engine_args" in own and own.get("engine") not in DIALECTS:
-            raise SettingsError(f"--engine-arg needs an --engine of {', '.join(DIALECTS)}")
-        if own.get("tier", Tier.GPU) != Tier.GPU and own.get("engine") in DIALECTS:
+        if "engine_args" in own and own.get("engine") not in SERVERS:
+            raise SettingsError(f"--engine-arg needs an --engine of {', '.join(SERVERS)}")
+        if own.get("tier", Tier.GPU) != Tier.GPU and own.get("engine") in SERVERS:
             raise SettingsError(f"--engine {own['engine']} needs its weights on the GPU; drop --tier")
     shared = {name: getattr(arguments, name) for name in ("device", "transport", "trust_remote_code")}
     for own in chosen.values():
-        if own.get("engine") in DIALECTS:
+        if own.get("engine") in SERVERS:
             _check_agreement(shared | own)
     return [Settings(component=name, **_settled(shared | own, nodes)) for name, own in chosen.items()]
 
 
 def _check_agreement(fields: dict[str, Any]) -> None:
     """Three settings can be given in our words or in the engine's."""
-    options = Options.parse(DIALECTS[fields["engine"]], fields.get("engine_args", ()))
+    options = Options.parse(SERVERS[fields["engine"]].dialect, fields.get("engine_args", ()))
     for flag, own_flag, field, unset in (
         (TENSOR, "--tensor-parallel", "ranks", None),
         (DTYPE, DTYPE, "dtype", AUTO),
@@ -121,14 +120,14 @@ def _check_agreement(fields: dict[str, Any]) -> None:
 
 def _settled(fields: dict[str, Any], nodes: int) -> dict[str, Any]:
     """The engine gets all three in its own words, and the keeper learns how many ranks this node has."""
-    if not (engine := ENGINES.get(fields.get("engine", ""))):
+    if not (engine := SERVERS.get(fields.get("engine", ""))):
         return fields
-    options = engine.settle(Options.parse(DIALECTS[engine.name], fields.get("engine_args", ())))
+    options = engine.settle(Options.parse(engine.dialect, fields.get("engine_args", ())))
     options = options.completed(
         fields.get("ranks", 1), fields.get("dtype", AUTO), fields["trust_remote_code"]
     )
     return fields | {
-        "engine": engine.name,
+        "engine": engine.dialect.name,
         "engine_args": tuple(options.words),
         "ranks": _ranks(str(options.ranks_on_each(nodes)), "each node"),
         "trust_remote_code": options.get(TRUST) == ON,
@@ -136,8 +135,8 @@ def _settled(fields: dict[str, Any], nodes: int) -> dict[str, Any]:
 
 
 def _engine(text: str) -> str:
-    if not (engine := text if text in _ENGINES else function_name(text)):
-        raise SettingsError(f"--engine takes {', '.join(_ENGINES)} or MODULE:FUNCTION, not {text!r}")
+    if not (engine := text if text in registry.NAMES else function_name(text)):
+        raise SettingsError(f"--engine takes {', '.join(registry.NAMES)} or MODULE:FUNCTION, not {text!r}")
     return engine
 
 

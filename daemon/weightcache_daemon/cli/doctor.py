@@ -7,7 +7,7 @@ from dataclasses import asdict
 from weightcache.errors import WeightCacheError
 from weightcache.protocol.status import printable
 from weightcache_daemon.cli.arguments import add_socket_dir
-from weightcache_daemon.doctor.findings import Finding
+from weightcache_daemon.cli.checks.findings import Finding
 
 NAME = "doctor"
 EXAMPLE = "weightcache doctor --socket-dir /tmp/weightcache"
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from weightcache_daemon.doctor.examination import examine  # here, or every keeper would import it
+    from weightcache_daemon.cli.checks.examination import examine  # here, or every keeper would import it
 
     findings = []
     try:

@@ -7,19 +7,17 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from weightcache import terms
-from weightcache.engines import ENGINES
+from weightcache.client import options
+from weightcache.client.restarts import Restart
+from weightcache.engines import matching
+from weightcache.engines.command import Command
 from weightcache.errors import SettingsError
-from weightcache.protocol.command_lines import matching
-from weightcache.protocol.command_lines.dialects import LOADER_CONFIG
 from weightcache.protocol.sockets import FALLBACK_VARIABLE, STARTED_PORT_VARIABLE, TIMEOUT_VARIABLE, SocketDir
-from weightcache.restarts import Restart
 from weightcache_daemon.cli import log_to
 from weightcache_daemon.cli.arguments import add_socket_dir, after_dashes, seconds
-from weightcache_daemon.launcher import attaching
-from weightcache_daemon.launcher.command import Command
-from weightcache_daemon.launcher.watch import Watch
-from weightcache_daemon.runner.loop import Forked, Runner
+from weightcache_daemon.cli.launcher import attaching
+from weightcache_daemon.cli.launcher.watch import Watch
+from weightcache_daemon.process.runner import Forked, Runner
 
 NAME = "launch"
 EXAMPLE = "weightcache launch --socket-dir /tmp/weightcache -- vllm serve /models/llama --port 8000"
@@ -73,16 +71,16 @@ def run(arguments: argparse.Namespace) -> int:
     return _execute([*command.program, *attached.arguments], watch.start, attached.explain_failure)
 
 
-def attach(command: Command, arguments: argparse.Namespace) -> attaching.Attaching:
+def attach(command: Command, arguments: argparse.Namespace) -> attaching.AttachedStart:
     for problem in matching.unsupported(command.options):
         raise SettingsError(problem)
     fallback = (
         arguments.fallback
         or os.environ.get(FALLBACK_VARIABLE) == "1"
-        or command.options.mapping(LOADER_CONFIG).get("fallback") is True
+        or command.engine.asks_for_fallback(command.options)
     )
-    engine, folder = ENGINES[command.options.dialect.name], SocketDir.locate(arguments.socket_dir)
-    return attaching.prepare(engine, command, folder, terms.patience(arguments.timeout), fallback)
+    folder = SocketDir.locate(arguments.socket_dir)
+    return attaching.prepare(command, folder, options.timeout_seconds(arguments.timeout), fallback)
 
 
 def _execute(words: Sequence[str], on_start: Callable[[], None], on_failure: Callable[[], None]) -> int:

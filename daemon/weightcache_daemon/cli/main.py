@@ -22,7 +22,7 @@ from weightcache_daemon.cli import (
     supervise,
     verify,
 )
-from weightcache_daemon.process import VERSION
+from weightcache_daemon.software import VERSION
 
 COMMANDS = (serve, run, supervise, launch, status, doctor, verify, reload, plan, parking.PARK, parking.WAKE)
 

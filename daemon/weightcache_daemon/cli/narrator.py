@@ -1,6 +1,6 @@
 """What `serve` prints: one line for each stage that takes time or ends the wait."""
 
-from weightcache.engines import ENGINES
+from weightcache.engines.registry import SERVERS
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, format_bytes, printable, served_bytes
@@ -33,7 +33,7 @@ class Narrator:
             case Stage.PLACING:
                 return "Measuring the warm-up, to place the components whose tier is auto"
             case Stage.TUNING:
-                return "Compiling and tuning" if config.engine in ENGINES else "Tuning FlashInfer's kernels"
+                return "Compiling and tuning" if config.engine in SERVERS else "Tuning FlashInfer's kernels"
             case Stage.PROVING:
                 return "Starting the engine again, attached, to prove that it is the same model"
             case Stage.WARMING:

@@ -6,15 +6,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from weightcache import devices
 from weightcache.errors import DeviceError, SettingsError
+from weightcache.memory import devices
+from weightcache.memory.transports import DEVICE_KINDS
 from weightcache.protocol.status import Tier, format_bytes, printable
-from weightcache.transports import DEVICE_KINDS
 from weightcache_daemon.cli import components
 from weightcache_daemon.cli.arguments import size
-from weightcache_daemon.residency.forecast import Component, Forecast, forecast
-from weightcache_daemon.residency.headers import read_headers
-from weightcache_daemon.residency.sizes import size_of
+from weightcache_daemon.cli.forecast.headers import read_headers
+from weightcache_daemon.cli.forecast.places import Forecast, SizedComponent, forecast
+from weightcache_daemon.cli.forecast.sizes import size_of
 from weightcache_daemon.settings import Settings
 
 NAME = "plan"
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = components.settings_from(arguments)
     _check(settings[0])
     capacity = arguments.gpu_memory or _first_gpu_bytes()
-    sized = [Component(each, size_of(each, read_headers(each.model))) for each in settings]
+    sized = [SizedComponent(each, size_of(each, read_headers(each.model))) for each in settings]
     found = forecast(sized, capacity, arguments.peak)
     text = json.dumps(_as_json(found), indent=2) if arguments.json else _as_text(found)
     print(*map(printable, text.split("\n")), sep="\n", flush=True)

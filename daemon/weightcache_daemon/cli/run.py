@@ -9,23 +9,21 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from weightcache import runner
-from weightcache.engines import ENGINES
+from weightcache.client import turn
+from weightcache.client.lease import tally
+from weightcache.client.restarts import LONG_RUN_SECONDS, Restart
 from weightcache.engines.base import Supervision
+from weightcache.engines.command import Command
 from weightcache.errors import SettingsError
-from weightcache.lease import tally
-from weightcache.protocol.command_lines import matching
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, SocketDir
 from weightcache.protocol.status import Cause, Result
-from weightcache.restarts import LONG_RUN_SECONDS, Restart
 from weightcache_daemon.cli import ENVIRONMENT, launch, log_to
 from weightcache_daemon.cli.arguments import after_dashes, count
-from weightcache_daemon.launcher.command import Command
-from weightcache_daemon.launcher.watch import Watch
-from weightcache_daemon.runner import environment, preload
-from weightcache_daemon.runner.loop import Forked, Runner
-from weightcache_daemon.runner.nursery import open_nursery
-from weightcache_daemon.runner.script import Script
+from weightcache_daemon.cli.launcher.watch import Watch
+from weightcache_daemon.process import environment, preload
+from weightcache_daemon.process.nursery import open_nursery
+from weightcache_daemon.process.runner import Forked, Runner
+from weightcache_daemon.process.script import Script
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not isinstance(outcome, Forked):
         return outcome
     # The engine leaves through this same call, so that Python joins its threads and runs its exit hooks.
-    runner.connect(outcome.channel, outcome.is_standby)
+    turn.connect(outcome.channel, outcome.is_standby)
     if signal.getsignal(signal.SIGTERM) is _leave:
         signal.signal(signal.SIGTERM, on_sigterm)
     preload.after_fork()
@@ -106,8 +104,8 @@ def _script(words: list[str], arguments: argparse.Namespace) -> tuple[Script, Ru
 
 
 def _server(command: Command, arguments: argparse.Namespace) -> tuple[Script, Runner]:
-    engine = ENGINES[command.options.dialect.name]
-    if arguments.standby and (problem := matching.why_no_standby(command.options)):
+    engine = command.engine
+    if arguments.standby and (problem := engine.why_no_standby(command.options)):
         raise SettingsError(f"{problem}; change that, or drop --standby")
     module, watch = engine.forked_module(command.program), Watch(command.options, arguments.started_port)
     attached = launch.attach(command, arguments)
@@ -116,7 +114,7 @@ def _server(command: Command, arguments: argparse.Namespace) -> tuple[Script, Ru
     restart = Restart.NEVER if arguments.restart == Restart.NEVER else Restart.ALWAYS
     supervision = Supervision(arguments.standby, arguments.max_crashes, open_nursery)
     engine.ready_to_fork(supervision if restart == Restart.ALWAYS else None)
-    preload.check_forkable(engine.name)
+    preload.check_forkable(engine.dialect.name)
     count_restart = partial(tally, SocketDir.locate(arguments.socket_dir), Result.RESTART, Cause.SERVER)
     script = Script("-m", module, [*["serve"] * (command.program[-1] == "serve"), *attached.arguments])
     return script, Runner(

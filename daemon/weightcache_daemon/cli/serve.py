@@ -7,16 +7,16 @@ import grp
 import pwd
 import sys
 
+from weightcache.engines.registry import SERVERS
 from weightcache.errors import SettingsError, WeightCacheError
-from weightcache.protocol.command_lines.dialects import DIALECTS
 from weightcache.protocol.sockets import SocketDir
-from weightcache_daemon import lifecycle
 from weightcache_daemon.cli import components, log_to, warmup
 from weightcache_daemon.cli.arguments import add_socket_dir, address, seconds
 from weightcache_daemon.cli.narrator import Narrator
 from weightcache_daemon.cli.progress import ProgressBar
-from weightcache_daemon.keeper.peers import Access
-from weightcache_daemon.settings import ONE_NODE, Parking, Span
+from weightcache_daemon.keeper import lifecycle
+from weightcache_daemon.keeper.servers.peers import AllowedUsers
+from weightcache_daemon.settings import ONE_NODE, NodePlace, Parking
 
 NAME = "serve"
 EXAMPLE = "weightcache serve HuggingFaceTB/SmolLM2-135M-Instruct --socket-dir /tmp/weightcache"
@@ -92,9 +92,9 @@ def run(arguments: argparse.Namespace) -> int:
     status_address = arguments.status_address and address(arguments.status_address, "listen on")
     try:
         options = _options(arguments, status_address)
-        settings = components.settings_from(arguments, options.span.nodes)
-        if options.span.nodes > 1 and (settings[0].engine not in DIALECTS or settings[1:]):
-            raise SettingsError("--nodes needs an --engine of vllm or sglang, and no --component")
+        settings = components.settings_from(arguments, options.place.nodes)
+        if options.place.nodes > 1 and (settings[0].engine not in SERVERS or settings[1:]):
+            raise SettingsError(f"--nodes needs an --engine of {', '.join(SERVERS)}, and no --component")
     except WeightCacheError as error:
         if status_address and arguments.linger:
             asyncio.run(lifecycle.run_failed(error, status_address, arguments.linger))
@@ -108,23 +108,27 @@ def _options(arguments: argparse.Namespace, status_address: str | None) -> lifec
     folder = SocketDir.locate(arguments.socket_dir)
     return lifecycle.KeeperOptions(
         folder=folder,
-        access=Access(frozenset(arguments.allow_uid), frozenset(arguments.allow_group), arguments.any_user),
+        access=AllowedUsers(
+            frozenset(arguments.allow_uid), frozenset(arguments.allow_group), arguments.any_user
+        ),
         may_release=not arguments.no_release,
         status_address=status_address,
         http_address=arguments.http_address and address(arguments.http_address, "listen on"),
         drain_seconds=arguments.drain_timeout,
         linger_seconds=arguments.linger,
         warm_up=warmup.settings_from(arguments, folder),
-        span=_span(arguments),
+        place=_place(arguments),
         parking=Parking(arguments.parking or arguments.park_after is not None, arguments.park_after),
     )
 
 
-def _span(arguments: argparse.Namespace) -> Span:
+def _place(arguments: argparse.Namespace) -> NodePlace:
     if not 0 <= arguments.node_rank < arguments.nodes:
         raise SettingsError("--nodes takes a number from 1 up, and --node-rank one from 0 to just below that")
     if arguments.nodes == 1:
         return ONE_NODE
     if not (arguments.leader and (arguments.status_address or arguments.node_rank)):
         raise SettingsError("--nodes needs --leader, and on rank 0 --status-address")
-    return Span(arguments.nodes, arguments.node_rank, address(arguments.leader, "meet the other nodes at"))
+    return NodePlace(
+        arguments.nodes, arguments.node_rank, address(arguments.leader, "meet the other nodes at")
+    )

@@ -6,7 +6,7 @@ import json
 import sys
 import time
 
-from weightcache import rpc
+from weightcache.client import rpc
 from weightcache.errors import UnavailableError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_STATUS
@@ -23,7 +23,7 @@ from weightcache.protocol.status import (
 )
 from weightcache_daemon.cli.arguments import add_socket_dir, seconds
 from weightcache_daemon.cli.progress import ProgressBar
-from weightcache_daemon.status_json import as_json
+from weightcache_daemon.keeper.status_json import as_json
 
 NAME = "status"
 EXAMPLE = "weightcache status --socket-dir /tmp/weightcache --wait 600"

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from weightcache.client.restarts import Restart
 from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, SocketDir
-from weightcache.restarts import Restart
 from weightcache_daemon.cli import ENVIRONMENT, log_to, serve
-from weightcache_daemon.interpreter import module_command
-from weightcache_daemon.supervisor import loop
+from weightcache_daemon.process import supervisor
+from weightcache_daemon.process.interpreter import module_command
 
 NAME = "supervise"
 EXAMPLE = (
@@ -61,4 +61,4 @@ def run(arguments: argparse.Namespace) -> int:
     SocketDir.locate(checker.parse_args(arguments.serve).socket_dir)  # no restart would mend that
     log_to(sys.stderr)
     keeper = module_command("weightcache_daemon", serve.NAME, *arguments.serve)
-    return loop.run(keeper, arguments.command, arguments.restart, ENVIRONMENT)
+    return supervisor.run(keeper, arguments.command, arguments.restart, ENVIRONMENT)

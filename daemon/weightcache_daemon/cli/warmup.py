@@ -4,7 +4,6 @@ import argparse
 import os
 from pathlib import Path
 
-from weightcache.caches import OFF, CacheDir
 from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import (
     CACHE_DIR_VARIABLE,
@@ -12,10 +11,11 @@ from weightcache.protocol.sockets import (
     SEED_TOKEN_VARIABLE,
     SocketDir,
 )
-from weightcache_daemon import seeding
+from weightcache.tuning import seeding
+from weightcache.tuning.caches import OFF, CacheDir
+from weightcache_daemon.builder.warmup import sharing
 from weightcache_daemon.cli.arguments import address, count, function_name, seconds, size
 from weightcache_daemon.settings import Autotune, WarmUp
-from weightcache_daemon.warmup import sharing
 
 _MOST_TOKENS = 1 << 20
 

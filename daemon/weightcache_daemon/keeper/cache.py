@@ -6,15 +6,16 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from weightcache.checkpoint.changes import changed_file, is_being_copied
 from weightcache.errors import CacheMissError, SettingsError, UnavailableError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import RANK_NEEDED
 from weightcache.protocol.manifest import home
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, as_failure
+from weightcache_daemon.keeper.builds.loads import Loads
+from weightcache_daemon.keeper.builds.nodes import Nodes
 from weightcache_daemon.keeper.folder import forget_manifest
-from weightcache_daemon.keeper.loads import Loads
-from weightcache_daemon.keeper.nodes import Nodes
 from weightcache_daemon.keeper.outcomes import for_each
 from weightcache_daemon.keeper.recall import Recall
 from weightcache_daemon.keeper.report import RELEASED
@@ -22,7 +23,6 @@ from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.keeper.tasks import cancel
 from weightcache_daemon.settings import NO_PARKING, Parking, Settings, WarmUp
-from weightcache_daemon.sources.changes import changed_file, is_being_copied
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Cache:
         self.state = state or State(self._settings)
         self.recall = Recall(folder, components)
         self._loads = Loads(self.state, folder, warm_up, parking, self._watch, nodes)
-        self._lot = self._loads.lot
+        self._parker = self._loads.parker
         self._changes: dict[str, str | None] = {}  # so that many engines make one line in the log
         self._old_news: set[tuple[str, str]] = set()
         # Why each component's last load failed, even if what is resident is still right.
@@ -75,7 +75,7 @@ class Cache:
             await self._loads.load(needed)
         self.state.end_load(self._settings)
         self._watch(self._retry_stale())
-        self._watch(self._lot.park_the_idle())
+        self._watch(self._parker.park_the_idle())
         if self._nodes:
             self._watch(self._nodes.stand_by(self._rebuild))
 
@@ -101,7 +101,7 @@ class Cache:
         if wanted.rank >= ranks:
             raise CacheMissError(f"rank: wanted {wanted.rank}, cached {' and '.join(map(str, range(ranks)))}")
         await self._await_loads([component], tell)
-        with self._lot.wanting(component):
+        with self._parker.wanting(component):
             if self._is_news(component, wanted.moved_to):
                 await self._reload([component], tell, self._failed)
                 self._old_news.add((component, wanted.moved_to))
@@ -120,14 +120,14 @@ class Cache:
             return self._pick(wanted, ranks)
 
     async def park(self, names: Sequence[str], tell: Tell) -> list[pb.Outcome]:
-        return await for_each(await self._chosen(names, tell), self._lot.park)
+        return await for_each(await self._chosen(names, tell), self._parker.park)
 
     async def wake(self, names: Sequence[str], tell: Tell) -> list[pb.Outcome]:
         """None of them gives way to another."""
         chosen = await self._chosen(names, tell)
         with ExitStack() as stack:
             for name in chosen:
-                stack.enter_context(self._lot.wanting(name))
+                stack.enter_context(self._parker.wanting(name))
             return await for_each(chosen, self._wake)
 
     async def reload(self, tell: Tell) -> list[pb.Outcome]:
@@ -143,8 +143,8 @@ class Cache:
         await self._await_loads(list(self._settings), tell)
 
         async def verify(component: str) -> list[pb.Outcome]:
-            with self._lot.wanting(component):
-                await self._lot.wake(component)
+            with self._parker.wanting(component):
+                await self._parker.wake(component)
                 found = await self._loads.compare(component)
             if any(outcome.damaged for outcome in found):
                 log.info("The memory of %s is damaged", component)
@@ -171,7 +171,7 @@ class Cache:
 
         async def wake() -> None:
             try:
-                done.set_result(await self._lot.wake(component))
+                done.set_result(await self._parker.wake(component))
             except WeightCacheError as error:
                 done.set_result(error)
 

@@ -3,15 +3,15 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 
-from weightcache.devices.host import HOST_ID
-from weightcache.engines import ENGINES
+from weightcache.engines.registry import SERVERS
+from weightcache.memory.devices.host import HOST_ID
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.manifest import resident_bytes
 from weightcache.protocol.status import SEE_READY, ConditionType, Stage, Tier, Untuned, shard_name
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.process import VERSION
+from weightcache_daemon.software import VERSION
 
 RELEASED = pb.Failure(
     reason=Stage.RELEASED,
@@ -58,7 +58,7 @@ def _config(state: State) -> pb.RunningConfig | None:
     first = pb.RunningConfig()
     first.CopyFrom(configs[0])
     first.gpus[:] = dict.fromkeys(gpu for config in configs for gpu in config.gpus)
-    if first.engine in ENGINES and (shards := state.current(next(iter(state.configs)))):
+    if first.engine in SERVERS and (shards := state.current(next(iter(state.configs)))):
         first.dtype = Traits.of(shards[0].manifest.fingerprint).dtype or ""
     return first
 

@@ -4,11 +4,11 @@ import threading
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from weightcache.devices.host import HOST_ID
+from weightcache.memory.devices.host import HOST_ID
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import close_all
 from weightcache.protocol.manifest import resident_bytes
-from weightcache_daemon.keeper.builders import Builder
+from weightcache_daemon.keeper.builds.builder import Builder
 
 
 class Key(NamedTuple):

@@ -11,9 +11,8 @@ from contextlib import contextmanager
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import Result, Stage
 from weightcache_daemon.keeper.shards import Key, Shard
+from weightcache_daemon.keeper.stages import NEXT, SETTLED
 
-_IDLE = (Stage.READY, Stage.STALE, Stage.RELEASED)
-_FINAL = (Stage.DRAINING, Stage.FAILED)
 _REASON = re.compile(r"\w{0,64}", re.ASCII)
 _MAX_TALLIES = 64
 
@@ -22,7 +21,7 @@ class State:
     """Belongs to the event loop's thread."""
 
     def __init__(self, components: Iterable[str]) -> None:
-        self.stage: str = Stage.STARTING
+        self.stage = Stage.STARTING
         self.stage_times: list[pb.StageTime] = []
         self.progress: pb.Progress | None = None
         # What has ended this keeper.
@@ -82,11 +81,12 @@ class State:
     def leases_on(self, key: Key) -> int:
         return self._leases[key]
 
-    def enter(self, stage: str) -> None:
-        if stage == self.stage or (self.stage in _FINAL and stage != Stage.FAILED):
+    def enter(self, stage: Stage) -> None:
+        """It stays where it is if it may not, as when a load goes on while it drains."""
+        if stage == self.stage or stage not in NEXT[self.stage]:
             return
         now = time.monotonic()
-        if self.stage not in _IDLE:
+        if self.stage not in SETTLED:
             self.stage_times.append(pb.StageTime(stage=self.stage, seconds=now - self._stage_start))
         self.stage, self._stage_start = stage, now
         if stage == Stage.DRAINING:
@@ -124,7 +124,7 @@ class State:
 
     def begin_load(self, component: str) -> None:
         self.loading.add(component)
-        if self.stage in _IDLE:
+        if self.stage in SETTLED:
             self.stage_times, self.reached = [], {}
             self.enter(Stage.RELOADING)
 

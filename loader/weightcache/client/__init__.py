@@ -1,1 +1,1 @@
-"""What a process of an engine does to put weights into a cache."""
+"""An engine's side of a cache: attach, hold a lease, publish, and wait for its turn."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Sequence
 
-from weightcache.engines.base import Recipe, Start
+from weightcache.engines import matching
+from weightcache.engines.base import BuilderStart, Recipe
+from weightcache.engines.dialect import LOAD_FORMAT, MODEL, Dialect
+from weightcache.engines.options import Options
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines import matching
-from weightcache.protocol.command_lines.dialects import LOAD_FORMAT, MODEL, Dialect
-from weightcache.protocol.command_lines.options import Options
 
 FORMAT = "weightcache"
 RENDEZVOUS_PORT = 7483
@@ -44,7 +44,7 @@ def from_cache(resolved: Options, manifest: pb.Manifest, fallback: bool) -> list
     return [*inherited.words, *([f"--revision={source.revisions[-1]}"] if is_same else [])]
 
 
-def has_tokenizer(start: Start) -> bool:
+def has_tokenizer(start: BuilderStart) -> bool:
     """A hub model's may not have been fetched yet."""
     return bool(start.recipe.revision) or any(
         path.name.startswith(_TOKENIZER_FILES) for path in start.folder.iterdir()

@@ -1,4 +1,4 @@
-"""What the keeper, its builders and the launcher ask of an engine."""
+"""What the keeper, its builders, the launcher and admission ask of an engine that is a server."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Protocol
 
+from weightcache.engines.dialect import Dialect
+from weightcache.engines.options import Options
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.options import Options
 
 _RECIPE = "recipe"  # a key of a manifest's engine_data
 
@@ -35,7 +36,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Start:
+class BuilderStart:
     """One start of the engine by a builder."""
 
     recipe: Recipe
@@ -68,8 +69,8 @@ class Supervision:
 Post = Callable[[str, Mapping[str, Any] | None, Mapping[str, str]], Any]
 
 
-class Engine(Protocol):
-    name: str
+class ServerEngine(Protocol):
+    dialect: Dialect
 
     def preloads(self) -> list[str]:
         """What `weightcache run` imports by default, only to save time."""
@@ -77,7 +78,7 @@ class Engine(Protocol):
     def settle(self, given: Options) -> Options:
         """The builder's arguments. Raises SettingsError for any that it cannot follow."""
 
-    def building(self, start: Start) -> Launch: ...
+    def building(self, start: BuilderStart) -> Launch: ...
 
     def disk_options(self, recipe: Recipe) -> Mapping[str, Any]:
         """What a builder's ranks must know to load as the arguments ask."""
@@ -90,6 +91,12 @@ class Engine(Protocol):
 
     def loading(self, written: Options) -> Launch:
         """An engine's arguments, made to load from disk."""
+
+    def asks_for_fallback(self, options: Options) -> bool:
+        """Whether the engine's own arguments allow a load from disk after a miss."""
+
+    def why_no_standby(self, options: Options) -> str | None:
+        """What in these arguments rules a standby out. The resolved settings can show more."""
 
     def forked_module(self, program: Sequence[str]) -> str:
         """The module that does what these first words of a command do."""

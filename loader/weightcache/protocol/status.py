@@ -3,13 +3,16 @@
 import re
 import signal
 from collections.abc import Iterable, Sequence
+from enum import Enum
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 
 
-class Stage:
-    """Plain strings, so that an older reader passes a newer keeper's stages through."""
+class Stage(str, Enum):
+    """On the wire these are plain strings, so that an older reader passes a newer keeper's through."""
+
+    __str__ = str.__str__  # as StrEnum has it, which Python 3.10 lacks
 
     STARTING = "Starting"
     RELOADING = "Reloading"

@@ -1,9 +1,12 @@
 """Names that the operator, the webhook, the node agent and the chart share."""
 
+from collections.abc import Mapping
 from typing import Any
 
 # A Kubernetes object, or part of one, as its JSON.
 Object = dict[str, Any]
+# The same, or a typed part from `core`, for code that only reads it.
+ReadOnly = Mapping[str, Any]
 
 GROUP = "weightcache.io"
 VERSION = "v1alpha1"

@@ -3,9 +3,10 @@
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import AfterValidator, ConfigDict, Field, field_validator
 
-from weightcache.protocol.command_lines.dialects import DIALECTS, Dialect
+from weightcache.engines.dialect import Dialect
+from weightcache.engines.registry import NAMES, SERVERS
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache_operator.api.names import NAME_FORM
@@ -26,6 +27,12 @@ _POD_ONLY = (
 )
 
 
+def _known_engine(name: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"this release has no engine {name!r}")
+    return name
+
+
 def _matching(forms: str, message: str, max_length: int) -> Any:
     return Field(max_length=max_length, json_schema_extra=rules((f"self.matches('{forms}')", message)))
 
@@ -38,8 +45,8 @@ Model = Annotated[
 ]
 Argument = Annotated[str, Field(min_length=1, max_length=1024)]
 ObjectName = Annotated[str, _matching(f"^{NAME_FORM}$", "must be the name of an object, in lower case", 253)]
-EngineName = Literal["auto", "safetensors", "transformers", "vllm", "vllm-plugin", "sglang"]
-_IS_SERVER = f"self.engine.name in {list(DIALECTS)}"
+EngineName = Annotated[str, Field(json_schema_extra={"enum": list(NAMES)}), AfterValidator(_known_engine)]
+_IS_SERVER = f"self.engine.name in {list(SERVERS)}"
 _NO_COMPONENTS = "!has(self.components) || size(self.components) == 0"
 _PARKS = "has(self.residency) && (self.residency.parking || has(self.residency.idleSeconds))"
 _NEEDS_GPU_TIER = "vLLM and SGLang need their weights on the GPU: leave out tier"
@@ -47,7 +54,7 @@ _NEEDS_GPU_TIER = "vLLM and SGLang need their weights on the GPU: leave out tier
 
 def _known_arguments(engine_field: str) -> ConfigDict:
     rule = (
-        f"self.{engine_field} in {list(DIALECTS)} || !has(self.args)"
+        f"self.{engine_field} in {list(SERVERS)} || !has(self.args)"
         f" || self.args.all(each, each.matches('{_ARGUMENT_FORMS}'))"
     )
     message = (
@@ -201,7 +208,7 @@ class Spec(Record):
                 f"self.all(c, c.name != '{DEFAULT_COMPONENT}')",
                 f"the name {DEFAULT_COMPONENT} is spec.model's",
             ),
-            (f"self.all(c, c.tier == 'GPU' || !(c.engine in {list(DIALECTS)}))", _NEEDS_GPU_TIER),
+            (f"self.all(c, c.tier == 'GPU' || !(c.engine in {list(SERVERS)}))", _NEEDS_GPU_TIER),
         ),
     )
     """Further models for each replica to hold, such as a draft."""
@@ -250,7 +257,7 @@ class Spec(Record):
     @property
     def dialect(self) -> Dialect | None:
         """For vLLM and SGLang, whose pods start through the launcher."""
-        return DIALECTS.get(self.engine.name)
+        return SERVERS[self.engine.name].dialect if self.engine.name in SERVERS else None
 
     @property
     def uses_host_memory(self) -> bool:

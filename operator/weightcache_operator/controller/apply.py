@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from http import HTTPStatus
 
 from weightcache_operator.api import names
-from weightcache_operator.api.names import Object
+from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.types import Status, WeightCache
 from weightcache_operator.controller.events import Recorder
 from weightcache_operator.decisions import actions
 from weightcache_operator.decisions.events import decide_events
-from weightcache_operator.decisions.pods import Pod
+from weightcache_operator.decisions.views import Pod
 from weightcache_operator.kube import ApiError, Kube, path_of
-from weightcache_operator.specs import seeding, sockets
+from weightcache_operator.pods import seeding, sockets
 
 log = logging.getLogger(__name__)
 
@@ -88,14 +88,14 @@ class Applier:
         for event in decide_events(cache.status, status):
             self.events.add(body, event.reason, event.message, warning=event.warning)
 
-    async def _ensure(self, body: Object, *, dry_run: bool = False) -> None:
+    async def _ensure(self, body: ReadOnly, *, dry_run: bool = False) -> None:
         try:
             await self._kube.create(body, dry_run=dry_run)
         except ApiError as error:
             if error.code != HTTPStatus.CONFLICT:
                 raise
 
-    async def _rehearse(self, pod: Object) -> None:
+    async def _rehearse(self, pod: ReadOnly) -> None:
         """Its name and its share of a quota are still its predecessor's. Both are checked last."""
         try:
             await self._ensure(pod, dry_run=True)
@@ -103,7 +103,7 @@ class Applier:
             if "exceeded quota" not in str(error):
                 raise
 
-    async def _delete(self, body: Object, reason: str, message: str, grace: int | None = None) -> None:
+    async def _delete(self, body: ReadOnly, reason: str, message: str, grace: int | None = None) -> None:
         await self._kube.request("DELETE", path_of(body), _deletion(body, grace))
         self.events.add(body, reason, f"deleted: {message}")
 
@@ -120,11 +120,11 @@ class Applier:
         if engine.condition(names.READINESS_GATE).get("reason") != reason:
             self.events.add(engine.body, reason, message, warning=reason in _NEEDS_A_PERSON)
 
-    async def _patch(self, body: Object, metadata: Object, subresource: str = "", **parts: Object) -> None:
+    async def _patch(self, body: ReadOnly, metadata: Object, subresource: str = "", **parts: Object) -> None:
         patch = {"metadata": {"uid": body["metadata"]["uid"], **metadata}, **parts}
         kind = "application/strategic-merge-patch+json"
         await self._kube.request("PATCH", path_of(body) + subresource, patch, content_type=kind)
 
 
-def _deletion(body: Object, grace: int | None) -> Object:
+def _deletion(body: ReadOnly, grace: int | None) -> Object:
     return {"preconditions": {"uid": body["metadata"]["uid"]}, "gracePeriodSeconds": grace}

@@ -2,7 +2,7 @@
 
 import logging
 
-from weightcache_operator.api.names import Object
+from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.kube import ApiError, Kube, path_of
 
 log = logging.getLogger(__name__)
@@ -14,7 +14,7 @@ class Recorder:
         self._now = now
         self._pending: list[Object] = []
 
-    def add(self, body: Object, reason: str, message: str, *, warning: bool = False) -> None:
+    def add(self, body: ReadOnly, reason: str, message: str, *, warning: bool = False) -> None:
         log.info("%s: %s: %s", path_of(body), reason, message)
         metadata = body["metadata"]
         if "namespace" not in metadata:

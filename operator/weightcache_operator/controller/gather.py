@@ -3,19 +3,21 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from typing import cast
 
 from weightcache_operator.access import resolve_access
 from weightcache_operator.api import names
+from weightcache_operator.api.core import PodBody
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.controller.keepers import Keepers
-from weightcache_operator.decisions.pods import EnginePod, Heard, Pod, Replica
 from weightcache_operator.decisions.snapshot import CacheKey, Snapshot, is_going
+from weightcache_operator.decisions.views import EnginePod, KeeperReport, Pod, Replica
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube
-from weightcache_operator.specs.sockets import claim_name
-from weightcache_operator.specs.wiring import spec_hash
+from weightcache_operator.pods.sockets import claim_name
+from weightcache_operator.pods.wiring import spec_hash
 
 _REVISION_ANNOTATION = "deployment.kubernetes.io/revision"
 
@@ -30,9 +32,10 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         list_volumes(kube, key),
     )
     cache = WeightCache.model_validate(body) if body and not is_going(body) else None
-    daemons, engines = tuple(map(Pod, daemon_bodies)), tuple(map(EnginePod, engine_bodies))
+    daemons = tuple(Pod(cast(PodBody, each)) for each in daemon_bodies)
+    engines = tuple(EnginePod(cast(PodBody, each)) for each in engine_bodies)
     pods = [*daemons, *(each for each in engines if each.has_own_keeper and each.daemon_uid == each.uid)]
-    heard = await keepers.follow(
+    report = await keepers.follow(
         key,
         {pod.uid: pod.status["podIP"] for pod in pods if pod.status.get("podIP") and not pod.finished},
         held={each.daemon_uid for each in engines if not (each.finished or each.has_own_keeper)},
@@ -53,7 +56,7 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         key=key,
         taken=datetime.now(UTC),
         cache=cache,
-        replicas=tuple(Replica(pod.body, heard.get(pod.uid, Heard())) for pod in pods),
+        replicas=tuple(Replica(pod.body, report.get(pod.uid, KeeperReport())) for pod in pods),
         engines=engines,
         claim=claim,
         volumes=tuple(volumes),

@@ -12,7 +12,7 @@ from weightcache_operator.api import names
 from weightcache_operator.controller.reconcile import Controller
 from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.installation import Installation
-from weightcache_operator.kube import Kube
+from weightcache_operator.kube import Kube, connect
 
 
 def run(installation: Installation, lease: str) -> None:
@@ -28,7 +28,12 @@ def run(installation: Installation, lease: str) -> None:
     settings.networking.error_backoffs = itertools.repeat(3)
     kopf.on.login(registry=registry)(kopf.login_via_client)
     identity = os.environ.get("POD_ID") or f"{socket.gethostname()}-{os.getpid()}"
-    _register(registry, settings, Controller(Kube(), installation, lease, identity), installation)
+    _register(
+        registry,
+        settings,
+        Controller(Kube(asyncio.run(connect())), installation, lease, identity),
+        installation,
+    )
     kopf.run(
         registry=registry,
         settings=settings,

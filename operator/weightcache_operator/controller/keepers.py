@@ -11,9 +11,9 @@ import grpc
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHANNEL_OPTIONS, HOLD, WATCH_STATUS
 from weightcache.protocol.status import ConditionType, Result, Stage, condition
-from weightcache_operator.decisions.pods import Heard
 from weightcache_operator.decisions.snapshot import CacheKey
-from weightcache_operator.specs.keeper import status_address
+from weightcache_operator.decisions.views import KeeperReport
+from weightcache_operator.pods.keeper import status_address
 
 _RETRY_SECONDS = 0.5
 _FIRST_ANSWER_SECONDS = 3.0
@@ -29,16 +29,16 @@ _OPTIONS = tuple(
 )
 
 
-def hear(before: Heard, status: pb.Status) -> Heard:
+def updated_report(before: KeeperReport, status: pb.Status) -> KeeperReport:
     was_ready = status.ready or status.stage == Stage.STALE or before.has_recovered
     if status.stage in (Stage.FAILED, Stage.STALE):
-        return Heard(status, condition(status, ConditionType.READY), was_ready=was_ready)
-    return Heard(status, None if status.ready else before.failure, was_ready=was_ready)
+        return KeeperReport(status, condition(status, ConditionType.READY), was_ready=was_ready)
+    return KeeperReport(status, None if status.ready else before.failure, was_ready=was_ready)
 
 
 class _Follower:
     def __init__(self, ip: str, on_change: Callable[[], None]) -> None:
-        self.heard = Heard()
+        self.report = KeeperReport()
         self.answered = asyncio.Event()
         self._on_change = on_change
         self._held = False
@@ -67,7 +67,7 @@ class _Follower:
                         self._channel = None
                         self.hold(self._held)
             self._set(
-                replace(self.heard, status=None, silent=time.monotonic() - last_answer > _SILENT_SECONDS)
+                replace(self.report, status=None, silent=time.monotonic() - last_answer > _SILENT_SECONDS)
             )
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -82,12 +82,12 @@ class _Follower:
             status.tallies.extend(restarts)
             for shard in status.shards:
                 shard.ClearField("leases")
-            self._set(hear(self.heard, status))
+            self._set(updated_report(self.report, status))
 
-    def _set(self, heard: Heard) -> None:
+    def _set(self, report: KeeperReport) -> None:
         self.answered.set()
-        if heard != self.heard:
-            self.heard = heard
+        if report != self.report:
+            self.report = report
             self._on_change()
 
 
@@ -96,7 +96,9 @@ class Keepers:
         self._on_change = on_change
         self._followers: dict[CacheKey, dict[tuple[str, str], _Follower]] = {}
 
-    async def follow(self, key: CacheKey, ips: Mapping[str, str], held: Set[str | None]) -> dict[str, Heard]:
+    async def follow(
+        self, key: CacheKey, ips: Mapping[str, str], held: Set[str | None]
+    ) -> dict[str, KeeperReport]:
         """Follow just these pods of a cache, given as IPs by UID, and return what each has said, by UID."""
         followers = self._followers.pop(key, {})
         for gone in followers.keys() - ips.items():
@@ -114,7 +116,7 @@ class Keepers:
                     await follower.answered.wait()
         for follower in followers.values():
             follower.answered.set()
-        return {uid: follower.heard for (uid, _), follower in followers.items()}
+        return {uid: follower.report for (uid, _), follower in followers.items()}
 
     def drop_all(self) -> list[asyncio.Task[None]]:
         tasks = [follower.task for followers in self._followers.values() for follower in followers.values()]

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from weightcache_operator.api.names import Object
+from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.pods import EnginePod, Pod, Replica
+from weightcache_operator.decisions.views import EnginePod, Pod, Replica
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,14 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Create:
-    body: Object
+    body: ReadOnly
 
 
 @dataclass(frozen=True)
 class Ensure:
     """Create it unless it is there, for a kind that the operator does not read."""
 
-    body: Object
+    body: ReadOnly
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Resize:
 
 @dataclass(frozen=True)
 class Delete:
-    body: Object
+    body: ReadOnly
     reason: str
     message: str
     # None leaves a pod its own.
@@ -63,7 +63,7 @@ class Replace:
     """Delete a daemon pod, but only if the API server would take its successor."""
 
     replica: Replica
-    successor: Object
+    successor: ReadOnly
     # If there are any, they are evicted and the pod stays for now.
     first: tuple[EnginePod, ...] = ()
 

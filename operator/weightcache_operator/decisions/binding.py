@@ -7,9 +7,9 @@ from weightcache_operator.api import names
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Action, Bind, Evict, Remake, Wake
 from weightcache_operator.decisions.gates import hold
-from weightcache_operator.decisions.pods import EnginePod, Replica
 from weightcache_operator.decisions.slots import Slots
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.views import EnginePod, Replica
 
 _NODE_POLL_SECONDS = 10
 _REMAKE_AFTER = timedelta(seconds=1.5)  # or a webhook that kept guessing wrong would make a tight loop

@@ -8,13 +8,14 @@ from weightcache_operator.api.status import (
 )
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Verdict
+from weightcache_operator.decisions.checks import first_finding
 from weightcache_operator.decisions.groups import vacancies
 from weightcache_operator.decisions.health import failure_of, replica_verdict
 from weightcache_operator.decisions.memory import MEMORY_RESERVED, memory_verdict
-from weightcache_operator.decisions.pods import Replica
 from weightcache_operator.decisions.rollout import awaited
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.specs.sockets import claim_name
+from weightcache_operator.decisions.views import Replica
+from weightcache_operator.pods.sockets import claim_name
 
 _REPLICA_CONDITIONS = (
     ConditionType.SCHEDULED,
@@ -32,7 +33,9 @@ def decide_conditions(
     pods = [pod for replica in replicas for pod in (*snapshot.followers(replica), replica)]
     # Failing replicas first, as the first unmet verdict is the one shown.
     pods.sort(key=lambda pod: (failure_of(pod) is None, pod.keeper is not None and cache.spec.nodes > 1))
-    obstacle = _obstacle(snapshot, cache, refusal)
+    obstacle = (
+        Verdict(False, "CreateRefused", refusal) if refusal else first_finding(_OBSTACLES, snapshot, cache)
+    )
     shortfall = _shortfall(snapshot, cache, obstacle)
     if refusal and any(vacancies(snapshot, cache, each) for each in replicas):
         # A leader that lacks a follower would only ever say that it is gathering.
@@ -57,27 +60,32 @@ def wanted_replicas(snapshot: Snapshot, cache: WeightCache) -> int:
     )
 
 
-def _obstacle(snapshot: Snapshot, cache: WeightCache, refusal: str | None) -> Verdict | None:
-    """What keeps daemon pods from being made."""
-    if refusal:
-        return Verdict(False, "CreateRefused", refusal)
-    if not snapshot.wiring(cache).possible:
-        message = "this cluster has neither DRA nor a runtime that honours NVIDIA_VISIBLE_DEVICES"
-        return Verdict(
-            False, "NoGPURoute", f"{message}, so two pods cannot share a GPU; use placement Sidecar"
-        )
-    if snapshot.claim_is_stale:
-        pods = (*snapshot.replicas, *snapshot.engines)
-        holders = ", ".join(pod.name for pod in pods if pod.node and not pod.finished)
-        message = f"the old claim {claim_name(snapshot.key.name)} must go first"
-        return Verdict(
-            False, "ClaimInUse", f"{message}; delete {holders} if that lasts" if holders else message
-        )
+def _no_gpu_route(snapshot: Snapshot, cache: WeightCache) -> Verdict | None:
+    if snapshot.wiring(cache).possible:
+        return None
+    message = "this cluster has neither DRA nor a runtime that honours NVIDIA_VISIBLE_DEVICES"
+    return Verdict(False, "NoGPURoute", f"{message}, so two pods cannot share a GPU; use placement Sidecar")
+
+
+def _claim_in_use(snapshot: Snapshot, cache: WeightCache) -> Verdict | None:
+    if not snapshot.claim_is_stale:
+        return None
+    pods = (*snapshot.replicas, *snapshot.engines)
+    holders = ", ".join(pod.name for pod in pods if pod.node and not pod.finished)
+    message = f"the old claim {claim_name(cache.metadata.name)} must go first"
+    return Verdict(False, "ClaimInUse", f"{message}; delete {holders} if that lasts" if holders else message)
+
+
+def _finished_replica(snapshot: Snapshot, cache: WeightCache) -> Verdict | None:
     for replica in snapshot.own_replicas:
         if replica.finished and not replica.terminating:
             message = f"{replica.name}: {replica.status.get('message', 'it has stopped')}"
             return Verdict(False, replica.status.get("reason", "Finished"), message)
     return None
+
+
+# These keep daemon pods from being made.
+_OBSTACLES = (_no_gpu_route, _claim_in_use, _finished_replica)
 
 
 def _shortfall(snapshot: Snapshot, cache: WeightCache, obstacle: Verdict | None) -> Verdict | None:

@@ -8,9 +8,9 @@ from weightcache_operator.decisions.actions import Action, Delete, Evict
 from weightcache_operator.decisions.binding import Binder, remake
 from weightcache_operator.decisions.gates import follow, hold
 from weightcache_operator.decisions.groups import place_worker
-from weightcache_operator.decisions.pods import EnginePod, Replica
 from weightcache_operator.decisions.sidecars import start_sidecars, tend_sidecars
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.installation import Installation
 
 _MARGIN_SECONDS = 20  # more than the longest pause between two tries

@@ -1,35 +1,50 @@
 """Whether a pod's own constraints allow a node. Binding cannot be undone, so the scheduler is too late."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 
-from weightcache_operator.api.names import Object
+from weightcache_operator.api.core import PodBody, PodSpec
+from weightcache_operator.api.names import Object, ReadOnly
+from weightcache_operator.decisions.checks import first_finding
 
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-def objection(pod: Object, node: Object, neighbours: Iterable[tuple[Object, Object]] = ()) -> str | None:
+def objection(pod: PodBody, node: Object, neighbours: Iterable[tuple[PodBody, Object]] = ()) -> str | None:
     """`neighbours` are other pods of its namespace, each with its node."""
-    spec, labels = pod["spec"], _labels(node)
-    affinity = spec.get("affinity", {})
-    if not spec.get("nodeSelector", {}).items() <= labels.items():
-        return "its nodeSelector"
-    required = affinity.get("nodeAffinity", {}).get(_REQUIRED)
-    if required and not any(_term_allows(term, node) for term in required["nodeSelectorTerms"]):
-        return "its node affinity"
+    checks = (_node_selector, _node_affinity, _taints, partial(_anti_affinity, neighbours))
+    return first_finding(checks, pod["spec"], node)
+
+
+def _node_selector(spec: PodSpec, node: Object) -> str | None:
+    return None if spec.get("nodeSelector", {}).items() <= _labels(node).items() else "its nodeSelector"
+
+
+def _node_affinity(spec: PodSpec, node: Object) -> str | None:
+    required = spec.get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED)
+    is_allowed = not required or any(_term_allows(term, node) for term in required["nodeSelectorTerms"])
+    return None if is_allowed else "its node affinity"
+
+
+def _taints(spec: PodSpec, node: Object) -> str | None:
     cordon = [_CORDON] * bool(node.get("spec", {}).get("unschedulable"))
     for taint in (*node.get("spec", {}).get("taints", ()), *cordon):
         tolerated = any(_tolerates(each, taint) for each in spec.get("tolerations", ()))
         if taint["effect"] != "PreferNoSchedule" and not tolerated:
             return f"the taint {taint['key']}"
-    terms = affinity.get("podAntiAffinity", {}).get(_REQUIRED, ())
-    for other, its_node in neighbours if terms else ():
-        if any(_repels(term, other, node, its_node) for term in terms):
-            return "its pod anti-affinity"
     return None
 
 
-def _labels(body: Object) -> Mapping[str, str]:
+def _anti_affinity(neighbours: Iterable[tuple[PodBody, Object]], spec: PodSpec, node: Object) -> str | None:
+    terms = spec.get("affinity", {}).get("podAntiAffinity", {}).get(_REQUIRED, ())
+    is_repelled = any(
+        _repels(term, other, node, at) for other, at in (neighbours if terms else ()) for term in terms
+    )
+    return "its pod anti-affinity" if is_repelled else None
+
+
+def _labels(body: ReadOnly) -> Mapping[str, str]:
     labels: Mapping[str, str] = body["metadata"].get("labels", {})
     return labels
 
@@ -73,7 +88,7 @@ def _tolerates(toleration: Object, taint: Object) -> bool:
     return bool(operator == "Exists" or given == value)
 
 
-def _repels(term: Object, other: Object, node: Object, its_node: Object) -> bool:
+def _repels(term: Object, other: ReadOnly, node: Object, its_node: Object) -> bool:
     selector, domain = term.get("labelSelector"), _labels(node).get(term["topologyKey"])
     if selector is None or domain is None or domain != _labels(its_node).get(term["topologyKey"]):
         return False

@@ -6,7 +6,7 @@ from weightcache.protocol.status import ConditionType
 from weightcache_operator.api.names import ENGINE_ANNOTATION, READINESS_GATE
 from weightcache_operator.decisions.actions import SetGate, Verdict
 from weightcache_operator.decisions.health import replica_verdict
-from weightcache_operator.decisions.pods import EnginePod, Replica
+from weightcache_operator.decisions.views import EnginePod, Replica
 
 
 def follow(engine: EnginePod, replica: Replica) -> Iterator[SetGate]:

@@ -8,9 +8,9 @@ from weightcache_operator.decisions.actions import Action, Delete, Wake
 from weightcache_operator.decisions.binding import bind, remake
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.gates import hold
-from weightcache_operator.decisions.pods import EnginePod, Replica
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.specs.daemon import Following
+from weightcache_operator.decisions.views import EnginePod, Replica
+from weightcache_operator.pods.daemon import Following
 
 
 def end_together(snapshot: Snapshot) -> Iterator[Action]:

@@ -3,8 +3,9 @@
 from weightcache.protocol.status import ConditionType, condition, parse_failure_line
 from weightcache_operator.api.names import OUR_PREFIX
 from weightcache_operator.decisions.actions import Verdict
-from weightcache_operator.decisions.pods import Replica
-from weightcache_operator.specs.serve import with_claims_named
+from weightcache_operator.decisions.checks import first_finding
+from weightcache_operator.decisions.views import Replica
+from weightcache_operator.pods.serve import with_claims_named
 
 _ORDINARY_WAITS = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 
@@ -30,7 +31,7 @@ def failure_of(replica: Replica) -> Verdict | None:
         waiting = state.get("waiting", {})
         if waiting.get("reason") not in _ORDINARY_WAITS:
             return Verdict(False, waiting["reason"], waiting.get("message", "its container cannot start"))
-        earlier = {} if replica.heard.has_recovered else container.get("lastState", {})
+        earlier = {} if replica.report.has_recovered else container.get("lastState", {})
         ended = state.get("terminated") or earlier.get("terminated")
         if ended and ended["exitCode"]:
             last_line = ended.get("message", "").strip().rpartition("\n")[2]
@@ -39,26 +40,36 @@ def failure_of(replica: Replica) -> Verdict | None:
             reason = "OutOfMemory" if ended.get("reason") == "OOMKilled" else "Crashed"
             message = f"container {container['name']} exited with status {ended['exitCode']}"
             return Verdict(False, reason, f"{message}; its last line: {last_line}" if last_line else message)
-    reported = replica.heard.failure
+    reported = replica.report.failure
     return Verdict(False, reported.reason, reported.message) if reported else None
 
 
 def _verdict(replica: Replica, kind: str) -> Verdict:
-    if replica.node is None:
-        scheduling = replica.condition("PodScheduled")
-        return Verdict(
-            False, scheduling.get("reason", "Pending"), scheduling.get("message", "not yet scheduled")
-        )
     if kind == ConditionType.SCHEDULED:
-        return Verdict(True, "Scheduled", f"on node {replica.node}")
-    if failure := failure_of(replica):
-        return failure
+        return _unscheduled(replica) or Verdict(True, "Scheduled", f"on node {replica.node}")
+    if found := first_finding((_unscheduled, failure_of, _unreachable, _being_set_up), replica):
+        return found
     if replica.keeper is None:
-        if replica.heard.silent and replica.holds("ContainersReady"):
-            return Verdict(False, "KeeperUnreachable", "the operator cannot reach it; check network policies")
-        if not replica.status.get("podIP") and not replica.has_own_keeper:
-            hint = "if that lasts, see its Events, and check that the node agent runs on its node"
-            return Verdict(False, "Starting", f"its pod is being set up; {hint}")
         return Verdict(False, "Starting", "its keeper does not answer yet")
     reported = condition(replica.keeper, kind)
     return Verdict(reported.status, reported.reason, reported.message)
+
+
+def _unscheduled(replica: Replica) -> Verdict | None:
+    if replica.node:
+        return None
+    scheduling = replica.condition("PodScheduled")
+    return Verdict(False, scheduling.get("reason", "Pending"), scheduling.get("message", "not yet scheduled"))
+
+
+def _unreachable(replica: Replica) -> Verdict | None:
+    if replica.keeper is None and replica.report.silent and replica.holds("ContainersReady"):
+        return Verdict(False, "KeeperUnreachable", "the operator cannot reach it; check network policies")
+    return None
+
+
+def _being_set_up(replica: Replica) -> Verdict | None:
+    if replica.keeper or replica.status.get("podIP") or replica.has_own_keeper:
+        return None
+    hint = "if that lasts, see its Events, and check that the node agent runs on its node"
+    return Verdict(False, "Starting", f"its pod is being set up; {hint}")

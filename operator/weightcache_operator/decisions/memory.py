@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
+from weightcache_operator.api.core import Container
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.status import HostMemory
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Resize, Verdict
-from weightcache_operator.decisions.pods import Replica
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.specs import keeper, memory
-from weightcache_operator.specs.wiring import spec_hash
+from weightcache_operator.decisions.views import Replica
+from weightcache_operator.pods import keeper, memory
+from weightcache_operator.pods.wiring import spec_hash
 
 MEMORY_RESERVED = "MemoryReserved"
 _PENDING = "Pending"
@@ -83,9 +84,9 @@ def _shortage(replica: Replica, need: str, refusal: str | None) -> Verdict | Non
     return unmet(_RESIZING, "its request is being raised")
 
 
-def _keeper_container(replica: Replica) -> Object:
+def _keeper_container(replica: Replica) -> Container:
     spec = replica.body["spec"]
-    containers: list[Object] = [*spec["containers"], *spec.get("initContainers", ())]
+    containers: list[Container] = [*spec["containers"], *spec.get("initContainers", ())]
     found = (each for each in containers if each.get("command", [])[:4] in _KEEPER_COMMANDS)
     return next(found, containers[0])
 

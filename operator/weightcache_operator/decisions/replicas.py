@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from weightcache_operator.api.names import PEERS_ANNOTATION, Object
+from weightcache_operator.api.core import PodBody
+from weightcache_operator.api.names import PEERS_ANNOTATION
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions import groups
@@ -22,7 +23,7 @@ from weightcache_operator.decisions.rollout import due_for_replacement, surplus
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.installation import Installation
-from weightcache_operator.specs.daemon import daemon_pod
+from weightcache_operator.pods.daemon import daemon_pod
 
 _UNWATCHED_SECONDS = 5  # nodes and ResourceClaims send no events
 
@@ -35,7 +36,7 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
     wiring, image = snapshot.wiring(cache), installation.operator_image
     peers, known = seed_peers(snapshot), host_memory(snapshot, cache)
 
-    def pod(index: int) -> Object:
+    def pod(index: int) -> PodBody:
         host_bytes = known.bytes if known else 0
         return daemon_pod(cache, index, wiring, image, snapshot.taken, peers, host_bytes=host_bytes)
 

@@ -3,9 +3,10 @@
 from weightcache_operator.api.names import KEEPER_CONTAINER, SIDECAR_CONTAINER
 from weightcache_operator.api.status import Replacing
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.pods import EnginePod, Replica
+from weightcache_operator.decisions.checks import first_finding
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.specs.misses import objection
+from weightcache_operator.decisions.views import EnginePod, Replica
+from weightcache_operator.pods.misses import objection
 
 
 def is_serving(snapshot: Snapshot, replica: Replica) -> bool:
@@ -82,23 +83,36 @@ def _keeper_images(replica: Replica) -> list[str]:
 
 def awaited(snapshot: Snapshot, cache: WeightCache) -> str | None:
     """What the next step of a rollout waits for."""
-    for replica in snapshot.own_replicas:
-        if not replica.live:
-            return f"{replica.name} to go"
+    checks = (_going_replica, _unready_pod, _waiting_engine, _misfit, _missing_successor, _missing_replica)
+    return first_finding(checks, snapshot, cache)
+
+
+def _going_replica(snapshot: Snapshot, cache: WeightCache) -> str | None:
+    return next((f"{each.name} to go" for each in snapshot.own_replicas if not each.live), None)
+
+
+def _unready_pod(snapshot: Snapshot, cache: WeightCache) -> str | None:
     for replica in snapshot.current_replicas:
         if not replica.ready:
             return f"{replica.name} to be ready"
         for engine in snapshot.engines_of(replica):
             if not engine.holds("Ready"):
                 return f"{engine.name} to be ready"
-    # An empty replica beside a waiting engine may be one that no engine can use.
+    return None
+
+
+def _waiting_engine(snapshot: Snapshot, cache: WeightCache) -> str | None:
+    """An empty replica beside a waiting engine may be one that no engine can use."""
     has_room = cache.spec.in_engine_pod or not all(map(snapshot.engines_of, snapshot.current_replicas))
-    for engine in snapshot.engines:
-        if has_room and engine.waiting:
-            return f"{engine.name} to start"
-    if misfit := _misfit(snapshot, cache):
-        return misfit
+    return next((f"{each.name} to start" for each in snapshot.engines if has_room and each.waiting), None)
+
+
+def _missing_successor(snapshot: Snapshot, cache: WeightCache) -> str | None:
     if (step := _open_step(snapshot, cache)) and all(each.name != step.pod for each in snapshot.own_replicas):
         return f"a successor to {step.pod}; see the Events of its ReplicaSet or StatefulSet"
-    short = not cache.spec.in_engine_pod and len(snapshot.own_replicas) < cache.spec.replicas
-    return "a new daemon pod" if short else None
+    return None
+
+
+def _missing_replica(snapshot: Snapshot, cache: WeightCache) -> str | None:
+    is_short = not cache.spec.in_engine_pod and len(snapshot.own_replicas) < cache.spec.replicas
+    return "a new daemon pod" if is_short else None

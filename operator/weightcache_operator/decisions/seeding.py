@@ -1,7 +1,7 @@
 """Which replicas a new keeper may fetch its tuning tables from."""
 
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.specs.keeper import status_address
+from weightcache_operator.pods.keeper import status_address
 
 _MAX_PEERS = 3  # each that is dead costs a new replica seconds
 

@@ -6,11 +6,11 @@ from weightcache_operator.api import names
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Action, Annotate, Ensure, EnsureToken, Evict, Start
-from weightcache_operator.decisions.pods import EnginePod
 from weightcache_operator.decisions.rollout import due_for_replacement, is_serving, next_step
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.specs import gpus
+from weightcache_operator.decisions.views import EnginePod
+from weightcache_operator.pods import gpus
 
 
 def start_sidecars(

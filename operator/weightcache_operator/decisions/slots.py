@@ -6,9 +6,9 @@ from collections.abc import Set
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.health import failure_of
-from weightcache_operator.decisions.pods import EnginePod, Replica
 from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.views import EnginePod, Replica
 
 
 class Slots:

@@ -7,13 +7,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from weightcache_operator.api import names
-from weightcache_operator.api.names import Object
+from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.pods import EnginePod, Replica
-from weightcache_operator.specs.daemon import leader_mark
-from weightcache_operator.specs.ownership import controller_uid
-from weightcache_operator.specs.wiring import Wiring, spec_hash
+from weightcache_operator.decisions.views import EnginePod, Replica
+from weightcache_operator.pods.daemon import leader_mark
+from weightcache_operator.pods.ownership import controller_uid
+from weightcache_operator.pods.wiring import Wiring, spec_hash
 
 
 class CacheKey(NamedTuple):
@@ -21,7 +21,7 @@ class CacheKey(NamedTuple):
     name: str
 
 
-def is_going(body: Object) -> bool:
+def is_going(body: ReadOnly) -> bool:
     return "deletionTimestamp" in body["metadata"]
 
 

@@ -10,11 +10,11 @@ from weightcache_operator.api.status import LISTED_ENGINES, ReplicaStatus, Resol
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.conditions import decide_conditions, wanted_replicas
 from weightcache_operator.decisions.memory import host_memory
-from weightcache_operator.decisions.pods import Replica
 from weightcache_operator.decisions.residency import components_of, placement_of
 from weightcache_operator.decisions.rollout import next_step
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.specs.packages import reported
+from weightcache_operator.decisions.views import Replica
+from weightcache_operator.pods.packages import reported
 
 
 def decide_status(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from weightcache_operator.api.names import Object
 from weightcache_operator.decisions.actions import Action, Create, Delete, Unprotect
 from weightcache_operator.decisions.snapshot import Snapshot, is_going
-from weightcache_operator.specs import sockets
+from weightcache_operator.pods import sockets
 
 
 def decide_storage(snapshot: Snapshot, node_root: str, release: Object | None) -> Iterator[Action]:

@@ -3,6 +3,6 @@
 import sys
 
 if "serve" in sys.orig_argv:
-    from weightcache_daemon.keeper import preparation
+    from weightcache_daemon.keeper.builds import preparation
 
     preparation.gpu_ids = list

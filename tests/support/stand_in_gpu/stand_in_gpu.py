@@ -8,9 +8,10 @@ import os
 import sys
 from pathlib import Path
 
-from weightcache import DeviceError, devices, transports
-from weightcache.devices.host import Host, host_facts
-from weightcache.transports.memfd import Memfd
+from weightcache import DeviceError
+from weightcache.memory import devices, transports
+from weightcache.memory.devices.host import Host, host_facts
+from weightcache.memory.transports.memfd import Memfd
 
 GPUS = ("GPU-a", "GPU-b")
 
@@ -59,7 +60,7 @@ def take(size):
 def _on_import(event, arguments):
     """Importing that module now would bring torch into every process."""
     if event == "exec" and getattr(arguments[0], "co_filename", "").endswith("warmup/function.py"):
-        from weightcache_daemon.warmup import peaks
+        from weightcache_daemon.builder.warmup import peaks
 
         peaks.Gauge = Gauge
 

@@ -8,27 +8,26 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from weightcache import devices
-from weightcache.caches import software_key
-from weightcache.devices import usage
-from weightcache.engines import ENGINES
-from weightcache.engines.base import Recipe, Start
+from weightcache.engines.base import BuilderStart, Recipe
+from weightcache.engines.registry import SERVERS
+from weightcache.engines.stored.job import matching
 from weightcache.errors import DeviceError, SettingsError, WeightCacheError
+from weightcache.memory import devices
+from weightcache.memory.devices import usage
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.dialects import DIALECTS
 from weightcache.protocol.framing import close_all
 from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE
 from weightcache.protocol.status import ConditionType, Stage, Untuned, untuned
+from weightcache.tuning.caches import software_key
 from weightcache_daemon.builder import build, verify
 from weightcache_daemon.builder.engine import answers
 from weightcache_daemon.builder.engine.ranks import Ranks
 from weightcache_daemon.builder.engine.seeds import Seeds
 from weightcache_daemon.builder.engine.server import Server
-from weightcache_daemon.engines.base import matching
+from weightcache_daemon.builder.warmup import sharing
 from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.settings import Autotune, Config, WarmUp
-from weightcache_daemon.warmup import sharing
 
 _POLL_SECONDS = 0.1
 
@@ -39,7 +38,7 @@ class EngineBuild:
     ) -> None:
         """`blank` has the generation and the source. `tell` takes a `stage` or a `note` for the keeper."""
         self._config, self._warm_up, self._tell = config, warm_up, tell
-        self._engine, source = ENGINES[config.engine], blank.fingerprint.source
+        self._engine, source = SERVERS[config.engine], blank.fingerprint.source
         self._checkpoint = build.checkpoint_of(config)
         self._digest = ThreadPoolExecutor(1).submit(lambda: config.digest or self._checkpoint.digest())
         model, commit = (source.names[-1], source.revisions[-1]) if source.revisions else (config.path, None)
@@ -62,7 +61,7 @@ class EngineBuild:
         config, is_first = self._config, not self._tunings
         self._tell(stage=Stage.LOADING if is_first else Stage.PROVING)
         self._ranks.expect()
-        start = Start(
+        start = BuilderStart(
             recipe=self._recipe,
             folder=Path(config.path),
             socket=self._scratch / "server",
@@ -75,7 +74,7 @@ class EngineBuild:
         launch = replace(
             launch, environment={**launch.environment, BUILDER_SOCKET_VARIABLE: str(self._scratch / "ranks")}
         )
-        server = self._server = Server(DIALECTS[config.engine].title, launch, start.socket)
+        server = self._server = Server(SERVERS[config.engine].dialect.title, launch, start.socket)
         with self._explaining():
             while not all(rank.has_published for rank in self._ranks.all):
                 self._pause(server)

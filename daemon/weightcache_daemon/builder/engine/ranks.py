@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from weightcache import devices, transports
 from weightcache.errors import SettingsError, WeightCacheError
+from weightcache.memory import devices, transports
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import MAX_MANIFEST_FRAME, FrameSocket
 

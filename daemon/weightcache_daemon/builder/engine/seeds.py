@@ -5,10 +5,9 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from weightcache.caches import key_of, software_key
-from weightcache.errors import UnavailableError
-from weightcache_daemon import seeding
-from weightcache_daemon.errors import summary
+from weightcache.errors import UnavailableError, summary
+from weightcache.tuning import seeding
+from weightcache.tuning.caches import key_of, software_key
 from weightcache_daemon.files import write_whole
 from weightcache_daemon.settings import WarmUp
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from weightcache.engines.base import Launch
-from weightcache_daemon.complaints import LONGEST_LINE, Complaints
+from weightcache_daemon.builder.engine.complaints import LONGEST_LINE, Complaints
 from weightcache_daemon.errors import BuilderError
-from weightcache_daemon.interpreter import module_command
-from weightcache_daemon.probing import unix_http_status
-from weightcache_daemon.supervisor import processes, tree
+from weightcache_daemon.process import system, tree
+from weightcache_daemon.process.interpreter import module_command
+from weightcache_daemon.process.probing import unix_http_status
 
 _LAST_WORDS_SECONDS = 5.0
 
@@ -30,7 +30,7 @@ class Server:
         self._address = address
         self._complaints = Complaints()
         address.unlink(missing_ok=True)
-        processes.adopt_orphans()
+        system.adopt_orphans()
         self._process = subprocess.Popen(
             module_command(*launch.words),
             env={**os.environ, **launch.environment},
@@ -45,7 +45,7 @@ class Server:
 
     def check_running(self) -> None:
         if (code := self._process.poll()) is not None:
-            raise self._error(f"exited with status {processes.status_of(code)}")
+            raise self._error(f"exited with status {system.status_of(code)}")
 
     def post(self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str]) -> Any:
         try:

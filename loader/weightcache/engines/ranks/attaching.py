@@ -7,22 +7,23 @@ from types import SimpleNamespace
 
 import torch
 
-from weightcache import devices, identity
-from weightcache.attachment import Attachment, attaching, peek
-from weightcache.client.models import TARGET, record_of, weights_of
-from weightcache.engines.ranks.files import Files
+from weightcache.checkpoint import identity
+from weightcache.client.attachment import Attachment, attaching, peek
+from weightcache.client.lease import tally
+from weightcache.client.options import AttachOptions
+from weightcache.engines.ranks.files import OutsideFiles
 from weightcache.engines.ranks.load import RankLoad
+from weightcache.engines.ranks.models import TARGET, record_of, weights_of
+from weightcache.engines.replay import replaying
+from weightcache.engines.replay.record import LoadRecord
+from weightcache.engines.transformers.pretrained import note_fallback, remember
 from weightcache.errors import CacheMissError, WeightCacheError
-from weightcache.lease import tally
-from weightcache.pretrained import note_fallback, remember
+from weightcache.memory import devices
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, Wanted, differences, origin
 from weightcache.protocol.manifest import DEFAULT_COMPONENT, resident_bytes
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Result
-from weightcache.replay import replaying
-from weightcache.replay.record import Record
-from weightcache.terms import Terms
 
 DRAFT_COMPONENT = "draft"
 # The target's, with its name. It also has the drafts that were built with it.
@@ -32,7 +33,7 @@ _targets: list[tuple[str, Attachment]] = []
 class Attaching:
     def __init__(self, fallback: bool) -> None:
         self._fallback = fallback
-        self._terms = Terms.resolve("share", False, None, None)
+        self._holding = AttachOptions.resolve("share", False, None, None)
 
     def model(self, load: RankLoad, is_draft: bool) -> torch.nn.Module:
         try:
@@ -69,7 +70,7 @@ class Attaching:
     def _attach(
         self, load: RankLoad, component: str, of_all_ranks: Callable[[str | None], list[str | None]]
     ) -> tuple[torch.nn.Module, Attachment]:
-        records: list[Record] = []
+        records: list[LoadRecord] = []
 
         def check(reply: pb.ManifestReply, on_copy: identity.OnCopy) -> list[str]:
             if found := differences(Traits(engine=load.engine), reply.manifest.fingerprint):
@@ -80,7 +81,7 @@ class Attaching:
 
         origins = None
         try:
-            with attaching(None, component, load.rank, self._terms, check) as cache:
+            with attaching(None, component, load.rank, self._holding, check) as cache:
                 origins = of_all_ranks(
                     origin(cache.manifest.fingerprint) if cache.device == load.device else None
                 )
@@ -100,7 +101,7 @@ class Attaching:
     def _draft(self, load: RankLoad) -> torch.nn.Module | None:
         role = load.draft_role
         for target_name, cache in _targets:
-            own = [] if load.name == target_name else [Files.of(load.name, load.model_config)]
+            own = [] if load.name == target_name else [OutsideFiles.of(load.name, load.model_config)]
             if record := record_of(cache.manifest, role):
                 if not (found := _differences(load, record, own)):
                     return _replay(load, record, cache, role)
@@ -118,7 +119,7 @@ class Attaching:
             return None
 
     def _manifest(self, component: str, rank: int) -> pb.Manifest:
-        return peek(SocketDir.locate(None), component, rank, self._terms.timeout)
+        return peek(SocketDir.locate(None), component, rank, self._holding.timeout)
 
 
 def attached_to() -> tuple[str, bytes] | None:
@@ -128,7 +129,7 @@ def attached_to() -> tuple[str, bytes] | None:
     return None
 
 
-def _differences(load: RankLoad, record: Record, own: list[Files]) -> list[str]:
+def _differences(load: RankLoad, record: LoadRecord, own: list[OutsideFiles]) -> list[str]:
     """`own` is the model's files, unless they are the cache's checkpoint."""
     wanted = load.stated_request()
     found = [
@@ -136,9 +137,9 @@ def _differences(load: RankLoad, record: Record, own: list[Files]) -> list[str]:
         for name in wanted
         for each in replaying.differences(name, wanted[name], record.request.get(name))
     ]
-    cached = [Files(*each) for each in record.sources]
+    cached = [OutsideFiles(*each) for each in record.sources]
     # The config names any others, and it has just been compared.
-    others = [Files.of(at.name, SimpleNamespace(revision=at.version)) for at in cached[len(own) :]]
+    others = [OutsideFiles.of(at.name, SimpleNamespace(revision=at.version)) for at in cached[len(own) :]]
     if len(own) > len(cached):
         return [*found, f"weights: wanted {load.name}, cached those in the target's checkpoint"]
     pairs = zip([*own, *others], cached, strict=True)
@@ -149,7 +150,7 @@ def _differences(load: RankLoad, record: Record, own: list[Files]) -> list[str]:
     ]
 
 
-def _replay(load: RankLoad, record: Record, cache: Attachment, role: str) -> torch.nn.Module:
+def _replay(load: RankLoad, record: LoadRecord, cache: Attachment, role: str) -> torch.nn.Module:
     with load.replaying(record.request):
         model = replaying.replay(load, record, weights := weights_of(cache, role))
     load.log.info("Attached to %d cached tensors of %s", len(weights), load.name)

@@ -2,12 +2,12 @@
 
 import torch
 
-from weightcache.client.building import Build
-from weightcache.client.models import TARGET
-from weightcache.engines.ranks.files import Files
+from weightcache.engines.ranks.builder_link import Build
+from weightcache.engines.ranks.files import OutsideFiles
 from weightcache.engines.ranks.load import RankLoad
+from weightcache.engines.ranks.models import TARGET
+from weightcache.engines.replay import recording
 from weightcache.protocol.fingerprint import Traits
-from weightcache.replay import recording
 
 
 class Building:
@@ -29,9 +29,13 @@ class Building:
                 return self._build.prove(role, load)
             self._target_name = self._target_name or load.name
             # An MTP draft is in its target's own checkpoint.
-            sources = [] if load.name == self._target_name else [Files.of(load.name, load.model_config)]
+            sources = (
+                [] if load.name == self._target_name else [OutsideFiles.of(load.name, load.model_config)]
+            )
             traits = Traits() if is_draft else load.traits()
             made = recording.record(load.reading(self._build.options["disk"]), may_lack_weights=is_draft)
-            sources += [Files.of(at.model_or_path, at) for at in getattr(made.model, "secondary_weights", ())]
+            sources += [
+                OutsideFiles.of(at.model_or_path, at) for at in getattr(made.model, "secondary_weights", ())
+            ]
             self._build.publish(role, made, traits, [each.with_digest() for each in sources])
             return made.model

@@ -6,22 +6,22 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from weightcache.checkpoints.checkpoint import digest_of_large_files
-from weightcache.checkpoints.files import reading
-from weightcache.checkpoints.stamps import Stamp, digest_of
+from weightcache.checkpoint.checkpoint import digest_of_large_files
+from weightcache.checkpoint.files import reading
+from weightcache.checkpoint.stamps import Stamp, digest_of
 from weightcache.errors import InvalidModelError
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 
 
-class Files(NamedTuple):
+class OutsideFiles(NamedTuple):
     name: str
     # A hub model's commit, or the stamps of a folder's weights. Empty if the folder has none.
     version: str
     digest: str = ""
 
     @classmethod
-    def of(cls, name: str, config: Any) -> Files:
+    def of(cls, name: str, config: Any) -> OutsideFiles:
         if not os.path.exists(name):
             revision = getattr(config.revision, "resolved", config.revision)
             return cls(
@@ -31,16 +31,16 @@ class Files(NamedTuple):
             stamps = [Stamp.of(folder / each) for each in _weight_files(folder)]
         return cls(name, digest_of(stamps) if stamps else "")
 
-    def with_digest(self) -> Files:
+    def with_digest(self) -> OutsideFiles:
         """Call it after the load."""
         if not os.path.exists(self.name):
             return self
         digest = digest_of_large_files(folder := Path(self.name), _weight_files(folder))
-        if Files.of(self.name, None) != self:
+        if OutsideFiles.of(self.name, None) != self:
             raise InvalidModelError(f"{self.name} changed while it was read; try again")
         return self._replace(digest=digest)
 
-    def is_like(self, cached: Files) -> bool:
+    def is_like(self, cached: OutsideFiles) -> bool:
         """Files that are simply gone contradict nothing."""
         if self.name == cached.name and self.version in (cached.version, ""):
             return True

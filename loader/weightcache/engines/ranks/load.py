@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 import torch
 
+from weightcache.engines.replay.steps import Conventions, Module, OnBuilt
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
-from weightcache.replay.steps import Conventions, Module, OnBuilt
 
 PROCESS = "process_weights_after_loading"
 

@@ -13,11 +13,11 @@ from unittest import mock
 import torch
 
 from weightcache.engines.ranks.load import PROCESS, RankLoad, follow_processing, forgotten_on_error
+from weightcache.engines.replay.steps import Conventions, Module, OnBuilt
 from weightcache.engines.sglang.hooks import hook
 from weightcache.engines.sglang.server import Sglang
 from weightcache.errors import SettingsError
 from weightcache.protocol.fingerprint import Traits, as_json_value
-from weightcache.replay.steps import Conventions, Module, OnBuilt
 
 _CONVENTIONS = Conventions(
     foreign=("sglang.srt.distributed", "sglang.srt.runtime_context", "sglang.srt.server_args"),
@@ -34,7 +34,7 @@ class SglangLoad(RankLoad):
     load_config: Any
     model_config: Any
     device_config: Any
-    engine, conventions = Sglang.name, _CONVENTIONS
+    engine, conventions = Sglang.dialect.name, _CONVENTIONS
 
     @property
     def name(self) -> str:

@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from weightcache import runner
+from weightcache.client import turn
 from weightcache.engines.sglang.hooks import hook
 from weightcache.engines.sglang.server import SOCKET_VARIABLE
 
@@ -20,7 +20,7 @@ def _builders_socket(arguments: Any) -> socket.socket:
 def _kept_socket(usual: Any, arguments: Any) -> socket.socket | None:
     if arguments.enable_http2 or arguments.enable_http_worker_reuseport:  # those bind the port again
         return None
-    return runner.kept(repr((arguments.host, arguments.port)), partial(usual, arguments))
+    return turn.kept(repr((arguments.host, arguments.port)), partial(usual, arguments))
 
 
 def _main() -> None:

@@ -10,10 +10,11 @@ from typing import Any
 
 from weightcache.engines import arguments
 from weightcache.engines.arguments import FORMAT, PROMPTS, RENDEZVOUS_PORT
-from weightcache.engines.base import Launch, Post, Recipe, Start, Supervision
+from weightcache.engines.base import BuilderStart, Launch, Post, Recipe, Supervision
+from weightcache.engines.dialect import DATA, LOAD_FORMAT
+from weightcache.engines.options import Options
+from weightcache.engines.sglang.flags import SGLANG
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.dialects import DATA, LOAD_FORMAT, SGLANG
-from weightcache.protocol.command_lines.options import Options
 from weightcache.protocol.sockets import FALLBACK_VARIABLE
 
 SOCKET_VARIABLE = "WEIGHTCACHE_SGLANG_SOCKET"
@@ -27,7 +28,7 @@ _DISK_FORMATS = ("auto", "safetensors", "mistral", "fastsafetensors", "instantte
 
 
 class Sglang:
-    name = SGLANG.name
+    dialect = SGLANG
 
     def preloads(self) -> list[str]:
         """SGLang's own modules ask for the GPU as they are imported, after which no fork could use it."""
@@ -37,7 +38,7 @@ class Sglang:
         arguments.check_for_builder(given, _CHOSEN_BY_KEEPER, _DISK_FORMATS)
         return given.only(lambda flag: not flag.startswith(_FOR_CLIENTS))
 
-    def building(self, start: Start) -> Launch:
+    def building(self, start: BuilderStart) -> Launch:
         recipe, options = start.recipe, Options.parse(SGLANG, start.recipe.arguments)
         has_tokenizer = options.get("--tokenizer-path") or arguments.has_tokenizer(start)
         words = [
@@ -72,6 +73,12 @@ class Sglang:
         is_ours = written.get(LOAD_FORMAT) == FORMAT
         return Launch(_without_loader(written) if is_ours else written.words, {})
 
+    def asks_for_fallback(self, options: Options) -> bool:
+        return False
+
+    def why_no_standby(self, options: Options) -> str | None:
+        return "SGLang has no standby"
+
     def forked_module(self, program: Sequence[str]) -> str:
         arguments.check_unwrapped(program, SGLANG)
         return _MAIN
@@ -101,7 +108,7 @@ def _free_port() -> int:
         return int(trial.getsockname()[1])
 
 
-def _rendezvous(start: Start) -> list[str]:
+def _rendezvous(start: BuilderStart) -> list[str]:
     host = f"[{start.leader_host}]" if ":" in start.leader_host else start.leader_host
     words = [f"--nnodes={start.nodes}", f"--node-rank={start.node_rank}"]
     return [*words, f"--dist-init-addr={host}:{RENDEZVOUS_PORT}"] if start.nodes > 1 else []

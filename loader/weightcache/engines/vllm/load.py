@@ -13,12 +13,12 @@ import torch
 
 from weightcache.engines.base import Recipe
 from weightcache.engines.ranks.load import PROCESS, RankLoad, follow_processing, forgotten_on_error
+from weightcache.engines.replay.graph import literal
+from weightcache.engines.replay.steps import Conventions, Module, OnBuilt
 from weightcache.engines.vllm.hooks import hook
 from weightcache.engines.vllm.server import TUNING_VARIABLE, Vllm, tuning_folder
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, as_json_value
-from weightcache.replay.graph import literal
-from weightcache.replay.steps import Conventions, Module, OnBuilt
 
 _PLAIN_KV_CACHES = ("auto", "bfloat16", "float16")
 # The layers to quantize or to skip, which vLLM lists in any order from the headers of the weight files.
@@ -51,7 +51,7 @@ class VllmLoad(RankLoad):
     disk: Mapping[str, Any] = field(
         default_factory=lambda: dict(load_format="auto", model_loader_extra_config={})
     )
-    engine, conventions = Vllm.name, _CONVENTIONS
+    engine, conventions = Vllm.dialect.name, _CONVENTIONS
 
     @property
     def name(self) -> str:

@@ -6,20 +6,24 @@ import os
 import secrets
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from weightcache.engines import arguments
 from weightcache.engines.arguments import FORMAT, PROMPTS, RENDEZVOUS_PORT
-from weightcache.engines.base import Launch, Post, Recipe, Start, Supervision
+from weightcache.engines.base import BuilderStart, Launch, Post, Recipe, Supervision
+from weightcache.engines.dialect import DATA, LOAD_FORMAT, OFF
+from weightcache.engines.matching import is_known
+from weightcache.engines.options import Options
 from weightcache.engines.vllm import imports
+from weightcache.engines.vllm.flags import LOADER_CONFIG, VLLM
 from weightcache.protocol import messages as pb
-from weightcache.protocol.command_lines.dialects import DATA, LOAD_FORMAT, LOADER_CONFIG, VLLM
-from weightcache.protocol.command_lines.options import Options
 
 TUNING_VARIABLE = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"
 RESUMING_VARIABLE = "WEIGHTCACHE_VLLM_RESUMES"
 _DATA_PORT = 7484
+_SHARE, _MAX_SHARE = "--gpu-memory-utilization", 0.5
 _TUNE = "--enable-flashinfer-autotune"
 _CHOSEN_BY_KEEPER = (
     *("--master-addr", "--master-port", "--headless", "--data-parallel-address", "--data-parallel-rank"),
@@ -30,14 +34,14 @@ _DISK_FORMATS = ("auto", "hf", "safetensors", "mistral", "fastsafetensors", "ins
 
 
 class Vllm:
-    name = VLLM.name
+    dialect = VLLM
     preloads = staticmethod(imports.ahead)
 
     def settle(self, given: Options) -> Options:
         arguments.check_for_builder(given, _CHOSEN_BY_KEEPER, _DISK_FORMATS)
         return given.only(lambda flag: not flag.startswith(_FOR_CLIENTS))
 
-    def building(self, start: Start) -> Launch:
+    def building(self, start: BuilderStart) -> Launch:
         recipe, options = start.recipe, Options.parse(VLLM, start.recipe.arguments)
         has_tokenizer = options.get("--tokenizer") or arguments.has_tokenizer(start)
         decides_tuning = options.get(_TUNE) or "enable_flashinfer_autotune" in options.mapping(
@@ -78,6 +82,19 @@ class Vllm:
         is_ours = written.get(LOAD_FORMAT) == FORMAT
         return Launch(_without_loader(written) if is_ours else written.words, _environment())
 
+    def asks_for_fallback(self, options: Options) -> bool:
+        return options.mapping(LOADER_CONFIG).get("fallback") is True
+
+    def why_no_standby(self, options: Options) -> str | None:
+        for flag in (DATA, "--api-server-count", "--nnodes", "--headless", "--grpc-port"):
+            if (value := options.get(flag)) not in (None, "1", OFF) and is_known(value or ""):
+                return f"vLLM has no standby with {flag}"
+        share = options.get(_SHARE) or ("$" if options.get("--config") else "1")
+        with suppress(ValueError):  # it is not known yet, or vLLM will refuse it
+            if float(share) > _MAX_SHARE:
+                return f"vLLM's standby has a KV cache of its own, so it needs {_SHARE} {_MAX_SHARE} or less"
+        return None
+
     def forked_module(self, program: Sequence[str]) -> str:
         arguments.check_unwrapped(program, VLLM)
         return "vllm.entrypoints.cli.main" if program[-1] == "serve" else program[-1]
@@ -117,7 +134,7 @@ def _without_loader(options: Options) -> Sequence[str]:
     return options.only(lambda flag: flag not in (LOAD_FORMAT, LOADER_CONFIG)).words
 
 
-def _rendezvous(start: Start, options: Options) -> list[str]:
+def _rendezvous(start: BuilderStart, options: Options) -> list[str]:
     if start.nodes == 1:
         return []
     across_copies = [f"--data-parallel-address={start.leader_host}", f"--data-parallel-rpc-port={_DATA_PORT}"]

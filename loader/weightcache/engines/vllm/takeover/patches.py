@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from weightcache import runner
+from weightcache.client import turn
 from weightcache.engines.arguments import FORMAT
 from weightcache.engines.base import Supervision
 from weightcache.engines.vllm import hooks
@@ -84,7 +84,7 @@ def _media_cache(usual: Callable[[Any], str | None], config: Any) -> str | None:
 
 
 def _kept_socket(make: Callable[..., socket.socket], address: Any, **options: Any) -> socket.socket:
-    _listeners.append(runner.kept(repr(address), partial(make, address, **options)))
+    _listeners.append(turn.kept(repr(address), partial(make, address, **options)))
     return _listeners[-1]
 
 
@@ -92,7 +92,7 @@ def _client(supervision: Supervision, usual: Callable[..., Any], **given: Any) -
     config, executor, collect_stats = given["vllm_config"], given["executor_class"], given["collect_stats"]
     if obstacle := _obstacle(config):
         if supervision.wants_standby and config.load_config.load_format == FORMAT:
-            runner.give_up()
+            turn.give_up()
             raise SettingsError(f"vLLM has no standby with {obstacle}; drop one of the two")
         log.warning("With %s, a crash restarts vLLM as a whole, and fails its open requests", obstacle)
         return usual(**given)

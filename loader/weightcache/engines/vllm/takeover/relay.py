@@ -16,13 +16,13 @@ from typing import Any
 
 from prometheus_client import Histogram
 
-from weightcache import runner
+from weightcache.client import turn
+from weightcache.client.lease import tally
 from weightcache.engines.vllm.hooks import hook
 from weightcache.engines.vllm.takeover.cores import Core, CoreDiedError
 from weightcache.engines.vllm.takeover.inside import EXPECT
 from weightcache.engines.vllm.takeover.ledger import Ledger
 from weightcache.engines.vllm.takeover.succession import CrashLoopError, NoSuccessorError, Succession
-from weightcache.lease import tally
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Cause, Result
 
@@ -116,7 +116,7 @@ class Relay:
             log.error("vLLM %s, as %s", "stops" if is_final else "restarts as a whole", error)
             self._fail(list(self._ledger.entries), f"vLLM's core has died, and {error}", True)
             if is_final:
-                runner.give_up()
+                turn.give_up()
         except Exception:
             log.exception("vLLM restarts as a whole")
             self._fail(list(self._ledger.entries), "vLLM's core could not be replaced", True)

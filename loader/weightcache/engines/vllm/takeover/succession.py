@@ -11,16 +11,16 @@ from typing import Any
 
 from prometheus_client import Gauge
 
+from weightcache.client.lease import is_replaced
+from weightcache.client.restarts import HEAD_START_SECONDS, next_delay
 from weightcache.engines.base import Supervision
 from weightcache.engines.vllm.takeover.cores import Core, CoreDiedError
+from weightcache.engines.vllm.takeover.crash_budget import FAILED_START, CrashBudget
 from weightcache.engines.vllm.takeover.inside import WEIGHTS
 from weightcache.engines.vllm.takeover.ledger import Crash
-from weightcache.engines.vllm.takeover.patience import FAILED_START, Patience
-from weightcache.lease import is_replaced
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Cause
-from weightcache.restarts import HEAD_START_SECONDS, next_delay
 
 log = logging.getLogger("vllm.weightcache")
 
@@ -46,7 +46,7 @@ class Succession:
         self._next: Core | None = None
         self._standbys: asyncio.Task[None] | None = None
         self._since = time.monotonic()
-        self._patience = Patience(supervision.max_crashes)
+        self._budget = CrashBudget(supervision.max_crashes)
 
     async def begin(self, first: Core) -> None:
         with suppress(CoreDiedError):
@@ -84,8 +84,8 @@ class Succession:
             core.stop(0)
 
     def _count(self, crash: Crash, ran_seconds: float) -> None:
-        if not self._patience.outlasts(crash, ran_seconds):
-            raise CrashLoopError(f"that makes {self._patience.bad_runs} short or fruitless runs in a row")
+        if not self._budget.outlasts(crash, ran_seconds):
+            raise CrashLoopError(f"that makes {self._budget.bad_runs} short or fruitless runs in a row")
 
     def _check(self, client: Any, weights: list[Any]) -> None:
         if _origins(weights) != self._origins:

@@ -1,0 +1,117 @@
+"""Turns a model's name into a path on this machine."""
+
+import fnmatch
+import glob
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from weightcache.checkpoint import hub
+from weightcache.checkpoint.files import (
+    INDEX_SUFFIX,
+    OTHER_FILES,
+    entry_among,
+    local_path,
+    read_index,
+    usual_names,
+)
+from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError
+from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
+from weightcache_daemon.settings import Settings
+
+_HUB_REFUSALS = (401, 403, 404)
+
+
+@dataclass(frozen=True)
+class Location:
+    path: Path
+    names: tuple[str, ...]
+    revisions: tuple[str, ...] = ()
+    # Files outside `path`, and relative to it, that decide which model is meant.
+    pointers: tuple[str, ...] = ()
+
+
+def locate(settings: Settings, every_file: bool, on_download: Callable[[], None]) -> Location:
+    model = settings.origin
+    if model and os.path.exists(root := local_path(model)):
+        snapshot = hub.snapshot_in(root)
+        path = snapshot / settings.subfolder
+        pointers = () if snapshot == root else (os.path.relpath(root / "refs/main", path),)
+        return Location(path, (str(root),), pointers=pointers)
+    check_hub_name(model)
+    on_download()
+    name, revision = split_hub_name(model)
+    try:
+        snapshot = _fetch(name, revision, settings, every_file)
+    except WeightCacheError:
+        raise
+    except Exception as error:  # the client's errors share no base across its versions
+        raise explain_hub_error(model, error) from None
+    revisions = tuple(dict.fromkeys([revision or "main", snapshot.name]))
+    return Location(snapshot / settings.subfolder, (name,), revisions)
+
+
+def check_hub_name(model: str) -> None:
+    """For a name that is no local path."""
+    if not (
+        model.startswith(HUB_SCHEME) or (hub.NAME.fullmatch(model) and not model.endswith(".safetensors"))
+    ):
+        raise ModelNotFoundError(f"{model!r} is no folder or file that this user can see; check the path")
+
+
+def _fetch(name: str, revision: str | None, settings: Settings, every_file: bool) -> Path:
+    """Each kind of weights is tried only for want of the last, as some repositories hold several."""
+    from huggingface_hub import snapshot_download
+
+    prefix = glob.escape(f"{settings.subfolder}/") if settings.subfolder else ""
+
+    def download(patterns: Iterable[str], **options: Any) -> Path:
+        return Path(snapshot_download(name, allow_patterns=[prefix + each for each in patterns], **options))
+
+    def usual(pickled: bool) -> list[str]:
+        return list(map(glob.escape, usual_names(settings.variant, pickled)))
+
+    kinds = [usual(False), *[usual(True)] * (not every_file)]
+    if not settings.variant:
+        kinds += [[f"*{INDEX_SUFFIX}"], ["model-*.safetensors"], ["*.safetensors"]]
+    also = ["*config.json", *OTHER_FILES * every_file, *["*.py"] * settings.trust_remote_code]
+    for kind in kinds:
+        snapshot = download([*kind, *also], revision=revision, ignore_patterns=f"{prefix}*/*")
+        folder, revision = snapshot / settings.subfolder, snapshot.name
+        names = [each.name for each in folder.glob("*")]
+        entry = entry_among(folder, names, settings.variant, pickles=not every_file)
+        if (entry and entry not in usual_names(settings.variant)) or any(
+            fnmatch.filter(names, pattern) for pattern in kind
+        ):
+            break
+
+    def complete(files: Iterable[str]) -> None:
+        if absent := [glob.escape(file) for file in set(files) if not (folder / file).exists()]:
+            download(absent, revision=revision)
+
+    # The config and the index name files that no pattern takes.
+    if entry:
+        complete([entry])
+        complete(read_index(folder, entry).values() if entry.endswith(".json") else ())
+    return snapshot
+
+
+def explain_hub_error(model: str, error: Exception) -> WeightCacheError:
+    if isinstance(error, ImportError):
+        return SettingsError(f"{model} is no local path, and a hub name needs huggingface_hub installed")
+    causes = (error, error.__cause__)
+    codes = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+    malformed = isinstance(error, ValueError) and not isinstance(error, OSError)
+    if malformed or codes.intersection(_HUB_REFUSALS):
+        return ModelNotFoundError(
+            f"{model} is no local path and the hub does not offer it; "
+            "check the name and revision, and set HF_TOKEN if it is private or gated"
+        )
+    cause = str(error).strip().partition("\n")[0]
+    return WeightCacheError(
+        f"{model} is no local path and could not be downloaded ({cause}); check the name, the network "
+        "and the free disk space",
+        reason="DownloadFailed",
+    )

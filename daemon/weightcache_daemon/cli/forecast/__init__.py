@@ -1,0 +1,1 @@
+"""What `weightcache plan` works out from checkpoints' headers."""

@@ -1,0 +1,62 @@
+"""Waits for the keeper, and gives an engine the arguments and the environment with which it attaches."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from weightcache.client.attachment import peek
+from weightcache.client.lease import tally
+from weightcache.engines.base import Recipe
+from weightcache.engines.command import Command
+from weightcache.errors import UnavailableError
+from weightcache.memory.devices import usage
+from weightcache.protocol.manifest import DEFAULT_COMPONENT, resident_bytes
+from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, TIMEOUT_VARIABLE, SocketDir
+from weightcache.protocol.status import Result
+from weightcache.tuning import caches
+
+log = logging.getLogger(__name__)
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@dataclass(frozen=True)
+class AttachedStart:
+    arguments: Sequence[str]
+    gpus: Sequence[str] = ()
+    weight_bytes: int = 0
+
+    def explain_failure(self) -> None:
+        """Call it once the engine has gone. Its own error would say no more than that memory ran out."""
+        for sentence in usage.describe(self.gpus, self.weight_bytes):
+            log.error("weightcache: without the engine, %s", sentence)
+
+
+def prepare(command: Command, folder: SocketDir, timeout: float | None, fallback: bool) -> AttachedStart:
+    """Changes this process's environment, which the engine inherits."""
+    seconds = math.inf if timeout is None else timeout
+    try:
+        manifest = peek(folder, DEFAULT_COMPONENT, 0, seconds)
+    except UnavailableError as error:
+        if not fallback:
+            raise
+        log.warning("weightcache: loading from disk, since %s", error)
+        tally(folder, Result.FALLBACK, error.reason)
+        os.environ.update((launch := command.engine.loading(command.written)).environment)
+        return AttachedStart(launch.words)
+    caches.follow(manifest.preparation)
+    launch = command.engine.attaching(command.written, command.options, manifest, fallback)
+    os.environ.update(
+        launch.environment, **{SOCKET_DIR_VARIABLE: str(folder.path), TIMEOUT_VARIABLE: str(seconds)}
+    )
+    gpus = list(recipe.gpus) if (recipe := Recipe.of(manifest)) else []
+    # A privileged container sees every GPU.
+    if (
+        gpus
+        and (visible := usage.visible(os.environ.get(_VISIBLE)))[: len(gpus)] != gpus
+        and set(gpus) <= set(visible)
+    ):
+        os.environ[_VISIBLE] = ",".join(gpus)
+    return AttachedStart(launch.words, gpus, resident_bytes(manifest))

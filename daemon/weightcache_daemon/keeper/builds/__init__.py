@@ -1,0 +1,1 @@
+"""How the keeper has builders load, tune, warm up and clean up."""

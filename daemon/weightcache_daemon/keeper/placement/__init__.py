@@ -1,0 +1,1 @@
+"""Where each component lives: on the GPU, in the host tier, or parked."""

@@ -1,0 +1,155 @@
+"""The keeper's side of leases: hands out descriptors, and counts the connections that hold them."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from weightcache.errors import ProtocolError, WeightCacheError
+from weightcache.protocol import messages as pb
+from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
+from weightcache.protocol.status import as_failure
+from weightcache_daemon.keeper.cache import Cache, Tell
+from weightcache_daemon.keeper.frames import other_version, receive, send
+from weightcache_daemon.keeper.outcomes import PartlyDoneError
+from weightcache_daemon.keeper.servers.peers import AllowedUsers, Peer
+from weightcache_daemon.keeper.shards import Shard, key_of
+from weightcache_daemon.keeper.tasks import cancel, first_of
+
+log = logging.getLogger(__name__)
+
+Command = Callable[[Tell], Awaitable[list[pb.Outcome]]]
+GREETING_SECONDS = 10.0
+_MAX_COPIES = 64  # stamps remembered for one shard
+
+
+def listen(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(os.fspath(path))
+    listener.listen(socket.SOMAXCONN)
+    listener.setblocking(False)
+    return listener
+
+
+async def serve_leases(
+    listener: socket.socket, attend: Callable[[socket.socket], Coroutine[Any, Any, None]]
+) -> None:
+    """Runs until it is cancelled, which closes every lease."""
+    sessions: set[asyncio.Task[None]] = set()
+    try:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError as error:
+                log.warning("cannot accept a lease: %s", error.strerror)
+                await asyncio.sleep(1)
+                continue
+            session = asyncio.create_task(attend(connection))
+            sessions.add(session)
+            session.add_done_callback(sessions.discard)
+    finally:
+        await cancel(*sessions)
+
+
+class Session:
+    def __init__(self, connection: socket.socket, cache: Cache, access: AllowedUsers) -> None:
+        self._frames = FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
+        self._cache = cache
+        self._state = cache.state
+        self._access = access
+        self._told = ""
+        self._shard: Shard | None = None
+        self._hand_off: asyncio.Future[pb.HandOff] = asyncio.Future()
+
+    async def run(self) -> None:
+        # A peer that is silent, gone or too slow to take a frame loses its connection, and no more.
+        with contextlib.closing(self._frames), contextlib.suppress(OSError, asyncio.TimeoutError):
+            greeting = await asyncio.wait_for(self._greeting(), GREETING_SECONDS)
+            try:
+                if greeting.HasField("tally"):
+                    self._access.check(Peer.of(self._frames.socket))
+                    self._state.count(greeting.tally)
+                else:
+                    await first_of(self._admit(greeting), self._until_closed())
+            except WeightCacheError as error:
+                self._send(pb.LeaseFrame(refusal=as_failure(error)))
+
+    def _admit(self, greeting: pb.LeaseFrame) -> Coroutine[Any, Any, None]:
+        """Checks the peer before anything more is read from it, and returns the answer to its greeting."""
+        peer, asks = Peer.of(self._frames.socket), greeting.WhichOneof("body")
+        commands: dict[str | None, Command] = {
+            "reload": self._cache.reload,
+            "verify": self._cache.verify,
+            "park": partial(self._cache.park, greeting.park.names),
+            "wake": partial(self._cache.wake, greeting.wake.names),
+        }
+        if greeting.version != LEASE_VERSION:
+            raise other_version(greeting)
+        if asks not in ("acquire", "resume", *commands):
+            raise ProtocolError("it does not know this request; upgrade weightcache for the keeper")
+        if asks in commands:
+            peer.check_is_owner()
+            return self._command(commands[asks])
+        self._access.check(peer)
+        return self._grant(greeting.acquire) if asks == "acquire" else self._resume(greeting.resume)
+
+    async def _grant(self, wanted: pb.Acquire) -> None:
+        shard = self._shard = await self._cache.shard_for(wanted, self._tell)
+        with self._state.lease(shard.key) as ticket:
+            grant = pb.Grant(key=shard.manifest.key, ticket=ticket, published=shard.published)
+            await send(self._frames, pb.LeaseFrame(version=LEASE_VERSION, grant=grant), shard.descriptors)
+            await first_of(self._warn_of_drain(), asyncio.wait([self._hand_off]))
+        self._send(pb.LeaseFrame(released=self._hand_off.result().release and self._cache.release(shard.key)))
+
+    async def _resume(self, key: pb.ShardKey) -> None:
+        # This may be an earlier keeper's memory. That still occupies the GPU, so it counts.
+        with self._state.lease(key_of(key)):
+            if self._cache.recall.wants(key):
+                self._send(pb.LeaseFrame(recall=True))
+            await self._warn_of_drain()
+
+    async def _command(self, command: Command) -> None:
+        try:
+            outcomes, last = await command(self._tell), pb.LeaseFrame(done=True)
+        except PartlyDoneError as error:
+            outcomes, last = [*error.outcomes], pb.LeaseFrame(refusal=as_failure(error))
+        for outcome in outcomes:
+            await send(self._frames, pb.LeaseFrame(version=LEASE_VERSION, outcome=outcome), ())
+        self._send(last)
+
+    async def _warn_of_drain(self) -> None:
+        await self._state.draining.wait()
+        self._send(pb.LeaseFrame(draining=True))
+        await asyncio.Future()
+
+    async def _greeting(self) -> pb.LeaseFrame:
+        frame, descriptors = await receive(self._frames)
+        close_all(descriptors)
+        return frame
+
+    async def _until_closed(self) -> None:
+        while True:
+            frame, descriptors = await receive(self._frames)
+            if not (frame.HasField("offer") and self._cache.recall.take(frame.offer, descriptors)):
+                close_all(descriptors)
+            if frame.HasField("hand_off") and not self._hand_off.done():
+                self._hand_off.set_result(frame.hand_off)
+            elif frame.HasField("tally"):
+                self._state.count(frame.tally)
+            elif frame.copy_found and self._shard:
+                copies = self._shard.published.copies
+                copies[:] = [*copies, frame.copy_found][-_MAX_COPIES:]
+
+    def _tell(self, stage: str) -> None:
+        if stage != self._told:
+            self._told = stage
+            self._send(pb.LeaseFrame(waiting=stage))
+
+    def _send(self, frame: pb.LeaseFrame) -> None:
+        frame.version = LEASE_VERSION
+        self._frames.send(frame)

@@ -1,0 +1,1 @@
+"""Spawns, forks, guards and reaps processes, for `run`, `launch`, `supervise` and builders."""

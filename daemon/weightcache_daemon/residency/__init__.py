@@ -1,1 +1,0 @@
-"""Where each component lives: on the GPU, or in host memory."""

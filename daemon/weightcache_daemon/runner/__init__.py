@@ -1,1 +1,0 @@
-"""Forks an engine, and perhaps a standby, from a process that has done their imports."""

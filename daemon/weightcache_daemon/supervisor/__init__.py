@@ -1,1 +1,0 @@
-"""Keeps a keeper, and perhaps an engine, running inside one container."""

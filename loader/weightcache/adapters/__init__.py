@@ -1,1 +1,0 @@
-"""Engine adapters: each puts attached tensors into one engine's model objects."""

@@ -1,1 +1,0 @@
-"""Reads safetensors checkpoints: the builder to load one, the loader to recognise one."""

@@ -1,0 +1,45 @@
+"""What a warm-up function is given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from weightcache.checkpoint.identity import Match
+from weightcache.client.attachment import Attachment
+from weightcache.engines.transformers.pretrained import remember
+from weightcache.errors import CacheMissError
+from weightcache.memory.host_tier import Offload
+
+
+@dataclass(frozen=True)
+class WarmUpRequest:
+    # One rank of one component. Its tensors must not be written to.
+    cache: Attachment
+    component: str
+    rank: int
+    # With more than one, torch's default process group joins them.
+    ranks: int
+    # The most tokens that engines put through the model at once.
+    max_tokens: int
+    # What to run, in a unit of the function's choosing, in which memory grows about linearly.
+    size: int = 0
+    # This rank of every component that is resident, by name, for a function that runs them together.
+    caches: Mapping[str, Attachment] = field(default_factory=dict)
+
+    def model(self, model_class: Any, *, offload: Offload = "layers", **options: Any) -> Any:
+        """The transformers model on these weights, as `from_pretrained` will give it to engines."""
+        from weightcache.engines.transformers import model as adapter
+        from weightcache.engines.transformers.request import Request
+
+        if self.cache.traits.engine != "transformers":
+            raise CacheMissError(
+                f"{self.component!r} has the {self.cache.traits.engine} engine; use its tensors"
+            )
+        if self.ranks > 1:
+            options.setdefault("distributed_config", {"tp_size": self.ranks})
+        name = self.cache.manifest.fingerprint.source.names[0]
+        request = Request.parse(model_class, name, options)
+        blank = adapter.blank_model(request, self.cache.manifest)
+        return remember(adapter.complete(blank, request, Match([]), self.cache, offload), self.cache)

@@ -1,0 +1,1 @@
+"""An engine that is a function of the user's."""

@@ -1,0 +1,54 @@
+"""What a server's command line calls things, which admission, the keeper and the launcher must read alike."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+TENSOR = "--tensor-parallel-size"
+PIPELINE = "--pipeline-parallel-size"
+DATA = "--data-parallel-size"
+MODEL = "--model"
+DTYPE = "--dtype"
+TRUST = "--trust-remote-code"
+LOAD_FORMAT = "--load-format"
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+OFF = "false"
+
+_PYTHON = re.compile(r"python[\d.]*")
+MOVES_WEIGHTS = "it moves weights that the cache owns"
+SIZES = {TENSOR: "1", PIPELINE: "1", DATA: "1"}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    title: str
+    # Those that serve, run with `python -m`. Both engines also have `NAME serve`.
+    modules: tuple[str, ...]
+    port: int
+    aliases: Mapping[str, str]
+    # With their defaults. The engine misses the cache unless it agrees with the daemon on each.
+    shaping: Mapping[str, str]
+    # Why the cache cannot serve an engine that has the flag, and the values that are harmless all the same.
+    unsupported: Mapping[str, tuple[str, tuple[str, ...]]]
+    # For a shaping flag of whose value only a part decides the weights, that part.
+    essences: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    # Whether `--disable-NAME` turns `--enable-NAME` off.
+    has_disable_flags: bool = False
+    # Part of the name of an image whose entrypoint is `NAME serve`.
+    stock_image: str | None = None
+
+    def find(self, words: Sequence[str]) -> tuple[int, int] | None:
+        """Where the server's program starts among these words, and where its arguments do."""
+        for start, word in enumerate(words):
+            program, end = os.path.basename(word), start + 1
+            if program == self.name and list(words[end : end + 1]) == ["serve"]:
+                return start, end + 1
+            if _PYTHON.fullmatch(program):
+                while end < len(words) and words[end].startswith("-") and words[end] != "-m":
+                    end += 1
+                if list(words[end : end + 2]) in (["-m", module] for module in self.modules):
+                    return start, end + 2
+        return None

@@ -1,0 +1,1 @@
+"""A checkpoint's tensors, as they are stored."""

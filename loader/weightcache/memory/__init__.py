@@ -1,0 +1,1 @@
+"""Where weights live and how they are shared: devices, transports, digests and the host tier."""

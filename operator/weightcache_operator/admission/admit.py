@@ -1,0 +1,67 @@
+"""Decides how to wire a pod. Whatever it guesses, the controller confirms before the pod can start."""
+
+import random
+import re
+
+from weightcache_operator.access import resolve_access
+from weightcache_operator.api import names
+from weightcache_operator.api.core import PodBody
+from weightcache_operator.api.spec import Access, Engine, Spec
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.installation import Installation
+from weightcache_operator.kube import Kube
+from weightcache_operator.pods import gpus
+from weightcache_operator.pods.engine import inject
+from weightcache_operator.pods.ownership import ranked
+from weightcache_operator.pods.parts import UnwirableError
+from weightcache_operator.pods.wiring import Wiring
+
+_DEFAULT_SPEC = Spec(model="/unknown", engine=Engine(image="unknown"))
+
+
+async def admit(kube: Kube, installation: Installation, namespace: str, pod: PodBody) -> list[str]:
+    """Change the pod in place, and return warnings for its author."""
+    name = pod["metadata"]["labels"][names.CACHE_LABEL]
+    if not re.fullmatch(names.NAME_FORM, name):
+        raise UnwirableError(f"the label {names.CACHE_LABEL} must name a WeightCache, not {name!r}")
+    if pod["spec"].get("nodeName"):
+        raise UnwirableError("a pod with a WeightCache waits at a scheduling gate: remove nodeName")
+    body = await kube.get(names.KIND, namespace, name)
+    cache = WeightCache.model_validate(body) if body else None
+    spec = cache.spec if cache else _DEFAULT_SPEC
+    resolved = cache.resolved if cache else None
+    access = await resolve_access(kube, installation, spec, resolved.gpu_access if resolved else None)
+    claim = None
+    if access is Access.DRA and not spec.in_engine_pod:
+        claim = group_claim(name, cache, pod) if cache and spec.nodes > 1 else guess_claim(name, cache)
+    wiring = Wiring.of(spec, access)
+    warnings = inject(pod, cache, wiring, installation.operator_image, claim, installation.image_volumes)
+    missing = f"there is no WeightCache {name} in this namespace; the pod will wait for it"
+    return warnings if cache else [missing, *warnings]
+
+
+def group_claim(name: str, cache: WeightCache, pod: PodBody) -> str:
+    """LeaderWorkerSet's own webhook may come after this one, and only then does a worker have its index."""
+    metadata = pod["metadata"]
+    labels, leader = metadata["labels"], metadata.get("annotations", {}).get(names.LEADER_NAME_ANNOTATION)
+    index = labels.get(names.WORKER_LABEL) or (leader and labels.get("apps.kubernetes.io/pod-index")) or ""
+    taken = (each.resource_claim for each in cache.status.replica_statuses if leader in (each.engines or ()))
+    # A group's pods are admitted at once, and must guess alike.
+    seed = f"{leader or metadata.get('name')} {cache.metadata.resource_version}"
+    return ranked(next(taken, None) or guess_claim(name, cache, seed), int(index) if index.isdecimal() else 0)
+
+
+def guess_claim(name: str, cache: WeightCache | None, seed: str | None = None) -> str:
+    """At random among the best, as many pods may be admitted on one status."""
+    if cache is None:
+        return gpus.claim_name(name, 0)
+    ranks = {
+        each.resource_claim: (each.engine_pods < (cache.spec.slots or 1), each.stage == "Ready")
+        for each in cache.status.replica_statuses
+        if each.resource_claim and each.up_to_date
+    }
+    chance = random.Random(seed)
+    if not ranks:
+        return gpus.claim_name(name, chance.randrange(cache.spec.replicas or 1))
+    best = max(ranks.values())
+    return chance.choice([claim for claim, rank in ranks.items() if rank == best])

@@ -1,0 +1,122 @@
+"""Serves admission reviews. The chart sends only the creation of labelled pods."""
+
+import asyncio
+import base64
+import contextlib
+import copy
+import logging
+import signal
+import ssl
+from http import HTTPStatus
+from pathlib import Path
+
+import jsonpatch
+from aiohttp import web
+
+from weightcache_operator import metrics
+from weightcache_operator.admission.admit import admit
+from weightcache_operator.api import names
+from weightcache_operator.api.names import Object
+from weightcache_operator.installation import Installation, SetupError
+from weightcache_operator.kube import ApiError, Kube, connect
+from weightcache_operator.pods.parts import UnwirableError
+
+log = logging.getLogger(__name__)
+
+PORT = 9443
+_MAX_REVIEW_BYTES = 8 << 20
+_CERTIFICATE_SECONDS = 10
+
+
+async def review(kube: Kube, installation: Installation, request: Object) -> Object:
+    before = request["object"]
+    if names.CACHE_LABEL not in before["metadata"].get("labels", {}):
+        return {"allowed": True}
+    pod = copy.deepcopy(before)
+    try:
+        warnings = await admit(kube, installation, request["namespace"], pod)
+    except UnwirableError as error:
+        return _denial("refused", HTTPStatus.BAD_REQUEST, str(error))
+    except Exception as error:
+        log.warning("cannot wire a pod: %s", error, exc_info=not isinstance(error, ApiError))
+        message = f"cannot wire the pod: {error}; try again, and if that lasts read the webhook's log"
+        return _denial("error", HTTPStatus.INTERNAL_SERVER_ERROR, message)
+    metrics.ADMISSIONS.labels("wired").inc()
+    patch = jsonpatch.make_patch(before, pod).to_string().encode()
+    return {
+        "allowed": True,
+        "warnings": warnings,
+        "patchType": "JSONPatch",
+        "patch": base64.b64encode(patch).decode(),
+    }
+
+
+def _denial(result: str, code: int, message: str) -> Object:
+    metrics.ADMISSIONS.labels(result).inc()
+    return {"allowed": False, "status": {"code": code, "message": message}}
+
+
+async def serve(installation: Installation, tls_dir: Path) -> None:
+    certificate, kube, stop = Certificate(tls_dir), Kube(await connect()), asyncio.Event()
+
+    async def inject(request: web.Request) -> web.Response:
+        with metrics.ADMISSION_SECONDS.time():
+            try:
+                asked = (await request.json())["request"]
+                answer = {"uid": asked["uid"], **await review(kube, installation, asked)}
+            except (KeyError, TypeError, ValueError):
+                raise web.HTTPBadRequest(text="that is no AdmissionReview of a pod") from None
+        return web.json_response(
+            {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": answer}
+        )
+
+    async def healthy(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(kube.close)
+        for route, port, context in (
+            (web.post("/inject", inject), PORT, certificate.context),
+            (web.get("/healthz", healthy), names.HEALTH_PORT, None),
+        ):
+            application = web.Application(client_max_size=_MAX_REVIEW_BYTES)
+            application.add_routes([route])
+            runner = web.AppRunner(application, access_log=None, shutdown_timeout=5)
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await web.TCPSite(runner, port=port, ssl_context=context).start()
+        while not stop.is_set():
+            certificate.refresh()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _CERTIFICATE_SECONDS)
+
+
+class Certificate:
+    """The kubelet swaps the files when their Secret is renewed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files = folder / "tls.crt", folder / "tls.key"
+        try:
+            self._loaded = self._files[0].read_bytes()
+            self.context = self._load(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+        except OSError as error:
+            raise SetupError(
+                f"cannot load the certificate in {folder} ({error}): "
+                "give --tls-dir a folder with a tls.crt and its tls.key"
+            ) from None
+
+    def refresh(self) -> None:
+        try:
+            if (found := self._files[0].read_bytes()) != self._loaded:
+                self._load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))  # a bad pair would spoil the one in use
+                self._load(self.context)
+                self._loaded = found
+                log.info("loaded a new certificate")
+        except OSError as error:
+            log.warning("keeping the old certificate: %s", error)
+
+    def _load(self, context: ssl.SSLContext) -> ssl.SSLContext:
+        context.load_cert_chain(*self._files)
+        return context

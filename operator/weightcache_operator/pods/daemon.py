@@ -1,0 +1,151 @@
+"""A replica's daemon pod."""
+
+from datetime import datetime
+from typing import NamedTuple, cast
+
+from weightcache.protocol.services import LIVENESS, READINESS
+from weightcache_operator.api import names
+from weightcache_operator.api.core import Container, EnvVar, ObjectMeta, PodBody, PodSpec, Volume, VolumeMount
+from weightcache_operator.api.names import Object
+from weightcache_operator.api.spec import Access, Spec
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.pods import gpus, keeper, memory, packages, sockets
+from weightcache_operator.pods.ownership import owned_metadata, ranked
+from weightcache_operator.pods.parts import (
+    SHARED_MEMORY,
+    UNPRIVILEGED_UID,
+    add_named,
+    add_once,
+    shared_memory_mount,
+)
+from weightcache_operator.pods.serve import serve_arguments
+from weightcache_operator.pods.wiring import Wiring, spec_hash
+
+# No longer, as the deletion of a namespace can sleep for half of its pods' grace period.
+_DRAIN_SECONDS = 600
+_IP_VARIABLE = "WEIGHTCACHE_POD_IP"
+_PASSED_ON = {"node_selector", "affinity", "tolerations", "priority_class_name", "service_account_name"}
+
+
+class Following(NamedTuple):
+    """A place behind the first daemon pod of a replica that spans nodes."""
+
+    node_rank: int
+    leader: PodBody
+
+
+def leader_mark(leader: PodBody) -> str:
+    """A pod's address can change, if its node restarts."""
+    return f"{leader['metadata']['uid']} {leader.get('status', {}).get('podIP')}"
+
+
+def daemon_pod(
+    cache: WeightCache,
+    index: int,
+    wiring: Wiring,
+    operator_image: str,
+    now: datetime,
+    peers: str = "",
+    following: Following | None = None,
+    host_bytes: int = 0,
+) -> PodBody:
+    name, spec, template = cache.metadata.name, cache.spec, cache.spec.pod_template
+    node_rank = following.node_rank if following else 0
+    metadata = owned_metadata(cache, ranked(f"{name}-daemon-{index}", node_rank), names.DAEMON_ROLE)
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": names.HOSTNAME_LABEL,
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": metadata["labels"]},
+    }
+    metadata["labels"] = template.labels | metadata["labels"]
+    metadata["annotations"] = template.annotations | {
+        # No successor has this folder, so an engine that outlives this pod cannot get other weights.
+        names.REPLICA_ANNOTATION: f"{index}-{round(now.timestamp() * 1000):x}",
+        names.SPEC_HASH_ANNOTATION: spec_hash(spec),
+        names.PEERS_ANNOTATION: peers,
+    }
+    passed_on = cast(PodSpec, template.model_dump(by_alias=True, include=_PASSED_ON, exclude_defaults=True))
+    pod: PodSpec = {
+        **passed_on,
+        "securityContext": _groups(spec),
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": _DRAIN_SECONDS + 10,
+        "topologySpreadConstraints": [spread],
+    }
+    container = keeper.own_container(pod, cache, names.KEEPER_CONTAINER, keeper.uid_of(spec)) | _serving(spec)
+    memory.cover(container, host_bytes)
+    if spec.nodes > 1:
+        _join_group(metadata, pod, container, cache, following)
+    if spec.dialect and not (wiring.host_namespaces or shared_memory_mount(container)):
+        # The ranks' NCCL needs more than a container's usual 64 MiB.
+        add_named(
+            pod.setdefault("volumes", []), Volume(name="weightcache-shm", emptyDir={"medium": "Memory"})
+        )
+        add_once(
+            container.setdefault("volumeMounts", []),
+            VolumeMount(name="weightcache-shm", mountPath=SHARED_MEMORY),
+        )
+    pod["containers"] = [container]
+    if wiring.access is Access.DRA:
+        gpus.use_claim(pod, [container], resourceClaimName=gpus.claim_name(name, index, node_rank))
+    elif wiring.access:
+        gpus.reserve(container, spec.gpus)
+    sockets.add_volume(pod, name)
+    sockets.mount(container, writable=True)
+    packages.add_copier(pod, operator_image, for_keeper=True)
+    packages.supply(pod, container, spec.engine.image)
+    body: PodBody = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
+    wiring.apply_to(body)
+    return body
+
+
+def _join_group(
+    metadata: ObjectMeta, pod: PodSpec, container: Container, cache: WeightCache, following: Following | None
+) -> None:
+    if following:
+        group = following.leader["metadata"]["labels"][names.GROUP_LABEL]
+        leader, node_rank = keeper.status_address(following.leader["status"]["podIP"]), following.node_rank
+        metadata["annotations"][names.LEADER_ANNOTATION] = leader_mark(following.leader)
+        metadata["annotations"][names.NODE_RANK_ANNOTATION] = str(node_rank)
+    else:
+        group = metadata["annotations"][names.REPLICA_ANNOTATION]
+        leader, node_rank = f"$({_IP_VARIABLE}):{names.STATUS_PORT}", 0
+        add_named(
+            container.setdefault("env", []),
+            EnvVar(name=_IP_VARIABLE, valueFrom={"fieldRef": {"fieldPath": "status.podIP"}}),
+        )
+    container["args"][:0] = [f"--nodes={cache.spec.nodes}", f"--node-rank={node_rank}", f"--leader={leader}"]
+    metadata["labels"][names.GROUP_LABEL] = group
+    members = {names.OWNER_LABEL: cache.metadata.name, names.GROUP_LABEL: group}
+    apart = {"topologyKey": names.HOSTNAME_LABEL, "labelSelector": {"matchLabels": members}}
+    terms = pod.setdefault("affinity", {}).setdefault("podAntiAffinity", {})
+    add_once(terms.setdefault("requiredDuringSchedulingIgnoredDuringExecution", []), apart)
+
+
+def _groups(spec: Spec) -> Object:
+    given = spec.pod_template.security_context
+    writable = {"fsGroup": UNPRIVILEGED_UID, "fsGroupChangePolicy": "OnRootMismatch"}
+    return (writable if spec.hub.download_claim else {}) | (given.to_json() if given else {})
+
+
+def _serving(spec: Spec) -> Container:
+    ending = (f"--drain-timeout={_DRAIN_SECONDS}", "--failure-file=/dev/termination-log")
+    return {
+        "command": [*keeper.PROGRAM, "serve"],
+        "args": serve_arguments(spec, *ending),
+        "ports": [
+            {"name": "status", "containerPort": names.STATUS_PORT},
+            {"name": "metrics", "containerPort": names.HTTP_PORT},
+        ],
+        # Patient, as a restart drops the cache. A hung keeper cannot drain, so it gets no time to.
+        "livenessProbe": _probe(
+            LIVENESS, periodSeconds=10, failureThreshold=6, terminationGracePeriodSeconds=5
+        ),
+        "readinessProbe": _probe(READINESS, periodSeconds=2),
+    }
+
+
+def _probe(service: str, **timing: int) -> Object:
+    return {"grpc": {"port": names.STATUS_PORT, "service": service}, "timeoutSeconds": 5, **timing}

@@ -1,0 +1,171 @@
+"""What admission adds to an engine pod. Only the operator binds it to a replica."""
+
+from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, TIMEOUT_VARIABLE
+from weightcache_operator.api import names
+from weightcache_operator.api.core import Container, EnvVar, PodBody, PodSpec
+from weightcache_operator.api.spec import Access
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.pods import gpus, launch, packages, restarts, sidecar, sockets
+from weightcache_operator.pods.parts import (
+    UNPRIVILEGED_UID,
+    UnwirableError,
+    add_named,
+    add_once,
+    shared_memory_mount,
+)
+from weightcache_operator.pods.wiring import Wiring
+
+_ATTACH_SECONDS = 3600  # an engine may start long before its keeper listens
+_OPERATORS_OWN = (
+    names.ACCESS_ANNOTATION,
+    names.DAEMON_UID_ANNOTATION,
+    names.ENGINE_ANNOTATION,
+    names.GPUS_ANNOTATION,
+    names.REPLICA_ANNOTATION,
+    names.SPEC_HASH_ANNOTATION,
+)
+
+
+def inject(
+    pod: PodBody,
+    cache: WeightCache | None,
+    wiring: Wiring,
+    operator_image: str,
+    claim: str | None = None,
+    image_volumes: bool = False,
+) -> list[str]:
+    """Change the pod in place, and return warnings for its author. `claim` is the guess at a shared one."""
+    metadata, spec = pod["metadata"], pod["spec"]
+    metadata["labels"][names.ROLE_LABEL] = names.ENGINE_ROLE
+    annotations = metadata.setdefault("annotations", {})
+    add_named(spec.setdefault("schedulingGates", []), {"name": names.SCHEDULING_GATE})
+    add_once(spec.setdefault("readinessGates", []), {"conditionType": names.READINESS_GATE})
+    if _is_copy(spec):
+        annotations.pop(names.GPUS_ANNOTATION, None)
+        return restarts.unheeded(pod)  # the operator will confirm its wiring like any other's
+
+    for stale in _OPERATORS_OWN:
+        annotations.pop(stale, None)
+    annotations[names.WIRING_ANNOTATION] = str(wiring)
+    engines = _engine_containers(pod)
+    wiring.apply_to(pod)
+    own_keeper = cache if wiring.sidecar else None
+    host = _host(engines) if own_keeper and wiring.access is Access.SAME_CONTAINER else None
+    users, warnings = _take_gpu_requests(spec, [host] if host else engines, wiring)
+    servers = []
+    if cache and wiring.engine:
+        servers = launch.wire(pod, engines, cache, wiring, warnings)
+    # Without its cache, a server's pod is left as it is, and is made again once that exists.
+    elif cache or not any(map(launch.may_run_a_server, engines)):
+        restarts.wire(pod, engines)
+
+    sockets.add_volume(spec, None if own_keeper else metadata["labels"][names.CACHE_LABEL])
+    resolved = cache.resolved if cache else None
+    if image_volumes and not own_keeper:
+        packages.add_image_volume(spec, operator_image)
+    else:
+        packages.add_copier(spec, operator_image, for_keeper=bool(own_keeper))
+    if own_keeper and host:
+        if not host.get("command"):
+            raise UnwirableError(
+                f"the daemon must run in container {host.get('name')}, and admission cannot see an image's "
+                "entrypoint: write it out as that container's `command`"
+            )
+        sidecar.wrap(spec, host, own_keeper)
+        gpus.reserve(host, own_keeper.spec.gpus)
+    image_path = resolved.python_path if resolved else None
+    for container in engines:
+        if sockets.drop_own_folder(container):
+            warnings.append(f"replaced {SOCKET_DIR_VARIABLE} in container {container['name']}")
+        sockets.mount(container, writable=container is host)
+        add_named(container.setdefault("env", []), EnvVar(name=TIMEOUT_VARIABLE, value=str(_ATTACH_SECONDS)))
+        packages.supply(spec, container, cache.spec.engine.image if cache else None, image_path)
+
+    if own_keeper:
+        annotations |= {names.SPEC_HASH_ANNOTATION: str(wiring.sidecar), names.REPLICA_ANNOTATION: "own"}
+        if not host:
+            _add_sidecar(spec, own_keeper, users, servers, wiring, operator_image)
+    elif claim:
+        gpus.use_claim(spec, users, resourceClaimName=claim)
+    if wiring.access is Access.DEVICE_PLUGIN:
+        for container in users:
+            gpus.use_reserved(container)
+    return warnings
+
+
+def _is_copy(spec: PodSpec) -> bool:
+    """Of a wired pod. Its volumes tell, since a copy may have lost its annotations."""
+    ours = {packages.VOLUME, sockets.VOLUME}
+    taken = ours.intersection(each.get("name") for each in spec.get("volumes", ()))
+    if taken and taken != ours:
+        raise UnwirableError(f"the volume {taken.pop()} has the name of one that WeightCache adds: rename it")
+    return bool(taken)
+
+
+def _engine_containers(pod: PodBody) -> list[Container]:
+    containers: list[Container] = pod["spec"].get("containers") or []
+    listed = pod["metadata"]["annotations"].get(names.CONTAINERS_ANNOTATION, "").replace(",", " ").split()
+    if not containers:
+        raise UnwirableError("the pod has no container: add the engine's")
+    by_name = {container.get("name", ""): container for container in containers}
+    if unknown := [name for name in listed if name not in by_name]:
+        raise UnwirableError(
+            f"{names.CONTAINERS_ANNOTATION} names {unknown[0]}, which is no container here: "
+            f"name some of {', '.join(by_name)}"
+        )
+    return [by_name[name] for name in dict.fromkeys(listed)] or containers
+
+
+def _host(engines: list[Container]) -> Container:
+    candidates = list(filter(gpus.asks_for_gpus, engines)) or engines
+    if len(candidates) > 1:
+        raise UnwirableError(
+            f"the daemon must run in the engine's container: name that one in {names.CONTAINERS_ANNOTATION}"
+        )
+    return candidates[0]
+
+
+def _take_gpu_requests(
+    spec: PodSpec, engines: list[Container], wiring: Wiring
+) -> tuple[list[Container], list[str]]:
+    """The containers that will use the cache's GPUs. A request of their own would book a second set."""
+    if wiring.access is None:
+        return [], []
+    # Within one pod, the kubelet itself reuses an init container's devices.
+    reused = wiring.sidecar and wiring.access is not Access.DRA
+    users = [*engines, *filter(gpus.asks_for_gpus, () if reused else spec.get("initContainers", ()))]
+    warnings = [
+        f"removed {names.GPU_RESOURCE} from container {container['name']}: it shares its WeightCache's GPUs"
+        for container in users
+        if gpus.asks_for_gpus(container) and wiring.access is not Access.SAME_CONTAINER
+    ]
+    for container in users:
+        gpus.drop_request(container)
+    return users, warnings
+
+
+def _add_sidecar(
+    spec: PodSpec,
+    cache: WeightCache,
+    users: list[Container],
+    servers: list[Container],
+    wiring: Wiring,
+    operator_image: str,
+) -> None:
+    """The keeper starts vLLM or SGLang too, so it takes the engine's user and its /dev/shm."""
+    first = servers[0] if servers else None
+    container = sidecar.sidecar(spec, cache, _uid_of(spec, first) if first else UNPRIVILEGED_UID)
+    if first and (mount := shared_memory_mount(first)) and not shared_memory_mount(container):
+        add_once(container.setdefault("volumeMounts", []), mount)
+    if wiring.access is Access.DRA:
+        template = gpus.template_name(cache.metadata.name, cache.spec.gpus)
+        gpus.use_claim(spec, [container, *users], resourceClaimTemplateName=template)
+    elif wiring.access:
+        gpus.reserve(container, cache.spec.gpus)
+        sidecar.await_gpus(spec, operator_image)
+
+
+def _uid_of(pod: PodSpec, container: Container) -> int:
+    """An image's own user cannot be seen from here, so ours stands in for it."""
+    uids = ((each.get("securityContext") or {}).get("runAsUser") for each in (container, pod))
+    return next((uid for uid in uids if uid is not None), UNPRIVILEGED_UID)

@@ -1,0 +1,138 @@
+"""Finds where a container starts vLLM or SGLang: in its command and arguments, or in a shell script there."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from weightcache.engines.dialect import Dialect
+from weightcache.engines.options import Options
+from weightcache_operator.api.core import Container
+
+_SHELLS = ("sh", "bash", "dash", "ash", "zsh")
+_RUNS_A_SCRIPT = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
+_ONLY_MENTIONS = ("echo", "printf", "grep", "pgrep", "pkill")
+_REFERENCE = re.compile(r"\$\$|\$\([^()]*\)")
+_PLAIN = re.compile(r"[\w@%+=:,./-]+")
+_TOKEN = re.compile(
+    r"""
+    (?P<blank>[ \t\r]+|\\\n|\#[^\n]*)
+    |(?P<end>\d*[<>]+&?|[\n;&|()])
+    |(?P<word>(?:\\[^\n]|'[^']*'|"(?:\\.|[^"\\])*+"|\$\([^()]*\)|[^\s;&|()<>'"\\])++)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Invocation:
+    # Up to the engine's first argument.
+    program: Sequence[str]
+    options: Options
+    # Which word of the command and then the arguments starts it, or holds the script that does.
+    word: int
+    # Where in that script.
+    offset: int | None
+    # It is behind `weightcache launch` or `weightcache run` already.
+    is_launched: bool
+
+
+def words_of(container: Container) -> list[str]:
+    return [str(word) for word in (*(container.get("command") or ()), *(container.get("args") or ()))]
+
+
+def expanded(container: Container, words: Sequence[str]) -> list[str]:
+    """As the kubelet will pass them, as far as the pod shows its variables."""
+    literals = _literals(container)
+    return [_REFERENCE.sub(lambda found: literals.get(found[0], found[0]), each) for each in words]
+
+
+def find(container: Container, dialect: Dialect) -> list[Invocation]:
+    words = words_of(container)
+
+    def parse(arguments: Sequence[str]) -> Options:
+        return Options.parse(dialect, expanded(container, arguments))
+
+    if found := dialect.find(words):
+        start, end = found
+        return [Invocation(words[start:end], parse(words[end:]), start, None, _launches(words[:start]))]
+    return [
+        Invocation(command[start:end], parse(command[end:]), at, offset, _launches(command[:start]))
+        for at in _scripts(words)
+        for command, start, end, offset in _in_script(words[at], dialect)
+    ]
+
+
+def put_before(container: Container, invocation: Invocation, prefix: Sequence[str]) -> None:
+    """Later invocations in the same script move, so go from the last."""
+    if invocation.offset is None:
+        insert(container, invocation.word, prefix)
+    else:
+        words, at = _place(container, invocation.word)
+        words[at] = f"{words[at][: invocation.offset]}{shlex.join(prefix)} {words[at][invocation.offset :]}"
+
+
+def insert(container: Container, before: int, new: Sequence[str]) -> None:
+    """`before` is a place in `words_of`."""
+    words, at = _place(container, before)
+    words[at:at] = new
+
+
+def replace(container: Container, word: int, new: Sequence[str]) -> None:
+    words, at = _place(container, word)
+    words[at : at + 1] = new
+
+
+def _place(container: Container, word: int) -> tuple[list[str], int]:
+    command = container.get("command") or []
+    return (command, word) if word < len(command) else (container["args"], word - len(command))
+
+
+def _launches(before: Sequence[str]) -> bool:
+    return any(
+        os.path.basename(first) in ("weightcache", "weightcache_daemon") and second in ("launch", "run")
+        for first, second in pairwise(before)
+    )
+
+
+def _scripts(words: Sequence[str]) -> Iterator[int]:
+    shell = next((at for at, word in enumerate(words) if os.path.basename(word) in _SHELLS), len(words))
+    flag = next(
+        (at for at in range(shell + 1, len(words)) if _RUNS_A_SCRIPT.fullmatch(words[at])), len(words)
+    )
+    return iter(range(flag + 1, len(words)))
+
+
+def _literals(container: Container) -> dict[str, str]:
+    """What the kubelet will put for each `$(NAME)`, where that is one plain word."""
+    values = {f"$({each.get('name')})": str(each.get("value") or "") for each in container.get("env") or ()}
+    return {reference: value for reference, value in values.items() if _PLAIN.fullmatch(value)}
+
+
+def _in_script(script: str, dialect: Dialect) -> Iterator[tuple[list[str], int, int, int]]:
+    """Each server's command, the span of its program among those words, and that program's offset."""
+    for command in _commands(script):
+        words = [_unquoted(token[0]) for token in command]
+        if (found := dialect.find(words)) and not set(words[: found[0]]).intersection(_ONLY_MENTIONS):
+            start, end = found
+            yield words, start, end, command[start].start()
+
+
+def _commands(script: str) -> Iterator[list[re.Match[str]]]:
+    command: list[re.Match[str]] = []
+    for token in _TOKEN.finditer(script):
+        if token.lastgroup == "word":
+            command.append(token)
+        elif token.lastgroup == "end":
+            yield command
+            command = []
+    yield command
+
+
+def _unquoted(word: str) -> str:
+    try:
+        return " ".join(shlex.split(word))
+    except ValueError:
+        return word

@@ -1,0 +1,86 @@
+"""What a keeper's container needs, whether it has one of its own or shares the engine's."""
+
+from typing import cast
+
+from weightcache_operator.api import names
+from weightcache_operator.api.core import Container, EnvVar, PodSpec, Volume, VolumeMount
+from weightcache_operator.api.spec import Spec
+from weightcache_operator.api.template import Resources
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.pods import memory, seeding
+from weightcache_operator.pods.parts import UNPRIVILEGED_UID, add_named, add_once, give_home, restricted
+from weightcache_operator.pods.serve import claim_paths
+
+PROGRAM = ["python3", "-m", "weightcache_daemon"]
+_DOWNLOADS_PATH = "/mnt/weightcache-downloads"
+_REQUESTS = {"cpu": "100m", "memory": f"{memory.BASE_MEBIBYTES}Mi"}
+
+
+def status_address(ip: str) -> str:
+    return f"[{ip}]:{names.STATUS_PORT}" if ":" in ip else f"{ip}:{names.STATUS_PORT}"
+
+
+def uid_of(spec: Spec) -> int:
+    context = spec.pod_template.security_context
+    return UNPRIVILEGED_UID if context is None or context.run_as_user is None else context.run_as_user
+
+
+def own_container(pod: PodSpec, cache: WeightCache, name: str, uid: int) -> Container:
+    """For a keeper alone. The caller adds its command and puts it in the pod."""
+    given = cache.spec.pod_template.resources or Resources()
+    requests = {kind: amount for kind, amount in _REQUESTS.items() if kind not in given.limits}
+    container: Container = {
+        "name": name,
+        "image": cache.spec.engine.image,
+        "resources": {"requests": requests | given.requests, "limits": dict(given.limits)},
+        "securityContext": restricted(uid),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    equip(pod, container, cache)
+    give_home(pod, container)
+    return container
+
+
+def equip(pod: PodSpec, container: Container, cache: WeightCache) -> None:
+    """Give a container the models, the credentials and the template's settings."""
+    spec, template = cache.spec, cache.spec.pod_template
+    add_named(
+        pod.setdefault("imagePullSecrets", []), *(each.to_json() for each in template.image_pull_secrets)
+    )
+    add_named(pod.setdefault("volumes", []), *(cast(Volume, each.to_json()) for each in template.volumes))
+    add_once(
+        container.setdefault("volumeMounts", []),
+        *(cast(VolumeMount, each.to_json()) for each in template.volume_mounts),
+    )
+    add_named(container.setdefault("env", []), *(cast(EnvVar, each.to_json()) for each in template.env))
+    add_named(container.setdefault("env", []), *seeding.variables(cache))
+    if secret := spec.hub.token_secret:
+        add_named(
+            container.setdefault("env", []),
+            EnvVar(name="HF_TOKEN", valueFrom={"secretKeyRef": secret.to_json()}),
+        )
+    if spec.hub.download_claim:
+        _mount(pod, container, spec.hub.download_claim, _DOWNLOADS_PATH, read_only=False)
+        add_named(container.setdefault("env", []), EnvVar(name="HF_HUB_CACHE", value=_DOWNLOADS_PATH))
+    mount_models(pod, container, spec)
+
+
+def mount_models(pod: PodSpec, container: Container, spec: Spec) -> None:
+    for claim, path in claim_paths(spec).items():
+        _mount(pod, container, claim, path, read_only=True)
+
+
+def _mount(pod: PodSpec, container: Container, claim: str, path: str, *, read_only: bool) -> None:
+    """A pod that names one claim in two volumes may never start, so one that is there is used."""
+    volumes = pod.setdefault("volumes", [])
+    sources = ((at, at.get("persistentVolumeClaim")) for at in volumes)
+    volume = next(
+        (at for at, its in sources if isinstance(its, dict) and its.get("claimName") == claim), None
+    )
+    if volume is None:
+        source = {"claimName": claim, "readOnly": read_only}
+        volumes.append(volume := Volume(name=path.rpartition("/")[2], persistentVolumeClaim=source))
+    add_once(
+        container.setdefault("volumeMounts", []),
+        VolumeMount(name=volume["name"], mountPath=path, readOnly=read_only),
+    )

@@ -1,0 +1,125 @@
+"""What admission adds to a container that runs vLLM or SGLang."""
+
+import posixpath
+import random
+
+from weightcache.engines.dialect import Dialect
+from weightcache.engines.registry import SERVERS
+from weightcache.protocol.sockets import STARTED_PORT_VARIABLE
+from weightcache_operator.api import names
+from weightcache_operator.api.core import Container, EnvVar, PodBody
+from weightcache_operator.api.spec import Spec
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.pods import invocations, keeper, packages, restarts
+from weightcache_operator.pods.misses import MANUAL, is_manual, objection
+from weightcache_operator.pods.parts import UnwirableError, add_named, shared_memory_mount
+from weightcache_operator.pods.wiring import Wiring
+
+_LAUNCH = [*keeper.PROGRAM, "launch", "--"]
+_RUN = [*keeper.PROGRAM, "run"]
+_START_SECONDS = 7200  # the wait for the daemon, and then the engine's own start
+_HOST_PORTS = range(20000, 29000)  # for pods that share their node's, and below the node ports
+_NOT_ARGUMENTS = ("sh", "bash", "python", "python3")
+
+
+def wire(
+    pod: PodBody, containers: list[Container], cache: WeightCache, wiring: Wiring, warnings: list[str]
+) -> list[Container]:
+    """Returns those of the containers that run the engine."""
+    spec, dialect = pod["spec"], SERVERS[cache.spec.engine.name].dialect
+    if (mode := restarts.mode_of(pod)) and (obstacle := _obstacle_to_run(pod, cache.spec)):
+        raise UnwirableError(obstacle)
+    of_image = [each for each in containers if packages.runs_image(each, cache.spec.engine.image)]
+    if is_manual(pod):
+        servers = of_image or containers
+        if len(servers) > 1:
+            raise UnwirableError(
+                f"name the container that starts the engine in {names.CONTAINERS_ANNOTATION}"
+            )
+    else:
+        for container in containers:
+            _spell_out_entrypoint(container, dialect)
+        servers = [each for each in containers if invocations.find(each, dialect)]
+    if not servers:
+        raise UnwirableError(_how_to_launch(cache.spec))
+    if problem := objection({**pod, "spec": {**spec, "containers": servers}}, cache):
+        raise UnwirableError(f"it would miss WeightCache {cache.metadata.name}: {problem}")
+
+    first_port = random.choice(_HOST_PORTS) if spec.get("hostNetwork") else names.STARTED_PORT
+    for port, container in enumerate(servers, first_port):
+        for each in reversed(invocations.find(container, dialect)):
+            if mode:
+                _check_forkable(each, mode)
+                invocations.put_before(container, each, [*_RUN, *restarts.run_arguments(pod, container)])
+            elif not (each.is_launched or is_manual(pod)):
+                invocations.put_before(container, each, _LAUNCH)
+        if not container.get("startupProbe"):
+            add_named(container.setdefault("env", []), EnvVar(name=STARTED_PORT_VARIABLE, value=str(port)))
+            probe = {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": _START_SECONDS}
+            container["startupProbe"] = probe
+        keeper.mount_models(spec, container, cache.spec)  # the engine may name the daemon's path
+        if wiring.host_namespaces and (mount := shared_memory_mount(container)):
+            container["volumeMounts"].remove(mount)
+            warnings.append(f"removed /dev/shm from container {container['name']}: ipc needs the node's")
+    return servers
+
+
+def may_run_a_server(container: Container) -> bool:
+    dialects = (engine.dialect for engine in SERVERS.values())
+    return any(
+        _has_stock_entrypoint(container, each) or invocations.find(container, each) for each in dialects
+    )
+
+
+def _obstacle_to_run(pod: PodBody, spec: Spec) -> str | None:
+    if spec.nodes > 1:
+        return f"an engine that spans nodes must restart on all of them: remove {names.RUN_ANNOTATION}"
+    if is_manual(pod):
+        return (
+            f"with {names.LAUNCH_ANNOTATION}: {MANUAL} no command is changed: "
+            f"put `{' '.join(_RUN)} --` before the engine yourself, and remove {names.RUN_ANNOTATION}"
+        )
+    return None
+
+
+def _check_forkable(invocation: invocations.Invocation, mode: str) -> None:
+    engine = SERVERS[invocation.options.dialect.name]
+    if mode == "standby" and (problem := engine.why_no_standby(invocation.options)):
+        raise UnwirableError(f"{problem}: change that, or set {names.RUN_ANNOTATION} to fork")
+    if invocation.is_launched:
+        raise UnwirableError(
+            f"its command already has `weightcache launch` or `run`: remove that, or {names.RUN_ANNOTATION}"
+        )
+    if switches := invocation.program[1:-2]:
+        raise UnwirableError(
+            f"{names.RUN_ANNOTATION} forks the engine from a Python of its own, which would not get "
+            f"{' '.join(switches)}: remove that, or set a variable such as PYTHONUNBUFFERED instead"
+        )
+
+
+def _how_to_launch(spec: Spec) -> str:
+    dialect = SERVERS[spec.engine.name].dialect
+    no_ray = ". Use --nnodes and --node-rank, not Ray" if spec.nodes > 1 else ""
+    return (
+        f"no container's command shows `{dialect.name} serve` or `python3 -m {dialect.modules[0]}`. "
+        "If the image's entrypoint is that, write it out as `command`. "
+        f"Where a script starts the engine, put `{' '.join(_LAUNCH)}` before that command, "
+        "which adds --load-format weightcache. "
+        f"Then give the pod the annotation {names.LAUNCH_ANNOTATION}: {MANUAL}{no_ray}"
+    )
+
+
+def _has_stock_entrypoint(container: Container, dialect: Dialect) -> bool:
+    image = posixpath.basename(container.get("image", ""))
+    return bool(dialect.stock_image and dialect.stock_image in image and not container.get("command"))
+
+
+def _spell_out_entrypoint(container: Container, dialect: Dialect) -> None:
+    """Most Deployments give such an image arguments alone."""
+    given = invocations.words_of(container)
+    if not _has_stock_entrypoint(container, dialect) or not given or invocations.find(container, dialect):
+        return
+    if given[0] == "serve":
+        container["command"] = [dialect.name]
+    elif not given[0].endswith((".sh", ".py")) and posixpath.basename(given[0]) not in _NOT_ARGUMENTS:
+        container["command"] = [dialect.name, "serve"]

@@ -1,0 +1,78 @@
+"""Why a pod that runs vLLM or SGLang would miss a cache, as far as its words show."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+from weightcache.engines import matching
+from weightcache.engines.dialect import MODEL
+from weightcache.engines.options import Options
+from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
+from weightcache_operator.api import names
+from weightcache_operator.api.core import Container, PodBody, PodSpec
+from weightcache_operator.api.spec import PVC_SCHEME, Spec
+from weightcache_operator.api.status import Resolved
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.pods import invocations, serve
+
+MANUAL = "manual"
+_COMMIT = re.compile("[0-9a-f]{40}")
+
+
+def is_manual(pod: PodBody) -> bool:
+    return bool(pod["metadata"].get("annotations", {}).get(names.LAUNCH_ANNOTATION) == MANUAL)
+
+
+def objection(pod: PodBody, cache: WeightCache) -> str | None:
+    spec, resolved = cache.spec, cache.resolved
+    held = serve.engine_options(spec)
+    if spec.nodes > 1 and pod["metadata"]["labels"].keys().isdisjoint({names.SET_LABEL, names.WORKER_LABEL}):
+        return f"the cache spans {spec.nodes} nodes, so use a LeaderWorkerSet of that size"
+    found = [(at, each) for at in pod["spec"]["containers"] for each in invocations.find(at, held.dialect)]
+    for container, each in found:
+        problems = (
+            *_other_model(each.options, pod["spec"], container, spec, resolved),
+            *matching.unsupported(each.options),
+            *matching.misses(each.options, held, resolved.dtype if resolved else None),
+        )
+        if problems:
+            return "; ".join(problems)
+    return None if found or is_manual(pod) else f"no container runs {held.dialect.title}"
+
+
+def _may_be(revision: str, held: str, commit: str | None) -> bool:
+    """A name can be any commit, until a keeper has said which."""
+    is_open = not commit and _COMMIT.fullmatch(revision) and not _COMMIT.fullmatch(held)
+    return revision in (held, commit) or bool(is_open) or not matching.is_known(revision)
+
+
+def _other_model(
+    options: Options, pod: PodSpec, container: Container, spec: Spec, resolved: Resolved | None
+) -> Iterator[str]:
+    asked, revision = options.get(MODEL), options.get("--revision")
+    if asked is None:
+        if options.get("--config") is None and all(map(matching.is_known, options.words)):
+            yield "give the model right after `serve`, or with --model"
+    elif matching.is_known(asked):
+        if spec.model.startswith(HUB_SCHEME):
+            name, pinned = split_hub_name(spec.model)
+            is_same, pinned = asked == name, pinned or "main"
+            if revision and not _may_be(revision, pinned, resolved.revision if resolved else None):
+                yield f"the engine asks for revision {revision} and the cache holds {pinned}"
+        else:
+            held = map(posixpath.normpath, (spec.model, serve.locate(spec, spec.model)))
+            is_same = not {posixpath.normpath(asked), _on_claim(pod, container, asked)}.isdisjoint(held)
+        if not is_same:
+            yield f"the engine asks for the model {asked} and the cache holds {spec.model}"
+
+
+def _on_claim(pod: PodSpec, container: Container, path: str) -> str | None:
+    """As `pvc://CLAIM/PATH`, normalised."""
+    claims = {each.get("name"): each.get("persistentVolumeClaim") for each in pod.get("volumes", ())}
+    for mount in sorted(container.get("volumeMounts", ()), key=lambda each: -len(each.get("mountPath", ""))):
+        root = mount.get("mountPath", "").rstrip("/")
+        if f"{path}/".startswith(f"{root}/"):
+            claim = claims.get(mount.get("name"))
+            inside = f"{mount.get('subPath', '')}/{path[len(root) :]}"
+            return posixpath.normpath(f"{PVC_SCHEME}{claim.get('claimName')}/{inside}") if claim else None
+    return None

@@ -1,0 +1,122 @@
+"""Brings our packages into somebody else's image. deploy/image lays them out."""
+
+import json
+import re
+from typing import NamedTuple, cast
+
+from weightcache_operator.api.core import Container, PodBody, PodSpec, Volume, VolumeMount
+from weightcache_operator.pods.gpus import VISIBLE_GPUS
+from weightcache_operator.pods.parts import add_named, add_once, helper, literal
+
+VOLUME = "weightcache-packages"
+_VERSION = re.compile(r"3\.\d{1,2}")
+_PATH = "/weightcache"
+_MOUNT = VolumeMount(name=VOLUME, mountPath=_PATH)
+_IN_IMAGE = "/opt/weightcache"
+_READER_PREFIX = "weightcache-path-"
+_SAVED_MOUNT = VolumeMount(name="weightcache-paths", mountPath="/weightcache-paths")
+_SAVED_PATH_VARIABLE = "WEIGHTCACHE_IMAGE_PYTHONPATH"
+# For its own pod, and through the pod's status for the operator.
+_SAVE_PATH = (
+    "import json, os, sys; path = os.environ.get('PYTHONPATH', '');"
+    " open(sys.argv[1], 'wb').write(os.fsencode(path));"
+    " open(sys.argv[2], 'w').write(json.dumps([path, '%d.%d' % sys.version_info[:2]]))"
+)
+_MESSAGE_FILE = "/dev/termination-log"
+
+
+class Reported(NamedTuple):
+    """Of an image's python3."""
+
+    path: str | None = None
+    version: str | None = None
+
+
+def add_copier(spec: PodSpec, operator_image: str, *, for_keeper: bool) -> None:
+    """It copies the packages for every Python, as only the container itself knows which it runs."""
+    sources = [f"{_IN_IMAGE}/packages/.", *[f"{_IN_IMAGE}/hub"] * for_keeper]
+    add_named(spec.setdefault("volumes", []), Volume(name=VOLUME, emptyDir={}))
+    add_named(
+        spec.setdefault("initContainers", []),
+        helper(spec, VOLUME, operator_image, ["cp", "-R", *sources, _PATH], _MOUNT),
+    )
+
+
+def add_image_volume(spec: PodSpec, operator_image: str) -> None:
+    """In place of the copier. The whole image, as a subPath needs a newer runtime."""
+    add_named(spec.setdefault("volumes", []), Volume(name=VOLUME, image={"reference": operator_image}))
+
+
+def supply(
+    spec: PodSpec, container: Container, engine_image: str | None, image_path: str | None = None
+) -> None:
+    """Put our hook on the container's PYTHONPATH, and keep what that would otherwise have held.
+
+    `image_path` is the PYTHONPATH of `engine_image`, if a daemon pod has reported it.
+    """
+    add_once(container.setdefault("volumeMounts", []), _MOUNT | VolumeMount(readOnly=True))
+    own = [variable for variable in container.setdefault("env", []) if variable["name"] == "PYTHONPATH"]
+    rest = ""
+    if own:
+        for variable in own:  # renamed and then referred to, which works for a valueFrom too
+            variable["name"] = "WEIGHTCACHE_OWN_PYTHONPATH"
+        rest = ":$(WEIGHTCACHE_OWN_PYTHONPATH)"
+    elif image_path is not None and _has_daemons_path(container, engine_image):
+        rest = image_path and f":{literal(image_path)}"
+    elif engine_image and runs_image(container, engine_image):
+        _save_image_path(spec, container)
+    elif container.get("envFrom"):
+        rest = ":$(PYTHONPATH)"  # if that is not set it stays as text, which names no folder
+    is_image = any(each["name"] == VOLUME and "image" in each for each in spec["volumes"])
+    root = f"{_PATH}{_IN_IMAGE}/packages" if is_image else _PATH
+    container["env"].append({"name": "PYTHONPATH", "value": f"{root}/hook{rest}"})
+
+
+def _has_daemons_path(container: Container, engine_image: str | None) -> bool:
+    image = container.get("image", "")
+    may_be_newer = container.get("imagePullPolicy") == "Always" and "@" not in image
+    return image == engine_image and not (may_be_newer or container.get("envFrom"))
+
+
+def _save_image_path(spec: PodSpec, container: Container) -> None:
+    """Only a run of the image shows its PYTHONPATH, and only the engine's is known to have python3."""
+    name = f"{_READER_PREFIX}{len(spec.get('initContainers', ()))}"
+    file = f"{_SAVED_MOUNT['mountPath']}/{name}"
+    command = ["python3", "-I", "-S", "-c", _SAVE_PATH, file, _MESSAGE_FILE]
+    reader = helper(spec, name, container["image"], command, _SAVED_MOUNT)
+    del reader["securityContext"]  # its Python may be for its own user alone
+    alike = ("envFrom", "imagePullPolicy", "securityContext")
+    reader |= cast(Container, {field: value for field, value in container.items() if field in alike})
+    path = [variable for variable in container["env"] if variable["name"] == "PATH" and "value" in variable]
+    reader["env"] = [*path, {"name": VISIBLE_GPUS, "value": "void"}]
+    add_named(spec.setdefault("volumes", []), Volume(name=_SAVED_MOUNT["name"], emptyDir={}))
+    add_named(spec.setdefault("initContainers", []), reader)
+    add_once(container.setdefault("volumeMounts", []), _SAVED_MOUNT | VolumeMount(readOnly=True))
+    container["env"].append({"name": _SAVED_PATH_VARIABLE, "value": file})
+
+
+def reported(daemon_pod: PodBody) -> Reported:
+    """Nothing until its init container has said, or if the kubelet cut that short."""
+    for status in daemon_pod.get("status", {}).get("initContainerStatuses", ()):
+        if status["name"].startswith(_READER_PREFIX):
+            try:
+                said = json.loads(status.get("state", {}).get("terminated", {}).get("message", ""))
+            except (ValueError, RecursionError):
+                break
+            if not (isinstance(said, list) and len(said) == 2):
+                break
+            path, version = said
+            is_path = isinstance(path, str) and path.isprintable()
+            is_version = isinstance(version, str) and _VERSION.fullmatch(version)
+            return Reported(path if is_path else None, version if is_version else None)
+    return Reported()
+
+
+def runs_image(container: Container, image: str) -> bool:
+    """At any tag."""
+    return _repository(container.get("image", "")) == _repository(image)
+
+
+def _repository(image: str) -> str:
+    registry, _, name = image.partition("@")[0].rpartition("/")
+    return f"{registry}/{name.partition(':')[0]}"

@@ -1,0 +1,98 @@
+"""Small edits to a pod's spec, each of which changes nothing the second time."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from weightcache_operator.api.core import Container, EnvVar, PodSpec, Volume, VolumeMount
+from weightcache_operator.api.names import Object
+
+ItemT = TypeVar("ItemT", bound=Mapping[str, Any])
+UNPRIVILEGED_UID = 65532
+SHARED_MEMORY = "/dev/shm"
+_RESTARTS = {"Always": "always", "OnFailure": "on-failure", "Never": "never"}
+_HOME = "/var/cache/weightcache"
+
+
+class UnwirableError(Exception):
+    """The message tells the pod's author what to change."""
+
+
+def restricted(uid: int = UNPRIVILEGED_UID) -> Object:
+    """A container's security context that, but for root, passes Pod Security `restricted` in any pod."""
+    return {
+        "runAsNonRoot": uid != 0,
+        "runAsUser": uid,
+        "runAsGroup": uid,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+
+
+def add_named(present: list[ItemT], *items: ItemT) -> None:
+    """Append to a list of named things, leaving alone any that is there."""
+    taken = {other.get("name") for other in present}
+    add_once(present, *(item for item in items if item["name"] not in taken))
+
+
+def add_once(present: list[ItemT], *items: ItemT) -> None:
+    for item in items:
+        if item not in present:
+            present.append(copy.deepcopy(item))
+
+
+def give_home(pod: PodSpec, container: Container) -> None:
+    """The uid has no entry in the image's passwd file, and torch asks for a user name."""
+    add_named(pod.setdefault("volumes", []), Volume(name="weightcache-home", emptyDir={}))
+    add_once(container.setdefault("volumeMounts", []), VolumeMount(name="weightcache-home", mountPath=_HOME))
+    add_named(
+        container.setdefault("env", []),
+        EnvVar(name="HOME", value=_HOME),
+        EnvVar(name="USER", value="weightcache"),
+    )
+
+
+def shared_memory_mount(container: Container) -> VolumeMount | None:
+    mounts = container.get("volumeMounts", ())
+    return next((each for each in mounts if each.get("mountPath", "").rstrip("/") == SHARED_MEMORY), None)
+
+
+def restart_policy(pod: PodSpec, container: Container) -> str:
+    """As our `--restart` flags spell it."""
+    return _RESTARTS.get(container.get("restartPolicy") or pod.get("restartPolicy", ""), "always")
+
+
+def literal(text: str) -> str:
+    """For an argument or a variable, in which the kubelet expands $(NAME)."""
+    return text.replace("$", "$$")
+
+
+def annotation_field(annotation: str) -> Object:
+    return {"fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}
+
+
+def from_annotation(variable: str, annotation: str) -> EnvVar:
+    return {"name": variable, "valueFrom": annotation_field(annotation)}
+
+
+def resources_like_first(spec: PodSpec) -> Object:
+    """For an init container. These leave the pod's total, its QoS class and its quota as they were."""
+    first = spec["containers"][0].get("resources", {})
+    return {
+        kind: {name: amount for name, amount in first[kind].items() if name in ("cpu", "memory")}
+        for kind in ("requests", "limits")
+        if kind in first
+    }
+
+
+def helper(spec: PodSpec, name: str, image: str, command: list[str], mount: VolumeMount) -> Container:
+    """An init container of ours."""
+    return {
+        "name": name,
+        "image": image,
+        "command": command,
+        "volumeMounts": [mount],
+        "resources": resources_like_first(spec),
+        "securityContext": {**restricted(), "readOnlyRootFilesystem": True},
+    }

@@ -1,0 +1,114 @@
+"""A spec as the arguments of `weightcache serve`, with the paths at which that finds the models."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from weightcache.engines.dialect import TENSOR
+from weightcache.engines.options import Options
+from weightcache.engines.registry import SERVERS
+from weightcache.errors import SettingsError
+from weightcache.protocol.manifest import DEFAULT_COMPONENT
+from weightcache.protocol.status import Tier
+from weightcache_operator.api import names
+from weightcache_operator.api.core import PodSpec
+from weightcache_operator.api.residency import Residency
+from weightcache_operator.api.spec import PVC_SCHEME, Component, Spec
+from weightcache_operator.pods.parts import literal
+
+_MODELS_PATH = "/mnt/weightcache-model"
+_MOUNT_POINT = re.compile(rf"(?<![\w/]){_MODELS_PATH}[\w-]*")
+
+
+def serve_arguments(spec: Spec, *more: str) -> list[str]:
+    main, *others = _components(spec)
+    arguments = [
+        *(f"--component={each.name}={locate(spec, each.model)}" for each in others),
+        *(flag for each in (main, *others) for flag in _flags(each)),
+        f"--device={'cuda' if spec.gpus else 'cpu'}",
+        f"--transport={spec.transport}",
+        f"--autotune={spec.autotune.lower()}",
+        f"--max-tokens={spec.warmup.max_tokens}",
+        f"--warmup-timeout={spec.warmup.timeout_seconds}",
+        *([f"--warmup={spec.warmup.function}"] if spec.warmup.function else []),
+        *_residency_flags(spec.residency),
+        "--any-user",  # the volume decides who can reach the socket
+        "--no-release",  # or one engine could close the gate of all the others
+        f"--status-address=[::]:{names.STATUS_PORT}",
+        f"--http-address=[::]:{names.HTTP_PORT}",
+        *more,
+        "--",
+        locate(spec, main.model),
+    ]
+    return list(map(literal, arguments))
+
+
+def engine_options(spec: Spec) -> Options:
+    """For vLLM or SGLang. GPUs that no other parallelism takes go to tensor parallelism."""
+    options = Options.parse(SERVERS[spec.engine.name].dialect, spec.engine.args)
+    with suppress(SettingsError):  # the keeper will report it
+        if options.get(TENSOR) is None and (size := spec.gpus * spec.nodes // options.ranks) > 1:
+            return options.plus(f"{TENSOR}={size}")
+    return options
+
+
+def claim_paths(spec: Spec) -> dict[str, str]:
+    models = (each.model for each in _components(spec) if each.model.startswith(PVC_SCHEME))
+    claims = dict.fromkeys(model.removeprefix(PVC_SCHEME).partition("/")[0] for model in models)
+    return {claim: f"{_MODELS_PATH}-{index}" if index else _MODELS_PATH for index, claim in enumerate(claims)}
+
+
+def locate(spec: Spec, model: str) -> str:
+    if not model.startswith(PVC_SCHEME):
+        return model
+    claim, _, path = model.removeprefix(PVC_SCHEME).partition("/")
+    return f"{claim_paths(spec)[claim]}/{path}"
+
+
+def with_claims_named(message: str, pod: PodSpec) -> str:
+    """A keeper knows only where a claim is mounted, which the spec's author never wrote."""
+    sources = {each["name"]: each.get("persistentVolumeClaim") for each in pod.get("volumes", ())}
+    claims = {
+        mount["mountPath"]: PVC_SCHEME + source["claimName"]
+        for container in (*pod.get("initContainers", ()), *pod.get("containers", ()))
+        for mount in container.get("volumeMounts", ())
+        if (source := sources.get(mount["name"]))
+    }
+    return _MOUNT_POINT.sub(lambda found: claims.get(found[0], found[0]), message)
+
+
+def _components(spec: Spec) -> list[Component]:
+    if spec.dialect:
+        arguments = engine_options(spec).words
+    else:
+        # The later wins.
+        arguments = [*[f"--tensor-parallel={spec.gpus}"] * (spec.gpus > 1), *spec.engine.args]
+    main = Component.model_construct(
+        name=DEFAULT_COMPONENT, model=spec.model, engine=spec.engine.name, args=arguments, tier=spec.tier
+    )
+    return [main, *spec.components]
+
+
+def _flags(component: Component) -> Iterator[str]:
+    named = [f"--name={component.model}"] * component.model.startswith(PVC_SCHEME)
+    given = (
+        [f"--engine-arg={each}" for each in component.args] if component.engine in SERVERS else component.args
+    )
+    tier = [f"--tier={component.tier.lower()}"] * (component.tier != Tier.GPU)
+    for argument in (*named, f"--engine={component.engine}", *tier, *given):
+        flag, has_value, value = argument.partition("=")
+        yield f"{flag}={component.name}={value}" if has_value else flag
+
+
+def _residency_flags(residency: Residency) -> list[str]:
+    values = {
+        "--workload": residency.workload,
+        "--probe-size": residency.probe_size,
+        "--gpu-memory": residency.gpu_memory,
+        "--park-after": residency.idle_seconds,
+    }
+    return [
+        *(f"{flag}={value}" for flag, value in values.items() if value is not None),
+        *["--no-promotion"] * (not residency.promotion),
+        *["--parking"] * residency.parking,
+    ]

@@ -1,0 +1,66 @@
+"""The part of a spec that shapes a pod, and that cannot change once the pod is admitted."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+from weightcache_operator.api import names
+from weightcache_operator.api.core import PodBody
+from weightcache_operator.api.spec import Access, Spec
+from weightcache_operator.pods.parts import add_once
+
+
+def spec_hash(spec: Spec) -> str:
+    """Of the user's choices alone, so that neither a new operator nor a new default restarts a daemon."""
+    chosen = spec.model_dump(mode="json", exclude={"replicas", "engines_per_replica"}, exclude_defaults=True)
+    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Wiring:
+    # None for host memory.
+    access: Access | None
+    host_namespaces: bool = False
+    runtime_class: str | None = None
+    # The hash of the spec that a keeper in the engine's own pod runs.
+    sidecar: str | None = None
+    # For vLLM and SGLang.
+    engine: str | None = None
+
+    @classmethod
+    def of(cls, spec: Spec, access: Access | None) -> "Wiring":
+        return cls(
+            access,
+            host_namespaces=spec.transport == "ipc" and not spec.in_engine_pod,
+            runtime_class=spec.runtime_class_name,
+            sidecar=spec_hash(spec) if spec.in_engine_pod else None,
+            engine=spec.dialect.name if spec.dialect else None,
+        )
+
+    @property
+    def possible(self) -> bool:
+        return self.access is not Access.SAME_CONTAINER or self.sidecar is not None
+
+    def __str__(self) -> str:
+        parts = [
+            self.access or "host memory",
+            self.host_namespaces and "host namespaces",
+            self.runtime_class and f"runtime class {self.runtime_class}",
+            self.sidecar and f"sidecar {self.sidecar}",
+            self.engine,
+        ]
+        return ", ".join(part for part in parts if isinstance(part, str))
+
+    def apply_to(self, pod: PodBody) -> None:
+        spec = pod["spec"]
+        if self.access:
+            pod["metadata"]["annotations"][names.ACCESS_ANNOTATION] = self.access.value
+            add_once(spec.setdefault("tolerations", []), names.GPU_TOLERATION)
+        if self.engine:
+            pod["metadata"]["annotations"][names.ENGINE_ANNOTATION] = self.engine
+        if self.host_namespaces:
+            spec |= {"hostIPC": True, "hostPID": True}
+            # The API server refuses it beside hostPID, and the host's namespace is shared too.
+            spec.pop("shareProcessNamespace", None)
+        if self.runtime_class:
+            spec.setdefault("runtimeClassName", self.runtime_class)

@@ -1,1 +1,0 @@
-"""Pure builders of the objects that a WeightCache needs."""
