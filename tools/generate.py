@@ -4,16 +4,15 @@ import argparse
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 from grpc_tools import protoc
 
+from tools import reference
 from tools.sandbox import CannotRunError, programs
 from weightcache_operator.api import crd
 from weightcache_operator.api.names import Object
-from weightcache_operator.api.types import Spec, Status
 
 ROOT = Path(__file__).resolve().parent.parent
 PROTOCOL = ROOT / "loader/weightcache/protocol"
@@ -83,50 +82,17 @@ def take_image_from_environment(container: Object) -> None:
     container["env"].append({"name": "OPERATOR_IMAGE", "value": container["image"]})
 
 
-def type_text(field: Object) -> str:
-    choices = ", ".join(f"`{choice}`" for choice in field.get("enum", ()) if choice not in ("", None))
-    untyped = "integer or string" if field.get("x-kubernetes-int-or-string") else "any"
-    kind: str = choices or field.get("type", untyped)
-    match field:
-        case {"minimum": low, "maximum": high}:
-            return f"{kind}, {low} to {high}"
-        case {"minimum": low}:
-            return f"{kind}, at least {low}"
-        case {"maximum": high}:
-            return f"{kind}, at most {high}"
-    return kind
-
-
-def rows(schema: Object, prefix: str) -> Iterator[str]:
-    for name, field in schema.get("properties", {}).items():
-        default = "required" if name in schema.get("required", ()) else field.get("default", "")
-        default = str(default).lower() if isinstance(default, bool) else default
-        default = "" if default in ({}, []) else default
-        meaning = field.get("description", "").replace("|", "\\|")
-        yield f"| `{prefix}{name}` | {type_text(field)} | {default} | {meaning} |"
-        yield from rows(field.get("items", field), f"{prefix}{name}{'[]' if 'items' in field else ''}.")
-
-
-def reference_page() -> dict[Path, bytes]:
-    lines = [f"<!-- {NOTICE} -->", "# The WeightCache resource", "", "`weightcache.io/v1alpha1`, namespaced."]
-    for record in (Spec, Status):
-        lines += [
-            "",
-            f"## {record.__name__}",
-            "",
-            "| Field | Type | Default | Meaning |",
-            "|---|---|---|---|",
-        ]
-        lines += rows(crd.schema_of(record), "")
-    return {ROOT / "docs/api.md": "\n".join([*lines, ""]).encode()}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
     try:
-        files = protocol_files() | crd_files() | manifest_files() | reference_page()
+        files = (
+            protocol_files()
+            | crd_files()
+            | manifest_files()
+            | {ROOT / "docs/api.md": f"<!-- {NOTICE} -->\n{reference.page()}".encode()}
+        )
     except (CannotRunError, subprocess.CalledProcessError) as error:
         sys.exit(f"cannot render the chart: {error}")
     stale = [path for path, content in files.items() if not path.exists() or path.read_bytes() != content]

@@ -1,4 +1,4 @@
-# docs/install.md explains these, and values.schema.json describes each.
+# docs/api.md#chart-values describes each of these.
 
 # The operator's image, from `make image`. Daemon and engine pods run it too, as an init container.
 image:

@@ -1,4 +1,4 @@
-"""Draws the README's chart from the samples that `make bench` has saved."""
+"""Draws the benchmarks' chart from the samples that `make bench` has saved."""
 
 import argparse
 import json

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import tomllib
 
-from tests.docs.pages import BLOCKS, PAGES, code_in, commands, prose, rows
+from tests.docs.pages import BLOCKS, PAGES, code_in, commands, prose
 from tests.support.chart import run
 from tools.sandbox import ROOT, programs
 from weightcache.engines import matching
@@ -69,11 +69,6 @@ def test_the_chart_renders_with_the_values():
         flags = [f"--set={each}" for each in settings]
         rendered = run(programs.find("helm"), "template", ROOT / "charts/weightcache", *flags)
         assert [each for each in settings if each.partition("=")[2] not in rendered] == []
-
-
-def test_the_table_of_commands_has_them_all():
-    listed = (code for first, _ in rows(prose("docs/daemon.md"), "Command") for code in code_in(first))
-    assert {code.split()[1] for code in listed} == subcommands().keys()
 
 
 def test_commands_in_running_text_have_the_flags_shown():

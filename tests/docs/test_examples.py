@@ -54,16 +54,13 @@ def free_port():
 
 
 @shows(
-    serve=("README.md", "weightcache status"),
-    status=("docs/doctor.md", "weightcache status"),
-    doctor=("docs/doctor.md", "weightcache doctor"),
-    readme=("README.md", "import weightcache"),
-    loader=("docs/loader.md", "attachment_of"),
-    tensors=("docs/loader.md", "cache.tensors"),
-    memory=("docs/loader.md", "external_bytes"),
-    standby=("docs/restarts.md", "await_turn()"),
-    miss=("docs/identity.md", "Wanted"),
-    stream=("docs/restarts.md", "stream.py"),
+    serve=("docs/engines.md", "weightcache status"),
+    doctor=("docs/troubleshooting.md", "weightcache doctor"),
+    load=("docs/engines.md", "from transformers import"),
+    tensors=("docs/engines.md", "cache.tensors"),
+    standby=("docs/engines.md", "await_turn()"),
+    miss=("docs/concepts.md", "Wanted"),
+    stream=("docs/engines.md", "stream.py"),
 )
 def test_one_model_on_one_machine(shown, reader, engine):
     folder = models.save_small_llama(reader.hub_snapshot(models.SMOLLM))
@@ -73,16 +70,15 @@ def test_one_model_on_one_machine(shown, reader, engine):
     install, *rest = shown["serve"].lines
     assert install.startswith("pip install")  # which the tests' own set-up has done
     reader.paste("\n".join(rest)).done()
-    assert models.SMOLLM in reader.paste(shown["status"].text).done()
-    assert "mapping" in reader.paste(shown["doctor"].text).done()
+    said = reader.paste(shown["doctor"].text).done()
+    assert models.SMOLLM in said
+    assert "mapping" in said
 
     python = engine("from tests.support.models import greedy")
-    python.run(shown["readme"].text)
+    python.run(shown["load"].text)
     assert python.run(f"greedy(model), {IS_SHARED}") == [tokens_from_disk(folder), True]
-    python.run(shown["loader"].text)
-    python.run(shown["tensors"].text + "None")
+    python.run(shown["tensors"].text)
     assert python.run("cache.tensors['lm_head.weight'].equal(model.lm_head.weight)")
-    python.run(shown["memory"].text)
     assert python.run("weights") == 0  # nothing is on a GPU
     python.run(f"NAME = name = {models.SMOLLM!r}; warm_up = greedy")
 
@@ -100,7 +96,7 @@ def test_one_model_on_one_machine(shown, reader, engine):
     assert len(re.findall(r'\{"token": \d+', reader.paste(shown["stream"].text).done())) == 16
 
 
-@shows(serve=("docs/daemon.md", "--tensor-parallel"), load=("docs/loader.md", "DistributedConfig"))
+@shows(serve=("docs/daemon.md", "--tensor-parallel"), load=("docs/engines.md", "DistributedConfig"))
 def test_components_and_ranks(shown, reader, engine):
     target = models.save_small_llama(reader.folder / "models/llama-70b")
     models.save_small_llama(reader.folder / "models/llama-1b", seed=1)
@@ -128,7 +124,7 @@ def test_supervising(shown, reader):
     assert "attached float16" in reader.paste(shown["supervise"].text).says("attached ")
 
 
-@shows(run=("docs/restarts.md", "my_package.engine"))
+@shows(run=("docs/engines.md", "my_package.engine"))
 def test_running_a_script_or_a_module(shown, reader):
     reader.write("my_kernels.py", "")
     for name in ("engine.py", "my_package/engine.py"):
@@ -153,9 +149,9 @@ class MyModel(torch.nn.Module):
 
 
 @shows(
-    function=("docs/custom-engines.md", "def build"),
-    serve=("docs/custom-engines.md", "weightcache serve"),
-    attach=("docs/custom-engines.md", "cache.assign"),
+    function=("docs/engines.md", "def build"),
+    serve=("docs/engines.md", "engine.py:build"),
+    attach=("docs/engines.md", "cache.assign"),
 )
 def test_a_custom_engine(shown, reader, engine):
     folder = reader.write("models/mine/config.json", json.dumps({"width": 3})).parent
@@ -168,7 +164,7 @@ def test_a_custom_engine(shown, reader, engine):
     assert python.run("model.layer.weight.tolist(), model.layer.k_scale.mul_(2).item()") == [[[3, 2, 1]], 2]
 
 
-@shows(warm=("docs/warm-up.md", "def warm"), attach=("docs/host-tier.md", "offload="))
+@shows(warm=("docs/daemon.md", "def warm"), attach=("docs/daemon.md", "offload="))
 def test_a_warm_up_function_and_the_host_tier(shown, reader, serve, engine, small_llama):
     """The CPU stands in for the GPU."""
     code = f"""import torch, weightcache
@@ -192,7 +188,7 @@ def only_the_model(request):
     assert python.run("vae(torch.ones(4)).tolist()") == pytest.approx([3] * 4)
 
 
-@shows(serve=("docs/residency.md", "--tier auto"))
+@shows(serve=("docs/daemon.md", "--tier auto"))
 def test_a_pipeline_in_the_tier_auto(shown, reader):
     """With no GPU there is nothing to place, but the function warms up."""
     reader.names |= {"262144": 32 * 32, "147456": 16 * 16}  # pixels, as a CPU draws them
@@ -202,14 +198,14 @@ def test_a_pipeline_in_the_tier_auto(shown, reader):
     assert "Warming" in [each.stage for each in status.stage_times]
 
 
-@shows(park=("docs/residency.md", "weightcache park"))
+@shows(park=("docs/daemon.md", "weightcache park"))
 def test_parking_on_a_stand_in_gpu(shown, reader, serve, engine):
     Rig("stand-in", reader.folder, serve, engine).serve({"model": 1, "draft": 1}).ready()
     said = reader.paste(shown["park"].text).done()
     assert re.findall(r"(\w+) rank 0: now (\w+)", said) == [("draft", "parked"), ("draft", "awake")]
 
 
-@shows(seed=("docs/warm-up.md", "--seed-from"))
+@shows(seed=("docs/daemon.md", "--seed-from"))
 def test_seeding_with_a_stand_in_for_flashinfer(shown, reader, socket_dir):
     address, model = free_address(), tuning.save_layers(reader.folder / "model.safetensors", (16, 8))
     reader.names |= {"0.0.0.0:7480": address, "FIRST:7480": address, "MODEL": model}

@@ -1,4 +1,4 @@
-"""The page of failure modes has the reasons that the code has, and no others.
+"""The page on troubleshooting has the reasons that the code has, and no others.
 
 A reason can reach a condition by any route, so every CamelCase string in the packages counts as one, unless
 its place or the list below shows that it is something else.
@@ -12,7 +12,7 @@ import pytest
 from tests.docs.pages import code_in, prose, rows
 from tools.sandbox import ROOT
 
-PAGE, CAUSES = "docs/failure-modes.md", "docs/takeover.md"
+PAGE = "docs/troubleshooting.md"
 PACKAGES = ("loader/weightcache", "daemon/weightcache_daemon", "operator/weightcache_operator")
 WORD = re.compile(r"[A-Z][a-z]+(?:[A-Z][a-z]*)*")
 NOT_REASONS = {
@@ -21,10 +21,21 @@ NOT_REASONS = {
     *("AutoModel", "AutoModelForCausalLM"),
     *("ContainerCreating", "CrashLoopBackOff", "PodInitializing"),  # the kubelet's, and never passed on
     *("KiB", "Mi", "MiB", "GiB", "TiB"),
-    *("True", "False", "Reconciles", "Degraded", "WeightCache"),
+    *("True", "False", "Reconciles", "Degraded", "WeightCache", "BearerToken"),
 }
 # These take the name of a kind, a condition or the like.
-LOOKUPS = {"Method", "TypeVar", "_get_all", "condition", "get", "holds", "hook", "list", "startswith"}
+LOOKUPS = {
+    "Method",
+    "ParamSpec",
+    "TypeVar",
+    "_get_all",
+    "condition",
+    "get",
+    "holds",
+    "hook",
+    "list",
+    "startswith",
+}
 PASSED_THROUGH = {"ErrImagePull", "Evicted", "Unschedulable"}
 
 
@@ -71,7 +82,7 @@ def words(trees):
 
 @pytest.fixture(scope="module")
 def documented():
-    return {word for first, *_ in rows(prose(PAGE) + prose(CAUSES), "Reason") for word in code_in(first)}
+    return {word for first, *_ in rows(prose(PAGE), "Reason") for word in code_in(first)}
 
 
 def test_every_reason_has_a_row(words, documented):

@@ -5,22 +5,20 @@ test_commands.py still parses their commands.
 
 _DIAGRAM = "a diagram"
 _VLLM = "needs vLLM; tests/vllm runs these commands on smaller models"
+_SELF = "runs these very tests, or the demo, which tests/integration/test_demo.py runs"
 
 UNRUN = {
-    ("README.md", "operator ──"): _DIAGRAM,
-    ("README.md", "make demo"): "tests/integration/test_demo.py runs the demo, and these tests are the other",
-    ("README.md", "--engine vllm"): _VLLM,
+    ("README.md", "make demo"): _SELF,
     ("docs/architecture.md", "kubectl apply ─"): _DIAGRAM,
-    ("docs/compatibility.md", "record"): "writes a release into the repository",
-    ("docs/contributing.md", "make e2e"): "needs a cluster of the reader's, and a registry",
+    ("docs/architecture.md", "Starting ──"): _DIAGRAM,
+    ("docs/benchmarks.md", "make bench-vllm"): "needs a GPU",
+    ("docs/concepts.md", "operator ──"): _DIAGRAM,
+    ("docs/contributing.md", "make quick"): _SELF,
     ("docs/contributing.md", "make pack-vllm"): "needs the CUDA toolkit, and a GPU machine",
-    ("docs/sglang.md", "--engine sglang"): "needs SGLang; tests/sglang runs these commands on smaller models",
-    ("docs/install.md", "make image"): "the image needs Docker and a registry; helm is dry-run",
-    ("docs/install.md", "certificate.sh"): "tests/e2e/test_release.py runs the script; kubectl is dry-run",
-    ("docs/install.md", "pip wheel"): "tests/install makes these installs",
-    ("docs/install.md", "docker compose up"): "needs Docker; tests/install/test_compose.py runs its services",
-    ("docs/readiness.md", "keeper's stages"): _DIAGRAM,
-    ("docs/takeover.md", "weightcache run"): _VLLM,
+    ("docs/engines.md", "--engine sglang"): "needs SGLang; tests/sglang runs these on smaller models",
+    ("docs/operating.md", "certificate.sh"): "tests/e2e/test_release.py runs the script; kubectl is dry-run",
+    ("docs/quick-start.md", "make image"): "the image needs Docker and a registry; helm is dry-run",
+    ("docs/quick-start.md", "--engine vllm"): _VLLM,
+    ("docs/security.md", "--allow-uid"): "needs another user; tests/integration/test_access.py has one",
     ("docs/vllm.md", "weightcache run"): _VLLM,
-    ("docs/vllm.md", "draft=DRAFT"): _VLLM,
 }

@@ -60,7 +60,7 @@ def raw_bytes(tensor):
 
 
 def run_digest(data, chunk=8 << 20):
-    """As docs/identity.md defines it."""
+    """As docs/architecture.md defines it."""
     parts = (xxhash.xxh3_128(data[at : at + chunk]).digest() for at in range(0, len(data), chunk))
     return xxhash.xxh3_128(b"".join(parts)).digest()
 

@@ -101,18 +101,18 @@ def test_an_alert_can_be_left_out():
 
 
 def documented(heading):
-    """The rows of the tables under a heading of docs/monitoring.md, for each name in their first cells."""
-    section = (ROOT / "docs/monitoring.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    """The rows of the tables under a heading of the reference, for each name in their first cells."""
+    section = (ROOT / "docs/api.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     rows = re.findall(r"^\| (`.*?) \|(.*)", section, re.MULTILINE)
     return {name: rest for first, rest in rows for name in re.findall(r"`(\w+)`", first)}
 
 
 def test_alerts_and_panels_use_only_documented_metrics():
     known = {"up", "process_cpu_seconds_total", "process_resident_memory_bytes"}
-    known |= {f"weightcache_{name}" for name in documented("Keepers' metrics")}
-    for name, text in documented("The operator's metrics").items():
-        suffixes = ["_bucket", "_sum", "_count"] if "histogram" in text else [""]
-        known |= {f"weightcache_operator_{name}{suffix}" for suffix in suffixes}
+    for name, text in documented("Metrics").items():
+        known |= {
+            name + suffix for suffix in (["_bucket", "_sum", "_count"] if "histogram" in text else [""])
+        }
     for query in [*dashboard_queries(), *(rule["expr"] for rule in alerts().values())]:
         bare = re.sub(r"\{.*?\}|\[.*?\]|by \(.*?\)|\w+\(", " ", query)
         used = set(re.findall(r"\b[a-z_]\w*", bare)) - {"sum", "max", "count", "or", "unless", "offset"}
@@ -120,8 +120,7 @@ def test_alerts_and_panels_use_only_documented_metrics():
         assert used <= known, query
 
 
-def test_every_alert_is_documented_and_tried():
-    assert alerts().keys() == documented("Alerts").keys()
+def test_every_alert_is_tried():
     for fires in (True, False):
         assert {f"WeightCache{case[0]}" for case in ALERT_CASES if case[2] == fires} == alerts().keys()
 

@@ -21,7 +21,7 @@ from tests.support.chart import (
     run,
     verify,
 )
-from tools import generate
+from tools import generate, reference
 from tools.sandbox import programs
 
 pytestmark = [pytest.mark.xdist_group("chart"), pytest.mark.usefixtures("chart_tools")]
@@ -170,4 +170,5 @@ def test_the_script_makes_a_certificate_once(stand_in_cluster, tmp_path):
     ],
 )
 def test_the_reference_page_takes_any_field(field, cells):
-    assert list(generate.rows({"properties": {"x": field}}, "")) == [f"| `x` | {cells} |"]
+    table = reference.table(["Field"], reference.field_rows({"properties": {"x": field}}, ""))
+    assert table.splitlines()[2:] == [f"| `x` | {cells} |"]

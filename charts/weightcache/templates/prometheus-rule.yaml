@@ -11,7 +11,7 @@
 {{- end }}
 {{- end }}
 {{- with $unknown }}
-{{- fail (print "monitoring.prometheusRule.disabledAlerts: no alert is named " (join " or " .) ". See docs/monitoring.md") }}
+{{- fail (print "monitoring.prometheusRule.disabledAlerts: no alert is named " (join " or " .) ". See docs/api.md#alerts") }}
 {{- end }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

@@ -41,9 +41,9 @@ def shard_of(tensor: torch.Tensor) -> Mapped | None:
 
 
 def external_bytes(device: torch.device | str | int | None = None) -> int:
-    """The size of the shards that this process maps, on one device or on all. Each counts once.
+    """The size of the shards that this process maps on a device, which torch's allocator does not count.
 
-    Add it to `torch.cuda.memory_allocated()` for what a load from disk would have allocated.
+    Each counts once, with tensors rounded as that allocator does. One in the host tier counts for "cpu".
     """
     import torch
 

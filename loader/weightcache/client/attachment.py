@@ -44,7 +44,7 @@ Check = Callable[[pb.ManifestReply, identity.OnCopy], list[str]]
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    """One rank of one component. Its tensors stay valid after this object is gone."""
+    """One rank of one component. Its tensors stay valid after this object is gone, also in a forked child."""
 
     tensors: Mapping[str, torch.Tensor] = field(repr=False)
     manifest: pb.Manifest = field(repr=False)
@@ -66,10 +66,12 @@ class Attachment:
 
     @property
     def nbytes(self) -> int:
+        """The size of the shared memory."""
         return manifests.resident_bytes(self.manifest)
 
     @property
     def traits(self) -> Traits:
+        """What decided these tensors."""
         return Traits.of(self.manifest.fingerprint)
 
     def holds(self, tensor: torch.Tensor) -> bool:
@@ -91,7 +93,15 @@ class Attachment:
     def assign(self, module: ModuleT, *, offload: Offload = "layers") -> ModuleT:
         """Give these tensors to a module like the published one, which may be on the meta device.
 
-        From the host tier they reach the GPU for each call: by `"layers"`, or the `"whole"` module at once.
+        Each parameter and buffer needs a cached tensor of its shape, or this raises CacheMissError and
+        changes nothing. Tie weights first.
+
+        From the host tier the weights reach the GPU for each call, and so do its inputs. With `"layers"` only
+        the running layer and the next are there. Use `"whole"` for a model that reads a layer's weights from
+        outside that layer. Such a module runs eagerly and one call at a time, and cannot be captured in a
+        CUDA graph, copied deeply or moved to another device or dtype. Its class is a subclass of its own.
+        Weights that you replace are not moved, so call `model.to(model.device)` afterwards. torch's recurrent
+        layers keep their last copy on the GPU.
         """
         fill(module, self, offload)
         return module
@@ -132,14 +142,20 @@ def attach(
     release: bool = False,
     on_loss: OnLoss | None = None,
 ) -> Attachment:
-    """Map a keeper's weights, which must not be written to.
+    """Map a keeper's weights, which must not be written to. They stay mapped while any tensor refers to them.
 
-    `rank` defaults to the only one, or else to the one on torch's current GPU.
+    `rank` defaults to the only one, or else to the one on torch's current GPU. With `wanted`, weights of
+    another fingerprint raise CacheMissError.
+
     `timeout` is how many seconds to wait for the keeper to appear and become ready. It defaults to
-    WEIGHTCACHE_TIMEOUT. With neither, a keeper must appear within 3 s and may load for any time.
-    With `wanted`, weights of another fingerprint raise CacheMissError.
-    `mode="copy"` gives private, writable tensors; `release` then asks the keeper to free its own.
-    `on_loss` is what to do if the keeper of ipc memory dies: "exit", "continue", or call a function.
+    WEIGHTCACHE_TIMEOUT. With neither, a keeper must appear within 3 s and may load for any time. If it stops
+    meanwhile, its successor has 30 s to appear.
+
+    `mode="copy"` gives private, writable tensors. `release` then asks the keeper to free its own, which it
+    declines if another engine has them, or with `--no-release`, as under Kubernetes.
+
+    `on_loss`, or else WEIGHTCACHE_ON_LOSS, is what to do if the keeper of `ipc` memory dies: "exit" with
+    status 75, which is the default, "continue" at your own risk, or a function to call.
     """
     holding = AttachOptions.resolve(mode, release, on_loss, timeout)
     check = partial(identity.differences_from, wanted) if wanted else None

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BuildRequest:
+    """What a custom engine's function is given, once for each rank and again for each reload and `verify`."""
+
     # The checkpoint's folder or file.
     path: Path
     # Its tensors, on the host and read only when they are used.
@@ -32,6 +34,8 @@ class BuildRequest:
 
 @dataclass(frozen=True)
 class Publication:
+    """What `publish` returns."""
+
     tensors: Mapping[str, torch.Tensor] = field(repr=False)
     # Patterns for the names of tensors that the engine writes to.
     writable: tuple[str, ...]
@@ -50,8 +54,12 @@ def publish(
 ) -> Publication:
     """Describe a loaded module, for a custom engine's function to return. Copies no host tensor.
 
-    `traits` are the choices that shaped the tensors, which `attach(wanted=...)` can then check.
-    `engine_data` reaches engines as `cache.manifest.engine_data`.
+    It keeps parameters, buffers and plain tensor attributes, with their ties, views and strides, and refuses
+    sparse tensors and subclasses that wrap others. Keep no reference to a tensor on a GPU.
+
+    Engines get private copies of the tensors that match `writable`. `traits` are the choices that shaped the
+    tensors, which `attach(wanted=...)` can then check. `engine_data` reaches engines as
+    `cache.manifest.engine_data`.
     """
     import torch
 

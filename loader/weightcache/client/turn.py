@@ -32,15 +32,24 @@ _attached: dict[tuple[SocketDir, str, int], pb.ShardKey] = {}
 def await_turn(*, early: bool = False) -> None:
     """Return once this is the active engine. Call it when warm, before anything that only one may do.
 
-    With `early`, this engine's successor starts once this one has crashed and can run no more code, while
-    the kernel may still be freeing its GPU memory, locks and ports.
+    No standby is forked until the active engine has called this. Without `weightcache run` it returns at
+    once, and in a new interpreter under a standby it raises SettingsError. A standby whose weights have been
+    replaced meanwhile exits with status 75, and another is forked.
+
+    With `early`, this engine's successor starts once this one has crashed and can run no more code, while the
+    kernel may still be freeing its GPU memory, locks and ports. An engine that has child processes is waited
+    for all the same.
     """
     if _is_connected():
         _ask({"early": True} if early else {})
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """A listening TCP socket, which under `weightcache run` outlives this engine. A standby waits here."""
+    """A listening TCP socket, which under `weightcache run` outlives this engine. A standby waits here.
+
+    New connections wait through a restart, and those that the dead engine had accepted are lost. So only a
+    request, and no `tcpSocket` probe, shows an engine that hangs.
+    """
     if not (isinstance(host, str) and len(host) < 256 and isinstance(port, int) and 0 <= port < 1 << 16):
         raise SettingsError(f"cannot listen on {host!r}, port {port!r}; give a host and a port up to 65535")
     if not _is_connected():

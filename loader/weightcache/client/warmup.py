@@ -15,6 +15,11 @@ from weightcache.memory.host_tier import Offload
 
 @dataclass(frozen=True)
 class WarmUpRequest:
+    """What a warm-up function is given. It must not call `attach`, which would wait for it.
+
+    A component's ranks run it at the same time, in one process group. Components take turns.
+    """
+
     # One rank of one component. Its tensors must not be written to.
     cache: Attachment
     component: str

@@ -43,9 +43,18 @@ def from_pretrained(
 ) -> Any:
     """Stand in for `model_class.from_pretrained(model, **options)`, on the keeper's weights.
 
-    With no `model`, take whichever one the keeper holds. With `fallback`, load a named model from
-    disk where the cache cannot give it. `offload` is that of `Attachment.assign`, and the other arguments are
-    those of `attach`.
+    With no `model`, take whichever one the keeper holds. With `fallback`, load a named model from disk where
+    the cache cannot give it. `offload` is that of `Attachment.assign`, and the other arguments are those of
+    `attach`.
+
+    It is a miss if `dtype`, a config value, `quantization_config`, `device_map`, `distributed_config`,
+    `trust_remote_code` or the version of transformers differs from the keeper's, or if peft would apply an
+    adapter that lies beside the weights. Options that choose or fetch files are followed, as are
+    `attn_implementation`, `experts_implementation`, `generation_config`, `use_cache`, `return_dict`,
+    `output_attentions` and `output_hidden_states`. Any other is a miss.
+
+    Any class whose weights are all in the checkpoint is a hit, unless it needs tensors that the keeper's
+    class does not, and those are sharded over ranks or would have to be fused or split.
     """
     from weightcache.engines.transformers import model as adapter
     from weightcache.engines.transformers import ranks
