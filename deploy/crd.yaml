@@ -225,8 +225,8 @@ spec:
                 type: integer
               gpuAccess:
                 default: Auto
-                description: How daemon and engine get the same GPUs. `Auto` is the first of the others that the
-                  cluster offers.
+                description: How daemon and engine get the same GPUs. `Auto` is `DRA` where the cluster has it,
+                  and otherwise follows the chart's `gpu.visibleDevices`.
                 enum:
                 - Auto
                 - DRA
@@ -461,7 +461,7 @@ spec:
                   gpuMemory:
                     x-kubernetes-int-or-string: true
                     description: The most that the weights and an engine may take on each GPU, such as `20Gi`. By
-                      default all of it.
+                      default all of it. The warm-up is held to this, and engines are not.
                     x-kubernetes-validations:
                     - message: must be bytes above 0, such as 20Gi or 1500M
                       rule: 'type(self) == int ? self > 0 && self < 1000000000000000 : self.matches(''^([0-9]{1,15}|[0-9]{1,6}([.][0-9]{1,3})?[MGT]i?)$'')

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import inspect
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -93,7 +94,11 @@ def value_rows(schema: Object, prefix: str) -> Iterator[Row]:
 
 def alert_rows() -> Iterator[Row]:
     for rule in yaml.safe_load((CHART / "files/alerts.yaml").read_bytes())["groups"][0]["rules"]:
-        meaning = "{summary}. {description}".format(**rule["annotations"])
+        meaning = re.sub(
+            r"\{\{.*?(\w+) \}\}",
+            lambda at: at[1].upper(),
+            "{summary}. {description}".format(**rule["annotations"]),
+        )
         yield f"`{rule['alert']}`", rule["labels"]["severity"], rule.get("for", ""), meaning
 
 
@@ -133,7 +138,9 @@ def command_parts(command: Any) -> Iterator[str]:
         )
 
     yield from (f"### {command.NAME}", command.__doc__, f"For example, `{command.EXAMPLE}`.")
-    yield table(("Argument", "Meaning"), map(row, parser._actions))
+    for group in parser._action_groups:
+        if group._group_actions:
+            yield table((str(group.title), "Meaning"), map(row, group._group_actions))
 
 
 def python_parts(name: str, value: Any, heading: str = "###") -> Iterator[str]:

@@ -1,7 +1,6 @@
 """The Kubernetes API as plain JSON, since the client's own types drop the fields that they do not know."""
 
 import json
-import os
 from http import HTTPStatus
 
 import aiohttp
@@ -62,15 +61,16 @@ async def connect() -> client.ApiClient:
     # A pod's proxy is for the outside, and compressing costs more than it saves within a cluster.
     settings.client_session_kwargs = {"trust_env": False, "skip_auto_headers": ["Accept-Encoding"]}
     try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ:
-            config.load_incluster_config(settings)
-        else:
-            await config.load_kube_config(client_configuration=settings)
-    except config.ConfigException as error:
-        raise SetupError(
-            f"found no cluster ({error}): run in a pod that has its service account's token, "
-            "or set KUBECONFIG"
-        ) from None
+        config.load_incluster_config(settings)
+    except config.ConfigException:
+        try:
+            loader = await config.load_kube_config(client_configuration=settings)
+        except config.ConfigException as error:
+            raise SetupError(
+                f"found no cluster ({error}): run in a pod that has its service account's token, "
+                "or set KUBECONFIG"
+            ) from None
+        settings.refresh_api_key_hook = loader.load_and_set  # it renews a token that has expired
     api = client.ApiClient(settings)
     api.user_agent = "weightcache-operator"
     return api

@@ -105,6 +105,8 @@ async def run(root: Path, limit: int) -> None:
                 timeout_seconds=_RESYNC_SECONDS,
                 **ours,
             ):
+                if not isinstance(event, dict):  # the client passes on a reply that is no JSON
+                    raise client.ApiException(reason=event)
                 change = _remove if event["type"] == "DELETED" else _make
                 change(root / event["object"].metadata.name)
         except (client.ApiException, aiohttp.ClientError, TimeoutError) as error:

@@ -18,7 +18,7 @@ from statistics import median
 import kubernetes
 
 from image import packages
-from tests.e2e.objects import SERVERS, holds, is_going, name_of, node_of, pod_spec, serving, uid_of
+from tests.e2e.objects import ENGINES, holds, is_going, name_of, node_of, pod_spec, serving, uid_of
 from tools.sandbox import CannotRunError, images, local
 from tools.sandbox.cluster import WAIT_SECONDS
 
@@ -57,7 +57,7 @@ def deleting(cluster, pod):
         api = kubernetes.client.CoreV1Api(client)
         watch = api.list_namespaced_pod(
             cluster.namespace,
-            label_selector=SERVERS,
+            label_selector=ENGINES,
             watch=True,
             resource_version=pod["metadata"]["resourceVersion"],
             timeout_seconds=WAIT_SECONDS,

@@ -10,7 +10,7 @@ from tools.sandbox.cluster import WAIT_SECONDS, condition, until
 
 GATE = "weightcache.io/ready"
 IDLE = ["python3", "-c", "import signal; signal.signal(signal.SIGTERM, lambda *_: exit()); signal.pause()"]
-SERVERS = "app=smollm"
+ENGINES = "app=smollm"
 DAEMONS = "weightcache.io/role=daemon"
 CONTROLLERS = "app.kubernetes.io/component=controller"
 ATTACH = "import weightcache; print(weightcache.attach().tensors['weight'].tolist())"
@@ -104,13 +104,13 @@ def serving(cluster, count=1, other_than=()):
     excluded = set(map(uid_of, other_than))
 
     def find():
-        ready = [pod for pod in cluster.pods(SERVERS) if holds(pod, "Ready")]
+        ready = [pod for pod in cluster.pods(ENGINES) if holds(pod, "Ready")]
         return ready if len(ready) == count and excluded.isdisjoint(map(uid_of, ready)) else None
 
     return until(find, f"{count} ready engines")
 
 
-def await_gate(cluster, reason, selector=SERVERS):
+def await_gate(cluster, reason, selector=ENGINES):
     return await_pod(cluster, selector, lambda pod: condition(pod, GATE).get("reason") == reason)
 
 

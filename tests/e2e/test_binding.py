@@ -5,8 +5,8 @@ import copy
 from tests.e2e.history import fullest_replica, ready_engines, recording
 from tests.e2e.objects import (
     DAEMONS,
+    ENGINES,
     GATE,
-    SERVERS,
     await_event,
     await_gate,
     await_pod,
@@ -122,7 +122,7 @@ def test_one_engine_on_one_slot_rolls_to_a_bad_template_and_back(models):
     cluster.apply(*tiny_example(cluster, enginesPerReplica=1))
     first = serving(cluster)
     cluster.kubectl("set", "image", "deployment/smollm", "engine=Not An Image")
-    await_pod(cluster, SERVERS, lambda pod: node_of(pod) and uid_of(pod) != uid_of(first[0]))
+    await_pod(cluster, ENGINES, lambda pod: node_of(pod) and uid_of(pod) != uid_of(first[0]))
     cluster.kubectl("rollout", "undo", "deployment/smollm")
     serving(cluster, other_than=first)
     rolled_out(cluster)

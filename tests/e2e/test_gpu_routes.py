@@ -5,7 +5,7 @@ import pytest
 from tests.e2e.history import fullest_replica, recording
 from tests.e2e.objects import (
     DAEMONS,
-    SERVERS,
+    ENGINES,
     await_cause,
     await_gate,
     await_reason,
@@ -227,7 +227,7 @@ def test_where_the_cluster_allows_neither_they_share_a_container(
     (pid,) = {path.split("/")[2] for path in engine_pids()} - {"1"}
     cluster.execute(name_of(pod), "sh", "-c", f"kill -KILL {pid}")
     until(lambda: {path.split("/")[2] for path in engine_pids()} - {"1", pid}, "the engine's next life")
-    assert cluster.pods(SERVERS)[0]["status"]["containerStatuses"][0]["restartCount"] == 0
+    assert cluster.pods(ENGINES)[0]["status"]["containerStatuses"][0]["restartCount"] == 0
     assert loads(cluster, pod, "engine") == 1
 
     with pytest.raises(CommandError, match="write it out as that container's `command`"):

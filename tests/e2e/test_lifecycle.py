@@ -5,8 +5,8 @@ import json
 from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import (
     DAEMONS,
+    ENGINES,
     GATE,
-    SERVERS,
     as_stored,
     attached_weights,
     await_pod,
@@ -33,12 +33,12 @@ def test_a_missing_model_keeps_the_gate_closed_until_it_appears(models):
     def is_up_and_told(pod):
         return holds(pod, "ContainersReady") and condition(pod, GATE).get("reason") == "ModelNotFound"
 
-    engine = await_pod(cluster, SERVERS, is_up_and_told)
+    engine = await_pod(cluster, ENGINES, is_up_and_told)
     assert not holds(engine, GATE)
     assert not holds(engine, "Ready")
 
     write_models(cluster, [node_of(engine)], ["a.safetensors"])
-    assert name_of(cluster.ready_pod(SERVERS)) == name_of(engine)
+    assert name_of(cluster.ready_pod(ENGINES)) == name_of(engine)
     await_reason(cluster, "smollm", "Ready", "Ready")
 
 
@@ -55,17 +55,17 @@ def test_engines_made_before_their_cache_wait_and_then_spread_over_its_replicas(
     cluster = models("baseline", "a.safetensors")
     cache, deployment = tiny_example(cluster, replicas=2)
     cluster.apply(deployment)
-    early = await_pod(cluster, SERVERS, lambda pod: condition(pod, GATE).get("reason") == "NoCache")
+    early = await_pod(cluster, ENGINES, lambda pod: condition(pod, GATE).get("reason") == "NoCache")
     assert "nodeName" not in early["spec"]
 
     cluster.apply(cache)
     cluster.wait("--for=condition=Ready", "weightcache/smollm")
     # Admission guessed a GPU and this cache has none, so the pod is made again.
-    assert name_of(cluster.ready_pod(SERVERS)) != name_of(early)
+    assert name_of(cluster.ready_pod(ENGINES)) != name_of(early)
     cluster.kubectl("scale", "deployment/smollm", "--replicas=2")
     cluster.kubectl("rollout", "status", "deployment/smollm", "--timeout=300s")
     nodes = {pod["metadata"]["uid"]: pod["spec"]["nodeName"] for pod in cluster.pods(DAEMONS)}
-    engines = cluster.pods(SERVERS)
+    engines = cluster.pods(ENGINES)
     bound = {
         pod["metadata"]["annotations"]["weightcache.io/daemon-uid"]: pod["spec"]["nodeName"]
         for pod in engines
@@ -87,11 +87,11 @@ def test_a_new_model_replaces_daemon_and_engine_and_deletion_leaves_nothing(mode
     cluster = models("baseline", "a.safetensors", "b.safetensors")
     cache, deployment = tiny_example(cluster)
     cluster.apply(cache, deployment)
-    first = cluster.ready_pod(SERVERS)
+    first = cluster.ready_pod(ENGINES)
 
     cache["spec"]["model"] = "pvc://models/b.safetensors"
     cluster.apply(cache)
-    second = await_pod(cluster, SERVERS, lambda pod: holds(pod, "Ready") and name_of(pod) != name_of(first))
+    second = await_pod(cluster, ENGINES, lambda pod: holds(pod, "Ready") and name_of(pod) != name_of(first))
     status = cluster.execute(name_of(second), "python3", "-m", "weightcache_daemon", "status", "--json")
     assert json.loads(status)["model"] == "pvc://models/b.safetensors"
 
@@ -116,8 +116,8 @@ def test_a_deleted_claim_is_made_again_and_the_engine_keeps_its_python_path(mode
     cache, deployment = tiny_example(cluster)
     deployment["spec"]["template"]["spec"]["containers"][0]["envFrom"] = [{"configMapRef": {"name": "paths"}}]
     cluster.apply(cache, deployment)
-    first = cluster.ready_pod(SERVERS)
+    first = cluster.ready_pod(ENGINES)
     cluster.kubectl("delete", "pvc", "smollm-weightcache-sockets", "--wait=false")
-    second = await_pod(cluster, SERVERS, lambda pod: holds(pod, "Ready") and name_of(pod) != name_of(first))
+    second = await_pod(cluster, ENGINES, lambda pod: holds(pod, "Ready") and name_of(pod) != name_of(first))
     probe = "import sys, weightcache; print('/app/lib' in sys.path, list(weightcache.attach().tensors))"
     assert cluster.execute(name_of(second), "python3", "-c", probe) == "True ['weight']\n"

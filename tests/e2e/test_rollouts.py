@@ -5,7 +5,7 @@ import json
 from tests.e2e.history import ready_engines, recording, with_role
 from tests.e2e.objects import (
     DAEMONS,
-    SERVERS,
+    ENGINES,
     as_stored,
     attached_weights,
     await_cause,
@@ -134,4 +134,4 @@ def test_a_crash_looping_daemon_is_reported_and_its_engine_stays_ready(models):
     write_models(cluster, [node_of(engine)], ["a.safetensors"])
     await_reason(cluster, "smollm", "Ready", "Ready")
     assert never_unready(cluster, engine)
-    assert len(cluster.pods(SERVERS)) == 1
+    assert len(cluster.pods(ENGINES)) == 1

@@ -3,8 +3,8 @@
 from tests.e2e.history import ready_engines, recording
 from tests.e2e.objects import (
     DAEMONS,
+    ENGINES,
     GATE,
-    SERVERS,
     attached_weights,
     await_cause,
     await_event,
@@ -62,7 +62,7 @@ def test_the_weights_outlive_the_engines_container_and_the_engine_outlives_the_k
     cluster.execute(name_of(pod), "sh", "-c", f"kill -KILL {pid}")
     pod = await_pod(
         cluster,
-        SERVERS,
+        ENGINES,
         lambda at: holds(at, "Ready") and at["status"]["containerStatuses"][0]["restartCount"],
     )
     assert engine_says()[1].strip() == str(weights_of("a.safetensors"))

@@ -14,7 +14,7 @@ import pytest
 from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import (
     DAEMONS,
-    SERVERS,
+    ENGINES,
     await_event,
     await_gate,
     bare_pod,
@@ -204,4 +204,4 @@ def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(exampl
 
     cluster.kubectl("delete", "pod", name_of(daemons[1]), "--wait=false")
     until(renewed, "a new group")
-    assert cluster.pods(SERVERS) == []
+    assert cluster.pods(ENGINES) == []

@@ -4,8 +4,8 @@ import json
 
 from tests.e2e.images import STAND_IN_TUNER
 from tests.e2e.objects import (
+    ENGINES,
     GATE,
-    SERVERS,
     as_stored,
     await_pod,
     await_reason,
@@ -38,7 +38,7 @@ def held_out(cluster, reason):
     """The engine pod, once it runs and its gate gives this reason."""
     pod = await_pod(
         cluster,
-        SERVERS,
+        ENGINES,
         lambda at: holds(at, "ContainersReady") and condition(at, GATE).get("reason") == reason,
     )
     assert until(lambda: endpoints(cluster), "an endpoint") == {name_of(pod): False}

@@ -15,7 +15,7 @@ from tests.support.runners import Logged, run_command, write_script
 def stalled_keeper(serve, tmp_path):
     """Its builder waits, before it reads anything, until `resume()` is called."""
     save_file({"weight": torch.arange(4)}, tmp_path / "model.safetensors")
-    pause = Pause(tmp_path / "pause", "builder/plan.py", "plan")
+    pause = Pause(tmp_path / "pause", "builder/resolve.py", "resolve")
     keeper = serve(tmp_path, env=pause.env)
     keeper.resume = pause.resume
     pause.reached()

@@ -21,8 +21,8 @@ from weightcache.protocol.framing import MAX_LEASE_FRAME, FrameSocket
 from weightcache.protocol.services import WATCH_STATUS
 
 STAGES = {
-    "Starting": ("builder/plan.py", "plan", "call"),
-    "Loading": ("engines/safetensors.py", "load", "call"),
+    "Starting": ("builder/resolve.py", "resolve", "call"),
+    "Loading": ("engines/safetensors/load.py", "load", "call"),
     "Filling, before": ("builder/fill.py", "fill", "call"),
     "Filling, after": ("builder/build.py", "fill", "return"),
 }

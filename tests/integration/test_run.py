@@ -190,7 +190,7 @@ class TestEnds:
         assert "CacheMissError: other weights" in runner.log()
 
     def test_a_long_run_clears_the_count_of_crashes(self, run, module):
-        module("brief", "from weightcache_daemon.process import runner; loop.LONG_RUN_SECONDS = 0")
+        module("brief", "from weightcache_daemon.process import runner; runner.LONG_RUN_SECONDS = 0")
         runner = run("report('up'); sys.exit(1)", "--max-crashes=2", preload="brief")
         assert len(runner.reports("up", 4)) >= 4
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from kubernetes.config import kube_config
+from kubernetes.aio.config import kube_config
 
 from tests.support.chart import SCOPED, container, render
 from weightcache_operator import cli as command

@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the largest size that engines run, in the warm-up function's unit, such as tokens or pixels",
     )
     add("--probe-size", type=count, metavar="SIZE", help="the size to warm up with (default: the workload)")
-    add("--no-promotion", action="store_true", help="measure nothing, and leave them on the host")
+    add("--no-promotion", action="store_true", help="measure nothing, and leave auto components on the host")
     add(
         "--gpu-memory",
         type=size,

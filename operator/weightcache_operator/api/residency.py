@@ -27,7 +27,8 @@ class Residency(Record):
     gpu_memory: int | str | None = Field(
         default=None, json_schema_extra=rules((_IS_AMOUNT, "must be bytes above 0, such as 20Gi or 1500M"))
     )
-    """The most that the weights and an engine may take on each GPU, such as `20Gi`. By default all of it."""
+    """The most that the weights and an engine may take on each GPU, such as `20Gi`. By default all of it.
+    The warm-up is held to this, and engines are not."""
     parking: bool = False
     """Whether the least recently used component with no lease moves to host memory when another needs
     room."""

@@ -223,7 +223,8 @@ class Spec(Record):
     nodes: int = Field(default=1, ge=1, le=64)
     """How many daemon pods, each on another node, make one replica."""
     gpu_access: Literal["Auto", "DRA", "DevicePlugin", "SameContainer"] = "Auto"
-    """How daemon and engine get the same GPUs. `Auto` is the first of the others that the cluster offers."""
+    """How daemon and engine get the same GPUs. `Auto` is `DRA` where the cluster has it, and otherwise
+    follows the chart's `gpu.visibleDevices`."""
     runtime_class_name: ObjectName | None = None
     """For daemon pods, and for engine pods that name none."""
     transport: Literal["auto", "vmm", "ipc", "memfd"] = "auto"

@@ -29,16 +29,16 @@ def reserve_bytes(capacity: int) -> int:
 
 def promote(candidates: Iterable[Candidate], gpus: Mapping[str, GpuBudget]) -> tuple[str, ...]:
     """The names to move, best first. `gpus` holds every GPU that a candidate uses."""
-    capacities = {
+    room = {
         name: gpu.capacity_bytes - reserve_bytes(gpu.capacity_bytes) - gpu.used_bytes
         for name, gpu in gpus.items()
     }
     promoted = []
     for candidate in sorted(candidates, key=_priority):
-        if all(size <= capacities[gpu] for gpu, size in candidate.bytes_by_gpu.items()):
+        if all(size <= room[gpu] for gpu, size in candidate.bytes_by_gpu.items()):
             promoted.append(candidate.name)
             for gpu, size in candidate.bytes_by_gpu.items():
-                capacities[gpu] -= size
+                room[gpu] -= size
     return tuple(promoted)
 
 
