@@ -45,7 +45,7 @@ test-long: ## Run the engines' other formats and layouts, and the longer trials 
 # The cluster's tests mostly wait, so these run beside them.
 test-no-cluster: setup build/vllm/.$(VLLM)
 	$(RUN) -m pytest -n auto --dist loadgroup --ignore tests/e2e
-	$(MAKE) --jobs=1 test-vllm test-sglang
+	$(MAKE) --jobs=1 --keep-going test-vllm test-sglang
 
 quick: setup ## Run ruff, mypy and the tests that need no cluster, engine or keeper
 	$(RUN) -m ruff check .

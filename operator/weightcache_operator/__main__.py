@@ -1,5 +1,6 @@
 """`weightcache-operator`, which pip installs whichever extras are chosen."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -7,6 +8,8 @@ from collections.abc import Sequence
 def main(words: Sequence[str] | None = None) -> None:
     if sys.version_info < (3, 11):
         sys.exit("weightcache-operator: this needs Python 3.11 or newer; install it with one of those")
+    if os.path.expanduser("~") == "~":  # the Kubernetes client cannot be imported with no home
+        os.environ["HOME"] = "/"
     try:
         from weightcache_operator import cli
     except ModuleNotFoundError as error:

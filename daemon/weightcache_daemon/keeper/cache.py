@@ -13,6 +13,7 @@ from weightcache.protocol.framing import RANK_NEEDED
 from weightcache.protocol.manifest import home
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, as_failure
+from weightcache.tasks import cancel
 from weightcache_daemon.keeper.builds.loads import Loads
 from weightcache_daemon.keeper.builds.nodes import Nodes
 from weightcache_daemon.keeper.folder import forget_manifest
@@ -21,7 +22,6 @@ from weightcache_daemon.keeper.recall import Recall
 from weightcache_daemon.keeper.report import RELEASED
 from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.keeper.tasks import cancel
 from weightcache_daemon.settings import NO_PARKING, Parking, Settings, WarmUp
 
 log = logging.getLogger(__name__)

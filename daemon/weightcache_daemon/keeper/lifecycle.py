@@ -18,6 +18,7 @@ from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.services import GET_TABLE, MEET
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, as_failure
+from weightcache.tasks import cancel, first_of
 from weightcache.tuning import caches
 from weightcache.tuning.seeding import own_token
 from weightcache_daemon.keeper.builds.nodes import Nodes
@@ -30,7 +31,6 @@ from weightcache_daemon.keeper.servers.peers import AllowedUsers
 from weightcache_daemon.keeper.servers.seeder import Seeder
 from weightcache_daemon.keeper.servers.services import Methods, local_server, tcp_server
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.keeper.tasks import cancel, first_of
 from weightcache_daemon.settings import ONE_NODE, NodePlace, Parking, Settings, WarmUp
 
 log = logging.getLogger(__name__)

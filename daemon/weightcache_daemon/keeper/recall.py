@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
+from weightcache.tasks import within
 from weightcache_daemon.keeper.folder import saved_manifest
 from weightcache_daemon.keeper.shards import Key, Shard, key_of
 from weightcache_daemon.settings import Settings
@@ -36,7 +37,7 @@ class Recall:
     async def wait(self) -> None:
         try:
             if self._wanted:
-                await asyncio.wait_for(self._complete.wait(), _WINDOW_SECONDS)
+                await within(self._complete.wait(), _WINDOW_SECONDS)
         except asyncio.TimeoutError:
             self._wanted.clear()
 

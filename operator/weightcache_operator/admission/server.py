@@ -13,6 +13,7 @@ from pathlib import Path
 import jsonpatch
 from aiohttp import web
 
+from weightcache.tasks import within
 from weightcache_operator import metrics
 from weightcache_operator.admission.admit import admit
 from weightcache_operator.api import names
@@ -90,7 +91,7 @@ async def serve(installation: Installation, tls_dir: Path) -> None:
         while not stop.is_set():
             certificate.refresh()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), _CERTIFICATE_SECONDS)
+                await within(stop.wait(), _CERTIFICATE_SECONDS)
 
 
 class Certificate:

@@ -6,6 +6,7 @@ import logging
 import random
 from collections.abc import Awaitable, Callable
 
+from weightcache.tasks import within
 from weightcache_operator import metrics
 from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.kube import ApiError
@@ -76,4 +77,4 @@ class Queue:
                 pause = min(again or 0, RESYNC_SECONDS * random.uniform(0.75, 1))
                 backoff = _FIRST_RETRY_SECONDS
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(waker.wait(), pause)
+                await within(waker.wait(), pause)

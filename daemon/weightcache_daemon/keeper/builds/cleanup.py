@@ -10,10 +10,10 @@ from weightcache.memory.devices import gpu_ids
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import home, resident_bytes
 from weightcache.protocol.status import ConditionType, format_bytes
+from weightcache.tasks import all_of
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.keeper.builds.pool import BuilderPool
 from weightcache_daemon.keeper.shards import Shard
-from weightcache_daemon.keeper.tasks import all_of
 
 HELD = "WorkspaceHeld"
 _SETTLE_SECONDS = 5.0  # a killed builder's children are reaped by others, and can be slower to go

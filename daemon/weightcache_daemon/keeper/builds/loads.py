@@ -18,6 +18,7 @@ from weightcache.protocol.fingerprint import HUB_SCHEME, Traits, split_hub_name
 from weightcache.protocol.manifest import home
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, Tier
+from weightcache.tasks import all_of
 from weightcache.tuning.caches import key_of
 from weightcache_daemon.keeper.builds.exporters import Exporters
 from weightcache_daemon.keeper.builds.nodes import Nodes
@@ -28,7 +29,6 @@ from weightcache_daemon.keeper.placement.capacities import Capacities, NoRoomErr
 from weightcache_daemon.keeper.placement.parking import Parker
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.keeper.tasks import all_of
 from weightcache_daemon.settings import Config, Parking, Settings, WarmUp, choose_transport, from_json
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from weightcache.tasks import cancel
 from weightcache_daemon.keeper.builds.rounds import FollowerNode, LeaderNode, Round, RoundEndedError
-from weightcache_daemon.keeper.tasks import cancel
 from weightcache_daemon.settings import NodePlace
 
 log = logging.getLogger(__name__)

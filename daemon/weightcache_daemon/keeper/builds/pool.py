@@ -16,13 +16,13 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import close_all
 from weightcache.protocol.manifest import home
 from weightcache.protocol.status import Stage
+from weightcache.tasks import all_of, in_time
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.errors import WarmUpError
 from weightcache_daemon.keeper.builds.builder import Builder
 from weightcache_daemon.keeper.builds.nodes import KeepPace
 from weightcache_daemon.keeper.builds.scratch import scratch_folder
 from weightcache_daemon.keeper.shards import Key, Shard
-from weightcache_daemon.keeper.tasks import all_of, in_time
 from weightcache_daemon.settings import Config, Settings, WarmUp, to_json
 
 

@@ -13,6 +13,7 @@ from weightcache.memory.devices import gpu_ids
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.status import Stage, Untuned, shard_name, untuned
+from weightcache.tasks import all_of, in_time
 from weightcache.tuning.caches import entries_in, key_of, software_key
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.keeper.builds import cleanup
@@ -23,7 +24,6 @@ from weightcache_daemon.keeper.placement.placer import Placer
 from weightcache_daemon.keeper.report import LOADED, autotuned
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.keeper.tasks import all_of, in_time
 from weightcache_daemon.settings import Autotune, Config, WarmUp, to_json
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import home
 from weightcache.protocol.status import shard_name
+from weightcache.tasks import all_of, in_time
 from weightcache_daemon.errors import WarmUpError
 from weightcache_daemon.keeper.builds.pool import BuilderPool
 from weightcache_daemon.keeper.builds.scratch import scratch_folder
 from weightcache_daemon.keeper.placement.capacities import bytes_by_device
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.keeper.tasks import all_of, in_time
 from weightcache_daemon.settings import WarmUp, to_json
 
 

@@ -13,12 +13,12 @@ from weightcache.memory.devices.host import HOST_ID
 from weightcache.memory.transports import PINNED
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import Stage, describe_moves
+from weightcache.tasks import all_of, first_of, within
 from weightcache_daemon.keeper.builds.exporters import Exporters
 from weightcache_daemon.keeper.builds.pool import BuilderPool
 from weightcache_daemon.keeper.placement.capacities import Capacities, bytes_by_device
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.keeper.tasks import all_of, first_of
 from weightcache_daemon.settings import Parking
 
 log = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ class Parker:
                         not_before[component] = time.monotonic() + _RETRY_SECONDS
                     continue
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(changed.wait(), min(left, _RETRY_SECONDS))
+                await within(changed.wait(), min(left, _RETRY_SECONDS))
 
     async def _park(self, component: str) -> list[pb.Outcome]:
         """Nothing if it is in use. Until the copy is whole, an engine still gets the one on the GPU."""

@@ -10,6 +10,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.manifest import home
 from weightcache.protocol.status import Placed, Stage, Tier, format_bytes
+from weightcache.tasks import all_of
 from weightcache_daemon.builder.orders import Action
 from weightcache_daemon.errors import WarmUpError
 from weightcache_daemon.keeper.builds.pool import BuilderPool
@@ -20,7 +21,6 @@ from weightcache_daemon.keeper.placement.estimate import Probe, next_size
 from weightcache_daemon.keeper.placement.promotion import Candidate, GpuBudget
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.keeper.tasks import all_of
 from weightcache_daemon.settings import Config, WarmUp
 
 log = logging.getLogger(__name__)

@@ -14,12 +14,12 @@ from weightcache.errors import ProtocolError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import as_failure
+from weightcache.tasks import cancel, first_of, within
 from weightcache_daemon.keeper.cache import Cache, Tell
 from weightcache_daemon.keeper.frames import other_version, receive, send
 from weightcache_daemon.keeper.outcomes import PartlyDoneError
 from weightcache_daemon.keeper.servers.peers import AllowedUsers, Peer
 from weightcache_daemon.keeper.shards import Shard, key_of
-from weightcache_daemon.keeper.tasks import cancel, first_of
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Session:
     async def run(self) -> None:
         # A peer that is silent, gone or too slow to take a frame loses its connection, and no more.
         with contextlib.closing(self._frames), contextlib.suppress(OSError, asyncio.TimeoutError):
-            greeting = await asyncio.wait_for(self._greeting(), GREETING_SECONDS)
+            greeting = await within(self._greeting(), GREETING_SECONDS)
             try:
                 if greeting.HasField("tally"):
                     self._access.check(Peer.of(self._frames.socket))

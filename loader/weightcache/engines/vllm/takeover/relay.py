@@ -25,6 +25,7 @@ from weightcache.engines.vllm.takeover.ledger import Ledger
 from weightcache.engines.vllm.takeover.succession import CrashLoopError, NoSuccessorError, Succession
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Cause, Result
+from weightcache.tasks import within
 
 log = logging.getLogger("vllm.weightcache")
 
@@ -153,7 +154,7 @@ class Relay:
         self._fail(crash.unresumable, "vLLM's core has died, and this kind of request cannot go on", True)
         seconds = hook("environment").VLLM_ENGINE_READY_TIMEOUT_S
         try:
-            self._core = await asyncio.wait_for(self._succession.after(self._core, crash), seconds)
+            self._core = await within(self._succession.after(self._core, crash), seconds)
         except asyncio.TimeoutError:
             raise NoSuccessorError(f"no other has started in {seconds} s") from None
         self._client = self._core.ready.result()
@@ -206,7 +207,7 @@ class Relay:
         while True:
             await asyncio.sleep(_PING_SECONDS)
             try:
-                await asyncio.wait_for(self._client.is_scheduler_paused_async(), seconds)
+                await within(self._client.is_scheduler_paused_async(), seconds)
             except asyncio.TimeoutError:
                 if not self._slow_calls:
                     self._core.end(Cause.HUNG)

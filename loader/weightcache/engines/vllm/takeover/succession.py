@@ -21,6 +21,7 @@ from weightcache.engines.vllm.takeover.ledger import Crash
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Cause
+from weightcache.tasks import within
 
 log = logging.getLogger("vllm.weightcache")
 
@@ -141,7 +142,7 @@ async def _weights_of(core: Core, seconds: float | None = _ANSWER_SECONDS) -> li
     """For each rank, its checkpoint and its shard's key, or None if it has loaded from disk."""
     call = (await core.client()).call_utility_async(WEIGHTS)
     try:
-        return list(await asyncio.wait_for(core.while_alive(call), seconds))
+        return list(await within(core.while_alive(call), seconds))
     except asyncio.TimeoutError:
         core.end(Cause.HUNG)
         raise CoreDiedError from None

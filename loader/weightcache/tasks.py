@@ -34,9 +34,21 @@ async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         await cancel(*tasks)
 
 
+async def within(work: Awaitable[T], seconds: float | None) -> T:
+    """As `asyncio.wait_for`, which before Python 3.12 loses a cancellation that comes as the work ends."""
+    task = asyncio.ensure_future(work)
+    try:
+        done, _ = await asyncio.wait([task], timeout=seconds)
+    finally:
+        await cancel(task)
+    if not done:
+        raise asyncio.TimeoutError
+    return task.result()
+
+
 async def in_time(work: Awaitable[T], seconds: float, what: str, reason: str) -> T:
     try:
-        return await asyncio.wait_for(work, seconds)
+        return await within(work, seconds)
     except asyncio.TimeoutError:
         message = f"{what} did not finish in {seconds:g} s; raise the warm-up's timeout"
         raise WeightCacheError(message, reason=reason) from None
