@@ -1,5 +1,6 @@
 """What the engine has compiled and tuned, as parts of an archive that other keepers fetch like tables."""
 
+import os
 import tarfile
 import tempfile
 from collections.abc import Callable, Mapping
@@ -59,8 +60,19 @@ class Seeds:
                     break
             archive.seek(0)
             with tarfile.open(fileobj=archive) as tar:
-                new = [each for each in tar if each.isfile() and not (self._folder / each.name).exists()]
-                tar.extractall(self._folder, new, filter="data")
+                unpack_new_files(tar, self._folder)
 
     def _path(self, name: str) -> Path:
         return self._settings.folder.table(self._environment, name)
+
+
+def unpack_new_files(tar: tarfile.TarFile, folder: Path) -> None:
+    """With their times, by which compilers know them. tarfile's own safe filter needs Python 3.11.4."""
+    for member in tar:
+        path = folder / member.name
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise tarfile.TarError(f"{member.name!r} is outside the caches")
+        if member.isfile() and not path.exists() and (content := tar.extractfile(member)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, content.read(), member.mode & 0o755 | 0o600)
+            os.utime(path, (member.mtime, member.mtime))
