@@ -25,7 +25,7 @@ setup: $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/.installed) ## Create .venv
 
 .venv/.installed: pyproject.toml
 	@$(BASE_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "set BASE_PYTHON to Python 3.11 or newer")'
-	$(BASE_PYTHON) -m venv .venv
+	test -e $(VENV_PYTHON) || $(BASE_PYTHON) -m venv .venv
 	@# With no GPU, prefer the torch release that the tests run on. Any that fits will do.
 	test -e /dev/nvidiactl || $(VENV_PYTHON) -m pip install --quiet torch==2.13.0 || true
 	$(VENV_PYTHON) -m pip install --quiet --editable '.[dev]'
