@@ -10,11 +10,10 @@ import yaml
 from grpc_tools import protoc
 
 from tools import reference
-from tools.sandbox import CannotRunError, programs
+from tools.sandbox import ROOT, CannotRunError, chart, programs
 from weightcache_operator.api import crd
 from weightcache_operator.api.names import Object
 
-ROOT = Path(__file__).resolve().parent.parent
 PROTOCOL = ROOT / "loader/weightcache/protocol"
 NAMESPACE = "weightcache-system"
 NOTICE = "Written by `make generate`. Do not edit."
@@ -46,13 +45,13 @@ def crd_files() -> dict[Path, bytes]:
     kept["metadata"]["annotations"] = {"helm.sh/resource-policy": "keep"}
     return {
         ROOT / "deploy/crd.yaml": yaml_text(crd.definition()),
-        ROOT / "charts/weightcache/templates/crd.yaml": yaml_text(kept),
+        chart.SOURCE / "templates/crd.yaml": yaml_text(kept),
     }
 
 
 def manifest_files() -> dict[Path, bytes]:
     # cert-manager's variant holds no key, and certificate.sh can stand in for cert-manager.
-    command = [programs.find("helm"), "template", "weightcache", str(ROOT / "charts/weightcache")]
+    command = [programs.find("helm"), "template", "weightcache", str(chart.SOURCE)]
     flags = [f"--namespace={NAMESPACE}", "--kube-version=1.30.0", "--set=webhook.certManager.enabled=true"]
     rendered = subprocess.run([*command, *flags], stdout=subprocess.PIPE, check=True).stdout
     objects = [each for each in yaml.safe_load_all(rendered) if each]

@@ -144,18 +144,15 @@ def command_parts(command: Any) -> Iterator[str]:
 
 
 def python_parts(name: str, value: Any, heading: str = "###") -> Iterator[str]:
+    signature = ""
     if inspect.isfunction(value):
         parameters = (each for each in inspect.signature(value).parameters.values() if each.name != "self")
-        bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-        yield from (f"{heading} `{name}{bare}`", inspect.getdoc(value) or "")
-    elif isinstance(value, property):
-        yield from (f"{heading} `{name}`", inspect.getdoc(value) or "")
-    else:
-        yield from (f"{heading} `{name}`", inspect.getdoc(value) or "")
-        if dataclasses.is_dataclass(value):
-            names = (each.name for each in dataclasses.fields(value) if each.name[0] != "_")
-            yield f"Its fields: {code(names)}."
-        if value in (weightcache.Attachment, weightcache.WarmUpRequest):
-            for member, inner in vars(value).items():
-                if member[0] != "_" and (inspect.isfunction(inner) or isinstance(inner, property)):
-                    yield from python_parts(f"{name}.{member}", inner, "####")
+        signature = str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+    yield from (f"{heading} `{name}{signature}`", inspect.getdoc(value) or "")
+    if dataclasses.is_dataclass(value):
+        names = (each.name for each in dataclasses.fields(value) if each.name[0] != "_")
+        yield f"Its fields: {code(names)}."
+    if value in (weightcache.Attachment, weightcache.WarmUpRequest):
+        for member, inner in vars(value).items():
+            if member[0] != "_" and (inspect.isfunction(inner) or isinstance(inner, property)):
+                yield from python_parts(f"{name}.{member}", inner, "####")
