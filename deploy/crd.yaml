@@ -25,13 +25,16 @@ spec:
     additionalPrinterColumns:
     - name: Model
       type: string
-      jsonPath: .spec.model
+      jsonPath: .status.resolved.model
     - name: Ready
       type: string
       jsonPath: .status.ready
+    - name: Engines
+      type: string
+      jsonPath: .status.engines
     - name: Status
       type: string
-      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      jsonPath: .status.reason
     - name: Size
       type: string
       jsonPath: .status.size
@@ -49,6 +52,35 @@ spec:
             type: object
           spec:
             properties:
+              targetRef:
+                properties:
+                  kind:
+                    description: Its kind.
+                    enum:
+                    - Deployment
+                    - StatefulSet
+                    - LeaderWorkerSet
+                    type: string
+                  name:
+                    description: Its name, in the cache's namespace.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be the name of an object, in lower case
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                required:
+                - kind
+                - name
+                type: object
+                description: A workload with this cache's label. The replicas follow its pods, and so do their model,
+                  engine, GPUs, variables, volumes and nodes, unless this spec gives them.
+              retainSeconds:
+                default: 600
+                description: With `targetRef`, how long a replica keeps its weights and its GPUs after its last
+                  engine has gone.
+                maximum: 2147483647
+                minimum: 0
+                type: integer
               model:
                 description: '`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, or an absolute path in the daemon''s container.'
                 maxLength: 1024
@@ -85,8 +117,6 @@ spec:
                       type: string
                     maxItems: 64
                     type: array
-                required:
-                - image
                 type: object
                 x-kubernetes-validations:
                 - message: args must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to 64,
@@ -95,6 +125,7 @@ spec:
                   rule: self.name in ['vllm', 'vllm-plugin', 'sglang'] || !has(self.args) || self.args.all(each,
                     each.matches('^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])|(writable|subfolder|variant)=.+|trust-remote-code)$'))
                 description: What loads the model.
+                default: {}
               tier:
                 default: GPU
                 description: Where `spec.model` lives. `Host` is host memory, from which engines bring it to the
@@ -201,7 +232,8 @@ spec:
                 description: For `hf://` models.
               replicas:
                 default: 1
-                description: How many daemon pods hold a copy of the weights.
+                description: How many daemon pods hold a copy of the weights. A rollout or a drain may need as many
+                  again.
                 maximum: 256
                 minimum: 0
                 type: integer
@@ -209,7 +241,8 @@ spec:
                 maximum: 1024
                 minimum: 1
                 type: integer
-                description: The most engine pods that share a replica. By default 1 with GPUs, and any number without.
+                description: The most engine pods that share a replica. By default that is 1 with GPUs or `targetRef`,
+                  and otherwise any number. Only the default lets a successor start beside the pod that it replaces.
               gpus:
                 default: 1
                 description: GPUs for each daemon pod, over which the model is sharded. 0 keeps the weights in host
@@ -479,11 +512,13 @@ spec:
                 type: object
                 description: How `Auto` components are placed, and when components are parked.
                 default: {}
-            required:
-            - model
-            - engine
             type: object
             x-kubernetes-validations:
+            - message: give model and engine.image, or a targetRef for them to follow from
+              rule: has(self.targetRef) || (has(self.model) && has(self.engine.image))
+            - message: 'with targetRef, leave out replicas, gpus, nodes and placement: the workload decides them'
+              rule: '!has(self.targetRef) || (self.replicas == 1 && self.gpus == 1 && self.nodes == 1 && self.placement
+                == ''Pod'')'
             - message: 'transport memfd is host memory: set gpus to 0'
               rule: self.transport != 'memfd' || self.gpus == 0
             - message: 'transports vmm and ipc need a GPU: set gpus to 1'
@@ -528,6 +563,12 @@ spec:
                   placement:
                     description: Where the daemons run.
                     type: string
+                  model:
+                    type: string
+                    description: The spec's model, or that of the target's newest pod.
+                  image:
+                    type: string
+                    description: The daemons' image, while all agree.
                   gpuAccess:
                     type: string
                     description: How daemon and engine get the same GPUs.
@@ -565,26 +606,80 @@ spec:
                 default: 0
                 description: How many of them serve the current spec.
                 type: integer
+              wantedReplicas:
+                default: 0
+                description: How many should. A rollout or a drain can raise that above `spec.replicas`.
+                type: integer
               replacing:
                 properties:
                   pod:
-                    description: The pod whose turn it is. No other is evicted until it has a successor.
+                    description: The pod whose turn it was.
                     type: string
                   newerThan:
-                    description: A pod made after this counts as that successor.
+                    description: When the newest pod had been made.
                     format: date-time
                     type: string
                 required:
                 - pod
                 - newerThan
                 type: object
-                description: With `Sidecar` placement, the step that a rollout has reached.
+                description: Only in a status that release 0.1.0 wrote.
               selector:
                 type: string
                 description: The labels of the replicas' pods, for the scale subresource.
               ready:
                 type: string
                 description: Ready and wanted replicas, such as `1/2`.
+              readyEngines:
+                default: 0
+                description: How many engine pods are ready.
+                type: integer
+              engines:
+                type: string
+                description: Ready and existing engine pods, such as `1/2`.
+              reason:
+                type: string
+                description: '`Ready` if all is well, and otherwise the reason that matters most.'
+              failingEngines:
+                items:
+                  properties:
+                    pod:
+                      description: One of the pods that fail in this way.
+                      type: string
+                    workload:
+                      properties:
+                        kind:
+                          description: Its kind.
+                          enum:
+                          - Deployment
+                          - StatefulSet
+                          - LeaderWorkerSet
+                          type: string
+                        name:
+                          description: Its name, in the cache's namespace.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be the name of an object, in lower case
+                            rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                      required:
+                      - kind
+                      - name
+                      type: object
+                      description: What made it.
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, for people.
+                      type: string
+                  required:
+                  - pod
+                  - reason
+                  - message
+                  type: object
+                type: array
+                description: Up to 8 ways in which engine pods fail or cannot be placed.
               size:
                 type: string
                 description: The size of one replica's weights.
@@ -726,13 +821,26 @@ spec:
                         type: integer
                       type: object
                       description: By cause, how often vLLM has restarted inside a container since this keeper started.
+                    idleSince:
+                      type: string
+                      description: When its last engine went, if none is waiting for it.
+                      format: date-time
+                    templates:
+                      items:
+                        type: string
+                      type: array
+                      description: Digests of the last pod templates that were ready on it. Only they may use it
+                        once it is outdated.
+                    awaited:
+                      type: boolean
+                      description: Whether a pod is being made again, to name its ResourceClaim.
                   required:
                   - pod
                   type: object
                 type: array
               conditions:
-                description: '`Scheduled`, `WeightsLoaded`, `Autotuned`, `WorkspaceReleased`, `Ready` and `Degraded`,
-                  and with tiers or parking `MemoryReserved`.'
+                description: '`Scheduled`, `WeightsLoaded`, `Autotuned`, `WorkspaceReleased`, `Ready`, `UpToDate`
+                  and `Degraded`, and with tiers or parking `MemoryReserved`.'
                 items:
                   properties:
                     type:

@@ -123,7 +123,7 @@ def metric_families() -> Iterator[Metric]:
     ready = Condition(
         type="", status="True", reason="", message="", observed_generation=1, last_transition_time=""
     )
-    operator_metrics.CACHES.seen["", ""] = 1, Status(conditions=[ready])
+    operator_metrics.CACHES.seen["", ""] = Status(conditions=[ready])
     operator_metrics.API_REQUESTS.labels("GET")
     yield from REGISTRY.collect()
 

@@ -1,16 +1,4 @@
 # Stock vLLM. The Deployment is an ordinary one, but for one label and one optional annotation.
-apiVersion: weightcache.io/v1alpha1
-kind: WeightCache
-metadata:
-  name: vllm
-spec:
-  model: hf://Qwen/Qwen3-8B
-  engine:
-    name: vllm
-    image: vllm/vllm-openai:v0.36.0
-    args: [--max-model-len=8192] # the engine's own, so that it finds everything compiled and tuned
-  gpus: 1
----
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -22,7 +10,7 @@ spec:
     metadata:
       labels:
         app: vllm
-        weightcache.io/cache: vllm
+        weightcache.io/cache: auto
       annotations:
         weightcache.io/run: fork # after a crash, vLLM restarts in place with its imports done
     spec:

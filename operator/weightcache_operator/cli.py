@@ -53,6 +53,9 @@ def _parse(words: Sequence[str] | None = None) -> argparse.Namespace:
             default=Installation.device_class,
             help="the DRA class of the GPUs (default: %(default)s)",
         )
+        add(
+            "--namespace", action="append", default=[], help="watch only this; can be repeated (default: all)"
+        )
         add("--no-visible-devices", action="store_true", help="the runtime ignores NVIDIA_VISIBLE_DEVICES")
     for add in (controller.add_argument, agent.add_argument):
         add("--node-root", required=True, help="the folder on each node for socket folders")
@@ -65,7 +68,6 @@ def _parse(words: Sequence[str] | None = None) -> argparse.Namespace:
         help="the Lease that elects a leader (default: %(default)s)",
     )
     add("--volume-owner", metavar="CLUSTERROLE", help="socket volumes are deleted with this")
-    add("--namespace", action="append", default=[], help="watch only this; can be repeated (default: all)")
     admission.add_argument("--tls-dir", type=Path, required=True, help="a folder with tls.crt and tls.key")
     admission.add_argument(
         "--image-volumes", action="store_true", help="mount our packages in engine pods, and copy none"
@@ -113,7 +115,7 @@ def _run(arguments: argparse.Namespace) -> None:
         visible_devices=not arguments.no_visible_devices,
         image_volumes=getattr(arguments, "image_volumes", False),
         volume_owner=getattr(arguments, "volume_owner", None),
-        namespaces=tuple(getattr(arguments, "namespace", ())),
+        namespaces=tuple(arguments.namespace),
     )
     prometheus_client.start_http_server(metrics.PORT)
     if arguments.program == "controller":

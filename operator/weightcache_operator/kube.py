@@ -1,6 +1,8 @@
 """The Kubernetes API as plain JSON, since the client's own types drop the fields that they do not know."""
 
 import json
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 
 import aiohttp
@@ -10,21 +12,27 @@ from weightcache_operator import metrics
 from weightcache_operator.api.names import API_VERSION, KIND, PLURAL, Object, ReadOnly
 from weightcache_operator.installation import SetupError
 
+_JSON = "application/json"
 _TIMEOUT = aiohttp.ClientTimeout(total=20, sock_connect=5)
-_CORE, _DRA = "/api/v1", "/apis/resource.k8s.io/v1"
+_WATCH_SECONDS = 50  # so a connection that has died in silence is noticed within a minute
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 10, sock_connect=5)
+_CORE, _APPS, _DRA = "/api/v1", "/apis/apps/v1", "/apis/resource.k8s.io/v1"
 _RESOURCES = {
     "ClusterRole": ("/apis/rbac.authorization.k8s.io/v1", "clusterroles"),
+    "Deployment": (_APPS, "deployments"),
     "DeviceClass": (_DRA, "deviceclasses"),
     "Event": (_CORE, "events"),
+    "LeaderWorkerSet": ("/apis/leaderworkerset.x-k8s.io/v1", "leaderworkersets"),
     "Lease": ("/apis/coordination.k8s.io/v1", "leases"),
     "Node": (_CORE, "nodes"),
     "PersistentVolume": (_CORE, "persistentvolumes"),
     "PersistentVolumeClaim": (_CORE, "persistentvolumeclaims"),
     "Pod": (_CORE, "pods"),
-    "ReplicaSet": ("/apis/apps/v1", "replicasets"),
+    "PodDisruptionBudget": ("/apis/policy/v1", "poddisruptionbudgets"),
     "ResourceClaim": (_DRA, "resourceclaims"),
     "ResourceClaimTemplate": (_DRA, "resourceclaimtemplates"),
     "Secret": (_CORE, "secrets"),
+    "StatefulSet": (_APPS, "statefulsets"),
     KIND: (f"/apis/{API_VERSION}", PLURAL),
 }
 _REFUSALS = (
@@ -102,9 +110,9 @@ class Kube:
             raise
         return [{"apiVersion": found["apiVersion"], "kind": kind, **item} for item in found["items"]]
 
-    async def create(self, body: ReadOnly, *, dry_run: bool = False) -> Object:
+    async def create(self, body: ReadOnly) -> Object:
         # Strict, or a misspelt field in a pod template would be dropped in silence.
-        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        query = {"fieldValidation": "Strict"}
         return await self.request(
             "POST", path(body["kind"], body["metadata"].get("namespace")), body, query=query
         )
@@ -116,31 +124,61 @@ class Kube:
         body: ReadOnly | None = None,
         *,
         query: dict[str, str] | None = None,
-        content_type: str = "application/json",
+        content_type: str = _JSON,
     ) -> Object:
         metrics.API_REQUESTS.labels(method).inc()
+        with _reaching():
+            reply = await self._open(method, where, body, query, content_type, _TIMEOUT)
+            return dict(json.loads(await reply.read()))
+
+    async def watch(self, where: str, version: str) -> AsyncIterator[tuple[str, Object]]:
+        """Each change after this version, with its type. It ends only with an ApiError."""
+        while True:
+            query = {"watch": "1", "allowWatchBookmarks": "1", "timeoutSeconds": str(_WATCH_SECONDS)}
+            query["resourceVersion"], rest = version, b""
+            with _reaching():
+                async with await self._open("GET", where, None, query, _JSON, _WATCH_TIMEOUT) as reply:
+                    async for data in reply.content.iter_any():  # a line can be too long for its readline
+                        *lines, rest = (rest + data).split(b"\n")
+                        for kind, body in ((each["type"], each["object"]) for each in map(json.loads, lines)):
+                            if kind == "ERROR":
+                                raise ApiError(body["code"], body["message"])
+                            version = body["metadata"]["resourceVersion"]
+                            if kind != "BOOKMARK":
+                                yield kind, body
+
+    async def _open(
+        self,
+        method: str,
+        where: str,
+        body: ReadOnly | None,
+        query: dict[str, str] | None,
+        content_type: str,
+        limit: aiohttp.ClientTimeout,
+    ) -> aiohttp.ClientResponse:
         call = await self._api.param_serialize(
             method,
             where,
             query_params=query,
-            header_params={"Accept": "application/json", "Content-Type": content_type},
+            header_params={"Accept": _JSON, "Content-Type": content_type},
             body=body,
             auth_settings=["BearerToken"],
         )
-        try:
-            reply = await self._api.call_api(*call, _request_timeout=_TIMEOUT)
-            answer = await reply.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            cause = str(error) or "it timed out"
-            raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"cannot reach the API server: {cause}") from None
+        reply: aiohttp.ClientResponse = (await self._api.call_api(*call, _request_timeout=limit)).response
         if reply.status >= HTTPStatus.BAD_REQUEST:
-            unserved = (
-                reply.status == HTTPStatus.NOT_FOUND and reply.response.content_type != "application/json"
-            )
-            raise ApiError(
-                reply.status, f"this cluster does not serve {where}" if unserved else _message(answer)
-            )
-        return dict(json.loads(answer))
+            message = _message(await reply.read())
+            is_unserved = reply.status == HTTPStatus.NOT_FOUND and reply.content_type != _JSON
+            raise ApiError(reply.status, f"this cluster does not serve {where}" if is_unserved else message)
+        return reply
+
+
+@contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, TimeoutError) as error:
+        cause = str(error) or "it timed out"
+        raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"cannot reach the API server: {cause}") from None
 
 
 def _message(data: bytes) -> str:

@@ -21,8 +21,8 @@ ADMISSION_SECONDS = Histogram(_PREFIX + "admission_seconds", "How long the webho
 
 class _Caches(Collector):
     def __init__(self) -> None:
-        # The wanted replicas and the status, by namespace and name.
-        self.seen: dict[tuple[str, str], tuple[int, Status]] = {}
+        # By namespace and name.
+        self.seen: dict[tuple[str, str], Status] = {}
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         def family(name: str, meaning: str, *more: str) -> GaugeMetricFamily:
@@ -31,10 +31,10 @@ class _Caches(Collector):
         conditions = family("cache_condition", "Whether a cache's condition holds", "type")
         replicas = family("cache_replicas", "A cache's replicas", "state")
         waiting = family("waiting_engines", "Engine pods that are not bound yet")
-        for key, (wanted, status) in self.seen.copy().items():  # this runs in the server's thread
+        for key, status in self.seen.copy().items():  # this runs in the server's thread
             for each in status.conditions:
                 conditions.add_metric([*key, each.type], each.status == "True")
-            replicas.add_metric([*key, "wanted"], wanted)
+            replicas.add_metric([*key, "wanted"], status.wanted_replicas)
             replicas.add_metric([*key, "ready"], status.ready_replicas)
             waiting.add_metric(key, status.waiting_engines)
         yield from (conditions, replicas, waiting)

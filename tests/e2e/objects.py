@@ -118,8 +118,17 @@ def await_event(cluster, what, words):
     until(lambda: words in cluster.kubectl("events", f"--for={what}"), f"an Event with {words!r}")
 
 
-def rolled_out(cluster):
-    cluster.kubectl("rollout", "status", "deployment/smollm", f"--timeout={WAIT_SECONDS}s")
+def await_row(cluster, *columns, name="smollm"):
+    """READY, ENGINES and STATUS, as `kubectl get weightcaches` shows them."""
+
+    def row():
+        return tuple(cluster.kubectl("get", "weightcache", name, "--no-headers").split()[2:5])
+
+    until(lambda: row() == columns, f"the row {columns}")
+
+
+def rolled_out(cluster, name="smollm"):
+    cluster.kubectl("rollout", "status", f"deployment/{name}", f"--timeout={WAIT_SECONDS}s")
 
 
 def loads(cluster, pod, container="keeper"):

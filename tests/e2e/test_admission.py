@@ -76,7 +76,10 @@ def pod(labels, **spec):
         ({"gpus": 1, "residency": {"gpuMemory": "0Gi"}}, "must be bytes above 0"),
         ({"gpus": 1, "residency": {"gpuMemory": 0}}, "must be bytes above 0"),
         ({"replicas": -1}, "spec.replicas"),
-        ({"engine": {"name": "transformers"}}, "spec.engine.image: Required"),
+        ({"engine": {"name": "transformers"}}, "give model and engine.image, or a targetRef"),
+        ({"model": None}, "give model and engine.image, or a targetRef"),
+        ({"targetRef": {"kind": "Deployment", "name": "a"}}, "leave out replicas, gpus"),
+        ({"gpus": 1, "targetRef": {"kind": "DaemonSet", "name": "a"}}, "spec.targetRef.kind: Unsupported"),
     ],
 )
 def test_a_senseless_spec_is_refused(system, dry_run, nonsense, message):
@@ -109,14 +112,15 @@ def test_the_residency_examples_are_accepted(system, dry_run):
     ],
 )
 def test_vllm_takes_what_our_keeper_can_do(system, dry_run, name, spec):
-    cache = system.example("vllm.yaml")[0]
+    cache = system.example("vllm-cache.yaml")[0]
     cache["spec"] |= spec
     cache["spec"]["engine"]["name"] = name
     assert dry_run(cache)["spec"]["engine"]["name"] == name
 
 
 @pytest.mark.parametrize(
-    ("name", "launcher"), [("vllm.yaml", "run"), ("sglang.yaml", "launch"), ("vllm-two-nodes.yaml", "launch")]
+    ("name", "launcher"),
+    [("vllm-cache.yaml", "run"), ("sglang.yaml", "launch"), ("vllm-two-nodes.yaml", "launch")],
 )
 def test_an_engines_example_is_accepted_and_its_pods_get_the_launcher(namespace, name, launcher):
     cluster = namespace("baseline")
@@ -142,6 +146,7 @@ def test_only_labelled_pods_are_changed(dry_run):
     ("body", "message"),
     [
         (pod({"weightcache.io/cache": "a"}, nodeName="somewhere"), "remove nodeName"),
+        (pod({"weightcache.io/cache": "auto"}), "needs a Deployment, a StatefulSet"),
         (pod({"weightcache.io/cache": "Not_A_Name"}), "must name a WeightCache"),
     ],
 )

@@ -2,16 +2,13 @@
 
 import copy
 
-from tests.e2e.history import fullest_replica, ready_engines, recording
+from tests.e2e.history import fullest_replica, recording
 from tests.e2e.objects import (
     DAEMONS,
-    ENGINES,
     GATE,
     await_event,
     await_gate,
-    await_pod,
     bare_pod,
-    budget,
     change,
     daemon_of,
     loads,
@@ -19,7 +16,6 @@ from tests.e2e.objects import (
     never_unready,
     node_of,
     pod_spec,
-    rolled_out,
     serving,
     tiny_example,
     uid_of,
@@ -91,42 +87,6 @@ def test_a_pods_own_node_constraints_choose_its_replica(models, system, workers)
     finally:
         system.kubectl("taint", "node", workers[0], "weightcache-test-")
     assert node_of(cluster.ready_pod("name=later")) == workers[0]
-
-
-def test_a_default_rolling_update_completes_within_its_budget_with_no_reload(models):
-    cluster = models("restricted", "a.safetensors")
-    cluster.apply(*tiny_example(cluster, engines=2, replicas=2, enginesPerReplica=1), budget(minAvailable=2))
-    old, daemons = serving(cluster, 2), cluster.pods(DAEMONS)
-    with recording(cluster) as history:
-        cluster.kubectl("rollout", "restart", "deployment/smollm")
-        await_gate(cluster, "AwaitingPredecessor")
-        assert all(never_unready(cluster, pod) for pod in old)
-        cluster.apply(budget(minAvailable=1))
-        rolled_out(cluster)
-        new = serving(cluster, 2, other_than=old)
-    assert (history.most(fullest_replica), history.least(ready_engines)) == (1, 1)
-
-    # With a spare slot, there is no gap.
-    change(cluster, "weightcache/smollm", enginesPerReplica=2)
-    with recording(cluster) as history:
-        cluster.kubectl("rollout", "restart", "deployment/smollm")
-        rolled_out(cluster)
-        serving(cluster, 2, other_than=new)
-    assert history.least(ready_engines) == 2
-    assert list(map(uid_of, cluster.pods(DAEMONS))) == list(map(uid_of, daemons))
-    assert [loads(cluster, daemon) for daemon in daemons] == [1, 1]
-
-
-def test_one_engine_on_one_slot_rolls_to_a_bad_template_and_back(models):
-    cluster = models("restricted", "a.safetensors")
-    cluster.apply(*tiny_example(cluster, enginesPerReplica=1))
-    first = serving(cluster)
-    cluster.kubectl("set", "image", "deployment/smollm", "engine=Not An Image")
-    await_pod(cluster, ENGINES, lambda pod: node_of(pod) and uid_of(pod) != uid_of(first[0]))
-    cluster.kubectl("rollout", "undo", "deployment/smollm")
-    serving(cluster, other_than=first)
-    rolled_out(cluster)
-    assert loads(cluster, cluster.pods(DAEMONS)[0]) == 1
 
 
 def test_scaling_down_takes_idle_replicas_first(models):

@@ -39,6 +39,10 @@ def pod_of(body):
     metadata = {"name": "engine", **template["metadata"]}
     if body["kind"] == UNKNOWN_KIND:  # as its controller would
         metadata["labels"] = metadata["labels"] | {SET_LABEL: body["metadata"]["name"], WORKER_LABEL: "0"}
+    else:
+        metadata["labels"] = metadata["labels"] | {"pod-template-hash": "1"}
+        owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": f"{body['metadata']['name']}-1"}
+        metadata["ownerReferences"] = [{**owner, "uid": "1", "controller": True}]
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
@@ -54,11 +58,12 @@ def test_every_yaml_example_is_accepted_and_its_engine_pods_are_wired(namespace)
         dry_run(*(body for body in bodies if body["kind"] != UNKNOWN_KIND))
         for pod in filter(None, map(pod_of, bodies)):
             # The webhook reads the cache, so that must exist. With no replica, nothing starts.
-            (cache,) = (body for body in bodies if body["kind"] == "WeightCache")
-            cluster.apply(cache | {"spec": cache["spec"] | {"replicas": 0}})
-            assert pod["metadata"]["labels"]["weightcache.io/cache"] == cache["metadata"]["name"]
-            assert json.loads(dry_run(pod))["spec"]["readinessGates"] == [{"conditionType": GATE}]
-            cluster.kubectl("delete", "weightcache", cache["metadata"]["name"])
+            for cache in (body for body in bodies if body["kind"] == "WeightCache"):
+                cluster.apply(cache | {"spec": cache["spec"] | {"replicas": 0}})
+                assert pod["metadata"]["labels"]["weightcache.io/cache"] == cache["metadata"]["name"]
+            admitted = json.loads(dry_run(pod))
+            assert admitted["spec"]["readinessGates"] == [{"conditionType": GATE}]
+            cluster.kubectl("delete", "weightcaches", "--all")
             wired += 1
     assert wired
 

@@ -8,6 +8,7 @@ from tests.e2e.objects import (
     DAEMONS,
     attached_weights,
     await_reason,
+    await_row,
     bare_pod,
     change,
     name_of,
@@ -61,12 +62,12 @@ def restart_api_server(system):
 def test_a_controller_that_is_killed_after_every_write_still_converges(models, bystander, dying_controller):
     cluster = models("restricted", "a.safetensors", "b.safetensors")
     with recording(cluster) as history:
-        cluster.apply(*tiny_example(cluster, engines=2, enginesPerReplica=1))
+        cluster.apply(*tiny_example(cluster, enginesPerReplica=1))
         first = serving(cluster)
         change(cluster, "weightcache/smollm", model="pvc://models/b.safetensors")
         (second,) = serving(cluster, other_than=first)
         assert attached_weights(cluster, second) == weights_of("b.safetensors")
-        await_reason(cluster, "smollm", "Ready", "Ready")
+        await_row(cluster, "1/1", "1/1", "Ready")
         volume = cluster.get("pvc", "smollm-weightcache-sockets")["spec"]["volumeName"]
         cluster.kubectl("delete", "weightcache", "smollm")
         until(lambda: volume not in cluster.kubectl("get", "pv"), "the volume to go")
@@ -80,9 +81,16 @@ def test_a_controller_that_is_killed_after_every_write_still_converges(models, b
     assert steps >= {
         *(
             ("POST", what)
-            for what in ("persistentvolumes", "persistentvolumeclaims", "secrets", "pods", "eviction")
+            for what in (
+                "persistentvolumes",
+                "persistentvolumeclaims",
+                "secrets",
+                "pods",
+                "eviction",
+                "poddisruptionbudgets",
+            )
         ),
-        *(("PATCH", "pods"), ("PATCH", "status"), ("PUT", "status")),
+        *(("PATCH", "pods"), ("PATCH", "status"), ("PUT", "status"), ("PATCH", "smollm")),
         *(("DELETE", "pods"), ("DELETE", "persistentvolumes")),
     }
 

@@ -130,6 +130,8 @@ def test_with_the_device_plugin_each_engine_is_given_its_daemons_gpu(
         enginesPerReplica=1,
         engine="safetensors",
         transport="vmm",
+        model="pvc://models/a.safetensors",
+        image=cache["spec"]["engine"]["image"],
         pythonPath="/opt/stand-in",
         pythonVersion=layers.PYTHON,
     )
@@ -164,7 +166,7 @@ def test_with_dra_each_engine_shares_its_daemons_claim_through_a_rollout(offer_d
         cluster.kubectl("rollout", "restart", "deployment/smollm")
         rolled_out(cluster)
         new = serving(cluster, 2, other_than=old)
-    assert history.most(fullest_replica) == 1
+    assert history.most(fullest_replica) == 2  # a successor beside its predecessor
     assert set(map(daemon_of, new)) == set(map(daemon_of, old))
     assert len(set(map(node_of, new))) == 2
     assert [gpu_limits(pod) for pod in new] == [{}, {}]

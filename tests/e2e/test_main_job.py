@@ -25,11 +25,11 @@ def _restarted_and_ready(cluster, pod):
 def test_a_replaced_engine_serves_the_same_tokens_with_no_weight_file(namespace):
     cluster = namespace("restricted")
     cluster.apply(*cluster.example("smollm.yaml"))
-    cluster.wait("--for=condition=Ready", "weightcache/smollm")
+    cluster.wait("--for=jsonpath={.status.readyEngines}=1", "weightcache/smollm")
 
     header, row = (line.split() for line in cluster.kubectl("get", "weightcaches").splitlines())
-    assert header == ["NAME", "MODEL", "READY", "STATUS", "SIZE", "AGE"]
-    assert row[:5] == ["smollm", f"hf://{MODEL}", "1/1", "Ready", "256.6MiB"]
+    assert header == ["NAME", "MODEL", "READY", "ENGINES", "STATUS", "SIZE", "AGE"]
+    assert row[:6] == ["smollm", f"hf://{MODEL}", "1/1", "1/1", "Ready", "256.6MiB"]
     cache = cluster.get("weightcache", "smollm")
     assert {each["type"]: each["status"] for each in cache["status"]["conditions"]} == {
         "Scheduled": "True",
@@ -37,6 +37,7 @@ def test_a_replaced_engine_serves_the_same_tokens_with_no_weight_file(namespace)
         "Autotuned": "False",
         "WorkspaceReleased": "True",
         "Ready": "True",
+        "UpToDate": "True",
         "Degraded": "False",
     }
 

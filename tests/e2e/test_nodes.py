@@ -8,13 +8,17 @@ from tests.e2e.objects import (
     await_reason,
     budget,
     is_going,
+    name_of,
+    never_unready,
     node_of,
     serving,
     tiny_example,
+    uid_of,
     weights_of,
 )
-from tools.sandbox.cluster import until
+from tools.sandbox.cluster import CommandError, until
 
+OURS = "--pod-selector=weightcache.io/role"
 # Kubernetes' own default is five minutes.
 IMPATIENT = [
     {
@@ -42,7 +46,9 @@ def on_last_node(models, workers):
 
 
 def assert_rebuilt_elsewhere(cluster, old):
-    (engine,), (daemon,) = serving(cluster, other_than=[old]), cluster.pods(DAEMONS)
+    (engine,) = serving(cluster, other_than=[old])
+    until(lambda: len(cluster.pods(DAEMONS)) == 1, "the idle replica to go")
+    (daemon,) = cluster.pods(DAEMONS)
     assert node_of(engine) == node_of(daemon) != node_of(old)
     await_reason(cluster, "smollm", "Ready", "Ready")
     assert attached_weights(cluster, engine) == weights_of("a.safetensors")
@@ -51,8 +57,23 @@ def assert_rebuilt_elsewhere(cluster, old):
 def test_a_drain_moves_daemon_and_engine(on_last_node):
     cluster, engine = on_last_node
     try:
-        ours = "--pod-selector=weightcache.io/role"
-        cluster.kubectl("drain", node_of(engine), ours, "--delete-emptydir-data", "--timeout=300s")
+        cluster.kubectl("drain", node_of(engine), OURS, "--delete-emptydir-data", "--timeout=300s")
+        assert_rebuilt_elsewhere(cluster, engine)
+    finally:
+        cluster.kubectl("uncordon", node_of(engine))
+
+
+def test_a_drain_that_is_given_up_changes_nothing_and_a_pod_deleted_on_a_cordoned_node_moves(on_last_node):
+    cluster, engine = on_last_node
+    cluster.apply(budget(maxUnavailable=0))
+    (daemon,) = until(lambda: cluster.pods("weightcache.io/guarded"), "the daemon's own budget")
+    try:
+        with pytest.raises(CommandError, match=r'(?s)"smollm-daemon-0".*disruption budget'):
+            cluster.kubectl("drain", node_of(engine), OURS, "--delete-emptydir-data", "--timeout=6s")
+        assert never_unready(cluster, engine)
+        assert list(map(uid_of, cluster.pods(DAEMONS))) == [uid_of(daemon)]
+
+        cluster.kubectl("delete", "pod", name_of(engine))
         assert_rebuilt_elsewhere(cluster, engine)
     finally:
         cluster.kubectl("uncordon", node_of(engine))

@@ -6,16 +6,15 @@ from tests.e2e.history import ready_engines, recording, with_role
 from tests.e2e.objects import (
     DAEMONS,
     ENGINES,
-    as_stored,
     attached_weights,
     await_cause,
     await_pod,
     await_reason,
+    await_row,
     budget,
     change,
     daemon_of,
-    holds,
-    is_going,
+    name_of,
     never_unready,
     node_of,
     pod_spec,
@@ -25,12 +24,8 @@ from tests.e2e.objects import (
     weights_of,
     write_models,
 )
+from tests.e2e.pairs import answering_example, no_failed_request
 from tools.sandbox.cluster import until
-from tools.sandbox.images import ENGINE
-
-
-def ready_daemons(pods):
-    return sum(holds(pod, "Ready") and not is_going(pod) for pod in with_role(pods, "daemon"))
 
 
 def orphans(pods):
@@ -42,30 +37,36 @@ def orphans(pods):
     return sum(daemon_of(pod) not in daemons for pod in running)
 
 
-def test_a_new_model_or_image_rolls_one_replica_at_a_time_and_a_bad_one_stops_there(models):
+def test_a_new_spec_is_proved_before_the_workload_moves_to_it_and_a_typo_stops_nothing(models):
     cluster = models("restricted", "a.safetensors", "b.safetensors")
-    cluster.apply(*tiny_example(cluster, engines=2, replicas=2, enginesPerReplica=1))
-    first = serving(cluster, 2)
-    until(lambda: ready_daemons(cluster.pods(DAEMONS)) == 2, "the kubelet's probes")
+    cluster.apply(*answering_example(cluster, engines=2, replicas=2, enginesPerReplica=1))
+    first, daemons = serving(cluster, 2), set(map(uid_of, cluster.pods(DAEMONS)))
 
-    change(cluster, "weightcache/smollm", podTemplate={"volumes": [{"name": "typo", "emptyDirr": {}}]})
-    cause = await_cause(cluster, "smollm", "Degraded", "CreateRefused")
-    assert 'unknown field "spec.volumes[0].emptyDirr"' in cause
-    assert all(never_unready(cluster, pod) for pod in first)
+    for labels in ({"team": "a"}, {"team": None, "cost": "b"}):
+        change(cluster, "weightcache/smollm", podTemplate={"labels": labels})
+        wanted = f"{DAEMONS},{'team=a' if labels['team'] else 'cost=b,!team'}"
+        until(lambda at=wanted: set(map(uid_of, cluster.pods(at))) == daemons, "the labels")
 
-    with recording(cluster) as history:
+    with no_failed_request(cluster), recording(cluster) as history:
+        change(cluster, "weightcache/smollm", podTemplate={"volumes": [{"name": "typo", "emptyDirr": {}}]})
+        cause = await_cause(cluster, "smollm", "Degraded", "CreateRefused")
+        assert 'unknown field "spec.volumes[0].emptyDirr"' in cause
         change(cluster, "weightcache/smollm", podTemplate=None, model="pvc://models/missing.safetensors")
         await_reason(cluster, "smollm", "Degraded", "ModelNotFound")
-        (survivor,) = serving(cluster)
-        assert uid_of(survivor) in map(uid_of, first)
-        assert attached_weights(cluster, survivor) == weights_of("a.safetensors")
+        assert all(never_unready(cluster, pod) for pod in first)
+    assert history.least(ready_engines) == 2
 
+    cluster.kubectl("delete", "pod", name_of(first[0]))
+    first = serving(cluster, 2, other_than=first[:1])
+    assert set(map(daemon_of, first)) == daemons
+
+    with no_failed_request(cluster), recording(cluster) as history:
         change(cluster, "weightcache/smollm", model="pvc://models/b.safetensors")
         second = serving(cluster, 2, other_than=first)
-        change(cluster, "weightcache/smollm", engine=as_stored(cluster, ENGINE))
-        third = serving(cluster, 2, other_than=second)
-    assert (history.least(ready_engines), history.most(orphans)) == (1, 0)
-    assert [attached_weights(cluster, pod) for pod in third] == [weights_of("b.safetensors")] * 2
+        await_row(cluster, "2/2", "2/2", "Ready")
+    assert (history.least(ready_engines), history.most(orphans)) == (2, 0)
+    assert [attached_weights(cluster, pod) for pod in second] == [weights_of("b.safetensors")] * 2
+    assert cluster.kubectl("events", "--for=deployment/smollm").count("Restarted") == 1
 
 
 def test_with_a_second_cache_one_replica_changes_its_model_and_never_stops(models):

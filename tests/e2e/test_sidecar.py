@@ -7,7 +7,6 @@ from tests.e2e.objects import (
     GATE,
     attached_weights,
     await_cause,
-    await_event,
     await_gate,
     await_pod,
     await_reason,
@@ -79,7 +78,7 @@ def test_the_weights_outlive_the_engines_container_and_the_engine_outlives_the_k
     assert loads(cluster, pod, KEEPER) == 1  # the engine handed the weights back
 
 
-def test_a_failure_closes_the_gate_and_a_new_model_rolls_one_pod_at_a_time(models, workers):
+def test_a_failure_closes_the_gate_and_a_new_model_rolls_by_the_workloads_strategy(models, workers):
     cluster = models("baseline")
     cluster.apply(*tiny_example(cluster, engines=2, placement="Sidecar"))
     held = await_gate(cluster, "ModelNotFound")
@@ -90,16 +89,19 @@ def test_a_failure_closes_the_gate_and_a_new_model_rolls_one_pod_at_a_time(model
     write_models(cluster, workers, ["a.safetensors", "b.safetensors"])
     first = serving(cluster, 2)
     with recording(cluster) as history:
-        # The API server refuses the successor, so the rollout must stop after one pod.
+        # The API server refuses the successor, so no pod may go.
         change(
             cluster, "weightcache/smollm", podTemplate={"volumeMounts": [{"name": "typo", "mountPath": "/a"}]}
         )
-        await_event(
-            cluster, f"replicaset/{first[0]['metadata']['ownerReferences'][0]['name']}", "FailedCreate"
+        until(lambda: "FailedCreate" in cluster.kubectl("events"), "the refusal")
+        until(
+            lambda: (
+                "waiting for a rollout of Deployment smollm" in cluster.kubectl("describe", "weightcache")
+            ),
+            "the halt",
         )
-        until(lambda: "waiting for a successor" in cluster.kubectl("describe", "weightcache"), "the halt")
         change(cluster, "weightcache/smollm", podTemplate=None, model="pvc://models/b.safetensors")
         second = serving(cluster, 2, other_than=first)
-    assert history.least(ready_engines) == 1
+    assert history.least(ready_engines) == 2
     assert attached_weights(cluster, second[0]) == weights_of("b.safetensors")
     cluster.wait("--for=jsonpath={.status.ready}=2/2", "weightcache/smollm")

@@ -36,12 +36,12 @@ def test_a_private_hub_model_is_fetched_at_its_revision_and_only_once(models, wo
     # The image has no hub client of its own.
     cache, deployment = tiny_example(cluster, model="hf://team/private@v2", podTemplate=template)
     cluster.apply(cache, deployment)
-    assert "HF_TOKEN" in await_reason(cluster, "smollm", "Ready", "ModelNotFound")["message"]
+    assert "hub.tokenSecret" in await_reason(cluster, "smollm", "Ready", "ModelNotFound")["message"]
 
     cluster.kubectl("create", "secret", "generic", "hub", "--from-literal=token=open-sesame")
     change(cluster, "weightcache/smollm", hub={"tokenSecret": {"name": "hub"}, "downloadClaim": "models"})
     first = serving(cluster)
-    cluster.kubectl("delete", "pod", "smollm-daemon-0")
+    cluster.kubectl("delete", "pod", "-l", DAEMONS)
     (engine,) = serving(cluster, other_than=first)
     await_reason(cluster, "smollm", "Ready", "Ready")
     assert cluster.get("weightcache", "smollm")["status"]["resolved"]["revision"] == "b" * 40

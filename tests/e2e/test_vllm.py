@@ -3,6 +3,7 @@
 The wheel's environment is too large for an image that each node would import, so the pods mount it.
 """
 
+import copy
 import json
 import re
 import shlex
@@ -85,7 +86,7 @@ def example(local, unavailable, namespace, tmp_path):
     }
 
     cluster = namespace("privileged")
-    cache, deployment, _ = cluster.example("vllm.yaml")
+    cache, deployment, _ = cluster.example("vllm-cache.yaml")
     cache["metadata"]["name"] = deployment["metadata"]["name"] = "smollm"
     cache["spec"] |= {"model": "/model", "gpus": 0, "podTemplate": {"volumes": volumes, **as_image}}
     cache["spec"]["engine"] |= {"image": STAND_IN_GPU.name, "args": SMALL}
@@ -101,10 +102,10 @@ def example(local, unavailable, namespace, tmp_path):
     return cluster, cache, deployment
 
 
-def await_build(cluster):
+def await_build(cluster, name="smollm"):
     """It is two starts of vLLM, on cores that other tests are using."""
     until(
-        lambda: condition(cluster.get("weightcache", "smollm"), "Ready").get("reason") == "Ready",
+        lambda: condition(cluster.get("weightcache", name), "Ready").get("reason") == "Ready",
         "a build",
         900,
     )
@@ -119,15 +120,20 @@ def attached_cores(cluster, pod):
     return re.findall(r"EngineCore pid=(\d+).*Attached to \d+ cached tensors", log)
 
 
-def test_stock_vllm_restarts_in_place_and_gives_the_same_answer(example):
+def test_stock_vllm_restarts_in_place_and_gives_the_same_answer_with_the_label_alone(example):
     cluster, cache, deployment = example
+    as_root = copy.deepcopy(deployment)
+    # An image that knows no such user needs a HOME and a USER, with or without a cache.
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    own = [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "engine"}]
+    container |= {"securityContext": {"runAsUser": 1234}, "env": [*container["env"], *own]}
     cluster.apply(cache)
     await_build(cluster)
     cluster.apply(deployment)
     (engine,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
     expected = answer(cluster, engine)
     assert len(set(expected["token_logprobs"])) == 8
-    assert cluster.execute(name_of(engine), "id", "-u") == "0\n"
+    assert cluster.execute(name_of(engine), "python3", "-c", SHARE_CACHES) == "1234 []\n"
     assert cluster.execute(name_of(daemon), "id", "-u") == "65532\n"
 
     (core,) = attached_cores(cluster, engine)
@@ -139,24 +145,20 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer(example):
     assert cluster.kubectl("logs", name_of(daemon), "-c", "keeper").count("Loading /model") == 1
     await_event(cluster, "weightcache/smollm", "CoreKilled: an engine of smollm-daemon-0 has restarted")
 
-    # Without this annotation a daemon pod is one from 0.1.0, which serves on until a new pod waits.
-    cluster.kubectl("annotate", "pod", name_of(daemon), "weightcache.io/engine-")
-    assert answer(cluster, engine) == expected
-    assert ([*map(uid_of, cluster.pods(DAEMONS))], never_unready(cluster, now)) == ([uid_of(daemon)], True)
-
-    # An image that knows no such user needs a HOME and a USER, with or without a cache.
-    (container,) = deployment["spec"]["template"]["spec"]["containers"]
-    own = [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "engine"}]
-    container |= {"securityContext": {"runAsUser": 1234}, "env": [*container["env"], *own]}
+    # A pod that names another model waits, and the Deployment is told what differs.
+    container["args"][0] = "/other"
     cluster.apply(deployment)
-    until(lambda: {*map(uid_of, cluster.pods(DAEMONS))} - {uid_of(daemon)}, "a new daemon pod")
-    await_build(cluster)
-    # The old ReplicaSet replaces the engine that went with its daemon, and that pod may be ready first.
+    await_event(cluster, "deployment/smollm", "asks for the model /other and the cache holds /model")
+
+    as_root["spec"]["template"]["metadata"]["labels"]["weightcache.io/cache"] = "auto"
+    cluster.apply(as_root)
+    await_build(cluster, "smollm-deployment")
+    assert never_unready(cluster, now)
     rolled_out(cluster)
     (second,) = serving(cluster, other_than=[engine])
-    assert answer(cluster, second) == expected
+    assert (answer(cluster, second), len(attached_cores(cluster, second))) == (expected, 1)
     assert second["status"]["containerStatuses"][0]["restartCount"] == 0
-    assert cluster.execute(name_of(second), "python3", "-c", SHARE_CACHES) == "1234 []\n"
+    assert cluster.execute(name_of(second), "id", "-u") == "0\n"
 
 
 @pytest.mark.long

@@ -10,7 +10,7 @@
 {{- end }}
 
 {{- define "weightcache.rules.controller.namespaced" }}
-- {apiGroups: [weightcache.io], resources: [weightcaches], verbs: [get, list, watch]}
+- {apiGroups: [weightcache.io], resources: [weightcaches], verbs: [get, list, watch, create, delete]}
 - {apiGroups: [weightcache.io], resources: [weightcaches/status], verbs: [update]}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
 - {apiGroups: [""], resources: [pods/status, pods/resize], verbs: [patch]}
@@ -18,7 +18,10 @@
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create, patch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, create, delete]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
-- {apiGroups: [apps], resources: [replicasets], verbs: [get]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [create, delete]}
+# A patch restarts a workload whose cache has changed.
+- {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get, patch]}
+- {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, patch]}
 {{- end }}
 
 {{- define "weightcache.rules.controller.lease" }}
@@ -38,7 +41,7 @@
 {{- end }}
 
 {{- define "weightcache.rules.webhook.namespaced" }}
-- {apiGroups: [weightcache.io], resources: [weightcaches], verbs: [get]}
+- {apiGroups: [weightcache.io], resources: [weightcaches], verbs: [get, list, watch]}
 {{- end }}
 
 {{- define "weightcache.rules.nodeAgent" }}

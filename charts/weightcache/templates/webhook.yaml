@@ -33,6 +33,9 @@ spec:
             - webhook
             - {{ print "--image=" (include "weightcache.image" .) | quote }}
             - --tls-dir=/tls
+            {{- range .Values.namespaces }}
+            - {{ print "--namespace=" . | quote }}
+            {{- end }}
             {{- if .Values.imageVolumes }}
             - --image-volumes
             {{- end }}

@@ -22,10 +22,10 @@ from weightcache.checkpoint.files import (
     usual_names,
 )
 from weightcache.errors import WeightCacheError
+from weightcache.protocol.fingerprint import HUB_NAME
 
 log = logging.getLogger("weightcache")
 
-NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _ANSWER_SECONDS = 3
 
@@ -97,7 +97,7 @@ def cached_folder(name: str, revision: str | None, lookup: Lookup) -> Path | Non
 
 def commit_of(name: str, revision: str | None, lookup: Lookup) -> str | None:
     """What a load would take now: the hub's word, or else that of this machine's hub cache."""
-    if not NAME.fullmatch(name):
+    if not HUB_NAME.fullmatch(name):
         return None
     if revision and _COMMIT.fullmatch(revision):
         return revision

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 from weightcache.checkpoint import identity
 from weightcache.checkpoint.identity import Moved
 from weightcache.client import accounting, turn
-from weightcache.client.lease import Lease, tally
+from weightcache.client.lease import Lease, count_miss
 from weightcache.client.options import AttachOptions, Mode, OnLoss
 from weightcache.engines.registry import SERVERS
 from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
@@ -29,7 +29,6 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, Wanted
 from weightcache.protocol.framing import RANK_NEEDED
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Result
 from weightcache.tuning import caches, tables
 
 if TYPE_CHECKING:
@@ -208,8 +207,8 @@ def attaching(
 def _counting_misses(folder: SocketDir, reason: str) -> Iterator[None]:
     try:
         yield
-    except CacheMissError:
-        tally(folder, Result.MISS, reason)
+    except CacheMissError as miss:
+        count_miss(folder, reason, miss)
         raise
 
 

@@ -23,8 +23,8 @@ from weightcache.protocol.framing import (
     FrameSocket,
     close_all,
 )
-from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Result, Stage
+from weightcache.protocol.sockets import FAILURE_FILE_VARIABLE, SocketDir
+from weightcache.protocol.status import Result, Stage, as_failure, failure_line
 
 log = logging.getLogger("weightcache")
 
@@ -35,6 +35,7 @@ _SUCCESSOR_SECONDS = 30.0  # with no timeout, for a keeper that went away while 
 _RETRY_SECONDS = 0.1
 _REFUSED_SECONDS = 5.0
 _FOR_EVER_SECONDS = 1e9  # a socket's timeout overflows soon after
+_LAST_WORDS = 1000  # characters, since the kubelet drops the start of a long message
 _REFUSALS = {"CacheMiss": CacheMissError, RANK_NEEDED: CacheMissError, "ProtocolError": ProtocolError}
 
 
@@ -60,8 +61,22 @@ def greet(
     return frames
 
 
+def leave_last_words(miss: CacheMissError | None) -> None:
+    """A pod's termination message tells the operator of a miss. A hit or a fallback takes that back."""
+    if path := os.environ.get(FAILURE_FILE_VARIABLE):
+        with contextlib.suppress(OSError), open(path, "w", encoding="utf-8") as file:
+            file.write(failure_line(as_failure(miss))[:_LAST_WORDS] if miss else "")
+
+
+def count_miss(folder: SocketDir, reason: str, miss: CacheMissError) -> None:
+    leave_last_words(miss)
+    tally(folder, Result.MISS, reason)
+
+
 def tally(folder: SocketDir, result: str, reason: str) -> None:
     """For the keeper's metrics, if one listens. Never waits."""
+    if result == Result.FALLBACK:
+        leave_last_words(None)
     with contextlib.suppress(OSError):
         greet(folder, pb.LeaseFrame(tally=pb.Tally(result=result, reason=reason)), timeout=0).close()
 
@@ -105,6 +120,7 @@ class Lease:
             self._link.send(pb.LeaseFrame(copy_found=stamp))
 
     def note_hit(self) -> None:
+        leave_last_words(None)
         with contextlib.suppress(OSError):
             self._link.send(pb.LeaseFrame(tally=pb.Tally(result=Result.HIT)))
 

@@ -28,6 +28,8 @@ class Dialect:
     # Those that serve, run with `python -m`. Both engines also have `NAME serve`.
     modules: tuple[str, ...]
     port: int
+    # The flag for the part of a GPU that it fills.
+    gpu_share: str
     aliases: Mapping[str, str]
     # With their defaults. The engine misses the cache unless it agrees with the daemon on each.
     shaping: Mapping[str, str]

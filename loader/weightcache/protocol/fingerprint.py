@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from itertools import takewhile
@@ -11,6 +12,7 @@ from typing import Any
 from weightcache.protocol import messages as pb
 
 HUB_SCHEME = "hf://"
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 # Keys of a config that say who saved it, and nothing about the model.
 _PROVENANCE = frozenset({"_name_or_path", "_commit_hash", "transformers_version"})
 _KIND = "model_type"

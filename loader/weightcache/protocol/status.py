@@ -46,6 +46,7 @@ class ConditionType:
     AUTOTUNED = "Autotuned"
     WORKSPACE_RELEASED = "WorkspaceReleased"
     READY = "Ready"
+    UP_TO_DATE = "UpToDate"
     DEGRADED = "Degraded"
 
 

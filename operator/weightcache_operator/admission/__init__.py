@@ -1,1 +1,1 @@
-"""The admission webhook. It keeps no state, so any replica of it can answer."""
+"""The admission webhook. It writes nothing, so any replica of it can answer."""

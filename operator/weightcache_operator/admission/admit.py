@@ -4,40 +4,74 @@ import random
 import re
 
 from weightcache_operator.access import resolve_access
+from weightcache_operator.admission.mirror import Mirror
 from weightcache_operator.api import names
 from weightcache_operator.api.core import PodBody
 from weightcache_operator.api.spec import Access, Engine, Spec
-from weightcache_operator.api.types import WeightCache
+from weightcache_operator.api.types import Metadata, WeightCache
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube
-from weightcache_operator.pods import gpus
-from weightcache_operator.pods.engine import inject
+from weightcache_operator.pods import gpus, target
+from weightcache_operator.pods.engine import engine_containers, inject, is_copy
 from weightcache_operator.pods.ownership import ranked
 from weightcache_operator.pods.parts import UnwirableError
 from weightcache_operator.pods.wiring import Wiring
+from weightcache_operator.pods.workloads import auto_name, workload_of
 
 _DEFAULT_SPEC = Spec(model="/unknown", engine=Engine(image="unknown"))
 
 
-async def admit(kube: Kube, installation: Installation, namespace: str, pod: PodBody) -> list[str]:
+async def admit(
+    kube: Kube, mirror: Mirror, installation: Installation, namespace: str, pod: PodBody
+) -> list[str]:
     """Change the pod in place, and return warnings for its author."""
     name = pod["metadata"]["labels"][names.CACHE_LABEL]
     if not re.fullmatch(names.NAME_FORM, name):
         raise UnwirableError(f"the label {names.CACHE_LABEL} must name a WeightCache, not {name!r}")
     if pod["spec"].get("nodeName"):
         raise UnwirableError("a pod with a WeightCache waits at a scheduling gate: remove nodeName")
-    body = await kube.get(names.KIND, namespace, name)
-    cache = WeightCache.model_validate(body) if body else None
-    spec = cache.spec if cache else _DEFAULT_SPEC
+    pod["metadata"].setdefault("annotations", {})
+    cache, asked = await _cache_for(mirror, namespace, name, pod), None
+    if cache and cache.spec.target_ref and not is_copy(pod["spec"]):
+        if workload_of(pod) != cache.spec.target_ref:
+            raise UnwirableError(
+                f"WeightCache {cache.metadata.name} follows {cache.spec.target_ref}, and this pod is not of "
+                f"that: mend its targetRef, or label this pod {names.CACHE_LABEL}: {names.AUTO_CACHE}"
+            )
+        asked = target.ask(pod, engine_containers(pod), cache.spec)
+        cache = cache.with_spec(asked.completing(cache.spec))
+    name, spec = (cache.metadata.name, cache.spec) if cache else (name, _DEFAULT_SPEC)
     resolved = cache.resolved if cache else None
     access = await resolve_access(kube, installation, spec, resolved.gpu_access if resolved else None)
     claim = None
     if access is Access.DRA and not spec.in_engine_pod:
         claim = group_claim(name, cache, pod) if cache and spec.nodes > 1 else guess_claim(name, cache)
     wiring = Wiring.of(spec, access)
-    warnings = inject(pod, cache, wiring, installation.operator_image, claim, installation.image_volumes)
+    warnings = inject(
+        pod, cache, wiring, installation.operator_image, claim, installation.image_volumes, asked
+    )
     missing = f"there is no WeightCache {name} in this namespace; the pod will wait for it"
     return warnings if cache else [missing, *warnings]
+
+
+async def _cache_for(mirror: Mirror, namespace: str, name: str, pod: PodBody) -> WeightCache | None:
+    """For `auto` it may be one that the controller has yet to make."""
+    labels, is_auto = pod["metadata"]["labels"], name == names.AUTO_CACHE
+    cache = await mirror.get(namespace, name, is_expected=not is_auto)
+    if cache or not is_auto:
+        labels.pop(names.OWNER_LABEL, None)
+        return cache
+    if is_copy(pod["spec"]) and names.OWNER_LABEL in labels:
+        return await mirror.get(namespace, labels[names.OWNER_LABEL])
+    if not (workload := workload_of(pod)):
+        raise UnwirableError(
+            f"{names.CACHE_LABEL}: {name} needs a Deployment, a StatefulSet or a LeaderWorkerSet: "
+            "make a WeightCache, and put its name in the label"
+        )
+    name = labels[names.OWNER_LABEL] = auto_name(workload)
+    metadata = Metadata(name=name, namespace=namespace, uid="", generation=0, resource_version="")
+    coming = WeightCache(metadata=metadata, spec=Spec(target_ref=workload))
+    return await mirror.get(namespace, name) or coming
 
 
 def group_claim(name: str, cache: WeightCache, pod: PodBody) -> str:
@@ -56,9 +90,13 @@ def guess_claim(name: str, cache: WeightCache | None, seed: str | None = None) -
     if cache is None:
         return gpus.claim_name(name, 0)
     ranks = {
-        each.resource_claim: (each.engine_pods < (cache.spec.slots or 1), each.stage == "Ready")
+        each.resource_claim: (
+            bool(each.awaited),
+            each.engine_pods < (cache.spec.slots or 1),
+            each.stage == "Ready",
+        )
         for each in cache.status.replica_statuses
-        if each.resource_claim and each.up_to_date
+        if each.resource_claim and (each.up_to_date or each.awaited)
     }
     chance = random.Random(seed)
     if not ranks:

@@ -3,19 +3,19 @@
 import asyncio
 import base64
 import contextlib
-import copy
+import json
 import logging
 import signal
 import ssl
 from http import HTTPStatus
 from pathlib import Path
 
-import jsonpatch
 from aiohttp import web
 
 from weightcache.tasks import within
 from weightcache_operator import metrics
 from weightcache_operator.admission.admit import admit
+from weightcache_operator.admission.mirror import Mirror
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.installation import Installation, SetupError
@@ -29,13 +29,12 @@ _MAX_REVIEW_BYTES = 8 << 20
 _CERTIFICATE_SECONDS = 10
 
 
-async def review(kube: Kube, installation: Installation, request: Object) -> Object:
-    before = request["object"]
-    if names.CACHE_LABEL not in before["metadata"].get("labels", {}):
+async def review(kube: Kube, mirror: Mirror, installation: Installation, request: Object) -> Object:
+    pod = request["object"]
+    if names.CACHE_LABEL not in pod["metadata"].get("labels", {}):
         return {"allowed": True}
-    pod = copy.deepcopy(before)
     try:
-        warnings = await admit(kube, installation, request["namespace"], pod)
+        warnings = await admit(kube, mirror, installation, request["namespace"], pod)
     except UnwirableError as error:
         return _denial("refused", HTTPStatus.BAD_REQUEST, str(error))
     except Exception as error:
@@ -43,7 +42,10 @@ async def review(kube: Kube, installation: Installation, request: Object) -> Obj
         message = f"cannot wire the pod: {error}; try again, and if that lasts read the webhook's log"
         return _denial("error", HTTPStatus.INTERNAL_SERVER_ERROR, message)
     metrics.ADMISSIONS.labels("wired").inc()
-    patch = jsonpatch.make_patch(before, pod).to_string().encode()
+    # Webhooks run in turn, so whole parts can be put back, which is quicker than finding what differs.
+    patch = json.dumps(
+        [{"op": "add", "path": f"/{at}", "value": pod[at]} for at in ("metadata", "spec")]
+    ).encode()
     return {
         "allowed": True,
         "warnings": warnings,
@@ -59,12 +61,13 @@ def _denial(result: str, code: int, message: str) -> Object:
 
 async def serve(installation: Installation, tls_dir: Path) -> None:
     certificate, kube, stop = Certificate(tls_dir), Kube(await connect()), asyncio.Event()
+    mirror = Mirror(kube)
 
     async def inject(request: web.Request) -> web.Response:
         with metrics.ADMISSION_SECONDS.time():
             try:
                 asked = (await request.json())["request"]
-                answer = {"uid": asked["uid"], **await review(kube, installation, asked)}
+                answer = {"uid": asked["uid"], **await review(kube, mirror, installation, asked)}
             except (KeyError, TypeError, ValueError):
                 raise web.HTTPBadRequest(text="that is no AdmissionReview of a pod") from None
         return web.json_response(
@@ -78,6 +81,8 @@ async def serve(installation: Installation, tls_dir: Path) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(kube.close)
+        for namespace in installation.namespaces or [None]:
+            stack.callback(asyncio.create_task(mirror.follow(namespace)).cancel)
         for route, port, context in (
             (web.post("/inject", inject), PORT, certificate.context),
             (web.get("/healthz", healthy), names.HEALTH_PORT, None),

@@ -48,6 +48,7 @@ class Container(TypedDict, total=False):
     resources: dict[str, Any]
     securityContext: dict[str, Any]
     restartPolicy: str
+    terminationMessagePath: str
     terminationMessagePolicy: str
     startupProbe: dict[str, Any]
     livenessProbe: dict[str, Any]

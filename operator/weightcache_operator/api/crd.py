@@ -7,9 +7,10 @@ from weightcache_operator.api.records import Record
 from weightcache_operator.api.types import Spec, Status
 
 _COLUMNS = [
-    ("Model", "string", ".spec.model"),
+    ("Model", "string", ".status.resolved.model"),
     ("Ready", "string", ".status.ready"),
-    ("Status", "string", '.status.conditions[?(@.type=="Ready")].reason'),
+    ("Engines", "string", ".status.engines"),
+    ("Status", "string", ".status.reason"),
     ("Size", "string", ".status.size"),
     ("Age", "date", ".metadata.creationTimestamp"),
 ]
@@ -87,7 +88,7 @@ def _structural(schema: Object, definitions: Object) -> Object:
                 result[key] = " ".join(value.split())
             case _ if (
                 key != "title"
-                and value not in (None, [])
+                and value not in (None, [], "")
                 and not (key == "default" and isinstance(value, dict))
             ):
                 result[key] = value

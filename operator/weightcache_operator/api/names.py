@@ -22,13 +22,17 @@ CONTAINERS_ANNOTATION = f"{GROUP}/containers"
 LAUNCH_ANNOTATION = f"{GROUP}/launch"
 RUN_ANNOTATION = f"{GROUP}/run"
 PRELOAD_ANNOTATION = f"{GROUP}/preload"
+# As the label's value, it asks for a cache that follows the pod's workload.
+AUTO_CACHE = "auto"
 
 # LeaderWorkerSet puts these on the pods of an engine that spans nodes.
 _LWS = "leaderworkerset.sigs.k8s.io"
 SET_LABEL = f"{_LWS}/name"
 WORKER_LABEL = f"{_LWS}/worker-index"
 GROUP_KEY_LABEL = f"{_LWS}/group-key"
+SET_REVISION_LABEL = f"{_LWS}/template-revision-hash"
 LEADER_NAME_ANNOTATION = f"{_LWS}/leader-name"
+SET_SIZE_ANNOTATION = f"{_LWS}/size"
 
 READINESS_GATE = f"{GROUP}/ready"
 SCHEDULING_GATE = f"{GROUP}/binding"
@@ -40,8 +44,11 @@ SOCKETS_ROLE = "sockets"
 SEED_ROLE = "seed"
 GPUS_ROLE = "gpus"
 # On what the operator makes for a cache. Not CACHE_LABEL, or a selector for engines would match daemons.
+# Also on an engine pod whose CACHE_LABEL is `auto`, which must stay as its workload's selector has it.
 OWNER_LABEL = f"{GROUP}/owner"
 OWNER_NAMESPACE_LABEL = f"{GROUP}/owner-namespace"
+# On a daemon pod with engines, for its disruption budget to select.
+GUARD_LABEL = f"{GROUP}/guarded"
 
 # The name of a replica's folder in the socket volume.
 REPLICA_ANNOTATION = f"{GROUP}/replica"
@@ -51,6 +58,18 @@ ACCESS_ANNOTATION = f"{GROUP}/gpu-access"
 PEERS_ANNOTATION = f"{GROUP}/seed-from"
 WIRING_ANNOTATION = f"{GROUP}/wiring"
 SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
+# What admission took from an engine pod or replaced in it, a line each.
+CHANGES_ANNOTATION = f"{GROUP}/changes"
+# On a workload's template to restart it, and on the pods for whose sake that was done.
+RESTART_ANNOTATION = f"{GROUP}/restarted-for"
+MOVING_ANNOTATION = f"{GROUP}/moving-to"
+# On a daemon pod: which of its labels and annotations are the podTemplate's.
+TAGS_ANNOTATION = f"{GROUP}/template-keys"
+# On a daemon pod that was made beyond spec.replicas.
+EXTRA_ANNOTATION = f"{GROUP}/extra"
+# On a daemon pod that follows a target: two digests of what an engine pod asked for.
+WEIGHTS_ANNOTATION = f"{GROUP}/weights"
+ASKED_ANNOTATION = f"{GROUP}/asked"
 # On the engine pods and the daemon pods of vLLM and SGLang.
 ENGINE_ANNOTATION = f"{GROUP}/engine"
 # On the daemon pods of a replica that spans nodes. The annotations are on all but the first.

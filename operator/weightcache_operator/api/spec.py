@@ -80,7 +80,7 @@ class Engine(Record):
     """`transformers` caches a loaded model and `safetensors` the tensors as stored. `auto` is the first
     where it knows the model's config. `vllm` and `sglang` cache what that engine itself loads.
     `vllm-plugin` is another name for `vllm`."""
-    image: str = Field(min_length=1)
+    image: str = Field(default="", min_length=1)
     """The image that the engine pods run. The daemon runs in it too, with `python3`."""
     args: list[Argument] = Field(default=[], max_length=64)
     """`--dtype=DTYPE`, `--tensor-parallel=RANKS`, `--writable=PATTERN`, `--subfolder=PATH`, `--variant=NAME`
@@ -110,6 +110,16 @@ class SecretKey(Record):
     """A Secret in the cache's namespace."""
     key: str = Field(default="token", min_length=1)
     """Its key."""
+
+
+class Workload(Record):
+    kind: Literal["Deployment", "StatefulSet", "LeaderWorkerSet"]
+    """Its kind."""
+    name: ObjectName
+    """Its name, in the cache's namespace."""
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
 
 
 class Hub(Record):
@@ -145,6 +155,15 @@ def _also_false(schema: dict[str, Any]) -> None:
 class Spec(Record):
     model_config = ConfigDict(
         json_schema_extra=rules(
+            (
+                "has(self.targetRef) || (has(self.model) && has(self.engine.image))",
+                "give model and engine.image, or a targetRef for them to follow from",
+            ),
+            (
+                "!has(self.targetRef) || (self.replicas == 1 && self.gpus == 1 && self.nodes == 1"
+                " && self.placement == 'Pod')",
+                "with targetRef, leave out replicas, gpus, nodes and placement: the workload decides them",
+            ),
             ("self.transport != 'memfd' || self.gpus == 0", "transport memfd is host memory: set gpus to 0"),
             (
                 "!(self.transport in ['vmm', 'ipc']) || self.gpus > 0",
@@ -192,9 +211,14 @@ class Spec(Record):
         )
     )
 
-    model: Model
+    target_ref: Workload | None = None
+    """A workload with this cache's label. The replicas follow its pods, and so do their model, engine, GPUs,
+    variables, volumes and nodes, unless this spec gives them."""
+    retain_seconds: int = Field(default=600, ge=0, le=(1 << 31) - 1)
+    """With `targetRef`, how long a replica keeps its weights and its GPUs after its last engine has gone."""
+    model: Model = ""
     """`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, or an absolute path in the daemon's container."""
-    engine: Engine
+    engine: Engine = Engine()
     """What loads the model."""
     tier: TierName = "GPU"
     """Where `spec.model` lives. `Host` is host memory, from which engines bring it to the GPU for each
@@ -215,9 +239,10 @@ class Spec(Record):
     hub: Hub = Hub()
     """For `hf://` models."""
     replicas: int = Field(default=1, ge=0, le=256)
-    """How many daemon pods hold a copy of the weights."""
+    """How many daemon pods hold a copy of the weights. A rollout or a drain may need as many again."""
     engines_per_replica: int | None = Field(default=None, ge=1, le=1024)
-    """The most engine pods that share a replica. By default 1 with GPUs, and any number without."""
+    """The most engine pods that share a replica. By default that is 1 with GPUs or `targetRef`, and
+    otherwise any number. Only the default lets a successor start beside the pod that it replaces."""
     gpus: int = Field(default=1, ge=0, le=16)
     """GPUs for each daemon pod, over which the model is sharded. 0 keeps the weights in host memory."""
     nodes: int = Field(default=1, ge=1, le=64)
@@ -269,4 +294,5 @@ class Spec(Record):
     @property
     def slots(self) -> int | None:
         """The scheduler counts the host's memory, but nothing else would stop engines overfilling a GPU."""
-        return self.engines_per_replica or (1 if self.gpus or self.in_engine_pod else None)
+        is_single = self.gpus or self.in_engine_pod or self.target_ref
+        return self.engines_per_replica or (1 if is_single else None)

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from weightcache_operator.api.records import Record, keyed_by
+from weightcache_operator.api.spec import Workload
 
 LISTED_ENGINES = 32
 
@@ -92,11 +93,32 @@ class ReplicaStatus(Record):
     """The names of the first 32."""
     engine_restarts: dict[str, int] | None = None
     """By cause, how often vLLM has restarted inside a container since this keeper started."""
+    idle_since: str | None = Field(default=None, json_schema_extra={"format": "date-time"})
+    """When its last engine went, if none is waiting for it."""
+    templates: list[str] | None = None
+    """Digests of the last pod templates that were ready on it. Only they may use it once it is outdated."""
+    awaited: bool | None = None
+    """Whether a pod is being made again, to name its ResourceClaim."""
+
+
+class EngineFailure(Record):
+    pod: str
+    """One of the pods that fail in this way."""
+    workload: Workload | None = None
+    """What made it."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, for people."""
 
 
 class Resolved(Record):
     placement: str
     """Where the daemons run."""
+    model: str | None = None
+    """The spec's model, or that of the target's newest pod."""
+    image: str | None = None
+    """The daemons' image, while all agree."""
     gpu_access: str | None = None
     """How daemon and engine get the same GPUs."""
     engines_per_replica: int | None = None
@@ -117,9 +139,9 @@ class Resolved(Record):
 
 class Replacing(Record):
     pod: str
-    """The pod whose turn it is. No other is evicted until it has a successor."""
+    """The pod whose turn it was."""
     newer_than: str = Field(json_schema_extra={"format": "date-time"})
-    """A pod made after this counts as that successor."""
+    """When the newest pod had been made."""
 
 
 class HostMemory(Record):
@@ -140,12 +162,22 @@ class Status(Record):
     """How many replicas exist."""
     ready_replicas: int = 0
     """How many of them serve the current spec."""
+    wanted_replicas: int = 0
+    """How many should. A rollout or a drain can raise that above `spec.replicas`."""
     replacing: Replacing | None = None
-    """With `Sidecar` placement, the step that a rollout has reached."""
+    """Only in a status that release 0.1.0 wrote."""
     selector: str | None = None
     """The labels of the replicas' pods, for the scale subresource."""
     ready: str | None = None
     """Ready and wanted replicas, such as `1/2`."""
+    ready_engines: int = 0
+    """How many engine pods are ready."""
+    engines: str | None = None
+    """Ready and existing engine pods, such as `1/2`."""
+    reason: str | None = None
+    """`Ready` if all is well, and otherwise the reason that matters most."""
+    failing_engines: list[EngineFailure] | None = None
+    """Up to 8 ways in which engine pods fail or cannot be placed."""
     size: str | None = None
     """The size of one replica's weights."""
     host_memory: HostMemory | None = None
@@ -155,5 +187,5 @@ class Status(Record):
     replica_statuses: list[ReplicaStatus] = []
     """One entry for each replica."""
     conditions: list[Condition] = Field(default=[], json_schema_extra=keyed_by("type"))
-    """`Scheduled`, `WeightsLoaded`, `Autotuned`, `WorkspaceReleased`, `Ready` and `Degraded`, and with
-    tiers or parking `MemoryReserved`."""
+    """`Scheduled`, `WeightsLoaded`, `Autotuned`, `WorkspaceReleased`, `Ready`, `UpToDate` and `Degraded`,
+    and with tiers or parking `MemoryReserved`."""

@@ -1,5 +1,6 @@
 """The WeightCache resource. The CRD and the reference page are generated from these types."""
 
+from weightcache_operator.api.names import Object
 from weightcache_operator.api.records import Record
 from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.status import Resolved, Status
@@ -13,12 +14,16 @@ class Metadata(Record):
     uid: str
     generation: int
     resource_version: str
+    owner_references: list[Object] = []
 
 
 class WeightCache(Record):
     metadata: Metadata
     spec: Spec
     status: Status = Status()
+
+    def with_spec(self, spec: Spec) -> "WeightCache":
+        return self.model_copy(update={"spec": spec})
 
     @property
     def resolved(self) -> Resolved | None:

@@ -2,7 +2,8 @@
 
 import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from http import HTTPStatus
 
 from weightcache_operator.api import names
@@ -11,13 +12,13 @@ from weightcache_operator.api.types import Status, WeightCache
 from weightcache_operator.controller.events import Recorder
 from weightcache_operator.decisions import actions
 from weightcache_operator.decisions.events import decide_events
-from weightcache_operator.decisions.views import Pod
-from weightcache_operator.kube import ApiError, Kube, path_of
-from weightcache_operator.pods import seeding, sockets
+from weightcache_operator.decisions.views import EnginePod, Pod
+from weightcache_operator.kube import ApiError, Kube, path, path_of
+from weightcache_operator.pods import daemon, seeding, sockets, workloads
 
 log = logging.getLogger(__name__)
 
-_NEEDS_A_PERSON = ("NoCache", "NoMatchingReplica", "NoRoom", "NotBound", "WrongWiring")
+_NEEDS_A_PERSON = ("CacheMiss", "NoCache", "NoMatchingReplica", "NoRoom", "NotBound", "WrongWiring")
 
 
 class Applier:
@@ -43,12 +44,12 @@ class Applier:
                 self.events.add(pod.body, "Resized", f"asked for {memory} of memory, to hold weights")
             case actions.Delete(body, reason, message, grace):
                 await self._delete(body, reason, message, grace)
-            case actions.Replace(replica, successor, first):
-                await self._rehearse(successor)
-                for each in (each for each in first if each.live):
-                    await self.apply(actions.Evict(each, "Outdated", "its daemon pod is to be replaced"))
-                if not first:
-                    await self._delete(replica.body, "Outdated", "its spec or its release is out of date")
+            case actions.Retag(pod, metadata):
+                await self._patch(pod.body, metadata)
+            case actions.Guard(replica, is_guarded):
+                await self._guard(replica, is_guarded)
+            case actions.Restart():
+                await self._restart(action)
             case actions.Remake(engine, message):
                 await self._delete(engine.body, "Rewiring", message)
             case actions.Evict(engine, reason, message, grace):
@@ -87,31 +88,50 @@ class Applier:
         await self._kube.request("PUT", f"{path_of(body)}/status", body)
         for event in decide_events(cache.status, status):
             self.events.add(body, event.reason, event.message, warning=event.warning)
+            if event.workload:
+                self.events.add_for(event.workload, body, event.reason, event.message, warning=event.warning)
 
-    async def _ensure(self, body: ReadOnly, *, dry_run: bool = False) -> None:
-        try:
-            await self._kube.create(body, dry_run=dry_run)
-        except ApiError as error:
-            if error.code != HTTPStatus.CONFLICT:
-                raise
+    async def _ensure(self, body: ReadOnly) -> None:
+        with _ignoring(HTTPStatus.CONFLICT):
+            await self._kube.create(body)
 
-    async def _rehearse(self, pod: ReadOnly) -> None:
-        """Its name and its share of a quota are still its predecessor's. Both are checked last."""
-        try:
-            await self._ensure(pod, dry_run=True)
-        except ApiError as error:
-            if "exceeded quota" not in str(error):
-                raise
+    async def _guard(self, replica: Pod, is_guarded: bool) -> None:
+        """The label says whether the budget is there, so it comes last."""
+        if is_guarded:
+            await self._ensure(daemon.budget(replica.body))
+        else:
+            with _ignoring(HTTPStatus.NOT_FOUND):
+                await self._kube.request("DELETE", path_of(daemon.budget(replica.body)))
+        await self._patch(replica.body, {"labels": {names.GUARD_LABEL: replica.uid if is_guarded else None}})
+
+    async def _restart(self, action: actions.Restart) -> None:
+        """The pods are marked, so that a `rollout undo` is not undone."""
+        first = action.engines[0]
+        where = path(action.workload.kind, first.body["metadata"]["namespace"], action.workload.name)
+        body, mark = await self._kube.request("GET", where), f"{action.spec_hash}-{first.template}"
+        if mark not in workloads.restart_marks(body):
+            patch = workloads.restart_patch(body, mark)
+            await self._kube.request("PATCH", where, patch, content_type="application/merge-patch+json")
+            self.events.add(body, "Restarted", "restarted, to move its pods to its WeightCache's new spec")
+        for engine in action.engines:
+            await self._patch(engine.body, {"annotations": {names.MOVING_ANNOTATION: action.spec_hash}})
 
     async def _delete(self, body: ReadOnly, reason: str, message: str, grace: int | None = None) -> None:
         await self._kube.request("DELETE", path_of(body), _deletion(body, grace))
         self.events.add(body, reason, f"deleted: {message}")
 
-    async def _lift_gate(self, engine: Pod, annotations: Mapping[str, str | None], **more: Object) -> None:
+    async def _lift_gate(
+        self, engine: EnginePod, annotations: Mapping[str, str | None], **more: Object
+    ) -> None:
         spec = {"schedulingGates": [{"name": names.SCHEDULING_GATE, "$patch": "delete"}], **more}
         await self._patch(engine.body, {"annotations": annotations}, spec=spec)
+        if changes := engine.annotation(names.CHANGES_ANNOTATION):
+            message = f"{engine.name}: {'; '.join(changes.splitlines())}"
+            self.events.add(engine.body, "PodChanged", message)
+            if engine.workload:
+                self.events.add_for(engine.workload, engine.body, "PodChanged", message)
 
-    async def _set_gate(self, engine: Pod, verdict: actions.Verdict) -> None:
+    async def _set_gate(self, engine: EnginePod, verdict: actions.Verdict) -> None:
         status, reason, message = str(verdict.holds), verdict.reason, verdict.message
         gate = {"type": names.READINESS_GATE, "status": status, "reason": reason, "message": message}
         if engine.condition(names.READINESS_GATE).get("status") != status:
@@ -119,11 +139,22 @@ class Applier:
         await self._patch(engine.body, {}, "/status", status={"conditions": [gate]})
         if engine.condition(names.READINESS_GATE).get("reason") != reason:
             self.events.add(engine.body, reason, message, warning=reason in _NEEDS_A_PERSON)
+            if reason == "NoCache" and engine.workload:  # there is no status to tell of it
+                self.events.add_for(engine.workload, engine.body, reason, message, warning=True)
 
     async def _patch(self, body: ReadOnly, metadata: Object, subresource: str = "", **parts: Object) -> None:
         patch = {"metadata": {"uid": body["metadata"]["uid"], **metadata}, **parts}
         kind = "application/strategic-merge-patch+json"
         await self._kube.request("PATCH", path_of(body) + subresource, patch, content_type=kind)
+
+
+@contextmanager
+def _ignoring(code: int) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.code != code:
+            raise
 
 
 def _deletion(body: ReadOnly, grace: int | None) -> Object:

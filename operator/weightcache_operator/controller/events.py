@@ -3,6 +3,7 @@
 import logging
 
 from weightcache_operator.api.names import Object, ReadOnly
+from weightcache_operator.api.spec import Workload
 from weightcache_operator.kube import ApiError, Kube, path_of
 
 log = logging.getLogger(__name__)
@@ -13,6 +14,13 @@ class Recorder:
         self._kube = kube
         self._now = now
         self._pending: list[Object] = []
+        self._for_workloads: list[tuple[Workload, str, str, str, bool]] = []
+
+    def add_for(
+        self, workload: Workload, beside: ReadOnly, reason: str, message: str, *, warning: bool = False
+    ) -> None:
+        """`beside` is any object in its namespace."""
+        self._for_workloads.append((workload, beside["metadata"]["namespace"], reason, message, warning))
 
     def add(self, body: ReadOnly, reason: str, message: str, *, warning: bool = False) -> None:
         log.info("%s: %s: %s", path_of(body), reason, message)
@@ -39,6 +47,10 @@ class Recorder:
 
     async def flush(self) -> None:
         try:
+            for workload, namespace, reason, message, warning in self._for_workloads:
+                # `kubectl describe` finds Events by the UID.
+                if body := await self._kube.get(workload.kind, namespace, workload.name):
+                    self.add(body, reason, message, warning=warning)
             for event in self._pending:
                 await self._kube.create(event)
         except ApiError as error:  # a terminating namespace takes none

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import cast
 
@@ -18,22 +19,28 @@ from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube
 from weightcache_operator.pods.sockets import claim_name
 from weightcache_operator.pods.wiring import spec_hash
-
-_REVISION_ANNOTATION = "deployment.kubernetes.io/revision"
+from weightcache_operator.pods.workloads import auto_name
 
 
 async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: CacheKey) -> Snapshot:
     namespace, name = key
-    body, daemon_bodies, engine_bodies, claim, volumes = await asyncio.gather(
+    body, owned_pods, labelled_pods, claim, volumes = await asyncio.gather(
         kube.get(names.KIND, namespace, name),
-        kube.list("Pod", namespace, {names.ROLE_LABEL: names.DAEMON_ROLE, names.OWNER_LABEL: name}),
+        kube.list("Pod", namespace, {names.OWNER_LABEL: name}),
         kube.list("Pod", namespace, {names.ROLE_LABEL: names.ENGINE_ROLE, names.CACHE_LABEL: name}),
         kube.get("PersistentVolumeClaim", namespace, claim_name(name)),
         list_volumes(kube, key),
     )
     cache = WeightCache.model_validate(body) if body and not is_going(body) else None
-    daemons = tuple(Pod(cast(PodBody, each)) for each in daemon_bodies)
-    engines = tuple(EnginePod(cast(PodBody, each)) for each in engine_bodies)
+    bodies = [
+        *owned_pods,
+        *(each for each in labelled_pods if names.OWNER_LABEL not in each["metadata"]["labels"]),
+    ]
+    views = [Pod(cast(PodBody, each)) for each in bodies]
+    daemons = [each for each in views if each.label(names.ROLE_LABEL) == names.DAEMON_ROLE]
+    engines = tuple(
+        EnginePod(each.body) for each in views if each.label(names.ROLE_LABEL) == names.ENGINE_ROLE
+    )
     pods = [*daemons, *(each for each in engines if each.has_own_keeper and each.daemon_uid == each.uid)]
     report = await keepers.follow(
         key,
@@ -52,7 +59,7 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         None,
         (each.node for each in pods if each.terminating or (waiting and not each.has_own_keeper)),
     )
-    return Snapshot(
+    snapshot = Snapshot(
         key=key,
         taken=datetime.now(UTC),
         cache=cache,
@@ -63,8 +70,8 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         access=access,
         gpu_claims={each["metadata"]["name"]: each for each in gpu_claims},
         nodes=nodes,
-        revisions=await _revisions(kube, namespace, engines, waiting),
     )
+    return replace(snapshot, target=await _target(kube, snapshot))
 
 
 async def list_volumes(kube: Kube, key: CacheKey) -> list[Object]:
@@ -73,25 +80,26 @@ async def list_volumes(kube: Kube, key: CacheKey) -> list[Object]:
 
 
 def _access_in_use(cache: WeightCache, pods: Sequence[Pod]) -> str | None:
-    wanted = spec_hash(cache.spec)
-    current = (pod for pod in pods if pod.live and pod.annotation(names.SPEC_HASH_ANNOTATION) == wanted)
-    return next((pod.annotation(names.ACCESS_ANNOTATION) or Access.DEVICE_PLUGIN for pod in current), None)
+    wanted = spec_hash(cache.spec), spec_hash(cache.spec, with_tags=True)
+    current = (pod for pod in pods if pod.live and pod.annotation(names.SPEC_HASH_ANNOTATION) in wanted)
+    return next(filter(None, (pod.annotation(names.ACCESS_ANNOTATION) for pod in current)), None)
 
 
-async def _revisions(
-    kube: Kube, namespace: str, engines: Sequence[EnginePod], waiting: Sequence[EnginePod]
-) -> dict[str, int]:
-    """The age of a pod does not tell: a predecessor's ReplicaSet replaces it with a newer one."""
-    rolling: list[str | None] = []
-    for deployment in {engine.deployment for engine in waiting} - {None}:
-        sets = {engine.replica_set for engine in engines if engine.live and engine.deployment == deployment}
-        rolling += sets if len(sets) > 1 else ()
-    found = await _get_all(kube, "ReplicaSet", namespace, rolling)
-    texts = {
-        name: each["metadata"].get("annotations", {}).get(_REVISION_ANNOTATION, "")
-        for name, each in found.items()
-    }
-    return {name: int(text) for name, text in texts.items() if text.isdecimal()}
+async def _target(kube: Kube, snapshot: Snapshot) -> Object | None:
+    """Read only when a decision may turn on it."""
+    live = [each for each in snapshot.engines if each.live]
+    if snapshot.cache is None:
+        workloads = (each.workload for each in live if each.workload)
+        workload = next((each for each in workloads if auto_name(each) == snapshot.key.name), None)
+        is_asked_for = any(each.label(names.OWNER_LABEL) for each in live)
+    else:
+        workload = snapshot.cache.spec.target_ref
+        is_asked_for = not (live and all(map(snapshot.engines_of, snapshot.live_replicas)))
+    return (
+        await kube.get(workload.kind, snapshot.key.namespace, workload.name)
+        if workload and is_asked_for
+        else None
+    )
 
 
 async def _get_all(

@@ -78,8 +78,7 @@ def _register(
     async def part_changed(*, labels: kopf.Labels, namespace: str | None, type: str | None, **_: Any) -> None:
         if type is None:
             controller.queue.note_listing()
-        is_engine = labels[names.ROLE_LABEL] == names.ENGINE_ROLE
-        name = labels.get(names.CACHE_LABEL if is_engine else names.OWNER_LABEL)
+        name = labels.get(names.OWNER_LABEL) or labels.get(names.CACHE_LABEL)
         namespace = namespace or labels.get(names.OWNER_NAMESPACE_LABEL)
         if name and namespace and namespace in (installation.namespaces or [namespace]):
             controller.queue.add(CacheKey(namespace, name))

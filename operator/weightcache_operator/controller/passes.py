@@ -15,11 +15,9 @@ from weightcache_operator.decisions.actions import (
     Ensure,
     Evict,
     Remake,
-    Replace,
     Resize,
     Wake,
 )
-from weightcache_operator.decisions.conditions import wanted_replicas
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.kube import ApiError, Kube
@@ -51,10 +49,8 @@ class Pass:
             elif isinstance(action, Resize):
                 await self._try(partial(self._resize, action))
             elif not isinstance(action, Remake):
-                error = await self._try(
-                    partial(self._applier.apply, action), isinstance(action, Evict | Replace)
-                )
-                if error and error.is_refusal and isinstance(action, Create | Ensure | Replace):
+                error = await self._try(partial(self._applier.apply, action), isinstance(action, Evict))
+                if error and error.is_refusal and isinstance(action, Create | Ensure):
                     refusal = refusal or str(error)
         await self._report(refusal)
         for action in actions:
@@ -82,7 +78,7 @@ class Pass:
         metrics.CACHES.seen.pop(snapshot.key, None)
         if cache := snapshot.cache:
             status = decide_status(snapshot, cache, refusal, self._resize_refusal)
-            metrics.CACHES.seen[snapshot.key] = wanted_replicas(snapshot, cache), status
+            metrics.CACHES.seen[snapshot.key] = status
             await self._try(partial(self._applier.write_status, cache, status))
 
     async def _try(self, write: Callable[[], Awaitable[None]], is_eviction: bool = False) -> ApiError | None:

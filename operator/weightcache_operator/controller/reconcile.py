@@ -14,6 +14,7 @@ from weightcache_operator.controller.keepers import Keepers
 from weightcache_operator.controller.leader import Leader
 from weightcache_operator.controller.passes import RACE_SECONDS, Pass
 from weightcache_operator.controller.queue import Queue
+from weightcache_operator.decisions.auto import decide_auto
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.snapshot import CacheKey
@@ -56,6 +57,7 @@ class Controller:
                 return await self._clear_up_after_namespace(key)
             raise
         actions = [
+            *decide_auto(snapshot),
             *decide_storage(snapshot, self._installation.node_root, await self._release_reference()),
             *decide_replicas(snapshot, self._installation),
             *decide_engines(snapshot, self._installation),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from weightcache_operator.api.names import Object, ReadOnly
+from weightcache_operator.api.spec import Workload
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.views import EnginePod, Pod, Replica
 
@@ -37,7 +38,7 @@ class EnsureToken:
 class Annotate:
     pod: Pod
     name: str
-    value: str
+    value: str | None
 
 
 @dataclass(frozen=True)
@@ -59,18 +60,33 @@ class Delete:
 
 
 @dataclass(frozen=True)
-class Replace:
-    """Delete a daemon pod, but only if the API server would take its successor."""
+class Retag:
+    """Change a pod's labels and annotations. None removes one."""
+
+    pod: Pod
+    metadata: Object
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Keep drains from evicting a daemon pod, or let them."""
 
     replica: Replica
-    successor: ReadOnly
-    # If there are any, they are evicted and the pod stays for now.
-    first: tuple[EnginePod, ...] = ()
+    is_guarded: bool
+
+
+@dataclass(frozen=True)
+class Restart:
+    """Have the workload of these pods replace them, by its own strategy."""
+
+    workload: Workload
+    engines: tuple[EnginePod, ...]
+    spec_hash: str
 
 
 @dataclass(frozen=True)
 class Remake:
-    """Delete a gated pod, for its controller to make again. The webhook then reads the status."""
+    """Delete an unready pod, for its controller to make again. The webhook then reads the status."""
 
     engine: EnginePod
     message: str
@@ -128,7 +144,9 @@ Write = (
     | Annotate
     | Resize
     | Delete
-    | Replace
+    | Retag
+    | Guard
+    | Restart
     | Remake
     | Evict
     | Unprotect

@@ -5,10 +5,13 @@ from datetime import timedelta
 
 from weightcache_operator.api import names
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Bind, Evict, Remake, Wake
+from weightcache_operator.decisions.actions import Action, Bind, Remake, Wake
+from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.gates import hold
+from weightcache_operator.decisions.health import failure_of, unschedulable
 from weightcache_operator.decisions.slots import Slots
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.suiting import miss
 from weightcache_operator.decisions.views import EnginePod, Replica
 
 _NODE_POLL_SECONDS = 10
@@ -24,109 +27,123 @@ def remake(engine: EnginePod, snapshot: Snapshot, message: str) -> Iterator[Acti
         yield Remake(engine, message)
 
 
+def miswiring(snapshot: Snapshot, engine: EnginePod) -> str | None:
+    if (spec := snapshot.spec_for(engine)) is None:
+        return f"it was admitted for an earlier spec of WeightCache {snapshot.key.name}"
+    guessed, wanted = engine.annotation(names.WIRING_ANNOTATION), str(snapshot.wiring(spec))
+    message = f"it was admitted for ({guessed}) and WeightCache {snapshot.key.name} needs ({wanted})"
+    return None if guessed == wanted else message
+
+
+def is_worker(snapshot: Snapshot, engine: EnginePod) -> bool:
+    """Of an engine that spans nodes. It goes where its leader has gone."""
+    return bool(engine.node_rank and (spec := snapshot.spec_for(engine)) and spec.nodes > 1)
+
+
 def bind(engine: EnginePod, replica: Replica, snapshot: Snapshot) -> Bind:
     node = snapshot.nodes[str(replica.node)]["metadata"]
     return Bind(engine, replica, node.get("labels", {}).get(names.HOSTNAME_LABEL, node["name"]))
 
 
 class Binder:
+    """Places the waiting pods as it is made, since what is left over decides which replicas to make."""
+
     def __init__(self, snapshot: Snapshot, cache: WeightCache) -> None:
         self._snapshot = snapshot
         self._cache = cache
-        self._slots = Slots(snapshot, cache)
-        # Deployments that have given up a predecessor in this reconcile.
-        self._stepped: set[str | None] = set()
+        self.slots = Slots(snapshot, cache)
+        # The pods for which a replica is to be made.
+        self.homeless: list[EnginePod] = []
+        # The replicas, by UID, for which a pod is being made again.
+        self.awaited: set[str] = set()
+        waiting = [each for each in snapshot.engines if each.waiting and not miswiring(snapshot, each)]
+        self.actions = list(self._place([each for each in waiting if not is_worker(snapshot, each)]))
 
-    def place(self, waiting: Sequence[EnginePod]) -> Iterator[Action]:
-        """Oldest first, but an evicted predecessor's own replacement must not take its successor's slot."""
-        queue = sorted(waiting, key=lambda each: (-each.age(self._snapshot.taken), each.name))
-        superseded = {each.uid for each in queue if self._is_superseded(each)}
-        for last in (False, True):
-            unbound = []
-            for engine in (each for each in queue if (each.uid in superseded) == last):
-                # With DRA a pod can go only where the webhook guessed, and right guesses spare a remake.
-                best = (each for each in self._slots.best(engine) if each.claim == engine.claim)
-                if replica := next(best, None):
-                    yield from self._take(engine, replica)
-                else:
-                    unbound.append(engine)
-            for engine in unbound:
-                yield from self._wait(engine)
+    def _place(self, waiting: Sequence[EnginePod]) -> Iterator[Action]:
+        unbound = []
+        for engine in sorted(waiting, key=lambda each: (each.created, each.name)):
+            # With DRA a pod can go only where the webhook guessed, and right guesses spare a remake.
+            best = (each for each in self.slots.best(engine) if each.claim == engine.claim)
+            if replica := next(best, None):
+                yield from self._take(engine, replica)
+            else:
+                unbound.append(engine)
+        for engine in unbound:
+            replicas = self.slots.best(engine)
+            yield from self._take(engine, replicas[0]) if replicas else hold(engine, *self._why_not(engine))
+        if any(self.slots.objection(at, each) for at in waiting for each in self.slots.suitable(at)):
+            yield Wake(_NODE_POLL_SECONDS)
 
     def _take(self, engine: EnginePod, replica: Replica) -> Iterator[Action]:
-        is_free = self._slots.is_free(replica)
-        self._slots.give(replica, engine)
-        if not is_free:
+        is_free = self.slots.is_free(engine, replica)
+        self.slots.give(replica, engine)
+        if not self.slots.has_started(replica):
+            trouble = failure_of(replica) or unschedulable(replica)
+            wait = f"it waits for {replica.name}"
+            if self._is_successor(engine):
+                wait = f"it cannot start beside the pod that it replaces, so {wait}"
+            if trouble:
+                yield from hold(engine, trouble.reason, f"{wait}: {trouble.message}")
+            else:
+                yield from hold(engine, "NoReplica", f"{wait} to start")
+        elif not is_free:
             yield from hold(
                 engine, "SlotFreeing", f"it goes to {replica.name} once an engine there has ended"
             )
-        elif engine.claim != replica.claim and not replica.ready and self._webhook_sees_a_warm_slot():
-            yield from hold(engine, "NoReplica", f"it waits for {replica.name} to be ready")
         elif engine.claim != replica.claim:
+            self.awaited.add(replica.uid)
             message = f"it was admitted with the claim {engine.claim}, and the room is on {replica.claim}"
             yield from remake(engine, self._snapshot, message)
         else:
             yield bind(engine, replica, self._snapshot)
 
-    def _webhook_sees_a_warm_slot(self) -> bool:
-        """Then it would guess that one for every remade pod, even one that cannot have it."""
-        seen, limit = self._snapshot, self._cache.spec.slots or 1
-        return any(each.ready and len(seen.engines_of(each)) < limit for each in seen.current_replicas)
-
-    def _wait(self, engine: EnginePod) -> Iterator[Action]:
-        slots, name = self._slots, self._cache.metadata.name
-        refusals = {each.node: why for each in slots.replicas if (why := slots.objection(engine, each))}
-        if best := slots.best(engine):
-            yield from self._take(engine, best[0])
-        elif not slots.replicas:
-            message = f"no replica of the current spec has started; see `kubectl describe weightcache {name}`"
-            yield from hold(engine, "NoReplica", message)
-        elif predecessors := self._predecessors(engine):
-            yield from self._succeed(engine, predecessors[0])
-        elif slots.allowed(engine) or not refusals:
-            message = (
-                f"every replica of {name} that it can use is full; "
-                "raise spec.replicas or spec.enginesPerReplica"
+    def _why_not(self, engine: EnginePod) -> tuple[str, str]:
+        slots, name = self.slots, self._cache.metadata.name
+        if differences := miss(self._snapshot, engine):
+            return "CacheMiss", f"it would miss WeightCache {name}: {differences}"
+        if self._earns_a_replica(engine):
+            self.homeless.append(engine)
+            return "NoReplica", f"it waits for a new replica; see `kubectl describe weightcache {name}`"
+        if not slots.suitable(engine):
+            return (
+                "NoReplica",
+                f"no replica of the current spec runs; see `kubectl describe weightcache {name}`",
             )
-            tied = f"it can only use the replica with the claim {engine.claim}, which is full or not there"
-            yield from hold(
-                engine, "NoRoom", tied if engine.claim and not engine.will_be_made_again else message
-            )
-        else:
+        refusals = {
+            each.node: why for each in slots.suitable(engine) if (why := slots.objection(engine, each))
+        }
+        if refusals and (self._cache.spec.target_ref or not slots.allowed(engine)):
             reasons = "; ".join(f"{why} rules out node {node}" for node, why in list(refusals.items())[:3])
-            yield from hold(
-                engine, "NoMatchingReplica", f"no replica of {name} is on a node for it: {reasons}"
+            return "NoMatchingReplica", f"no replica of {name} is on a node for it: {reasons}"
+        if engine.claim and not engine.will_be_made_again:
+            return (
+                "NoRoom",
+                f"it can only use the replica with the claim {engine.claim}, which is full or not there",
             )
-        if refusals:
-            yield Wake(_NODE_POLL_SECONDS)
+        advice = "raise spec.replicas or spec.enginesPerReplica"
+        return "NoRoom", f"every replica of {name} that it can use is full; {advice}"
 
-    def _succeed(self, engine: EnginePod, predecessor: EnginePod) -> Iterator[Action]:
-        """One at a time, and not while an earlier successor is unready, so that a bad template costs one."""
-        message = (
-            "it takes the slot of a predecessor, whose eviction waits its turn and its disruption budget"
+    def _earns_a_replica(self, engine: EnginePod) -> bool:
+        """Wherever the pod would have had a GPU of its own, unless the last such replica was of no use."""
+        seen, spec, asked = self._snapshot, self._cache.spec, self._snapshot.asked_by(engine)
+        if engine.claim and not engine.will_be_made_again:
+            return False
+        for each in seen.own_replicas:
+            is_twin = seen.has_current_spec(each) and not each.terminating
+            is_twin &= each.annotation(names.ASKED_ANNOTATION) == (asked and asked.digest)
+            if is_twin and (each.finished or not (self.slots.staying(each) or self._is_stranded(each))):
+                return False
+        if spec.target_ref:
+            return True
+        is_displaced = any(map(self._is_stranded, seen.own_replicas))
+        return len(seen.live_replicas) < 2 * spec.replicas and (is_displaced or self._is_successor(engine))
+
+    def _is_stranded(self, replica: Replica) -> bool:
+        """On a node that would not take it now, as after a cordon."""
+        node = self._snapshot.nodes.get(replica.node or "")
+        return bool(node and objection(replica.body, node))
+
+    def _is_successor(self, engine: EnginePod) -> bool:
+        return any(
+            each.live and each.daemon_uid and engine.rolls_with(each) for each in self._snapshot.engines
         )
-        yield from hold(engine, "AwaitingPredecessor", message)
-        placed = [each for replica in self._slots.replicas for each in self._slots.staying(replica)]
-        starting = any(each.replica_set == engine.replica_set and not each.holds("Ready") for each in placed)
-        if not starting and engine.deployment not in self._stepped:
-            self._stepped.add(engine.deployment)
-            yield Evict(predecessor, "Superseded", f"its successor {engine.name} waits for its slot")
-
-    def _predecessors(self, engine: EnginePod) -> list[EnginePod]:
-        """Judged without them, as a pod's anti-affinity often holds against its own kind."""
-        if self._is_superseded(engine):
-            return []
-        slots = self._slots
-        placed = (each for replica in slots.replicas for each in slots.staying(replica))
-        older = {each.uid for each in placed if not each.gated and self._follows(engine, each)}
-        staying = (each for replica in slots.allowed(engine, older) for each in slots.staying(replica))
-        found = [each for each in staying if each.uid in older]
-        return sorted(found, key=lambda each: (each.holds("Ready"), each.claim != engine.claim, each.name))
-
-    def _is_superseded(self, engine: EnginePod) -> bool:
-        others = self._snapshot.engines if engine.replica_set in self._snapshot.revisions else ()
-        return any(other.live and self._follows(other, engine) for other in others)
-
-    def _follows(self, later: EnginePod, earlier: EnginePod) -> bool:
-        first, second = (self._snapshot.revisions.get(each.replica_set or "") for each in (earlier, later))
-        return bool(first and second and first < second) and later.deployment == earlier.deployment

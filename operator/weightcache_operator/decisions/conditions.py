@@ -3,19 +3,17 @@
 from weightcache.protocol.status import SEE_READY, ConditionType
 from weightcache_operator.api import names
 from weightcache_operator.api.records import timestamp
-from weightcache_operator.api.status import (
-    Condition,
-)
+from weightcache_operator.api.status import Condition, EngineFailure
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.checks import first_finding
-from weightcache_operator.decisions.groups import vacancies
 from weightcache_operator.decisions.health import failure_of, replica_verdict
 from weightcache_operator.decisions.memory import MEMORY_RESERVED, memory_verdict
 from weightcache_operator.decisions.rollout import awaited
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import Replica
 from weightcache_operator.pods.sockets import claim_name
+from weightcache_operator.pods.workloads import uses_cache
 
 _REPLICA_CONDITIONS = (
     ConditionType.SCHEDULED,
@@ -27,24 +25,30 @@ _REPLICA_CONDITIONS = (
 
 
 def decide_conditions(
-    snapshot: Snapshot, cache: WeightCache, refusal: str | None, resize_refusal: str | None
+    snapshot: Snapshot,
+    cache: WeightCache,
+    wanted: int,
+    failures: list[EngineFailure],
+    refusal: str | None,
+    resize_refusal: str | None,
 ) -> list[Condition]:
     replicas = snapshot.current_replicas
     pods = [pod for replica in replicas for pod in (*snapshot.followers(replica), replica)]
     # Failing replicas first, as the first unmet verdict is the one shown.
-    pods.sort(key=lambda pod: (failure_of(pod) is None, pod.keeper is not None and cache.spec.nodes > 1))
+    pods.sort(key=lambda pod: (failure_of(pod) is None, bool(pod.keeper and pod.label(names.GROUP_LABEL))))
     obstacle = (
         Verdict(False, "CreateRefused", refusal) if refusal else first_finding(_OBSTACLES, snapshot, cache)
     )
-    shortfall = _shortfall(snapshot, cache, obstacle)
-    if refusal and any(vacancies(snapshot, cache, each) for each in replicas):
+    shortfall = _shortfall(snapshot, cache, wanted, obstacle)
+    if refusal and any(each.label(names.GROUP_LABEL) and not each.ready for each in replicas):
         # A leader that lacks a follower would only ever say that it is gathering.
         pods, shortfall = list(filter(failure_of, pods)), obstacle
     verdicts = {kind: _of_all(pods, kind, shortfall) for kind in _REPLICA_CONDITIONS}
+    ready = verdicts[ConditionType.READY]
     failing = bool(obstacle) or any(map(failure_of, pods))
     partly_serving = any(replica.ready for replica in snapshot.own_replicas)
-    verdicts[ConditionType.DEGRADED] = _degraded(verdicts[ConditionType.READY], failing or partly_serving)
-    ready = verdicts[ConditionType.READY]
+    verdicts[ConditionType.UP_TO_DATE] = _up_to_date(snapshot, cache)
+    verdicts[ConditionType.DEGRADED] = _degraded(ready, failing, partly_serving, failures)
     for kind, verdict in verdicts.items():
         if not ready.holds and kind != ConditionType.READY and verdict.message == ready.message:
             verdicts[kind] = Verdict(verdict.holds, verdict.reason, SEE_READY)
@@ -54,14 +58,9 @@ def decide_conditions(
     return [_condition(cache, kind, verdict, now) for kind, verdict in verdicts.items()]
 
 
-def wanted_replicas(snapshot: Snapshot, cache: WeightCache) -> int:
-    return (
-        sum(each.live for each in snapshot.own_replicas) if cache.spec.in_engine_pod else cache.spec.replicas
-    )
-
-
 def _no_gpu_route(snapshot: Snapshot, cache: WeightCache) -> Verdict | None:
-    if snapshot.wiring(cache).possible:
+    specs = map(snapshot.spec_for, snapshot.engines) if cache.spec.target_ref else [cache.spec]
+    if all(snapshot.wiring(each).possible for each in specs if each):
         return None
     message = "this cluster has neither DRA nor a runtime that honours NVIDIA_VISIBLE_DEVICES"
     return Verdict(False, "NoGPURoute", f"{message}, so two pods cannot share a GPU; use placement Sidecar")
@@ -88,21 +87,44 @@ def _finished_replica(snapshot: Snapshot, cache: WeightCache) -> Verdict | None:
 _OBSTACLES = (_no_gpu_route, _claim_in_use, _finished_replica)
 
 
-def _shortfall(snapshot: Snapshot, cache: WeightCache, obstacle: Verdict | None) -> Verdict | None:
-    have, wanted = len(snapshot.current_replicas), wanted_replicas(snapshot, cache)
-    if wanted == 0 and cache.spec.in_engine_pod:
-        message = f"no pod with the label {names.CACHE_LABEL}: {cache.metadata.name} has started"
-        return obstacle or Verdict(False, "NoEngines", message)
+def _shortfall(
+    snapshot: Snapshot, cache: WeightCache, wanted: int, obstacle: Verdict | None
+) -> Verdict | None:
+    have = len(snapshot.current_replicas)
     if wanted == 0:
-        return Verdict(False, "ScaledToZero", "spec.replicas is 0")
+        return _why_none(snapshot, cache, obstacle)
     if have >= wanted:
         return None
-    message = f"{have} of {wanted} replicas run the current spec"
+    return obstacle or Verdict(False, "Progressing", f"{have} of {wanted} replicas run the current spec")
+
+
+def _why_none(snapshot: Snapshot, cache: WeightCache, obstacle: Verdict | None) -> Verdict:
+    label, target, body = (
+        f"{names.CACHE_LABEL}: {cache.metadata.name}",
+        cache.spec.target_ref,
+        snapshot.target,
+    )
+    if cache.spec.in_engine_pod:
+        return obstacle or Verdict(False, "NoEngines", f"no pod with the label {label} has started")
+    if target is None:
+        return Verdict(False, "ScaledToZero", "spec.replicas is 0")
+    if any(each.live for each in snapshot.engines):
+        return obstacle or Verdict(
+            False, "Progressing", "no engine pod asks for a replica of the current spec"
+        )
+    if body is None:
+        return Verdict(False, "TargetNotFound", f"there is no {target} in this namespace")
+    if not uses_cache(target, body, cache.metadata.name):
+        return Verdict(False, "NoEngines", f"add the label {label} to the pod template of {target}")
+    if body["spec"].get("replicas") == 0:
+        return Verdict(False, "ScaledToZero", f"{target} has no replicas")
+    return Verdict(False, "NoEngines", f"{target} has no pod; if that lasts, see the namespace's Events")
+
+
+def _up_to_date(snapshot: Snapshot, cache: WeightCache) -> Verdict:
     if step := awaited(snapshot, cache):
-        message += f"; waiting for {step}"
-    elif bare := [each.name for each in snapshot.outdated_replicas if not each.will_be_made_again]:
-        message += f"; {bare[0]} has no controller, so make it again yourself"
-    return obstacle or Verdict(False, "Progressing", message)
+        return Verdict(False, "Progressing", f"waiting for {step}")
+    return Verdict(True, "AsExpected", "no replica runs an earlier spec")
 
 
 def _of_all(replicas: list[Replica], kind: str, shortfall: Verdict | None) -> Verdict:
@@ -114,10 +136,12 @@ def _of_all(replicas: list[Replica], kind: str, shortfall: Verdict | None) -> Ve
     return Verdict(True, verdicts[0].reason, f"true of all {leaders} replicas")
 
 
-def _degraded(ready: Verdict, impaired: bool) -> Verdict:
-    if impaired and not ready.holds:
+def _degraded(ready: Verdict, failing: bool, partly_serving: bool, failures: list[EngineFailure]) -> Verdict:
+    if failures and (ready.holds or not failing):
+        return Verdict(True, failures[0].reason, f"{failures[0].pod}: {failures[0].message}")
+    if (failing or partly_serving) and not ready.holds:
         return Verdict(True, ready.reason, ready.message)
-    return Verdict(False, "AsExpected", "no replica is failing")
+    return Verdict(False, "AsExpected", "no replica and no engine is failing")
 
 
 def _condition(cache: WeightCache, kind: str, verdict: Verdict, now: str) -> Condition:

@@ -5,9 +5,10 @@ from datetime import datetime
 
 from weightcache_operator.api import names
 from weightcache_operator.decisions.actions import Action, Delete, Evict
-from weightcache_operator.decisions.binding import Binder, remake
+from weightcache_operator.decisions.binding import Binder, is_worker, miswiring, remake
 from weightcache_operator.decisions.gates import follow, hold
 from weightcache_operator.decisions.groups import place_worker
+from weightcache_operator.decisions.rollout import move_engines
 from weightcache_operator.decisions.sidecars import start_sidecars, tend_sidecars
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod, Replica
@@ -33,32 +34,31 @@ def decide_engines(snapshot: Snapshot, installation: Installation) -> Iterator[A
             yield from hold(engine, "NotBound", message)
     yield from _place([each for each in snapshot.engines if each.waiting], snapshot, installation)
     yield from tend_sidecars(snapshot)
+    if snapshot.cache:
+        yield from move_engines(snapshot, snapshot.cache)
 
 
 def _place(waiting: list[EnginePod], snapshot: Snapshot, installation: Installation) -> Iterator[Action]:
     cache, name = snapshot.cache, snapshot.key.name
     if cache is None:
-        for engine in waiting:
-            yield from hold(
-                engine,
-                "NoCache",
-                f"there is no WeightCache {name} in this namespace; create it, or mend the label",
-            )
+        message = f"there is no WeightCache {name} in this namespace; create it, or mend the label"
+        # For `auto` it is being made.
+        for engine in (each for each in waiting if not (snapshot.target and each.label(names.OWNER_LABEL))):
+            yield from hold(engine, "NoCache", message)
         return
-    wanted, wired = str(snapshot.wiring(cache)), []
+    wired = []
     for engine in waiting:
-        if (guessed := engine.annotation(names.WIRING_ANNOTATION)) == wanted:
-            wired.append(engine)
+        if problem := miswiring(snapshot, engine):
+            yield from remake(engine, snapshot, problem)
         else:
-            message = f"it was admitted for ({guessed}) and WeightCache {name} needs ({wanted})"
-            yield from remake(engine, snapshot, message)
+            wired.append(engine)
     if cache.spec.in_engine_pod:
         yield from start_sidecars(snapshot, cache, wired, installation.device_class)
     elif wired:
-        workers = [each for each in wired if each.node_rank and cache.spec.nodes > 1]
-        yield from Binder(snapshot, cache).place([each for each in wired if each not in workers])
-        for worker in workers:
-            yield from place_worker(snapshot, cache, worker)
+        yield from Binder(snapshot, cache).actions
+        for engine in wired:
+            if is_worker(snapshot, engine) and (spec := snapshot.spec_for(engine)):
+                yield from place_worker(snapshot, spec, engine)
 
 
 def _remove(engine: EnginePod, replica: Replica | None, snapshot: Snapshot) -> Action:
@@ -72,4 +72,7 @@ def _remove(engine: EnginePod, replica: Replica | None, snapshot: Snapshot) -> A
     grace = min(own, max(left, 1))
     if left <= min(own, _LONGEST_GRACE_SECONDS) + _MARGIN_SECONDS:
         return Delete(engine.body, "ReplicaGone", "its daemon pod can wait for it no longer", grace)
-    return Evict(engine, "ReplicaGone", "its daemon pod is going, and with it any GPUs' reservation", grace)
+    message = "its daemon pod is going, and with it any GPUs' reservation"
+    if not engine.holds("Ready"):  # a budget would hold it back, though it serves nobody
+        return Delete(engine.body, "ReplicaGone", message, grace)
+    return Evict(engine, "ReplicaGone", message, grace)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from weightcache.protocol.status import ConditionType, Placed, Untuned
+from weightcache_operator.api.spec import Workload
 from weightcache_operator.api.types import Status
 from weightcache_operator.decisions.memory import MEMORY_RESERVED, PASSING_REASONS
 
@@ -14,6 +15,8 @@ class Event(NamedTuple):
     reason: str
     message: str
     warning: bool = False
+    # It is told here too.
+    workload: Workload | None = None
 
 
 def decide_events(before: Status, after: Status) -> Iterator[Event]:
@@ -46,7 +49,11 @@ def decide_events(before: Status, after: Status) -> Iterator[Event]:
             ):
                 yield Event("NotAutotuned", f"{step.reason}: {step.message}", step.reason in Untuned.FAILURES)
     if ready.reason != earlier.get(ready.type):
-        yield Event(ready.reason, ready.message, is_degraded)
+        yield Event(ready.reason, ready.message, is_degraded and ready.status != "True")
+    known = {(each.workload, each.reason) for each in before.failing_engines or ()}
+    for each in after.failing_engines or ():
+        if (each.workload, each.reason) not in known:
+            yield Event(each.reason, f"{each.pod}: {each.message}", True, each.workload)
 
 
 def _placements(before: Status, after: Status) -> Iterator[Event]:

@@ -6,9 +6,9 @@ from functools import partial
 from weightcache_operator.api.core import PodBody, PodSpec
 from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.decisions.checks import first_finding
+from weightcache_operator.pods.selectors import REQUIRED, compares, meets, selects
 
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def objection(pod: PodBody, node: Object, neighbours: Iterable[tuple[PodBody, Object]] = ()) -> str | None:
@@ -22,7 +22,7 @@ def _node_selector(spec: PodSpec, node: Object) -> str | None:
 
 
 def _node_affinity(spec: PodSpec, node: Object) -> str | None:
-    required = spec.get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED)
+    required = spec.get("affinity", {}).get("nodeAffinity", {}).get(REQUIRED)
     is_allowed = not required or any(_term_allows(term, node) for term in required["nodeSelectorTerms"])
     return None if is_allowed else "its node affinity"
 
@@ -37,7 +37,7 @@ def _taints(spec: PodSpec, node: Object) -> str | None:
 
 
 def _anti_affinity(neighbours: Iterable[tuple[PodBody, Object]], spec: PodSpec, node: Object) -> str | None:
-    terms = spec.get("affinity", {}).get("podAntiAffinity", {}).get(_REQUIRED, ())
+    terms = spec.get("affinity", {}).get("podAntiAffinity", {}).get(REQUIRED, ())
     is_repelled = any(
         _repels(term, other, node, at) for other, at in (neighbours if terms else ()) for term in terms
     )
@@ -53,29 +53,10 @@ def _term_allows(term: Object, node: Object) -> bool:
     on_labels, on_fields = term.get("matchExpressions", ()), term.get("matchFields", ())
     fields = {"metadata.name": node["metadata"]["name"]}
     checks = [
-        *(_meets(_labels(node), each) for each in on_labels),
-        *(_meets(fields, each) for each in on_fields),
+        *(meets(_labels(node), each) for each in on_labels),
+        *(meets(fields, each) for each in on_fields),
     ]
     return bool(checks) and all(checks)
-
-
-def _meets(labels: Mapping[str, str], requirement: Object) -> bool:
-    value, values = labels.get(requirement["key"]), requirement.get("values", ())
-    operator: str = requirement["operator"]
-    match operator:
-        case "In" | "NotIn":
-            return (value in values) == (operator == "In")
-        case "Exists" | "DoesNotExist":
-            return (value is not None) == (operator == "Exists")
-        case _:
-            return _compares(value or "", operator, values[0])
-
-
-def _compares(value: str, operator: str, bound: str) -> bool:
-    try:
-        return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
-    except ValueError:
-        return False
 
 
 def _tolerates(toleration: Object, taint: Object) -> bool:
@@ -84,18 +65,16 @@ def _tolerates(toleration: Object, taint: Object) -> bool:
             return False
     operator, given, value = toleration.get("operator"), toleration.get("value", ""), taint.get("value", "")
     if operator in ("Gt", "Lt"):
-        return _compares(value, operator, given)
+        return compares(value, operator, given)
     return bool(operator == "Exists" or given == value)
 
 
 def _repels(term: Object, other: ReadOnly, node: Object, its_node: Object) -> bool:
     selector, domain = term.get("labelSelector"), _labels(node).get(term["topologyKey"])
-    if selector is None or domain is None or domain != _labels(its_node).get(term["topologyKey"]):
+    if domain is None or domain != _labels(its_node).get(term["topologyKey"]):
         return False
     if term.get("namespaceSelector") or other["metadata"]["namespace"] not in term.get(
         "namespaces", [other["metadata"]["namespace"]]
     ):
         return False  # about other namespaces, which only the scheduler can judge
-    return selector.get("matchLabels", {}).items() <= _labels(other).items() and all(
-        _meets(_labels(other), each) for each in selector.get("matchExpressions", ())
-    )
+    return selects(selector, _labels(other))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from weightcache.protocol.status import ConditionType
 from weightcache_operator.api.names import ENGINE_ANNOTATION, READINESS_GATE
 from weightcache_operator.decisions.actions import SetGate, Verdict
-from weightcache_operator.decisions.health import replica_verdict
+from weightcache_operator.decisions.health import engine_failure, replica_verdict
 from weightcache_operator.decisions.views import EnginePod, Replica
 
 
@@ -15,7 +15,10 @@ def follow(engine: EnginePod, replica: Replica) -> Iterator[SetGate]:
         return
     verdict = replica_verdict(replica, ConditionType.READY)
     if verdict.holds and engine.annotation(ENGINE_ANNOTATION) and not engine.holds("ContainersReady"):
-        verdict = Verdict(False, "EngineStarting", "the weights are ready, and the engine tunes and warms up")
+        starting = Verdict(
+            False, "EngineStarting", "the weights are ready, and the engine tunes and warms up"
+        )
+        verdict = engine_failure(engine) or starting
     yield from _set(engine, verdict)
 
 

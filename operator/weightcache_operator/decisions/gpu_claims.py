@@ -1,6 +1,6 @@
 """Which ResourceClaims to make, to use again and to remove."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.types import WeightCache
@@ -11,16 +11,15 @@ from weightcache_operator.pods.ownership import controller_uid
 
 
 def decide_gpu_claims(
-    snapshot: Snapshot, cache: WeightCache, new: list[int], device_class: str
+    snapshot: Snapshot, caches: Mapping[int, WeightCache], device_class: str
 ) -> Iterator[Action]:
-    """`new` are the indices of the replicas that are about to be made."""
-    indices = [*new, *(replica.index for replica in snapshot.current_replicas)]
-    wanted = [name for index in indices for name in _claim_names(cache, index)]
+    """`caches` has the completed spec of each replica that is current or about to be made, by its index."""
+    wanted = {name: cache for index, cache in caches.items() for name in _claim_names(cache, index)}
     used = {replica.claim for replica in snapshot.replicas}
     for name, claim in snapshot.gpu_claims.items():
         if name not in wanted and name not in used and not is_going(claim):
             yield Delete(claim, "Unused", "its daemon pod is gone")
-    for name in wanted:
+    for name, cache in wanted.items():
         if name not in snapshot.gpu_claims:
             yield Create(gpus.claim(cache, name, device_class))
 
@@ -34,7 +33,8 @@ def claims_are_free(snapshot: Snapshot, cache: WeightCache, index: int) -> bool:
 
 
 def _claim_names(cache: WeightCache, index: int) -> list[str]:
-    return [gpus.claim_name(cache.metadata.name, index, rank) for rank in range(cache.spec.nodes)]
+    ranks = range(cache.spec.nodes if cache.spec.gpus else 0)
+    return [gpus.claim_name(cache.metadata.name, index, rank) for rank in ranks]
 
 
 def _is_reusable(claim: Object, cache: WeightCache) -> bool:

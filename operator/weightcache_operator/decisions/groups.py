@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from weightcache_operator.api import names
-from weightcache_operator.api.types import WeightCache
+from weightcache_operator.api.spec import Spec
 from weightcache_operator.decisions.actions import Action, Delete, Wake
 from weightcache_operator.decisions.binding import bind, remake
 from weightcache_operator.decisions.fit import objection
@@ -15,7 +15,7 @@ from weightcache_operator.pods.daemon import Following
 
 def end_together(snapshot: Snapshot) -> Iterator[Action]:
     led = set()
-    for leader in (each for each in snapshot.own_replicas if each.live):
+    for leader in snapshot.live_replicas:
         followers = snapshot.followers(leader)
         led |= {each.uid for each in followers}
         if lost := next((each for each in followers if not each.live), None):
@@ -26,30 +26,24 @@ def end_together(snapshot: Snapshot) -> Iterator[Action]:
             yield Delete(each.body, "GroupBroken", "its leader has gone")
 
 
-def may_start(snapshot: Snapshot, cache: WeightCache, missing: int) -> int:
-    """One group at a time takes its nodes, or the leaders could take them all and no group ever form."""
-    if cache.spec.nodes == 1:
-        return missing
-    for leader in snapshot.current_replicas:
-        if sum(bool(each.node) for each in (leader, *snapshot.followers(leader))) < cache.spec.nodes:
-            return 0
-    return min(missing, 1)
+def lacks_nodes(snapshot: Snapshot, spec: Spec, leader: Replica) -> bool:
+    return sum(bool(each.node) for each in (leader, *snapshot.followers(leader))) < spec.nodes
 
 
-def vacancies(snapshot: Snapshot, cache: WeightCache, leader: Replica) -> list[Following]:
+def vacancies(snapshot: Snapshot, spec: Spec, leader: Replica) -> list[Following]:
     """Followers are told the leader's address, so they come once it has one."""
     if not leader.status.get("podIP"):
         return []
     taken = {each.node_rank for each in snapshot.replicas if each.index == leader.index}
-    return [Following(rank, leader.body) for rank in range(1, cache.spec.nodes) if rank not in taken]
+    return [Following(rank, leader.body) for rank in range(1, spec.nodes) if rank not in taken]
 
 
-def place_worker(snapshot: Snapshot, cache: WeightCache, worker: EnginePod) -> Iterator[Action]:
+def place_worker(snapshot: Snapshot, spec: Spec, worker: EnginePod) -> Iterator[Action]:
     """Beside the follower of its rank, in the replica that its own leader has been bound to."""
-    if worker.node_rank >= cache.spec.nodes:
-        message = f"it is worker {worker.node_rank}, and a replica has only {cache.spec.nodes} nodes"
+    if worker.node_rank >= spec.nodes:
+        message = f"it is worker {worker.node_rank}, and a replica has only {spec.nodes} nodes"
         return (yield from hold(worker, "NoMatchingReplica", message))
-    daemon = _daemon_for(snapshot, cache, worker)
+    daemon = _daemon_for(snapshot, worker)
     if daemon is None:
         message = (
             f"it waits for its leader to be bound, and for that replica's node {worker.node_rank} to start"
@@ -57,7 +51,7 @@ def place_worker(snapshot: Snapshot, cache: WeightCache, worker: EnginePod) -> I
         yield from hold(worker, "NoReplica", message)
     elif why := objection(worker.body, snapshot.nodes[str(daemon.node)], ()):
         yield from hold(worker, "NoMatchingReplica", f"{why} rules out node {daemon.node} of {daemon.name}")
-    elif len(snapshot.occupants(daemon)) >= (cache.spec.slots or 1):
+    elif len(snapshot.occupants(daemon)) >= (spec.slots or 1):
         yield from hold(worker, "SlotFreeing", f"it goes to {daemon.name} once an engine there has ended")
     elif worker.claim != daemon.claim:
         message = (
@@ -68,15 +62,15 @@ def place_worker(snapshot: Snapshot, cache: WeightCache, worker: EnginePod) -> I
         yield bind(worker, daemon, snapshot)
 
 
-def _daemon_for(snapshot: Snapshot, cache: WeightCache, worker: EnginePod) -> Replica | None:
+def _daemon_for(snapshot: Snapshot, worker: EnginePod) -> Replica | None:
     key = worker.label(names.GROUP_KEY_LABEL)
-    for replica in snapshot.current_replicas:
+    for replica in snapshot.live_replicas:
         if any(each.label(names.GROUP_KEY_LABEL) == key for each in snapshot.engines_of(replica)):
             for each in snapshot.followers(replica):
                 if (
                     each.node_rank == worker.node_rank
                     and each.live
-                    and (each.gpus or not cache.spec.gpus)
+                    and each.knows_its_gpus
                     and each.node in snapshot.nodes
                 ):
                     return each

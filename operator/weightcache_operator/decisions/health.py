@@ -1,13 +1,15 @@
-"""What one replica's pod and keeper say about each condition."""
+"""What a pod, and any keeper in it, say about each condition."""
 
 from weightcache.protocol.status import ConditionType, condition, parse_failure_line
-from weightcache_operator.api.names import OUR_PREFIX
+from weightcache_operator.api.names import OUR_PREFIX, Object
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.checks import first_finding
-from weightcache_operator.decisions.views import Replica
+from weightcache_operator.decisions.views import EnginePod, Pod, Replica
 from weightcache_operator.pods.serve import with_claims_named
 
 _ORDINARY_WAITS = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
+# The scheduler's words.
+_WANTS_ROOM = ("Insufficient ", "cannot allocate all claims", "anti-affinity")
 
 
 def replica_verdict(replica: Replica, kind: str) -> Verdict:
@@ -20,28 +22,62 @@ def failure_of(replica: Replica) -> Verdict | None:
     """Why its keeper cannot run or last stopped. It stands through each retry, so that it does not flap."""
     if replica.ready:
         return None
-    containers = [
-        *replica.status.get("initContainerStatuses", []),
-        *replica.status.get("containerStatuses", []),
+    own = [
+        each
+        for each in _containers(replica)
+        if not replica.has_own_keeper or each["name"].startswith(OUR_PREFIX)
     ]
+    found = _container_failure(own, "Crashed", has_recovered=replica.report.has_recovered)
+    reported = replica.report.failure
+    return found or (Verdict(False, reported.reason, reported.message) if reported else None)
+
+
+def engine_failure(engine: EnginePod) -> Verdict | None:
+    """Of a pod that has been bound. It too stands through each retry."""
+    if engine.holds("ContainersReady"):
+        return None
+    unready = [each for each in _containers(engine) if not each.get("ready")]
+    if found := unschedulable(engine) or _container_failure(unready, "EngineCrashed", has_recovered=False):
+        return found
+    since = engine.condition("ContainersReady").get("lastTransitionTime", "")
+    starts = [each.get("state", {}).get("running", {}).get("startedAt") for each in unready]
+    if starts and all(start and start < since for start in starts):
+        return Verdict(False, "EngineUnready", "it has been ready, and now fails its readiness probe")
+    return None
+
+
+def unschedulable(pod: Pod) -> Verdict | None:
+    found = _unscheduled(pod)
+    return found if found and found.reason == "Unschedulable" else None
+
+
+def lacks_room(replica: Replica) -> bool:
+    """Unlike a claim or a node that does not exist, the end of another replica could mend this."""
+    found = unschedulable(replica)
+    return bool(found and any(words in found.message for words in _WANTS_ROOM))
+
+
+def _containers(pod: Pod) -> list[Object]:
+    return [*pod.status.get("initContainerStatuses", []), *pod.status.get("containerStatuses", [])]
+
+
+def _container_failure(containers: list[Object], crash: str, *, has_recovered: bool) -> Verdict | None:
     for container in containers:
-        if replica.has_own_keeper and not container["name"].startswith(OUR_PREFIX):
-            continue
         state = container.get("state", {})
         waiting = state.get("waiting", {})
-        if waiting.get("reason") not in _ORDINARY_WAITS:
-            return Verdict(False, waiting["reason"], waiting.get("message", "its container cannot start"))
-        earlier = {} if replica.report.has_recovered else container.get("lastState", {})
+        if (reason := waiting.get("reason")) not in _ORDINARY_WAITS:
+            reason = "ErrImagePull" if reason == "ImagePullBackOff" else reason  # they take turns
+            return Verdict(False, reason, waiting.get("message", "its container cannot start"))
+        earlier = {} if has_recovered else container.get("lastState", {})
         ended = state.get("terminated") or earlier.get("terminated")
-        if ended and ended["exitCode"]:
+        if ended and (ended["exitCode"] or waiting.get("reason") == "CrashLoopBackOff"):
             last_line = ended.get("message", "").strip().rpartition("\n")[2]
             if failure := parse_failure_line(last_line):
                 return Verdict(False, failure.reason, failure.message)
-            reason = "OutOfMemory" if ended.get("reason") == "OOMKilled" else "Crashed"
+            reason = "OutOfMemory" if ended.get("reason") == "OOMKilled" else crash
             message = f"container {container['name']} exited with status {ended['exitCode']}"
             return Verdict(False, reason, f"{message}; its last line: {last_line}" if last_line else message)
-    reported = replica.report.failure
-    return Verdict(False, reported.reason, reported.message) if reported else None
+    return None
 
 
 def _verdict(replica: Replica, kind: str) -> Verdict:
@@ -55,10 +91,10 @@ def _verdict(replica: Replica, kind: str) -> Verdict:
     return Verdict(reported.status, reported.reason, reported.message)
 
 
-def _unscheduled(replica: Replica) -> Verdict | None:
-    if replica.node:
+def _unscheduled(pod: Pod) -> Verdict | None:
+    if pod.node:
         return None
-    scheduling = replica.condition("PodScheduled")
+    scheduling = pod.condition("PodScheduled")
     return Verdict(False, scheduling.get("reason", "Pending"), scheduling.get("message", "not yet scheduled"))
 
 

@@ -1,11 +1,12 @@
-"""Which daemon pods to make and to remove."""
+"""Which daemon pods to make, to change and to remove."""
 
 import itertools
+import json
 from collections.abc import Iterator
 
-from weightcache_operator.api.core import PodBody
-from weightcache_operator.api.names import PEERS_ANNOTATION
-from weightcache_operator.api.spec import Access
+from weightcache_operator.api import names
+from weightcache_operator.api.asked import Asked
+from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions import groups
 from weightcache_operator.decisions.actions import (
@@ -14,67 +15,114 @@ from weightcache_operator.decisions.actions import (
     Create,
     Delete,
     EnsureToken,
-    Replace,
+    Guard,
+    Retag,
     Wake,
 )
 from weightcache_operator.decisions.gpu_claims import claims_are_free, decide_gpu_claims
 from weightcache_operator.decisions.memory import host_memory, resize_daemons
-from weightcache_operator.decisions.rollout import due_for_replacement, surplus
+from weightcache_operator.decisions.rollout import surplus
+from weightcache_operator.decisions.scaling import Scaling
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.views import Replica
 from weightcache_operator.installation import Installation
-from weightcache_operator.pods.daemon import daemon_pod
+from weightcache_operator.pods.daemon import daemon_pod, tags
 
 _UNWATCHED_SECONDS = 5  # nodes and ResourceClaims send no events
 
 
 def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[Action]:
     cache = snapshot.cache
-    if cache is None or cache.spec.in_engine_pod or not snapshot.wiring(cache).possible:
+    if cache is None or cache.spec.in_engine_pod:
         return
     yield from groups.end_together(snapshot)
-    wiring, image = snapshot.wiring(cache), installation.operator_image
-    peers, known = seed_peers(snapshot), host_memory(snapshot, cache)
-
-    def pod(index: int) -> PodBody:
-        host_bytes = known.bytes if known else 0
-        return daemon_pod(cache, index, wiring, image, snapshot.taken, peers, host_bytes=host_bytes)
-
     yield from _finished(snapshot)
-    live = [replica for replica in snapshot.own_replicas if replica.live]
     if snapshot.claim_is_stale:
-        yield from (Delete(each.body, "ClaimDeleted", "its socket volume is being deleted") for each in live)
+        message = "its socket volume is being deleted"
+        yield from (Delete(each.body, "ClaimDeleted", message) for each in snapshot.live_replicas)
         return
     yield from resize_daemons(snapshot, cache)
+    scaling = Scaling(snapshot, cache)
     if extra := surplus(snapshot, cache):
         message = f"the cache has {cache.spec.replicas} replicas"
         yield from (Delete(each.body, "ScaledDown", message) for each in extra)
     else:
-        for each in due_for_replacement(snapshot, cache):
-            # A pod with no keeper running would end at once, and take its engines whatever their budget.
-            yield Replace(each, pod(each.index), tuple(() if each.keeper else snapshot.occupants(each)))
-
-    # A terminating pod still counts, as it still has its GPUs.
-    missing = groups.may_start(snapshot, cache, max(cache.spec.replicas - len(snapshot.own_replicas), 0))
-    indices = list(itertools.islice(_free_indices(snapshot, cache), missing))
-    if snapshot.access is Access.DRA:
-        yield from decide_gpu_claims(snapshot, cache, indices, installation.device_class)
-    if indices:
-        yield EnsureToken(cache)
-    yield from (Create(pod(index)) for index in indices)
-    for leader in snapshot.current_replicas:
-        for place in groups.vacancies(snapshot, cache, leader):
-            its_peers = seed_peers(snapshot, place.node_rank)
-            yield Create(daemon_pod(cache, leader.index, wiring, image, snapshot.taken, its_peers, place))
-    for replica in snapshot.current_replicas:
-        if replica.keeper is None and (replica.annotation(PEERS_ANNOTATION) or "") != peers:
-            yield Annotate(replica, PEERS_ANNOTATION, peers)
-    if any(
-        replica.terminating
-        for replica in snapshot.replicas
-        if replica.node_rank or replica in snapshot.own_replicas
-    ):
+        yield from scaling.remove_idle()
+    yield from _make(snapshot, cache, scaling.missing, installation)
+    yield from _keep_up(snapshot, cache)
+    if any(each.terminating for each in snapshot.replicas if each.node_rank or each in snapshot.own_replicas):
         yield Wake(_UNWATCHED_SECONDS)
+
+
+def _make(
+    snapshot: Snapshot, cache: WeightCache, missing: list[Asked | None], installation: Installation
+) -> Iterator[Action]:
+    def spec_of(asked: Asked | None) -> Spec:
+        return asked.completing(cache.spec) if asked else cache.spec
+
+    new: dict[int, Asked | None] = {}
+    missing = [each for each in missing if snapshot.wiring(spec_of(each)).possible]
+    standing = {
+        each.index: (each, asker.asked if (asker := snapshot.asker_of(each)) else None)
+        for each in snapshot.current_replicas
+        if not cache.spec.target_ref or snapshot.asker_of(each)
+    }
+    # One group at a time takes its nodes, or the leaders could take them all and no group ever form.
+    is_gathering = any(groups.lacks_nodes(snapshot, spec_of(asked), at) for at, asked in standing.values())
+    for asked in missing:
+        if spec_of(asked).nodes == 1 or not (is_gathering or new):
+            taken = {*new, *(each.index for each in snapshot.replicas)}
+            unused = (at for at in itertools.count() if at not in taken)
+            new[
+                next(at for at in unused if claims_are_free(snapshot, cache.with_spec(spec_of(asked)), at))
+            ] = asked
+    if snapshot.access is Access.DRA:
+        everyone = new | {index: asked for index, (_, asked) in standing.items()}
+        caches = {index: cache.with_spec(spec_of(asked)) for index, asked in everyone.items()}
+        yield from decide_gpu_claims(snapshot, caches, installation.device_class)
+    if new:
+        yield EnsureToken(cache)
+
+    image, now, known = installation.operator_image, snapshot.taken, host_memory(snapshot, cache)
+    for count, (index, asked) in enumerate(new.items(), len(snapshot.live_replicas)):
+        wiring, peers = snapshot.wiring(spec_of(asked)), seed_peers(snapshot)
+        pod = daemon_pod(cache, index, wiring, image, now, peers, None, known.bytes if known else 0, asked)
+        if count >= cache.spec.replicas and not asked:
+            pod["metadata"]["annotations"][names.EXTRA_ANNOTATION] = "true"
+        yield Create(pod)
+    for index, (leader, asked) in standing.items():
+        for place in groups.vacancies(snapshot, spec_of(asked), leader):
+            wiring, peers = snapshot.wiring(spec_of(asked)), seed_peers(snapshot, place.node_rank)
+            yield Create(daemon_pod(cache, index, wiring, image, now, peers, place, asked=asked))
+
+
+def _keep_up(snapshot: Snapshot, cache: WeightCache) -> Iterator[Action]:
+    """What changes on a daemon pod that stays."""
+    peers = seed_peers(snapshot)
+    for replica in snapshot.current_replicas:
+        if replica.keeper is None and (replica.annotation(names.PEERS_ANNOTATION) or "") != peers:
+            yield Annotate(replica, names.PEERS_ANNOTATION, peers)
+        for each in (replica, *snapshot.followers(replica)):
+            yield from _retag(each, cache.spec)
+    for replica in (each for each in snapshot.replicas if each.live):
+        if (is_used := bool(snapshot.engines_of(replica))) != bool(replica.label(names.GUARD_LABEL)):
+            yield Guard(replica, is_used)
+        if replica.annotation(names.EXTRA_ANNOTATION) and len(snapshot.live_replicas) <= cache.spec.replicas:
+            yield Annotate(replica, names.EXTRA_ANNOTATION, None)
+
+
+def _retag(replica: Replica, spec: Spec) -> Iterator[Retag]:
+    try:
+        before = json.loads(replica.annotation(names.TAGS_ANNOTATION) or "{}")
+        gone = {kind: dict.fromkeys(before.get(kind, ())) for kind in ("labels", "annotations")}
+    except (ValueError, AttributeError, TypeError):  # somebody has edited it
+        gone = {"labels": {}, "annotations": {}}
+    gone["annotations"][names.TAGS_ANNOTATION] = None
+    wanted = {kind: gone[kind] | given for kind, given in tags(spec).items()}
+    present: names.ReadOnly = replica.body["metadata"]
+    if any(present[kind].get(key) != value for kind in wanted for key, value in wanted[kind].items()):
+        yield Retag(replica, wanted)
 
 
 def _finished(snapshot: Snapshot) -> Iterator[Action]:
@@ -82,8 +130,3 @@ def _finished(snapshot: Snapshot) -> Iterator[Action]:
         if replica.finished and not replica.terminating:
             left = replica.seconds_until_replaced(snapshot.taken)
             yield Wake(left) if left > 0 else Delete(replica.body, "Finished", "its keeper will not restart")
-
-
-def _free_indices(snapshot: Snapshot, cache: WeightCache) -> Iterator[int]:
-    taken = {replica.index for replica in snapshot.replicas if not replica.has_own_keeper}
-    return (at for at in itertools.count() if at not in taken and claims_are_free(snapshot, cache, at))

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from weightcache_operator.api import names
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Annotate, Ensure, EnsureToken, Evict, Start
-from weightcache_operator.decisions.rollout import due_for_replacement, is_serving, next_step
+from weightcache_operator.decisions.actions import Action, Annotate, Ensure, EnsureToken, Start
+from weightcache_operator.decisions.gates import hold
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.suiting import miss
 from weightcache_operator.decisions.views import EnginePod
 from weightcache_operator.pods import gpus
 
@@ -20,7 +21,13 @@ def start_sidecars(
         yield EnsureToken(cache)
         if snapshot.access is Access.DRA:
             yield Ensure(gpus.template(cache, device_class))
-    yield from (Start(engine, seed_peers(snapshot)) for engine in waiting)
+    for engine in waiting:
+        if differences := miss(snapshot, engine):
+            yield from hold(
+                engine, "CacheMiss", f"it would miss WeightCache {cache.metadata.name}: {differences}"
+            )
+        else:
+            yield Start(engine, seed_peers(snapshot))
 
 
 def tend_sidecars(snapshot: Snapshot) -> Iterator[Action]:
@@ -33,11 +40,3 @@ def tend_sidecars(snapshot: Snapshot) -> Iterator[Action]:
             and not replica.annotation(names.GPUS_ANNOTATION)
         ):
             yield Annotate(replica, names.GPUS_ANNOTATION, ",".join(replica.gpus))
-
-    cache = snapshot.cache
-    if cache and cache.spec.in_engine_pod:
-        step = next_step(snapshot, cache)
-        recorded = step.pod if step and step == cache.status.replacing else None
-        for each in due_for_replacement(snapshot, cache):
-            if each.name == recorded or not is_serving(snapshot, each):
-                yield Evict(each, "Outdated", "its WeightCache's spec has changed")

@@ -1,61 +1,69 @@
 """Who has which place on a cache's replicas, as one reconcile hands places out."""
 
-from collections import Counter
-from collections.abc import Set
+from collections.abc import Sequence
 
+from weightcache_operator.api import names
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.health import failure_of
 from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.suiting import suitable
 from weightcache_operator.decisions.views import EnginePod, Replica
+from weightcache_operator.pods.invocations import gpu_share
 
 
 class Slots:
     def __init__(self, snapshot: Snapshot, cache: WeightCache) -> None:
-        self._limit = cache.spec.slots
-        self._nodes = snapshot.nodes
-        going = {each.uid for each in surplus(snapshot, cache)}
-        # An engine may start before its replica is ready, so that its imports overlap the load.
-        self.replicas = [
-            each
-            for each in snapshot.current_replicas
-            if each.uid not in going and each.node in snapshot.nodes and (each.gpus or not cache.spec.gpus)
-        ]
-        self._staying = {each.uid: snapshot.engines_of(each) for each in self.replicas}
-        self._leaving = Counter(
-            each.uid for each in self.replicas for engine in snapshot.occupants(each) if engine.terminating
-        )
+        self._snapshot = snapshot
+        self._spec = cache.spec
+        self._going = {each.uid for each in surplus(snapshot, cache)}
+        self._staying = {each.uid: snapshot.engines_of(each) for each in snapshot.own_replicas}
+        self._suitable: dict[str, list[Replica]] = {}
 
-    def objection(self, engine: EnginePod, replica: Replica, without: Set[str] = frozenset()) -> str | None:
+    def suitable(self, engine: EnginePod) -> list[Replica]:
+        """Those that have not started too, so that no two pods wait for one slot."""
+        if engine.uid not in self._suitable:
+            found = suitable(self._snapshot, engine)
+            self._suitable[engine.uid] = [each for each in found if each.uid not in self._going]
+        return self._suitable[engine.uid]
+
+    def objection(self, engine: EnginePod, replica: Replica) -> str | None:
+        nodes = self._snapshot.nodes
         neighbours = (
-            (other.body, self._nodes[str(each.node)])
-            for each in self.replicas
+            (other.body, nodes[str(each.node)])
+            for each in self._snapshot.own_replicas
+            if each.node in nodes
             for other in self.staying(each)
-            if other.uid not in without
         )
-        return objection(engine.body, self._nodes[str(replica.node)], neighbours)
+        node = nodes.get(replica.node or "")
+        return objection(engine.body, node, neighbours) if node else None
 
-    def allowed(self, engine: EnginePod, without: Set[str] = frozenset()) -> list[Replica]:
+    def allowed(self, engine: EnginePod) -> list[Replica]:
         """A pod that nothing would make again is tied to the claim that it was admitted with."""
         tied = engine.claim and not engine.will_be_made_again
         return [
             each
-            for each in self.replicas
-            if not (tied and each.claim != engine.claim) and not self.objection(engine, each, without)
+            for each in self.suitable(engine)
+            if not (tied and each.claim != engine.claim) and not self.objection(engine, each)
         ]
 
     def best(self, engine: EnginePod) -> list[Replica]:
         """Those with a slot that is free or being freed: the warm ones if there are any, the best first."""
-        open_ = [each for each in self.allowed(engine) if self._has_room(len(self.staying(each)))]
-        fittest = max(map(_fitness, open_), default=None)
+        open_ = [each for each in self.allowed(engine) if self._has_room(engine, self.staying(each))]
+        fittest = max(map(self._fitness, open_), default=None)
         return sorted(
-            (each for each in open_ if _fitness(each) == fittest),
-            key=lambda each: (not self.is_free(each), len(self.staying(each)), each.index),
+            (each for each in open_ if self._fitness(each) == fittest),
+            key=lambda each: (not self.is_free(engine, each), len(self.staying(each)), each.index),
         )
 
-    def is_free(self, replica: Replica) -> bool:
-        return self._has_room(len(self.staying(replica)) + self._leaving[replica.uid])
+    def is_free(self, engine: EnginePod, replica: Replica) -> bool:
+        leaving = [each for each in self._snapshot.occupants(replica) if each.terminating]
+        return self._has_room(engine, [*self.staying(replica), *leaving])
+
+    def has_started(self, replica: Replica) -> bool:
+        """An engine may start before its replica is ready, so that its imports overlap the load."""
+        return replica.node in self._snapshot.nodes and replica.knows_its_gpus
 
     def staying(self, replica: Replica) -> list[EnginePod]:
         return self._staying[replica.uid]
@@ -63,9 +71,20 @@ class Slots:
     def give(self, replica: Replica, engine: EnginePod) -> None:
         self._staying[replica.uid].append(engine)
 
-    def _has_room(self, taken: int) -> bool:
-        return self._limit is None or taken < self._limit
+    def _has_room(self, engine: EnginePod, others: Sequence[EnginePod]) -> bool:
+        if self._spec.slots is None or len(others) < self._spec.slots:
+            return True
+        is_by_default = self._spec.engines_per_replica is None
+        return is_by_default and len(others) == 1 and _starts_beside(engine, others[0])
+
+    def _fitness(self, replica: Replica) -> tuple[bool, ...]:
+        is_current = self._snapshot.is_current(replica)
+        return replica.ready, is_current, failure_of(replica) is None, self.has_started(replica)
 
 
-def _fitness(replica: Replica) -> tuple[bool, bool]:
-    return replica.ready, failure_of(replica) is None
+def _starts_beside(successor: EnginePod, predecessor: EnginePod) -> bool:
+    spans_nodes = (successor.annotation(names.SET_SIZE_ANNOTATION) or "1") != "1"
+    if spans_nodes or not (predecessor.terminating or successor.rolls_with(predecessor)):
+        return False
+    uses_gpus = bool(successor.annotation(names.ACCESS_ANNOTATION))
+    return not uses_gpus or gpu_share(successor.body) + gpu_share(predecessor.body) <= 1

@@ -7,8 +7,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from weightcache_operator.api import names
+from weightcache_operator.api.asked import Asked
 from weightcache_operator.api.names import Object, ReadOnly
-from weightcache_operator.api.spec import Access
+from weightcache_operator.api.spec import Access, Spec
+from weightcache_operator.api.status import ReplicaStatus
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.daemon import leader_mark
@@ -44,11 +46,45 @@ class Snapshot:
     gpu_claims: Mapping[str, Object] = field(default_factory=dict)
     # The replicas' nodes, while an engine waits for one or one is going.
     nodes: Mapping[str, Object] = field(default_factory=dict)
-    # By the ReplicaSet's name, while an engine of a Deployment that is rolling waits.
-    revisions: Mapping[str, int] = field(default_factory=dict)
+    # The workload that the cache follows or is to follow, while that has no engine or a replica has none.
+    target: Object | None = None
 
-    def wiring(self, cache: WeightCache) -> Wiring:
-        return Wiring.of(cache.spec, self.access)
+    def wiring(self, spec: Spec) -> Wiring:
+        return Wiring.of(spec, self.access)
+
+    def asked_by(self, engine: EnginePod) -> Asked | None:
+        return engine.asked if self.cache and self.cache.spec.target_ref else None
+
+    def spec_for(self, engine: EnginePod) -> Spec | None:
+        """What a new replica for this pod would run. None if it was admitted without what that needs."""
+        if self.cache is None or not self.cache.spec.target_ref:
+            return self.cache.spec if self.cache else None
+        spec = engine.asked.completing(self.cache.spec) if engine.asked else None
+        return spec if spec and spec.model and spec.engine.image else None
+
+    def asker_of(self, replica: Replica) -> EnginePod | None:
+        """A pod of the target that asks for just this replica's spec."""
+        digest = replica.annotation(names.ASKED_ANNOTATION)
+        return next((each for each in self.engines if each.asked and each.asked.digest == digest), None)
+
+    def last_said(self, replica: Replica) -> ReplicaStatus:
+        said = self.cache.status.replica_statuses if self.cache else []
+        return next((each for each in said if each.pod == replica.name), ReplicaStatus(pod=replica.name))
+
+    @cached_property
+    def spec_hashes(self) -> set[str]:
+        spec = self.cache.spec if self.cache else None
+        return {spec_hash(spec), spec_hash(spec, with_tags=True)} if spec else set()
+
+    def has_current_spec(self, replica: Replica) -> bool:
+        return replica.annotation(names.SPEC_HASH_ANNOTATION) in self.spec_hashes
+
+    def is_current(self, replica: Replica) -> bool:
+        return any(each is replica for each in self.current_replicas)
+
+    @cached_property
+    def live_replicas(self) -> list[Replica]:
+        return [each for each in self.own_replicas if each.live]
 
     def followers(self, leader: Replica) -> list[Replica]:
         mark = leader_mark(leader.body)
@@ -77,12 +113,11 @@ class Snapshot:
         """Those that run the spec as it is now, and that a new engine could reach."""
         if self.cache is None or self.claim_is_stale:
             return []
-        wanted, needs_host = spec_hash(self.cache.spec), self.wiring(self.cache).host_namespaces
+        needs_host = self.wiring(self.cache.spec).host_namespaces
         return [
             each
-            for each in self.own_replicas
-            if each.live
-            and each.annotation(names.SPEC_HASH_ANNOTATION) == wanted
+            for each in self.live_replicas
+            if self.has_current_spec(each)
             and (_sees_host(each) or not needs_host)
             and not self._must_give_way(self.cache, each)
             and not (each.claim in self.gpu_claims and is_going(self.gpu_claims[str(each.claim)]))
@@ -95,15 +130,14 @@ class Snapshot:
         """
         if not cache.spec.dialect or replica.annotation(names.ENGINE_ANNOTATION):
             return False
-        wanted = str(self.wiring(cache))
+        wanted = str(self.wiring(cache.spec))
         return not self.engines_of(replica) or any(
             each.waiting and each.annotation(names.WIRING_ANNOTATION) == wanted for each in self.engines
         )
 
     @cached_property
     def outdated_replicas(self) -> list[Replica]:
-        current = {each.uid for each in self.current_replicas}
-        return [each for each in self.own_replicas if each.live and each.uid not in current]
+        return [each for each in self.live_replicas if not self.is_current(each)]
 
     def is_lost(self, replica: Replica) -> bool:
         """Deleted, with no kubelet to confirm it, so it may be terminating for ever."""

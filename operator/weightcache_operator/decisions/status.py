@@ -4,15 +4,24 @@ from collections.abc import Iterable
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
-from weightcache.protocol.status import format_bytes, restarts_in, served_bytes
+from weightcache.protocol.status import ConditionType, format_bytes, restarts_in, served_bytes
 from weightcache_operator.api import names
-from weightcache_operator.api.status import LISTED_ENGINES, ReplicaStatus, Resolved, StageTime, Status
+from weightcache_operator.api.status import (
+    LISTED_ENGINES,
+    Condition,
+    ReplicaStatus,
+    Resolved,
+    StageTime,
+    Status,
+)
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.conditions import decide_conditions, wanted_replicas
+from weightcache_operator.decisions.conditions import decide_conditions
+from weightcache_operator.decisions.failures import failing_engines
 from weightcache_operator.decisions.memory import host_memory
 from weightcache_operator.decisions.residency import components_of, placement_of
-from weightcache_operator.decisions.rollout import next_step
+from weightcache_operator.decisions.scaling import Scaling
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.suiting import proven_templates
 from weightcache_operator.decisions.views import Replica
 from weightcache_operator.pods.packages import reported
 
@@ -21,22 +30,40 @@ def decide_status(
     snapshot: Snapshot, cache: WeightCache, refusal: str | None, resize_refusal: str | None = None
 ) -> Status:
     """The refusals are why the API server would not create what the cache needs, or resize a pod."""
-    replicas = snapshot.current_replicas
-    ready = [replica.keeper for replica in replicas if replica.ready and replica.keeper]
+    scaling, failures = Scaling(snapshot, cache), failing_engines(snapshot)
+    ready = [replica for replica in snapshot.current_replicas if replica.ready]
+    engines = [each.holds("Ready") for each in snapshot.engines if each.live]
+    conditions = decide_conditions(snapshot, cache, scaling.wanted, failures, refusal, resize_refusal)
+    sizes = (served_bytes(each.keeper) * (1 + len(snapshot.followers(each))) for each in ready if each.keeper)
     return Status(
         observed_generation=cache.metadata.generation,
         resolved=_resolved(snapshot, cache),
         replicas=len(snapshot.own_replicas),
         ready_replicas=len(ready),
-        replacing=next_step(snapshot, cache),
+        wanted_replicas=scaling.wanted,
         selector=_selector(cache),
-        ready=f"{len(ready)}/{wanted_replicas(snapshot, cache)}",
-        size=format_bytes(served_bytes(ready[0]) * cache.spec.nodes) if ready else None,
+        ready=f"{len(ready)}/{scaling.wanted}",
+        ready_engines=sum(engines),
+        engines=f"{sum(engines)}/{len(engines)}",
+        reason=_reason(conditions, all(engines)),
+        failing_engines=failures or None,
+        size=next(map(format_bytes, sizes), None),
         host_memory=host_memory(snapshot, cache),
         waiting_engines=sum(engine.waiting for engine in snapshot.engines),
-        replica_statuses=[_replica_status(snapshot, each, cache.status) for each in snapshot.own_replicas],
-        conditions=decide_conditions(snapshot, cache, refusal, resize_refusal),
+        replica_statuses=[_replica_status(snapshot, each, scaling) for each in snapshot.own_replicas],
+        conditions=conditions,
     )
+
+
+def _reason(conditions: list[Condition], are_engines_ready: bool) -> str:
+    found = {each.type: each for each in conditions}
+    troubles = {
+        ConditionType.DEGRADED: "True",
+        ConditionType.READY: "False",
+        ConditionType.UP_TO_DATE: "False",
+    }
+    reasons = (found[kind].reason for kind, status in troubles.items() if found[kind].status == status)
+    return next(reasons, ConditionType.READY if are_engines_ready else "EngineStarting")
 
 
 def _selector(cache: WeightCache) -> str:
@@ -52,9 +79,16 @@ def _resolved(snapshot: Snapshot, cache: WeightCache) -> Resolved:
         return _only(getattr(config, field) or None for config in configs)
 
     pythons = [reported(each.body) for each in snapshot.current_replicas if not each.has_own_keeper]
+    newest_first = sorted(snapshot.engines, key=lambda each: each.created, reverse=True)
+    models = (each.asked.model for each in newest_first if each.live and each.asked)
+    before = cache.status.resolved
     return Resolved(
         placement=cache.spec.placement,
-        gpu_access=snapshot.access.value if snapshot.access and snapshot.wiring(cache).possible else None,
+        model=cache.spec.model or next(models, None) or (before.model if before else None),
+        image=_only(each.image for each in snapshot.current_replicas),
+        gpu_access=snapshot.access.value
+        if snapshot.access and snapshot.wiring(cache.spec).possible
+        else None,
         engines_per_replica=cache.spec.slots,
         engine=agreed("engine"),
         transport=agreed("transport"),
@@ -70,14 +104,16 @@ def _only(said: Iterable[str | None]) -> str | None:
     return values.pop() if len(values) == 1 else None
 
 
-def _replica_status(snapshot: Snapshot, replica: Replica, before: Status) -> ReplicaStatus:
+def _replica_status(snapshot: Snapshot, replica: Replica, scaling: Scaling) -> ReplicaStatus:
     keeper = replica.keeper or pb.Status()
     served = [shard for shard in keeper.shards if not shard.retired]
     engines = sorted(engine.name for engine in snapshot.engines_of(replica))
-    earlier = {each.pod: each.engine_restarts for each in before.replica_statuses}
+    before, awaited = snapshot.last_said(replica), scaling.binder.awaited
+    # The webhook must still see this once the pod has gone, and until its replacement is here.
+    was_awaited = before.awaited and set(engines) <= set(before.engines or ())
     return ReplicaStatus(
         pod=replica.name,
-        up_to_date=any(each is replica for each in snapshot.current_replicas),
+        up_to_date=snapshot.is_current(replica),
         node=replica.node,
         followers=[each.name for each in snapshot.followers(replica)] or None,
         stage=keeper.stage or None,
@@ -98,5 +134,8 @@ def _replica_status(snapshot: Snapshot, replica: Replica, before: Status) -> Rep
         engine_pods=len(engines),
         engines=engines[:LISTED_ENGINES] or None,
         # Or they would be told again when a silent keeper answers.
-        engine_restarts=restarts_in(keeper) or None if replica.keeper else earlier.get(replica.name),
+        engine_restarts=restarts_in(keeper) or None if replica.keeper else before.engine_restarts,
+        idle_since=scaling.idle_since(replica),
+        templates=proven_templates(snapshot, replica) or None,
+        awaited=(replica.uid in awaited if awaited else was_awaited) or None,
     )

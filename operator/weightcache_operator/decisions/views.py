@@ -1,15 +1,22 @@
 """Views of a cache's pods."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import Any
+
+from pydantic import ValidationError
 
 from weightcache.protocol import messages as pb
 from weightcache_operator.api import names
+from weightcache_operator.api.asked import ASKED_VARIABLE, Asked, digest_of
 from weightcache_operator.api.core import PodBody
+from weightcache_operator.api.spec import Workload
 from weightcache_operator.pods.gpus import claimed_by
-from weightcache_operator.pods.ownership import controller_of, controller_uid, ranked
+from weightcache_operator.pods.ownership import controller_uid, ranked
+from weightcache_operator.pods.workloads import revision_of, workload_of
 
 # A pod that its kubelet refuses would otherwise be made again in a tight loop.
 _REPLACE_AFTER = timedelta(seconds=30)
@@ -103,15 +110,27 @@ class EnginePod(Pod):
         text = self.label(names.WORKER_LABEL) or ""
         return int(text) if text.isdecimal() else 0
 
-    @property
-    def replica_set(self) -> str | None:
-        owner = controller_of(self.body)
-        return owner["name"] if owner.get("kind") == "ReplicaSet" else None
+    @cached_property
+    def workload(self) -> Workload | None:
+        return workload_of(self.body)
 
-    @property
-    def deployment(self) -> str | None:
-        is_rolled = self.replica_set and "pod-template-hash" in self.body["metadata"]["labels"]
-        return str(self.replica_set).rpartition("-")[0] if is_rolled else None
+    @cached_property
+    def template(self) -> str | None:
+        """Pods that agree in this were written and wired alike."""
+        parts = [str(self.workload), revision_of(self.body), self.annotation(names.WIRING_ANNOTATION)]
+        return digest_of(parts) if self.workload else None
+
+    def rolls_with(self, other: "EnginePod") -> bool:
+        """One of the two is to replace the other."""
+        return self.workload == other.workload and self.template != other.template
+
+    @cached_property
+    def asked(self) -> Asked | None:
+        variables = reversed(self.body["spec"]["containers"][0].get("env", []))
+        text = next((each.get("value") for each in variables if each["name"] == ASKED_VARIABLE), None)
+        with suppress(ValidationError):
+            return Asked.model_validate_json(text) if text else None
+        return None
 
 
 @dataclass(frozen=True)
@@ -160,6 +179,17 @@ class Replica(Pod):
     @property
     def gpus(self) -> list[str]:
         return self.keeper.config.gpus[:] if self.keeper else []
+
+    @property
+    def image(self) -> str | None:
+        """Its keeper's, if that has a container of its own."""
+        containers = (*self.body["spec"].get("initContainers", ()), *self.body["spec"]["containers"])
+        keepers = (names.KEEPER_CONTAINER, names.SIDECAR_CONTAINER)
+        return next((each["image"] for each in containers if each["name"] in keepers), None)
+
+    @property
+    def knows_its_gpus(self) -> bool:
+        return bool(self.gpus) or not self.annotation(names.ACCESS_ANNOTATION)
 
     @property
     def ready(self) -> bool:

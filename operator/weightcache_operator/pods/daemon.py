@@ -1,10 +1,13 @@
 """A replica's daemon pod."""
 
+import copy
+import json
 from datetime import datetime
 from typing import NamedTuple, cast
 
 from weightcache.protocol.services import LIVENESS, READINESS
 from weightcache_operator.api import names
+from weightcache_operator.api.asked import Asked
 from weightcache_operator.api.core import Container, EnvVar, ObjectMeta, PodBody, PodSpec, Volume, VolumeMount
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
@@ -18,6 +21,7 @@ from weightcache_operator.pods.parts import (
     add_once,
     shared_memory_mount,
 )
+from weightcache_operator.pods.selectors import REQUIRED
 from weightcache_operator.pods.serve import serve_arguments
 from weightcache_operator.pods.wiring import Wiring, spec_hash
 
@@ -48,8 +52,11 @@ def daemon_pod(
     peers: str = "",
     following: Following | None = None,
     host_bytes: int = 0,
+    asked: Asked | None = None,
 ) -> PodBody:
-    name, spec, template = cache.metadata.name, cache.spec, cache.spec.pod_template
+    given, template = tags(cache.spec), cache.spec.pod_template
+    cache = cache.with_spec(asked.completing(cache.spec)) if asked else cache
+    name, spec = cache.metadata.name, cache.spec
     node_rank = following.node_rank if following else 0
     metadata = owned_metadata(cache, ranked(f"{name}-daemon-{index}", node_rank), names.DAEMON_ROLE)
     spread = {
@@ -58,23 +65,33 @@ def daemon_pod(
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": metadata["labels"]},
     }
-    metadata["labels"] = template.labels | metadata["labels"]
-    metadata["annotations"] = template.annotations | {
+    daemons = metadata["labels"]
+    metadata["labels"] = given["labels"] | daemons
+    metadata["annotations"] = given["annotations"] | {
         # No successor has this folder, so an engine that outlives this pod cannot get other weights.
         names.REPLICA_ANNOTATION: f"{index}-{round(now.timestamp() * 1000):x}",
-        names.SPEC_HASH_ANNOTATION: spec_hash(spec),
         names.PEERS_ANNOTATION: peers,
     }
     passed_on = cast(PodSpec, template.model_dump(by_alias=True, include=_PASSED_ON, exclude_defaults=True))
+    like_pod, like_container = _likeness(asked, spec)
     pod: PodSpec = {
+        **like_pod,
         **passed_on,
-        "securityContext": _groups(spec),
+        "securityContext": like_pod.get("securityContext", {}) | _groups(spec),
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": _DRAIN_SECONDS + 10,
         "topologySpreadConstraints": [spread],
     }
-    container = keeper.own_container(pod, cache, names.KEEPER_CONTAINER, keeper.uid_of(spec)) | _serving(spec)
+    container = keeper.own_container(pod, cache, names.KEEPER_CONTAINER, keeper.uid_of(spec), like_container)
+    container |= _serving(spec)
+    if asked:
+        metadata["annotations"] |= {
+            names.WEIGHTS_ANNOTATION: asked.weights,
+            names.ASKED_ANNOTATION: asked.digest,
+        }
+        for key in asked.apart:
+            _keep_apart(pod, key, daemons)
     memory.cover(container, host_bytes)
     if spec.nodes > 1:
         _join_group(metadata, pod, container, cache, following)
@@ -119,9 +136,40 @@ def _join_group(
     container["args"][:0] = [f"--nodes={cache.spec.nodes}", f"--node-rank={node_rank}", f"--leader={leader}"]
     metadata["labels"][names.GROUP_LABEL] = group
     members = {names.OWNER_LABEL: cache.metadata.name, names.GROUP_LABEL: group}
-    apart = {"topologyKey": names.HOSTNAME_LABEL, "labelSelector": {"matchLabels": members}}
-    terms = pod.setdefault("affinity", {}).setdefault("podAntiAffinity", {})
-    add_once(terms.setdefault("requiredDuringSchedulingIgnoredDuringExecution", []), apart)
+    _keep_apart(pod, names.HOSTNAME_LABEL, members)
+
+
+def tags(spec: Spec) -> dict[str, dict[str, str]]:
+    """The labels and annotations of a daemon pod that follow its spec in place."""
+    given = {"labels": spec.pod_template.labels, "annotations": spec.pod_template.annotations}
+    own = {names.SPEC_HASH_ANNOTATION: spec_hash(spec)}
+    if any(given.values()):
+        own[names.TAGS_ANNOTATION] = json.dumps({kind: sorted(each) for kind, each in given.items()})
+    return given | {"annotations": given["annotations"] | own}
+
+
+def budget(daemon: PodBody) -> Object:
+    """A drain must move the engines first. The deletion of their daemon could not be taken back."""
+    name, namespace, uid = (daemon["metadata"][field] for field in ("name", "namespace", "uid"))
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid}
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": f"{name}-{uid[:8]}", "namespace": namespace, "ownerReferences": [owner]},
+        "spec": {"minAvailable": 1, "selector": {"matchLabels": {names.GUARD_LABEL: uid}}},
+    }
+
+
+def _likeness(asked: Asked | None, spec: Spec) -> tuple[PodSpec, Container]:
+    pod, container = copy.deepcopy((asked.pod, asked.container)) if asked else ({}, {})
+    own = {each.name for each in spec.pod_template.volumes}
+    pod["volumes"] = [each for each in pod.get("volumes", ()) if each["name"] not in own]
+    return cast(PodSpec, pod), cast(Container, container)
+
+
+def _keep_apart(pod: PodSpec, topology_key: str, labels: dict[str, str]) -> None:
+    terms = pod.setdefault("affinity", {}).setdefault("podAntiAffinity", {}).setdefault(REQUIRED, [])
+    add_once(terms, {"topologyKey": topology_key, "labelSelector": {"matchLabels": labels}})
 
 
 def _groups(spec: Spec) -> Object:

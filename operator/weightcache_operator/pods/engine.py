@@ -1,7 +1,8 @@
 """What admission adds to an engine pod. Only the operator binds it to a replica."""
 
-from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, TIMEOUT_VARIABLE
+from weightcache.protocol.sockets import FAILURE_FILE_VARIABLE, SOCKET_DIR_VARIABLE, TIMEOUT_VARIABLE
 from weightcache_operator.api import names
+from weightcache_operator.api.asked import ASKED_VARIABLE, Asked
 from weightcache_operator.api.core import Container, EnvVar, PodBody, PodSpec
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
@@ -11,19 +12,23 @@ from weightcache_operator.pods.parts import (
     UnwirableError,
     add_named,
     add_once,
+    literal,
     shared_memory_mount,
 )
 from weightcache_operator.pods.wiring import Wiring
+from weightcache_operator.pods.workloads import cache_name_of
 
 _ATTACH_SECONDS = 3600  # an engine may start long before its keeper listens
 _OPERATORS_OWN = (
     names.ACCESS_ANNOTATION,
+    names.CHANGES_ANNOTATION,
     names.DAEMON_UID_ANNOTATION,
     names.ENGINE_ANNOTATION,
     names.GPUS_ANNOTATION,
     names.REPLICA_ANNOTATION,
     names.SPEC_HASH_ANNOTATION,
 )
+_NAMESPACES = ("hostIPC", "hostPID", "shareProcessNamespace")
 
 
 def inject(
@@ -33,25 +38,29 @@ def inject(
     operator_image: str,
     claim: str | None = None,
     image_volumes: bool = False,
+    asked: Asked | None = None,
 ) -> list[str]:
-    """Change the pod in place, and return warnings for its author. `claim` is the guess at a shared one."""
+    """Change the pod in place, and return warnings for its author.
+
+    `claim` is the guess at a shared one. For a target, `asked` has completed the cache's spec.
+    """
     metadata, spec = pod["metadata"], pod["spec"]
     metadata["labels"][names.ROLE_LABEL] = names.ENGINE_ROLE
     annotations = metadata.setdefault("annotations", {})
     add_named(spec.setdefault("schedulingGates", []), {"name": names.SCHEDULING_GATE})
     add_once(spec.setdefault("readinessGates", []), {"conditionType": names.READINESS_GATE})
-    if _is_copy(spec):
+    if is_copy(spec):
         annotations.pop(names.GPUS_ANNOTATION, None)
         return restarts.unheeded(pod)  # the operator will confirm its wiring like any other's
 
     for stale in _OPERATORS_OWN:
         annotations.pop(stale, None)
     annotations[names.WIRING_ANNOTATION] = str(wiring)
-    engines = _engine_containers(pod)
+    engines, namespaces = engine_containers(pod), {field: spec.get(field) for field in _NAMESPACES}
     wiring.apply_to(pod)
     own_keeper = cache if wiring.sidecar else None
     host = _host(engines) if own_keeper and wiring.access is Access.SAME_CONTAINER else None
-    users, warnings = _take_gpu_requests(spec, [host] if host else engines, wiring)
+    users, warnings = _take_gpu_requests(spec, [host] if host else engines, wiring, cache)
     servers = []
     if cache and wiring.engine:
         servers = launch.wire(pod, engines, cache, wiring, warnings)
@@ -59,7 +68,7 @@ def inject(
     elif cache or not any(map(launch.may_run_a_server, engines)):
         restarts.wire(pod, engines)
 
-    sockets.add_volume(spec, None if own_keeper else metadata["labels"][names.CACHE_LABEL])
+    sockets.add_volume(spec, None if own_keeper else cache_name_of(pod))
     resolved = cache.resolved if cache else None
     if image_volumes and not own_keeper:
         packages.add_image_volume(spec, operator_image)
@@ -73,12 +82,18 @@ def inject(
             )
         sidecar.wrap(spec, host, own_keeper)
         gpus.reserve(host, own_keeper.spec.gpus)
-    image_path = resolved.python_path if resolved else None
+    is_same_image = resolved and cache and (not asked or resolved.image == cache.spec.engine.image)
+    image_path = resolved.python_path if resolved and is_same_image else None
     for container in engines:
         if sockets.drop_own_folder(container):
             warnings.append(f"replaced {SOCKET_DIR_VARIABLE} in container {container['name']}")
         sockets.mount(container, writable=container is host)
-        add_named(container.setdefault("env", []), EnvVar(name=TIMEOUT_VARIABLE, value=str(_ATTACH_SECONDS)))
+        last_words = container.get("terminationMessagePath") or "/dev/termination-log"
+        add_named(
+            container.setdefault("env", []),
+            EnvVar(name=TIMEOUT_VARIABLE, value=str(_ATTACH_SECONDS)),
+            EnvVar(name=FAILURE_FILE_VARIABLE, value=literal(last_words)),
+        )
         packages.supply(spec, container, cache.spec.engine.image if cache else None, image_path)
 
     if own_keeper:
@@ -89,11 +104,23 @@ def inject(
         gpus.use_claim(spec, users, resourceClaimName=claim)
     if wiring.access is Access.DEVICE_PLUGIN:
         for container in users:
+            if any(each["name"] == gpus.VISIBLE_GPUS for each in container.get("env", ())):
+                warnings.append(f"replaced {gpus.VISIBLE_GPUS} in container {container['name']}")
             gpus.use_reserved(container)
+    if asked:
+        value = asked.model_dump_json(exclude_defaults=True)
+        spec["containers"][0].setdefault("env", []).append(EnvVar(name=ASKED_VARIABLE, value=value))
+    warnings += [
+        f"set {field} to {str(not before).lower()}, as the transport or the placement needs"
+        for field, before in namespaces.items()
+        if bool(before) != bool(spec.get(field))
+    ]
+    if warnings:
+        annotations[names.CHANGES_ANNOTATION] = "\n".join(warnings)
     return warnings
 
 
-def _is_copy(spec: PodSpec) -> bool:
+def is_copy(spec: PodSpec) -> bool:
     """Of a wired pod. Its volumes tell, since a copy may have lost its annotations."""
     ours = {packages.VOLUME, sockets.VOLUME}
     taken = ours.intersection(each.get("name") for each in spec.get("volumes", ()))
@@ -102,7 +129,7 @@ def _is_copy(spec: PodSpec) -> bool:
     return bool(taken)
 
 
-def _engine_containers(pod: PodBody) -> list[Container]:
+def engine_containers(pod: PodBody) -> list[Container]:
     containers: list[Container] = pod["spec"].get("containers") or []
     listed = pod["metadata"]["annotations"].get(names.CONTAINERS_ANNOTATION, "").replace(",", " ").split()
     if not containers:
@@ -126,7 +153,7 @@ def _host(engines: list[Container]) -> Container:
 
 
 def _take_gpu_requests(
-    spec: PodSpec, engines: list[Container], wiring: Wiring
+    spec: PodSpec, engines: list[Container], wiring: Wiring, cache: WeightCache | None
 ) -> tuple[list[Container], list[str]]:
     """The containers that will use the cache's GPUs. A request of their own would book a second set."""
     if wiring.access is None:
@@ -134,10 +161,13 @@ def _take_gpu_requests(
     # Within one pod, the kubelet itself reuses an init container's devices.
     reused = wiring.sidecar and wiring.access is not Access.DRA
     users = [*engines, *filter(gpus.asks_for_gpus, () if reused else spec.get("initContainers", ()))]
+    count = cache.spec.gpus if cache else 1
     warnings = [
-        f"removed {names.GPU_RESOURCE} from container {container['name']}: it shares its WeightCache's GPUs"
+        f"container {container['name']} asked for {gpus.requested_by(container)} {names.GPU_RESOURCE}, "
+        f"and gets its WeightCache's {count} instead"
         for container in users
-        if gpus.asks_for_gpus(container) and wiring.access is not Access.SAME_CONTAINER
+        if gpus.asks_for_gpus(container)
+        and (wiring.access is not Access.SAME_CONTAINER or gpus.requested_by(container) != count)
     ]
     for container in users:
         gpus.drop_request(container)

@@ -69,6 +69,10 @@ def asks_for_gpus(container: Container) -> bool:
     return any(names.GPU_RESOURCE in amounts for amounts in _amounts(container))
 
 
+def requested_by(container: Container) -> int:
+    return max(int(amounts.get(names.GPU_RESOURCE, 0)) for amounts in _amounts(container))
+
+
 def drop_request(container: Container) -> None:
     for amounts in _amounts(container):
         amounts.pop(names.GPU_RESOURCE, None)

@@ -9,7 +9,9 @@ from itertools import pairwise
 
 from weightcache.engines.dialect import Dialect
 from weightcache.engines.options import Options
-from weightcache_operator.api.core import Container
+from weightcache.engines.registry import SERVERS
+from weightcache_operator.api.core import Container, PodBody
+from weightcache_operator.api.names import ENGINE_ANNOTATION
 
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _RUNS_A_SCRIPT = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
@@ -63,6 +65,17 @@ def find(container: Container, dialect: Dialect) -> list[Invocation]:
         for at in _scripts(words)
         for command, start, end, offset in _in_script(words[at], dialect)
     ]
+
+
+def gpu_share(pod: PodBody) -> float:
+    """How much of a GPU its server fills, whatever else runs there. Other engines take what they use."""
+    if not (engine := SERVERS.get(pod["metadata"]["annotations"].get(ENGINE_ANNOTATION, ""))):
+        return 0
+    found = (each for container in pod["spec"]["containers"] for each in find(container, engine.dialect))
+    try:
+        return max(float(each.options.get(engine.dialect.gpu_share) or 1) for each in found)
+    except ValueError:  # no command is to be seen, or no number
+        return 1
 
 
 def put_before(container: Container, invocation: Invocation, prefix: Sequence[str]) -> None:

@@ -20,24 +20,40 @@ def status_address(ip: str) -> str:
     return f"[{ip}]:{names.STATUS_PORT}" if ":" in ip else f"{ip}:{names.STATUS_PORT}"
 
 
-def uid_of(spec: Spec) -> int:
+def uid_of(spec: Spec) -> int | None:
+    """None for a target's own user, who can read its volumes."""
     context = spec.pod_template.security_context
-    return UNPRIVILEGED_UID if context is None or context.run_as_user is None else context.run_as_user
+    if context and context.run_as_user is not None:
+        return context.run_as_user
+    return None if spec.target_ref else UNPRIVILEGED_UID
 
 
-def own_container(pod: PodSpec, cache: WeightCache, name: str, uid: int) -> Container:
-    """For a keeper alone. The caller adds its command and puts it in the pod."""
-    given = cache.spec.pod_template.resources or Resources()
+def own_container(
+    pod: PodSpec, cache: WeightCache, name: str, uid: int | None, like: Container | None = None
+) -> Container:
+    """For a keeper alone. The caller adds its command and puts it in the pod.
+
+    `like` is an engine's, and fills in what the spec leaves out. With no `uid`, that includes the user.
+    """
+    like, given = like or {}, cache.spec.pod_template.resources or Resources()
     requests = {kind: amount for kind, amount in _REQUESTS.items() if kind not in given.limits}
+    limits = like.get("resources", {}).get("limits", {}) | given.limits
     container: Container = {
+        **like,
         "name": name,
         "image": cache.spec.engine.image,
-        "resources": {"requests": requests | given.requests, "limits": dict(given.limits)},
-        "securityContext": restricted(uid),
+        "env": [],
+        "volumeMounts": [],
+        "resources": {"requests": requests | given.requests, "limits": limits},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     equip(pod, container, cache)
-    give_home(pod, container)
+    add_named(container["env"], *like.get("env", ()))
+    taken = {each.get("mountPath") for each in container["volumeMounts"]}
+    container["volumeMounts"] += [at for at in like.get("volumeMounts", ()) if at["mountPath"] not in taken]
+    if uid is not None:
+        container["securityContext"] = restricted(uid)
+        give_home(pod, container)
     return container
 
 

@@ -3,6 +3,7 @@
 import posixpath
 import random
 
+from weightcache.engines import matching
 from weightcache.engines.dialect import Dialect
 from weightcache.engines.registry import SERVERS
 from weightcache.protocol.sockets import STARTED_PORT_VARIABLE
@@ -11,7 +12,7 @@ from weightcache_operator.api.core import Container, EnvVar, PodBody
 from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods import invocations, keeper, packages, restarts
-from weightcache_operator.pods.misses import MANUAL, is_manual, objection
+from weightcache_operator.pods.misses import MANUAL, is_manual
 from weightcache_operator.pods.parts import UnwirableError, add_named, shared_memory_mount
 from weightcache_operator.pods.wiring import Wiring
 
@@ -38,16 +39,16 @@ def wire(
             )
     else:
         for container in containers:
-            _spell_out_entrypoint(container, dialect)
+            spell_out_entrypoint(container, dialect)
         servers = [each for each in containers if invocations.find(each, dialect)]
     if not servers:
         raise UnwirableError(_how_to_launch(cache.spec))
-    if problem := objection({**pod, "spec": {**spec, "containers": servers}}, cache):
-        raise UnwirableError(f"it would miss WeightCache {cache.metadata.name}: {problem}")
 
     first_port = random.choice(_HOST_PORTS) if spec.get("hostNetwork") else names.STARTED_PORT
     for port, container in enumerate(servers, first_port):
         for each in reversed(invocations.find(container, dialect)):
+            for problem in matching.unsupported(each.options):
+                raise UnwirableError(problem)
             if mode:
                 _check_forkable(each, mode)
                 invocations.put_before(container, each, [*_RUN, *restarts.run_arguments(pod, container)])
@@ -114,7 +115,7 @@ def _has_stock_entrypoint(container: Container, dialect: Dialect) -> bool:
     return bool(dialect.stock_image and dialect.stock_image in image and not container.get("command"))
 
 
-def _spell_out_entrypoint(container: Container, dialect: Dialect) -> None:
+def spell_out_entrypoint(container: Container, dialect: Dialect) -> None:
     """Most Deployments give such an image arguments alone."""
     given = invocations.words_of(container)
     if not _has_stock_entrypoint(container, dialect) or not given or invocations.find(container, dialect):

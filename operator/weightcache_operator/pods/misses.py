@@ -12,8 +12,8 @@ from weightcache_operator.api import names
 from weightcache_operator.api.core import Container, PodBody, PodSpec
 from weightcache_operator.api.spec import PVC_SCHEME, Spec
 from weightcache_operator.api.status import Resolved
-from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods import invocations, serve
+from weightcache_operator.pods.parts import mount_of
 
 MANUAL = "manual"
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -23,8 +23,7 @@ def is_manual(pod: PodBody) -> bool:
     return bool(pod["metadata"].get("annotations", {}).get(names.LAUNCH_ANNOTATION) == MANUAL)
 
 
-def objection(pod: PodBody, cache: WeightCache) -> str | None:
-    spec, resolved = cache.spec, cache.resolved
+def objection(pod: PodBody, spec: Spec, resolved: Resolved | None) -> str | None:
     held = serve.engine_options(spec)
     if spec.nodes > 1 and pod["metadata"]["labels"].keys().isdisjoint({names.SET_LABEL, names.WORKER_LABEL}):
         return f"the cache spans {spec.nodes} nodes, so use a LeaderWorkerSet of that size"
@@ -32,7 +31,6 @@ def objection(pod: PodBody, cache: WeightCache) -> str | None:
     for container, each in found:
         problems = (
             *_other_model(each.options, pod["spec"], container, spec, resolved),
-            *matching.unsupported(each.options),
             *matching.misses(each.options, held, resolved.dtype if resolved else None),
         )
         if problems:
@@ -69,10 +67,7 @@ def _other_model(
 def _on_claim(pod: PodSpec, container: Container, path: str) -> str | None:
     """As `pvc://CLAIM/PATH`, normalised."""
     claims = {each.get("name"): each.get("persistentVolumeClaim") for each in pod.get("volumes", ())}
-    for mount in sorted(container.get("volumeMounts", ()), key=lambda each: -len(each.get("mountPath", ""))):
-        root = mount.get("mountPath", "").rstrip("/")
-        if f"{path}/".startswith(f"{root}/"):
-            claim = claims.get(mount.get("name"))
-            inside = f"{mount.get('subPath', '')}/{path[len(root) :]}"
-            return posixpath.normpath(f"{PVC_SCHEME}{claim.get('claimName')}/{inside}") if claim else None
-    return None
+    if not ((mount := mount_of(container, path)) and (claim := claims.get(mount.get("name")))):
+        return None
+    inside = f"{mount.get('subPath', '')}/{path.removeprefix(mount['mountPath'].rstrip('/'))}"
+    return posixpath.normpath(f"{PVC_SCHEME}{claim.get('claimName')}/{inside}")

@@ -58,6 +58,13 @@ def shared_memory_mount(container: Container) -> VolumeMount | None:
     return next((each for each in mounts if each.get("mountPath", "").rstrip("/") == SHARED_MEMORY), None)
 
 
+def mount_of(container: Container, path: str) -> VolumeMount | None:
+    """The innermost that holds the path."""
+    mounts = sorted(container.get("volumeMounts", ()), key=lambda each: -len(each.get("mountPath", "")))
+    roots = ((each, each.get("mountPath", "").rstrip("/")) for each in mounts)
+    return next((each for each, root in roots if f"{path}/".startswith(f"{root}/")), None)
+
+
 def restart_policy(pod: PodSpec, container: Container) -> str:
     """As our `--restart` flags spell it."""
     return _RESTARTS.get(container.get("restartPolicy") or pod.get("restartPolicy", ""), "always")

@@ -1,19 +1,26 @@
 """The part of a spec that shapes a pod, and that cannot change once the pod is admitted."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 
 from weightcache_operator.api import names
+from weightcache_operator.api.asked import digest_of
 from weightcache_operator.api.core import PodBody
 from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.pods.parts import add_once
 
+_CHANGED_IN_PLACE = {"replicas", "engines_per_replica", "retain_seconds"}
 
-def spec_hash(spec: Spec) -> str:
-    """Of the user's choices alone, so that neither a new operator nor a new default restarts a daemon."""
-    chosen = spec.model_dump(mode="json", exclude={"replicas", "engines_per_replica"}, exclude_defaults=True)
-    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:16]
+
+def spec_hash(spec: Spec, *, with_tags: bool = False) -> str:
+    """Of the user's choices alone, so that neither a new operator nor a new default restarts a daemon.
+
+    Pods that release 0.1.0 made have the hash `with_tags`, which covers the labels and annotations.
+    """
+    if not with_tags:
+        template = spec.pod_template.model_copy(update={"labels": {}, "annotations": {}})
+        spec = spec.model_copy(update={"pod_template": template})
+    chosen = spec.model_dump(mode="json", exclude=_CHANGED_IN_PLACE, exclude_defaults=True)
+    return digest_of(chosen | ({"target_ref": True} if spec.target_ref else {}))
 
 
 @dataclass(frozen=True)
@@ -26,15 +33,17 @@ class Wiring:
     sidecar: str | None = None
     # For vLLM and SGLang.
     engine: str | None = None
+    has_target: bool = False
 
     @classmethod
     def of(cls, spec: Spec, access: Access | None) -> "Wiring":
         return cls(
-            access,
+            access if spec.gpus else None,
             host_namespaces=spec.transport == "ipc" and not spec.in_engine_pod,
             runtime_class=spec.runtime_class_name,
             sidecar=spec_hash(spec) if spec.in_engine_pod else None,
             engine=spec.dialect.name if spec.dialect else None,
+            has_target=spec.target_ref is not None,
         )
 
     @property
@@ -48,6 +57,7 @@ class Wiring:
             self.runtime_class and f"runtime class {self.runtime_class}",
             self.sidecar and f"sidecar {self.sidecar}",
             self.engine,
+            self.has_target and "a target",
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
 

@@ -18,10 +18,11 @@ from weightcache.checkpoint.files import (
     usual_names,
 )
 from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError
-from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
+from weightcache.protocol.fingerprint import HUB_NAME, HUB_SCHEME, split_hub_name
 from weightcache_daemon.settings import Settings
 
 _HUB_REFUSALS = (401, 403, 404)
+_TOKEN = "HF_TOKEN, or hub.tokenSecret in a WeightCache"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def locate(settings: Settings, every_file: bool, on_download: Callable[[], None]
 def check_hub_name(model: str) -> None:
     """For a name that is no local path."""
     if not (
-        model.startswith(HUB_SCHEME) or (hub.NAME.fullmatch(model) and not model.endswith(".safetensors"))
+        model.startswith(HUB_SCHEME) or (HUB_NAME.fullmatch(model) and not model.endswith(".safetensors"))
     ):
         raise ModelNotFoundError(f"{model!r} is no folder or file that this user can see; check the path")
 
@@ -101,17 +102,30 @@ def _fetch(name: str, revision: str | None, settings: Settings, every_file: bool
 def explain_hub_error(model: str, error: Exception) -> WeightCacheError:
     if isinstance(error, ImportError):
         return SettingsError(f"{model} is no local path, and a hub name needs huggingface_hub installed")
-    causes = (error, error.__cause__)
-    codes = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
-    malformed = isinstance(error, ValueError) and not isinstance(error, OSError)
-    if malformed or codes.intersection(_HUB_REFUSALS):
-        return ModelNotFoundError(
-            f"{model} is no local path and the hub does not offer it; "
-            "check the name and revision, and set HF_TOKEN if it is private or gated"
-        )
+    replies = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+    refusal = next((each for each in replies if getattr(each, "status_code", None) in _HUB_REFUSALS), None)
+    if refusal is not None:
+        return _explain_refusal(model, refusal)
+    if isinstance(error, ValueError) and not isinstance(error, OSError):
+        return ModelNotFoundError(f"{model} is no local path, and no hub name either; check it")
     cause = str(error).strip().partition("\n")[0]
     return WeightCacheError(
         f"{model} is no local path and could not be downloaded ({cause}); check the name, the network "
         "and the free disk space",
         reason="DownloadFailed",
+    )
+
+
+def _explain_refusal(model: str, reply: Any) -> ModelNotFoundError:
+    """Without a token, the hub answers alike for a private model and for none."""
+    has_token, code = "authorization" in reply.request.headers, reply.headers.get("X-Error-Code")
+    if code == "GatedRepo" and not (has_token and reply.status_code == 401):
+        step = "ask for access on its page, as the owner of" if has_token else "ask for access, and set"
+        return ModelNotFoundError(f"{model} is gated; {step} {_TOKEN}", reason="ModelGated")
+    if has_token and reply.status_code != 404:
+        message = f"the hub refuses the token for {model}; put a valid one that may read it in {_TOKEN}"
+        return ModelNotFoundError(message, reason="TokenRefused")
+    return ModelNotFoundError(
+        f"{model} is no local path and the hub does not offer it; "
+        f"check the name and revision, and for a private model {_TOKEN}"
     )

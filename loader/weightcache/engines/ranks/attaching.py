@@ -9,7 +9,7 @@ import torch
 
 from weightcache.checkpoint import identity
 from weightcache.client.attachment import Attachment, attaching, peek
-from weightcache.client.lease import tally
+from weightcache.client.lease import count_miss
 from weightcache.client.options import AttachOptions
 from weightcache.engines.ranks.files import OutsideFiles
 from weightcache.engines.ranks.load import RankLoad
@@ -23,7 +23,6 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, Wanted, differences, origin
 from weightcache.protocol.manifest import DEFAULT_COMPONENT, resident_bytes
 from weightcache.protocol.sockets import SocketDir
-from weightcache.protocol.status import Result
 
 DRAFT_COMPONENT = "draft"
 # The target's, with its name. It also has the drafts that were built with it.
@@ -62,7 +61,7 @@ class Attaching:
             if self._fallback:
                 return 0
             if isinstance(error, CacheMissError):
-                tally(SocketDir.locate(None), Result.MISS, "NotCached")
+                count_miss(SocketDir.locate(None), "NotCached", error)
             raise
         here = devices.current_id() if load.device.type == "cuda" else "cpu"
         return sum(resident_bytes(each) for each in manifests if each and each.device == here)

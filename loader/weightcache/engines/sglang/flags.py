@@ -17,6 +17,7 @@ SGLANG = Dialect(
     title="SGLang",
     modules=("sglang.launch_server",),
     port=30000,
+    gpu_share="--mem-fraction-static",
     aliases={
         "--model-path": MODEL,
         "--tp": TENSOR,

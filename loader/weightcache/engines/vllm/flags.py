@@ -30,6 +30,7 @@ VLLM = Dialect(
     title="vLLM",
     modules=("vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.api_server.entry"),
     port=8000,
+    gpu_share="--gpu-memory-utilization",
     aliases={
         "-tp": TENSOR,
         "--tensor-parallel": TENSOR,

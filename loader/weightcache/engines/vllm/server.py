@@ -23,7 +23,7 @@ from weightcache.protocol import messages as pb
 TUNING_VARIABLE = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"
 RESUMING_VARIABLE = "WEIGHTCACHE_VLLM_RESUMES"
 _DATA_PORT = 7484
-_SHARE, _MAX_SHARE = "--gpu-memory-utilization", 0.5
+_SHARE, _MAX_SHARE = VLLM.gpu_share, 0.5
 _TUNE = "--enable-flashinfer-autotune"
 _CHOSEN_BY_KEEPER = (
     *("--master-addr", "--master-port", "--headless", "--data-parallel-address", "--data-parallel-rank"),

@@ -1,0 +1,24 @@
+"""The cache that the label's value `auto` asks for."""
+
+from collections.abc import Iterator
+
+from weightcache_operator.api.names import API_VERSION, KIND
+from weightcache_operator.decisions.actions import Action, Create, Delete
+from weightcache_operator.decisions.snapshot import Snapshot, is_going
+from weightcache_operator.pods.workloads import auto_cache, uses_cache
+
+
+def decide_auto(snapshot: Snapshot) -> Iterator[Action]:
+    cache, body = snapshot.cache, snapshot.target
+    if body is None or is_going(body):
+        return
+    if cache is None:
+        if workload := next(
+            (each.workload for each in snapshot.engines if each.live and each.workload), None
+        ):
+            yield Create(auto_cache(workload, body))
+    elif cache.spec.target_ref and not (snapshot.engines or snapshot.replicas):
+        is_ours = any(each.get("uid") == body["metadata"]["uid"] for each in cache.metadata.owner_references)
+        if is_ours and not uses_cache(cache.spec.target_ref, body, cache.metadata.name):
+            own = {"apiVersion": API_VERSION, "kind": KIND, "metadata": cache.metadata.to_json()}
+            yield Delete(own, "Unused", "its workload has lost the label")

@@ -1,0 +1,34 @@
+"""Kubernetes' label selectors."""
+
+from collections.abc import Mapping
+
+from weightcache_operator.api.names import Object
+
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+def selects(selector: Object | None, labels: Mapping[str, str]) -> bool:
+    return (
+        selector is not None
+        and selector.get("matchLabels", {}).items() <= labels.items()
+        and all(meets(labels, each) for each in selector.get("matchExpressions", ()))
+    )
+
+
+def meets(labels: Mapping[str, str], requirement: Object) -> bool:
+    value, values = labels.get(requirement["key"]), requirement.get("values", ())
+    operator: str = requirement["operator"]
+    match operator:
+        case "In" | "NotIn":
+            return (value in values) == (operator == "In")
+        case "Exists" | "DoesNotExist":
+            return (value is not None) == (operator == "Exists")
+        case _:
+            return compares(value or "", operator, values[0])
+
+
+def compares(value: str, operator: str, bound: str) -> bool:
+    try:
+        return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
+    except ValueError:
+        return False

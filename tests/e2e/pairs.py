@@ -1,0 +1,48 @@
+"""A labelled Deployment and its unlabelled control, both with Services, which get the same treatment."""
+
+import json
+from contextlib import contextmanager
+
+from tests.e2e.objects import pod_spec, program, rolled_out, tiny_example
+from tools.sandbox.traffic import steady_requests
+
+BOTH = ("smollm", "control")
+
+
+def answering_example(cluster, engines=1, **spec):
+    """The cache, and the Deployment and Service of each."""
+    cache, deployment = tiny_example(cluster, engines, **spec)
+    deployment["spec"]["strategy"] = {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}}
+    pod_spec(deployment)["containers"][0] |= {
+        "command": program("answering.py"),
+        "readinessProbe": {"tcpSocket": {"port": 8000}, "periodSeconds": 1, "timeoutSeconds": 10},
+        "lifecycle": {"preStop": {"sleep": {"seconds": 5}}},  # until every node has dropped it
+    }
+    labelled = [deployment, cluster.example("smollm.yaml")[2]]
+    control = json.loads(json.dumps(labelled).replace('"smollm"', '"control"'))
+    del control[0]["spec"]["template"]["metadata"]["labels"]["weightcache.io/cache"]
+    return cache, *labelled, *control
+
+
+def change_engines(cluster, **container):
+    patch = {"spec": {"template": {"spec": {"containers": [{"name": "engine", **container}]}}}}
+    for name in BOTH:
+        cluster.kubectl("patch", "deployment", name, "-p", json.dumps(patch))
+
+
+def roll_both(cluster, how):
+    cluster.kubectl("rollout", how, *(f"deployment/{name}" for name in BOTH))
+
+
+def both_rolled_out(cluster):
+    for name in BOTH:
+        rolled_out(cluster, name)
+
+
+@contextmanager
+def no_failed_request(cluster):
+    both_rolled_out(cluster)
+    with steady_requests(cluster, BOTH) as outcomes:
+        yield
+    print(outcomes)
+    assert {name: each.failed for name, each in outcomes.items()} == dict.fromkeys(BOTH, 0)

@@ -1,0 +1,88 @@
+"""With the label, a workload is no less available than its control, whatever is rolled out."""
+
+import pytest
+
+from tests.e2e.history import fullest_replica, ready_engines, recording
+from tests.e2e.objects import (
+    DAEMONS,
+    ENGINES,
+    GATE,
+    await_event,
+    await_gate,
+    await_reason,
+    await_row,
+    budget,
+    daemon_of,
+    loads,
+    never_unready,
+    serving,
+    uid_of,
+)
+from tests.e2e.pairs import answering_example, both_rolled_out, change_engines, no_failed_request, roll_both
+from tools.sandbox.cluster import condition, until
+
+MISS = "import weightcache as w; w.attach(wanted=w.Wanted(model='org/other'))"
+# Each with the reason that status gives, and some words of its Event.
+BAD_TEMPLATES = [
+    ({"image": "absent:1", "imagePullPolicy": "Never"}, "ErrImageNeverPull", "absent:1"),
+    ({"command": ["python3", "-c", "exit(3)"]}, "EngineCrashed", "exited with status 3"),
+    ({"resources": {"requests": {"cpu": "999"}}}, "Unschedulable", "Insufficient cpu"),
+    (
+        {"command": ["python3", "-c", "b'x' * (1 << 30)"], "resources": {"limits": {"memory": "100Mi"}}},
+        "OutOfMemory",
+        "status 137",
+    ),
+    ({"command": ["python3", "-c", MISS]}, "CacheMiss", "wanted org/other"),
+    ({"readinessProbe": {"tcpSocket": {"port": 1}}}, "EngineStarting", None),
+]
+
+
+@pytest.fixture
+def cluster(models):
+    """Its pods go before the next test needs the GPUs."""
+    yield (made := models("restricted", "a.safetensors"))
+    print(made.describe_trouble())
+    made.kubectl("delete", "deployments,weightcaches", "--all", "--cascade=foreground", "--timeout=300s")
+
+
+def test_no_bad_rollout_touches_the_serving_pod_and_each_has_its_reason(advertise_gpus, cluster):
+    advertise_gpus("1")
+    cluster.apply(*answering_example(cluster, gpus=1))
+    (first,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
+    with no_failed_request(cluster):
+        for template, reason, words in BAD_TEMPLATES:
+            change_engines(cluster, **template)
+            await_row(cluster, "1/1", "1/2", reason)
+            if words:
+                assert words in await_reason(cluster, "smollm", "Degraded", reason)["message"]
+                await_event(cluster, "deployment/smollm", words)
+            roll_both(cluster, "undo")
+            await_row(cluster, "1/1", "1/1", "Ready")
+        assert never_unready(cluster, first)
+
+        roll_both(cluster, "restart")
+        both_rolled_out(cluster)
+    (second,) = serving(cluster, other_than=[first])
+    assert (daemon_of(second), loads(cluster, daemon)) == (uid_of(daemon), 1)
+
+
+def test_a_successor_that_needs_a_gpu_of_its_own_waits_for_one_and_no_budget_hangs_it(
+    advertise_gpus, cluster
+):
+    advertise_gpus("1")
+    example = answering_example(cluster, engines=2, gpus=1, replicas=2, enginesPerReplica=1)
+    cluster.apply(*example, budget(minAvailable=2))
+    old = serving(cluster, 2)
+    with no_failed_request(cluster), recording(cluster) as history:
+        roll_both(cluster, "restart")
+        said = condition(await_gate(cluster, "Unschedulable"), GATE)["message"]
+        assert "cannot start beside the pod that it replaces" in said
+        await_event(cluster, "deployment/smollm", "Insufficient nvidia.com/gpu")
+        assert all(never_unready(cluster, pod) for pod in old)
+        advertise_gpus("2")
+        both_rolled_out(cluster)
+        new = serving(cluster, 2, other_than=old)
+        until(lambda: len(cluster.pods(DAEMONS)) == 2, "the idle replica to go")
+    assert (history.most(fullest_replica), history.least(ready_engines)) == (1, 2)
+    assert set(map(uid_of, cluster.pods(ENGINES))) == set(map(uid_of, new))
+    await_row(cluster, "2/2", "2/2", "Ready")
