@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test test-long test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-growth bench-restart bench-replacement bench-operator generate dist image
+.PHONY: help setup demo up down test test-long test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-growth bench-restart bench-replacement bench-operator generate dist image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -31,8 +31,14 @@ setup: $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/.installed) ## Create .venv
 	$(VENV_PYTHON) -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-demo: setup ## Cache a model in a throwaway cluster and replace its engine
+demo: setup ## Crash and roll out an engine under load, with and without the label
 	$(RUN) -m tools.sandbox.demo $(ARGS)
+
+up: setup ## Start a throwaway cluster with the chart, and leave it running
+	@$(RUN) -m tools.sandbox.lasting up
+
+down: setup ## End that cluster
+	@$(RUN) -m tools.sandbox.lasting down
 
 test: setup build/vllm/.$(VLLM) ## Run every test that this machine can, but for the long ones
 	@# The tests start thousands of processes, and with PYTHONDONTWRITEBYTECODE each would compile our code.

@@ -678,6 +678,7 @@ spec:
                   - reason
                   - message
                   type: object
+                maxItems: 8
                 type: array
                 description: Up to 8 ways in which engine pods fail or cannot be placed.
               size:

@@ -16,7 +16,7 @@ spec:
     tokenSecret: {name: hub, key: token}
     downloadClaim: downloads
   replicas: 2
-  enginesPerReplica: 2 # one serves, and the spare slot takes the gap out of a rolling update
+  enginesPerReplica: 2 # if a GPU has room for two engines beside the weights
   gpus: 1
   gpuAccess: Auto
   podTemplate:

@@ -40,12 +40,6 @@ QUIET_SECONDS = 3
 # With as much to copy as the Dockerfile gives it.
 OPERATOR = replace(images.OPERATOR, layers=lambda: images.operator_layers(packages.PYTHONS))
 # The same engine in a pod that has no package of ours.
-WITHOUT_LOADER = """
-import runpy, socket, sys, types
-listen = lambda *address: socket.create_server(address)
-sys.modules["weightcache"] = types.SimpleNamespace(await_turn=lambda early: None, listen=listen)
-runpy.run_path("/app/stream.py", run_name="__main__")
-"""
 
 
 def deleting(cluster, pod):
@@ -126,7 +120,7 @@ def without_cache(deployment):
     del deployment["spec"]["template"]["metadata"]["labels"]["weightcache.io/cache"]
     pod_spec(deployment)["nodeSelector"] = {"kubernetes.io/hostname": "node1"}
     (engine,) = pod_spec(deployment)["containers"]
-    engine |= {"command": ["python3", "-c", WITHOUT_LOADER], "args": [images.MODEL, "--from-disk"]}
+    engine["args"] = [images.MODEL, "--from-disk"]
     engine["ports"][0]["hostPort"] = 8000
     engine["securityContext"]["runAsUser"] = 65532  # who alone can read the image's model
     return deployment

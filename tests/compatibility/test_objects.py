@@ -4,6 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from tests.compatibility.losses import losses
+from tests.support.snapshots import replica, snapshot
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods.wiring import spec_hash
 
@@ -32,8 +33,15 @@ def test_a_dropped_field_or_a_changed_value_would_show(release):
 
 
 def test_an_upgrade_does_not_take_their_specs_for_changed(release):
-    specs = {name: WeightCache.model_validate(body).spec for name, body in release.objects().items()}
-    assert {name: spec_hash(spec) for name, spec in specs.items()} == release.json("spec-hashes.json")
+    hashes = release.json("spec-hashes.json")
+    for name, body in release.objects().items():
+        owner = WeightCache.model_validate(body)
+        daemon = replica(owner)
+        daemon.body["metadata"]["annotations"]["weightcache.io/spec-hash"] = hashes[name]
+        assert snapshot(owner).has_current_spec(daemon)
+        assert not snapshot(owner.with_spec(owner.spec.model_copy(update={"gpus": 9}))).has_current_spec(
+            daemon
+        )
 
 
 def test_fields_of_a_later_release_are_ignored(release):

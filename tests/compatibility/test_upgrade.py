@@ -2,9 +2,8 @@
 
 import pytest
 
+from tests.support import snapshots
 from tests.support.snapshots import (
-    GOING,
-    INSTALLATION,
     cache,
     conditions,
     engine_body,
@@ -12,9 +11,7 @@ from tests.support.snapshots import (
     snapshot,
     wiring_of,
 )
-from weightcache_operator.decisions.actions import Bind, Create, Delete, Evict, Remake, Replace
-from weightcache_operator.decisions.engines import decide_engines
-from weightcache_operator.decisions.replicas import decide_replicas
+from weightcache_operator.decisions.actions import Bind, Create, Delete, Remake
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.engine import inject
@@ -71,15 +68,7 @@ def old_engine(of, name="old", serves_on="daemon-0", **more):
 
 
 def steps(of, replicas, engines):
-    """Each change to a pod, with that pod's name."""
-    seen, found = snapshot(of, replicas, engines), []
-    for action in (*decide_replicas(seen, INSTALLATION), *decide_engines(seen, INSTALLATION)):
-        match action:
-            case Create(body) | Delete(body):
-                found.append((type(action), body["metadata"]["name"]))
-            case Bind(pod) | Evict(pod) | Remake(pod) | Replace(pod):
-                found.append((type(action), pod.name))
-    return found
+    return [each[:2] for each in snapshots.steps(snapshot(of, replicas, engines))]
 
 
 @every_engine
@@ -91,29 +80,22 @@ def test_the_upgrade_itself_touches_no_serving_pod_and_the_cache_stays_ready(nam
 
 
 @every_engine
-def test_a_new_pod_is_never_bound_to_an_old_daemon_but_has_it_replaced(name):
+def test_a_new_pod_is_never_bound_to_an_old_daemon_but_gets_a_new_one(name):
     of = owner(name, enginesPerReplica=2)
     old, new = old_engine(of), new_engine(of)
-    assert steps(of, [old_daemon(of)], [old, new]) == [(Replace, "llama-daemon-0")]
-    assert steps(of, [old_daemon(of, **GOING)], [old, new]) == [(Evict, "old")]
-    assert steps(of, [], [new]) == [(Create, "llama-daemon-0")]
-    assert steps(of, [new_daemon(of)], [new]) == [(Bind, "new")]
+    assert steps(of, [old_daemon(of)], [old, new]) == [(Create, "llama-daemon-1")]
+    added = snapshots.extra(new_daemon(of, 1))
+    assert steps(of, [old_daemon(of), added], [old, new]) == [(Bind, "new")]
+    bound = new_engine(of, serves_on="daemon-1")
+    assert steps(of, [old_daemon(of), added], [old, bound]) == []
+    assert steps(of, [old_daemon(of), added], [bound]) == [(Delete, "llama-daemon-0")]
 
 
 @every_engine
 def test_an_old_daemon_with_no_engine_is_replaced_before_a_pod_has_to_wait(name):
     of = owner(name, replicas=2)
-    assert steps(of, [old_daemon(of), old_daemon(of, 1)], [old_engine(of)]) == [(Replace, "llama-daemon-1")]
-
-
-def test_one_new_pod_costs_one_replica():
-    of = owner("vllm", replicas=2)
-    first, old, new = old_daemon(of), old_engine(of), new_engine(of)
-    assert steps(of, [first, old_daemon(of, 1)], [old, new]) == [(Replace, "llama-daemon-1")]
-    assert steps(of, [first, old_daemon(of, 1, **GOING)], [old, new]) == []
-    assert steps(of, [first], [old, new]) == [(Create, "llama-daemon-1")]
-    assert steps(of, [first, new_daemon(of, 1)], [old, new]) == [(Bind, "new")]
-    assert steps(of, [first, new_daemon(of, 1)], [old, new_engine(of, serves_on="daemon-1")]) == []
+    found = steps(of, [old_daemon(of), old_daemon(of, 1)], [old_engine(of)])
+    assert found == [(Delete, "llama-daemon-1"), (Create, "llama-daemon-2")]
 
 
 @every_engine
@@ -132,7 +114,7 @@ def test_the_webhook_does_not_follow_an_old_daemon_that_fell_back_to_ipc():
     daemon.keeper.config.transport = "ipc"
     seen = snapshot(of, [daemon], [old_engine(of)])
     said = decide_status(seen, of, None).resolved.transport
-    assert (said, Wiring.of(of.spec, seen.access)) == ("ipc", seen.wiring(of))
+    assert (said, Wiring.of(of.spec, seen.access)) == ("ipc", seen.wiring(of.spec))
 
 
 @every_engine

@@ -16,12 +16,22 @@ PAGE = "docs/troubleshooting.md"
 PACKAGES = ("loader/weightcache", "daemon/weightcache_daemon", "operator/weightcache_operator")
 WORD = re.compile(r"[A-Z][a-z]+(?:[A-Z][a-z]*)*")
 NOT_REASONS = {
-    *("Auto", "DevicePlugin", "Host", "Off", "Pod", "SameContainer"),  # values in a spec
-    *("Age", "Model", "Size", "Status"),  # kubectl's columns
+    *(
+        "Auto",
+        "DevicePlugin",
+        "Host",
+        "Off",
+        "Pod",
+        "SameContainer",
+        "Deployment",
+        "LeaderWorkerSet",
+        "StatefulSet",
+    ),  # values in a spec
+    *("Age", "Engines", "Model", "Size", "Status"),  # kubectl's columns
     *("AutoModel", "AutoModelForCausalLM"),
     *("ContainerCreating", "CrashLoopBackOff", "PodInitializing"),  # the kubelet's, and never passed on
     *("KiB", "Mi", "MiB", "GiB", "TiB"),
-    *("True", "False", "Reconciles", "Degraded", "WeightCache", "BearerToken"),
+    *("True", "False", "Reconciles", "Degraded", "UpToDate", "WeightCache", "BearerToken"),
 }
 # These take the name of a kind, a condition or the like.
 LOOKUPS = {
@@ -36,7 +46,7 @@ LOOKUPS = {
     "list",
     "startswith",
 }
-PASSED_THROUGH = {"ErrImagePull", "Evicted", "Unschedulable"}
+PASSED_THROUGH = {"Evicted"}
 
 
 def other_parts(node):

@@ -52,7 +52,8 @@ def test_no_bad_rollout_touches_the_serving_pod_and_each_has_its_reason(advertis
     with no_failed_request(cluster):
         for template, reason, words in BAD_TEMPLATES:
             change_engines(cluster, **template)
-            await_row(cluster, "1/1", "1/2", reason)
+            # A pod that does not fit beside its predecessor is tried on the other node too.
+            await_row(cluster, "2/2" if reason == "Unschedulable" else "1/1", "1/2", reason)
             if words:
                 assert words in await_reason(cluster, "smollm", "Degraded", reason)["message"]
                 await_event(cluster, "deployment/smollm", words)

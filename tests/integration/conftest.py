@@ -29,12 +29,13 @@ def gpu(request, tmp_path, serve, engine):
 
 @pytest.fixture
 def empty_hub():
-    """A stand-in for a hub that has no models."""
+    """A stand-in for a hub that gives no model. It has the gated team/gated, and knows the token `valid`."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
+            is_gated, token = "/team/gated" in self.path, self.headers["Authorization"]
+            self.send_response(401 if token != "Bearer valid" else 403 if is_gated else 404)
+            self.send_header("X-Error-Code", "GatedRepo" if is_gated else "RepoNotFound")
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:

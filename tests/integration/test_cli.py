@@ -196,9 +196,22 @@ class TestBadInput:
         done = serve("nobody/nothing", env={"HF_HUB_OFFLINE": "1"}).finished()
         assert_one_line_failure(done, "DownloadFailed", "nobody/nothing is no local path")
 
-    def test_a_hub_name_that_the_hub_does_not_have(self, serve, empty_hub):
-        done = serve("nobody/nothing", env={"HF_ENDPOINT": empty_hub}).finished()
-        assert_one_line_failure(done, "ModelNotFound", "the hub does not offer it")
+    @pytest.mark.parametrize(
+        ("model", "token", "reason", "words"),
+        [
+            ("nobody/nothing", "", "ModelNotFound", "the hub does not offer it"),
+            ("nobody/nothing", "valid", "ModelNotFound", "the hub does not offer it"),
+            ("team/gated", "", "ModelGated", "ask for access, and set"),
+            ("team/gated", "valid", "ModelGated", "ask for access on its page"),
+            ("team/gated", "expired", "TokenRefused", "refuses the token"),
+        ],
+    )
+    def test_a_name_that_the_hub_refuses(self, serve, empty_hub, tmp_path, model, token, reason, words):
+        done = serve(
+            model, env={"HF_ENDPOINT": empty_hub, "HF_TOKEN": token, "HF_HOME": str(tmp_path)}
+        ).finished()
+        assert_one_line_failure(done, reason, words)
+        assert_one_line_failure(done, reason, "hub.tokenSecret")
 
     @pytest.mark.parametrize("change", [{"num_hidden_layers": 3}, {"intermediate_size": 96}])
     def test_weights_that_do_not_fit_their_config(self, serve, small_llama, tmp_path, change):

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ def test_with_no_cluster_the_demo_says_why_and_uses_plain_processes():
     )
     assert done.returncode == 0, done.stderr
     assert "no kind cluster: no Docker engine answers; no local cluster: it needs" in done.stdout
-    assert "Same as disk:    yes, comparing 32 greedy tokens" in done.stdout
-    assert "Shared weights:  272 of 272" in done.stdout
+    assert "Same as disk:  yes, comparing 32 greedy tokens" in done.stdout
+    failed = dict(re.findall(r"kill -9, (with the cache|without it) +(\d+) of", done.stdout))
+    assert int(failed["with the cache"]) <= 1 < int(failed["without it"])  # at most the one that was open
     assert "Paris" in done.stdout

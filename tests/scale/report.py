@@ -128,7 +128,8 @@ def _rows(figures):
     if figures.admission:
         both = figures.unlabelled, figures.admission
         yield Row(f"Pod creation, {len(figures.admission)} dry runs each", ["no label", "labelled"])
-        yield Row("  p50 (ms)", [*map(median, both)])
+        plain, labelled = map(median, both)
+        yield Row("  p50 (ms)", [plain, labelled], "at most twice", labelled <= 2 * plain)
         met = p99(figures.admission) < _ADMISSION_MS
         yield Row("  p99 (ms)", [*map(p99, both)], f"under {_ADMISSION_MS}", met)
     if figures.gate:

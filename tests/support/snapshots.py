@@ -1,6 +1,7 @@
 """Inputs for the operator's pure decisions."""
 
-from datetime import UTC, datetime
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import Stage
@@ -10,6 +11,9 @@ from weightcache_daemon.keeper.state import State
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.controller.keepers import updated_report
+from weightcache_operator.decisions.actions import Bind, Create, Delete, Evict, Remake, Restart
+from weightcache_operator.decisions.engines import decide_engines
+from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.snapshot import CacheKey, Snapshot
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.decisions.views import EnginePod, KeeperReport, Replica
@@ -55,11 +59,12 @@ def wiring_of(owner, access=None):
     return Wiring.of(owner.spec, access or (Access.DEVICE_PLUGIN if owner.spec.gpus else None))
 
 
-def replica(owner, index=0, stage="Ready", gpus=(), status=None, access=None, **metadata):
-    body = daemon_pod(owner, index, wiring_of(owner, access), "operator", NOW)
+def replica(owner, index=0, stage="Ready", gpus=(), status=None, access=None, asked=None, **metadata):
+    wiring = wiring_of(owner.with_spec(asked.completing(owner.spec)) if asked else owner, access)
+    body = daemon_pod(owner, index, wiring, "operator", NOW, asked=asked)
     body["metadata"] |= {"uid": f"daemon-{index}", "creationTimestamp": EARLIER, **metadata}
     body["spec"]["nodeName"] = f"node{index}"
-    body["status"] = status or {}
+    body["status"] = status or ({"podIP": f"10.0.0.{index}"} if gpus else {})
     return Replica(
         body, updated_report(KeeperReport(), keeper_status(stage, gpus)) if stage else KeeperReport()
     )
@@ -71,6 +76,12 @@ def engine_body(name):
     return {"metadata": metadata, "spec": {"containers": [{"name": "main", "image": "other"}]}}
 
 
+def own(body, replica_set):
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": replica_set, "uid": replica_set}
+    body["metadata"]["ownerReferences"] = [{**owner, "controller": True}]
+    body["metadata"]["labels"]["pod-template-hash"] = replica_set.rpartition("-")[2]
+
+
 def engine(name, bound_to=None, gate=None, of=None, owner="web-1", claim=None, going=False, **spec):
     """`of` is the cache that it was admitted for, and `owner` its ReplicaSet. An open gate makes it ready."""
     body, of = engine_body(name), of or cache()
@@ -78,10 +89,7 @@ def engine(name, bound_to=None, gate=None, of=None, owner="web-1", claim=None, g
     body["spec"] |= spec
     metadata = body["metadata"]
     if owner:
-        metadata["ownerReferences"] = [
-            {"kind": "ReplicaSet", "name": owner, "uid": owner, "controller": True}
-        ]
-        metadata["labels"]["pod-template-hash"] = owner.rpartition("-")[2]
+        own(body, owner)
     if going:
         metadata |= GOING
     if bound_to:
@@ -107,11 +115,45 @@ def snapshot(owner, replicas=(), engines=(), **more):
     storage = (sockets.claim(owner), (sockets.volume(owner, "/root"),)) if owner else ()
     known = {
         "access": owner and wiring_of(owner).access,
-        "nodes": {at.node: node(at.node) for at in replicas},
+        "nodes": {at.node: node(at.node) for at in replicas if at.node},
     }
     return Snapshot(
         CacheKey("team", "llama"), NOW, owner, tuple(replicas), tuple(engines), *storage, **known | more
     )
+
+
+def extra(daemon):
+    """As the controller marks one that it makes beyond the spec's number."""
+    daemon.body["metadata"]["annotations"]["weightcache.io/extra"] = "true"
+    return daemon
+
+
+def unplaced(daemon, message="0/2 nodes are available: 2 Insufficient nvidia.com/gpu."):
+    body = daemon.body
+    del body["spec"]["nodeName"]
+    scheduling = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
+    return Replica(body | {"status": {"conditions": [scheduling]}})
+
+
+def later(seen, seconds=0, **changes):
+    """The next reconcile's, which has this one's status."""
+    owner = seen.cache.model_copy(update={"status": decide_status(seen, seen.cache, None)})
+    nodes = {at.node: node(at.node) for at in changes.get("replicas", ()) if at.node} | seen.nodes
+    return replace(seen, cache=owner, taken=seen.taken + timedelta(seconds=seconds), nodes=nodes, **changes)
+
+
+def steps(seen):
+    """Each pod that is made, bound or ended and each workload that is restarted, with its name."""
+    found = []
+    for action in (*decide_replicas(seen, INSTALLATION), *decide_engines(seen, INSTALLATION)):
+        match action:
+            case Create(body) | Delete(body):
+                found.append((type(action), body["metadata"]["name"]))
+            case Bind(pod, daemon):
+                found.append((Bind, pod.name, daemon.index))
+            case Evict(named) | Remake(named) | Restart(named):
+                found.append((type(action), named.name))
+    return found
 
 
 def conditions(seen):

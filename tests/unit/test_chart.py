@@ -203,7 +203,7 @@ def test_each_component_may_do_exactly_what_it_needs(settings, scope):
         "rbac.authorization.k8s.io/clusterroles/wc-controller": "get",
     }
     namespaced = {
-        "weightcache.io/weightcaches": "get list watch",
+        "weightcache.io/weightcaches": "get list watch create delete",
         "weightcache.io/weightcaches/status": "update",
         "pods": "list watch create patch delete",
         "pods/status": "patch",
@@ -214,14 +214,17 @@ def test_each_component_may_do_exactly_what_it_needs(settings, scope):
         "persistentvolumeclaims": "get list watch create patch",
         "resource.k8s.io/resourceclaims": "list create delete",
         "resource.k8s.io/resourceclaimtemplates": "create",
-        "apps/replicasets": "get",
+        "policy/poddisruptionbudgets": "create delete",
+        "apps/deployments": "get patch",
+        "apps/statefulsets": "get patch",
+        "leaderworkerset.x-k8s.io/leaderworkersets": "get patch",
     }
     lease = {"coordination.k8s.io/leases": "create", "coordination.k8s.io/leases/wc-controller": "get update"}
     assert granted(objects, "controller") == (
         grants(["*"], cluster | device_class) | grants(scope, namespaced) | grants(["system"], lease)
     )
     assert granted(objects, "webhook") == (
-        grants(["*"], device_class) | grants(scope, {"weightcache.io/weightcaches": "get"})
+        grants(["*"], device_class) | grants(scope, {"weightcache.io/weightcaches": "get list watch"})
     )
     assert granted(objects, "node-agent") == grants(["*"], {"persistentvolumes": "list watch"})
     assert ("ClusterRole", "wc-controller", None) in objects  # it owns the volumes

@@ -6,13 +6,13 @@ from tests.support.snapshots import (
     OPEN,
     cache,
     engine,
-    keeper_status,
+    later,
     node,
     replica,
     snapshot,
 )
+from weightcache_operator.admission.admit import guess_claim
 from weightcache_operator.api.spec import Access
-from weightcache_operator.controller.keepers import updated_report
 from weightcache_operator.decisions.actions import (
     Bind,
     Delete,
@@ -23,8 +23,6 @@ from weightcache_operator.decisions.actions import (
 )
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.fit import objection
-from weightcache_operator.decisions.status import decide_status
-from weightcache_operator.decisions.views import KeeperReport, Replica
 
 
 def decided(seen):
@@ -113,6 +111,11 @@ def test_a_budget_counts_only_while_the_daemon_pod_can_wait(daemon, action):
     assert list(map(type, decided(seen))) == [action]
 
 
+def test_no_budget_keeps_an_engine_that_serves_nobody():
+    seen = snapshot(cache(), [replica(cache(), **GOING)], [engine("a", "daemon-0")])
+    assert list(map(type, decided(seen))) == [Delete]
+
+
 def test_a_slot_is_taken_until_its_engine_has_ended_and_is_promised_once():
     owner = cache(enginesPerReplica=1)
     engines = [engine("old", "daemon-0", OPEN, going=True), engine("a"), engine("b")]
@@ -129,37 +132,33 @@ def test_a_warm_slot_is_waited_for_and_a_failing_replica_comes_last():
 
 
 class TestRollingUpdate:
-    def outcomes(self, *engines):
-        owner = cache(replicas=2, enginesPerReplica=1)
-        revisions = {"web-1": 1, "web-2": 2, "web-3": 3, "other-3": 3}
-        return outcomes(snapshot(owner, [replica(owner, 0), replica(owner, 1)], engines, revisions=revisions))
+    owner = cache(gpus=1, replicas=2)
 
-    old = (engine("old0", "daemon-0", OPEN), engine("old1", "daemon-1", OPEN))
+    def outcomes(self, *engines, owner=owner):
+        replicas = [replica(owner, index, gpus=["GPU"]) for index in (0, 1)]
+        return outcomes(snapshot(owner, replicas, [*self.old, *engines]))
 
-    def test_two_successors_evict_one_predecessor(self):
-        found = self.outcomes(*self.old, engine("a", owner="web-2"), engine("b", owner="web-2"))
-        assert found == {"a": "AwaitingPredecessor", "b": "AwaitingPredecessor", "old0": Evict}
+    def pod(name, *state, of=owner, **more):  # noqa: N805
+        return engine(name, *state, of=of, **more)
 
-    def test_none_goes_while_a_successor_is_unready(self):
-        found = self.outcomes(self.old[0], engine("a", "daemon-1", owner="web-2"), engine("b", owner="web-2"))
-        assert Evict not in found.values()
+    old = (pod("old0", "daemon-0", OPEN), pod("old1", "daemon-1", OPEN))
+    pod = staticmethod(pod)
 
-    def test_the_successor_gets_the_slot_before_the_predecessors_replacement(self):
-        found = self.outcomes(self.old[0], engine("again"), engine("new", owner="web-2"))
-        assert found == {"new": 1, "again": "NoRoom"}
+    def test_each_replica_takes_one_successor_and_any_other_gets_a_new_replica(self):
+        found = self.outcomes(*(self.pod(name, owner="web-2") for name in "abc"))
+        assert found == {"a": 0, "b": 1, "c": "NoReplica"}
 
-    def test_the_replacement_of_a_bad_revisions_pod_evicts_nobody(self):
-        bad = engine("bad", "daemon-1", owner="web-2", going=True)
-        found = self.outcomes(self.old[0], bad, engine("again", owner="web-2"), engine("fix", owner="web-3"))
-        assert found == {"fix": "SlotFreeing", "again": "NoRoom"}
+    def test_a_limit_that_the_user_has_set_holds_for_successors_too(self):
+        owner = cache(gpus=1, replicas=2, enginesPerReplica=1)
+        assert self.outcomes(self.pod("a", owner="web-2"), owner=owner) == {"a": "NoReplica"}
 
     def test_anti_affinity_to_its_predecessors_is_no_deadlock(self):
-        successor = engine("a", owner="web-2", **apart("kubernetes.io/hostname", "llama"))
-        assert self.outcomes(*self.old, successor) == {"a": "AwaitingPredecessor", "old0": Evict}
+        successor = self.pod("a", owner="web-2", **apart("kubernetes.io/hostname", "llama"))
+        assert self.outcomes(successor) == {"a": "NoReplica"}
 
     @pytest.mark.parametrize("owner", ["web-1", "other-3", None])
-    def test_no_other_pod_evicts(self, owner):
-        assert self.outcomes(*self.old, engine("a", owner=owner)) == {"a": "NoRoom"}
+    def test_no_other_pod_gets_a_slot_or_a_replica(self, owner):
+        assert self.outcomes(self.pod("a", owner=owner)) == {"a": "NoRoom"}
 
 
 def test_with_dra_right_guesses_are_bound_and_a_wrong_one_is_remade_only_for_a_free_slot():
@@ -229,35 +228,6 @@ def test_a_pods_constraints(spec, node_spec, fits):
     assert (objection(engine("a", **spec).body, here, [(engine("b").body, there)]) is None) == fits
 
 
-class TestSidecarRollout:
-    old, new = cache(placement="Sidecar"), cache(placement="Sidecar", model="/new")
-
-    def reconcile(self, owner, engines, **more):
-        """The cache with its next status, and what happens to the pods."""
-        ready = updated_report(KeeperReport(), keeper_status("Ready"))
-        seen = snapshot(owner, [Replica(each.body, ready) for each in engines], engines, **more)
-        return owner.model_copy(update={"status": decide_status(seen, owner, None)}), outcomes(seen)
-
-    def test_a_step_is_recorded_first_and_the_next_waits_for_a_successor(self):
-        a, b, successor = (
-            engine(name, name, OPEN, of=self.new if name == "c" else self.old) for name in "abc"
-        )
-        successor.body["metadata"]["creationTimestamp"] = "2026-01-01T11:00:00Z"
-        owner, seen = self.new, []
-        for engines in ([a, b], [a, b], [b], [b], [b, successor], [b, successor]):
-            owner, happened = self.reconcile(owner, engines)
-            seen.append(happened)
-        assert seen == [{}, {"a": Evict}, {}, {}, {}, {"b": Evict}]
-
-    def test_a_pod_on_a_lost_node_is_not_waited_for(self):
-        engines = [
-            engine("lost", "lost", of=self.old, going=True, nodeName="far"),
-            engine("b", "b", OPEN, of=self.old),
-        ]
-        owner, _ = self.reconcile(self.new, engines, nodes={"far": node("far", "Unknown")})
-        assert owner.status.replacing.pod == "b"
-
-
 def test_no_engine_is_bound_to_a_replica_that_is_one_too_many():
     seen = snapshot(
         cache(), [replica(cache(), 0), replica(cache(), 1)], [engine("a", "daemon-0", OPEN), engine("b")]
@@ -272,11 +242,17 @@ def test_a_long_grace_period_is_cut_to_what_the_daemon_can_cover(daemon, grace):
     assert removal.grace_seconds == grace
 
 
-def test_with_dra_a_pod_is_not_remade_while_the_webhook_would_guess_a_replica_that_it_cannot_have():
+def test_with_dra_the_webhook_is_told_which_claim_a_remade_pod_needs_until_that_has_come():
     owner = cache(gpus=1, replicas=2)
+    replicas = [
+        replica(owner, index, at, ["GPU"], access=Access.DRA) for index, at in enumerate(("Ready", "Filling"))
+    ]
     picky = engine("a", of=owner, claim="llama-gpus-0", nodeSelector={"kubernetes.io/hostname": "node1"})
-    for stage, outcome in (("Filling", "NoReplica"), ("Ready", Remake)):
-        replicas = [
-            replica(owner, index, at, ["GPU"], access=Access.DRA) for index, at in enumerate(("Ready", stage))
-        ]
-        assert outcomes(snapshot(owner, replicas, [picky], access=Access.DRA)) == {"a": outcome}
+    seen = snapshot(owner, replicas, [picky], access=Access.DRA)
+    assert outcomes(seen) == {"a": Remake}
+    bound = engine("b", "daemon-1", of=owner, claim="llama-gpus-1")
+    guesses = []
+    for engines in ([], [bound], [bound]):
+        seen = later(seen, engines=engines)
+        guesses.append(guess_claim("llama", seen.cache))
+    assert guesses == ["llama-gpus-1", "llama-gpus-1", "llama-gpus-0"]

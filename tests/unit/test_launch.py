@@ -14,6 +14,7 @@ from weightcache_operator.api.spec import Access
 from weightcache_operator.api.status import Resolved, Status
 from weightcache_operator.pods.daemon import daemon_pod
 from weightcache_operator.pods.engine import inject
+from weightcache_operator.pods.misses import objection
 from weightcache_operator.pods.parts import UnwirableError
 
 LAUNCH = ["python3", "-m", "weightcache_daemon", "launch", "--"]
@@ -41,6 +42,12 @@ def admit(pod, of=None, access=None):
     of = of or owner()
     inject(pod, of, wiring_of(of, access), "operator")
     return pod["spec"]["containers"][0]
+
+
+def missed(pod, of=None):
+    """What keeps the controller from binding it, once it has been admitted."""
+    admit(pod, of := of or owner())
+    return objection(pod, of.spec, of.resolved) or ""
 
 
 def probed_port(container):
@@ -140,8 +147,7 @@ def test_pods_on_the_nodes_network_do_not_all_take_one_port():
 
 def test_a_variable_that_the_pod_spells_out_is_checked():
     written = {"args": ["$(MODEL)"], "env": [{"name": "MODEL", "value": "org/other"}]}
-    with pytest.raises(UnwirableError, match="the model org/other"):
-        admit(pod_with(**written))
+    assert "the model org/other" in missed(pod_with(**written))
 
 
 @pytest.mark.parametrize(("name", "command"), [("vllm", SERVE), ("sglang", SGLANG)])
@@ -162,14 +168,23 @@ def test_an_engine_keeps_its_own_user(name, command):
         ("vllm", ["sh", "-c", "vllm serve org/llama -q fp8"], "--quantization fp8"),
         ("vllm", [*SERVE, '--limit-mm-per-prompt={"image": 0}'], "--limit-mm-per-prompt"),
         ("vllm", [*SERVE, "--limit-mm-per-prompt.video.count", "0"], "--limit-mm-per-prompt"),
-        ("vllm", [*SERVE, "--enable-sleep-mode"], "does not support --enable-sleep-mode"),
         ("vllm", [*SERVE, "--load-format=gguf"], "would go past the cache"),
         ("sglang", [*SGLANG, "--dtype", "half"], "--dtype half and the cache bfloat16"),
         ("sglang", [*SGLANG, "--tp=2"], "--tensor-parallel-size 2"),
+    ],
+)
+def test_what_would_miss_is_found(name, command, why):
+    assert why in missed(pod_with(command=command), owner(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "why"),
+    [
+        ("vllm", [*SERVE, "--enable-sleep-mode"], "does not support --enable-sleep-mode"),
         ("sglang", [*SGLANG, "--enable-dp-attention"], "use --attn-dp-size"),
     ],
 )
-def test_what_would_miss_is_refused(name, command, why):
+def test_what_no_cache_could_serve_is_refused(name, command, why):
     with pytest.raises(UnwirableError, match=why):
         admit(pod_with(command=command), owner(name))
 
@@ -187,17 +202,17 @@ def test_what_would_miss_is_refused(name, command, why):
     ],
 )
 def test_what_agrees_or_is_left_out_or_not_yet_known_is_let_in(more):
-    assert words(admit(pod_with(command=[*SERVE, *more]), owner(gpus=2)))[:5] == LAUNCH
+    assert missed(pod_with(command=[*SERVE, *more]), owner(gpus=2)) == ""
 
 
 def test_turning_off_what_the_daemon_has_on_is_a_miss():
-    with pytest.raises(UnwirableError, match="--enable-expert-parallel false and the cache true"):
-        admit(pod_with(command=[*SERVE, "--disable-expert-parallel"]), owner(args=["-ep"]))
+    found = missed(pod_with(command=[*SERVE, "--disable-expert-parallel"]), owner(args=["-ep"]))
+    assert "--enable-expert-parallel false and the cache true" in found
 
 
 def test_a_dtype_that_the_cache_names_is_checked():
-    with pytest.raises(UnwirableError, match="--dtype half and the cache bfloat16"):
-        admit(pod_with(command=[*SERVE, "--dtype=half"]), owner(args=["--dtype=bfloat16"]))
+    found = missed(pod_with(command=[*SERVE, "--dtype=half"]), owner(args=["--dtype=bfloat16"]))
+    assert "--dtype half and the cache bfloat16" in found
 
 
 @pytest.mark.parametrize("context", [{}, {"runAsUser": 0}, {"runAsUser": 1234}])
@@ -242,11 +257,8 @@ def test_a_model_on_a_claim_is_known_wherever_the_engine_mounts_it(path, fits):
     mount = {"name": "own", "mountPath": "/data", "subPath": "all"}
     pod = pod_with(command=["vllm", "serve", path], volumeMounts=[mount])
     pod["spec"]["volumes"] = [{"name": "own", "persistentVolumeClaim": {"claimName": "store"}}]
-    if fits:
-        assert admit(pod, owner(model="pvc://store/all/llama"))["volumeMounts"][1]["name"] == "own"
-    else:
-        with pytest.raises(UnwirableError, match="asks for the model"):
-            admit(pod, owner(model="pvc://store/all/llama"))
+    assert ("asks for the model" in missed(pod, owner(model="pvc://store/all/llama"))) != fits
+    assert pod["spec"]["containers"][0]["volumeMounts"][1]["name"] == "own"
 
 
 @pytest.mark.parametrize(("name", "command"), [("vllm", SERVE), ("sglang", SGLANG)])
@@ -274,8 +286,7 @@ def test_a_proxy_and_the_pods_own_startup_probe_are_left_alone():
 
 
 def test_a_deployment_cannot_use_a_cache_that_spans_nodes():
-    with pytest.raises(UnwirableError, match="use a LeaderWorkerSet"):
-        admit(pod_with(command=SERVE), owner(nodes=2))
+    assert "use a LeaderWorkerSet" in missed(pod_with(command=SERVE), owner(nodes=2))
 
 
 @pytest.mark.parametrize(
@@ -355,7 +366,6 @@ class TestFork:
             (FORK, {"command": ["python3", "-u", *module[1:]]}, {}, "would not get -u"),
             (FORK, {"restartPolicy": "Never"}, {}, "set restartPolicy to OnFailure"),
             (FORK, {}, {"nodes": 2}, "must restart on all of them"),
-            (FORK, {"args": ["-tp=2"]}, {}, "--tensor-parallel-size 2 and the cache 1"),
         ],
     )
     def test_what_cannot_be_forked_is_refused(self, annotations, container, cached, why):

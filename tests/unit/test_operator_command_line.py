@@ -80,7 +80,11 @@ def test_the_charts_arguments_start_each_program_with_its_values():
     watching = dict(volume_owner="wc-controller", namespaces=("a", "123"))
     for expected in (
         ("controller", Installation(IMAGE, ROOT, visible_devices=False, **watching), "system/wc-controller"),
-        ("webhook", Installation(IMAGE, visible_devices=False, image_volumes=True), Path("/tls")),
+        (
+            "webhook",
+            Installation(IMAGE, visible_devices=False, image_volumes=True, namespaces=("a", "123")),
+            Path("/tls"),
+        ),
         ("node-agent", Path("/sockets"), 3 << 29),
     ):
         assert started(container(objects, expected[0])["args"]) == expected

@@ -198,5 +198,5 @@ def test_a_placement_is_told_once(reason, warns):
     assert after.replica_statuses[0].placement.to_json() == dict(
         reason=reason, message="why", estimatedBytes=5
     )
-    assert list(decide_events(before, after)) == [("Placed", f"llama-daemon-0: {reason}: why", warns)]
+    assert list(decide_events(before, after)) == [("Placed", f"llama-daemon-0: {reason}: why", warns, None)]
     assert list(decide_events(after, after)) == []

@@ -20,7 +20,7 @@ from weightcache_operator.decisions.actions import (
     Create,
     Delete,
     EnsureToken,
-    Replace,
+    Guard,
     Unprotect,
     Wake,
 )
@@ -32,11 +32,11 @@ from weightcache_operator.pods import gpus
 
 def changes(seen):
     def named(action):
-        body = action.replica.body if isinstance(action, Replace) else getattr(action, "body", None)
+        body = getattr(action, "body", None)
         return (type(action), body["metadata"]["name"]) if body else action
 
     actions = [*decide_storage(seen, "/root", None), *decide_replicas(seen, INSTALLATION)]
-    return [named(each) for each in actions if not isinstance(each, Wake)]
+    return [named(each) for each in actions if not isinstance(each, Wake | Guard)]
 
 
 def test_a_new_cache_gets_a_volume_a_claim_and_its_pods():
@@ -68,7 +68,10 @@ def test_a_replica_that_has_not_started_is_told_of_the_ready_ones_with_tables():
 def test_at_rest_nothing_changes():
     owner = cache()
     seen = snapshot(owner, [replica(owner)], [engine("a", "daemon-0", {"status": "True"})])
-    assert changes(seen) == list(decide_engines(seen, INSTALLATION)) == []
+    assert list(decide_replicas(seen, INSTALLATION)) == [Guard(seen.replicas[0], True)]
+    seen.replicas[0].body["metadata"]["labels"]["weightcache.io/guarded"] = "daemon-0"
+    assert [*decide_replicas(seen, INSTALLATION), *decide_engines(seen, INSTALLATION)] == []
+    assert list(decide_replicas(replace(seen, engines=()), INSTALLATION)) == [Guard(seen.replicas[0], False)]
 
 
 def test_surplus_and_finished_pods_go_and_a_terminating_one_is_waited_for():
@@ -76,18 +79,6 @@ def test_surplus_and_finished_pods_go_and_a_terminating_one_is_waited_for():
     pods = [replica(owner, 0, **GOING), replica(owner, 1, status={"phase": "Failed"})]
     assert changes(snapshot(owner, pods)) == [(Delete, "llama-daemon-1")]
     assert changes(snapshot(cache(), [replica(owner, 0), replica(owner, 2)])) == [(Delete, "llama-daemon-2")]
-
-
-def test_a_new_spec_takes_one_serving_replica_at_a_time():
-    old, new = cache(replicas=2), cache(replicas=2, model="/new")
-    assert changes(snapshot(new, [replica(old, 0), replica(old, 1)])) == [(Replace, "llama-daemon-0")]
-    assert changes(snapshot(new, [replica(new, 0, "Filling"), replica(old, 1)])) == []
-    assert changes(snapshot(new, [replica(new, 0), replica(old, 1)])) == [(Replace, "llama-daemon-1")]
-
-
-def test_a_new_spec_replaces_a_broken_replica_first():
-    old, new = cache(replicas=2), cache(replicas=2, model="/new")
-    assert changes(snapshot(new, [replica(old, 0), replica(old, 1, None)])) == [(Replace, "llama-daemon-1")]
 
 
 def test_a_deleted_caches_volume_goes_only_after_its_claim():
@@ -123,31 +114,6 @@ def test_a_pod_that_its_kubelet_refused_is_reported_and_not_made_again_at_once()
     seen = snapshot(cache(), [replica(cache(), 0, None, status=refused, creationTimestamp=NOW.isoformat())])
     assert changes(seen) == []
     assert conditions(seen)["Degraded"].reason == "OutOfcpu"
-
-
-def test_a_rollout_waits_for_the_new_replicas_engines_and_says_so():
-    old, new = cache(replicas=2), cache(replicas=2, model="/new")
-    seen = snapshot(new, [replica(new, 0), replica(old, 1)], [engine("slow", "daemon-0")])
-    assert changes(seen) == []
-    assert "waiting for slow to be ready" in conditions(seen)["Ready"].message
-
-
-def test_a_rollout_stops_at_a_new_replica_that_no_engine_has_reached():
-    old, new = cache(replicas=2), cache(replicas=2, model="/new")
-    assert changes(snapshot(new, [replica(new, 0), replica(old, 1)], [engine("stranded")])) == []
-
-
-def test_a_daemon_that_could_not_wait_for_its_engines_loses_them_first():
-    serving = engine("a", "daemon-0", OPEN)
-    for stage, first in ((None, (serving,)), ("Ready", ())):
-        seen = snapshot(cache(model="/new"), [replica(cache(), 0, stage)], [serving])
-        assert [each.first for each in decide_replicas(seen, INSTALLATION)] == [first]
-
-
-def test_replicas_that_the_operator_cannot_hear_are_not_replaced_together():
-    old, new = cache(replicas=2), cache(replicas=2, model="/new")
-    engines = [engine(f"e{index}", f"daemon-{index}", OPEN) for index in (0, 1)]
-    assert len(changes(snapshot(new, [replica(old, 0, None), replica(old, 1, None)], engines))) == 1
 
 
 def test_scaling_down_takes_the_idle_replica_and_scaling_up_fills_its_place():

@@ -13,16 +13,20 @@ from tests.support.snapshots import (
     cache,
     conditions,
     engine_body,
+    extra,
     keeper_status,
+    later,
+    own,
     replica,
     snapshot,
+    steps,
     wiring_of,
 )
 from weightcache.protocol.status import SEE_READY
 from weightcache_operator.admission.admit import group_claim
 from weightcache_operator.api.spec import Access
 from weightcache_operator.controller.keepers import updated_report
-from weightcache_operator.decisions.actions import Bind, Create, Delete, Replace, SetGate
+from weightcache_operator.decisions.actions import Bind, Create, Delete, Remake, Restart, SetGate
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.status import decide_status
@@ -31,16 +35,17 @@ from weightcache_operator.pods.daemon import Following, daemon_pod
 from weightcache_operator.pods.engine import inject
 
 LWS = "leaderworkerset.sigs.k8s.io"
+SERVING = ("Ready", "weightcache.io/ready")
 
 
 def vllm(name="vllm", image="engine", **spec):
     return cache(engine={"name": name, "image": image}, **{"gpus": 1, **spec})
 
 
-def client(name, of, bound_to=None, holds=(), group=None, rank=0):
-    body = engine_body(name)
+def client(name, of, bound_to=None, holds=(), group=None, rank=0, words=()):
+    own(body := engine_body(name), f"web-{name}")
     model, _, revision = of.spec.model.removeprefix("hf://").partition("@")
-    command = [of.spec.engine.name, "serve", model, f"--revision={revision or 'main'}"]
+    command = [of.spec.engine.name, "serve", model, f"--revision={revision or 'main'}", *words]
     body["spec"]["containers"][0] |= {"image": of.spec.engine.image, "command": command}
     if group:
         body["metadata"]["labels"] |= {f"{LWS}/group-key": group, f"{LWS}/worker-index": str(rank)}
@@ -88,13 +93,38 @@ def test_the_gate_waits_for_the_engines_own_warm_up(holds, reason):
         ({"nodes": 2}, "use a LeaderWorkerSet"),
     ],
 )
-def test_a_new_spec_evicts_no_engine_until_one_that_fits_it_waits(change, why):
+def test_a_new_spec_restarts_no_engine_that_would_miss_it_and_its_replacement_has_the_old_replica(
+    change, why
+):
     old, new = vllm(), vllm(**change)
-    serving = client("a", old, "daemon-0", ["Ready", "weightcache.io/ready"])
-    seen = snapshot(new, [leader(old)], [serving])
-    assert of_kind(Replace, seen) == []
-    assert why in conditions(seen)["Ready"].message
-    assert len(of_kind(Replace, snapshot(new, [leader(old)], [serving, client("b", new, group="g")]))) == 1
+    serving = client("a", old, "daemon-0", SERVING)
+    seen = snapshot(new, [leader(old), extra(leader(new, 1))], [serving])
+    assert of_kind(Restart | Delete, seen) == []
+    assert why in conditions(seen)["UpToDate"].message
+    if "name" not in change:  # or the webhook would refuse it
+        assert (Bind, "a", 0) in steps(later(seen, engines=[client("a", old)]))
+    assert (Bind, "b", 1) in steps(later(seen, engines=[serving, client("b", new, group="g")]))
+
+
+def test_a_pod_of_a_new_image_that_came_before_the_caches_change_is_made_again_for_the_new_replica():
+    old, new = vllm(enginesPerReplica=2), vllm(image="engine:2", enginesPerReplica=2)
+    engines = [client("a", old, "daemon-0", SERVING), client("b", new, "daemon-0")]
+    assert steps(snapshot(new, [leader(old), extra(leader(new, 1, "Loading"))], engines)) == []
+    assert steps(snapshot(new, [leader(old), extra(leader(new, 1))], engines)) == [(Remake, "b")]
+
+
+@pytest.mark.parametrize(
+    ("shares", "gpus", "fits"),
+    [((0.5, 0.5), 1, True), ((0.9, 0.2), 1, False), ((0.4, "$X"), 1, False), ((), 1, False), ((), 0, True)],
+)
+def test_vllm_starts_beside_its_predecessor_only_where_both_fit_and_otherwise_gets_a_replica(
+    shares, gpus, fits
+):
+    owner = vllm(gpus=gpus)
+    first, second = ([f"--gpu-memory-utilization={each}"] for each in shares) if shares else ((), ())
+    engines = [client("a", owner, "daemon-0", SERVING, words=first), client("b", owner, words=second)]
+    expected = (Bind, "b", 0) if fits else (Create, "llama-daemon-1")
+    assert steps(snapshot(owner, [leader(owner)], engines)) == [expected]
 
 
 class TestGroups:
@@ -133,7 +163,7 @@ class TestGroups:
     def test_a_whole_group_is_one_replica_at_rest(self):
         first = leader(self.owner)
         seen = snapshot(self.owner, [first, follower(self.owner, first)])
-        assert of_kind(Create | Delete | Replace, seen) == []
+        assert of_kind(Create | Delete, seen) == []
         assert conditions(seen)["Ready"].status == "True"
 
     def test_a_followers_failure_is_the_caches_reason(self):

@@ -7,12 +7,15 @@ from tests.support.snapshots import (
     OPEN,
     cache,
     conditions,
+    engine,
     keeper_status,
+    later,
     replica,
     snapshot,
 )
 from weightcache.protocol.status import SEE_READY
 from weightcache_operator.controller.keepers import updated_report
+from weightcache_operator.decisions.events import decide_events
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.decisions.views import KeeperReport, Replica
 
@@ -32,6 +35,7 @@ def test_ready_needs_every_replica():
         "Autotuned": ("False", "Filling"),
         "WorkspaceReleased": ("False", "Filling"),
         "Ready": ("False", "Filling"),
+        "UpToDate": ("True", "AsExpected"),
         "Degraded": ("True", "Filling"),
     }
 
@@ -119,3 +123,31 @@ def test_a_keeper_is_unreachable_only_after_a_restart_would_have_ended(silent, r
     assert (
         conditions(snapshot(cache(), [Replica(body, KeeperReport(silent=silent))]))["Ready"].reason == reason
     )
+
+
+def running(since, unready_since):
+    unready = {"type": "ContainersReady", "status": "False", "lastTransitionTime": unready_since}
+    return {"containerStatuses": [{"state": {"running": {"startedAt": since}}}], "conditions": [unready]}
+
+
+@pytest.mark.parametrize(
+    ("status", "reason"),
+    [
+        ({"containerStatuses": [{"state": {"waiting": {"reason": "ImagePullBackOff"}}}]}, "ErrImagePull"),
+        (ended(exitCode=1, message="weightcache: CacheMiss: dtype: wanted a, cached b"), "CacheMiss"),
+        (ended(exitCode=1), "EngineCrashed"),
+        (running("2026-01-01T01:00:00Z", "2026-01-01T02:00:00Z"), "EngineUnready"),
+        (running("2026-01-01T01:00:00Z", "2026-01-01T00:59:00Z"), None),
+    ],
+)
+def test_failing_engines_degrade_a_ready_cache_and_their_workload_is_told_once(status, reason):
+    engines = [engine("a", "daemon-0", OPEN), engine("b", "daemon-0"), engine("c", "daemon-0")]
+    for each in engines[1:]:
+        each.body["status"] = status
+    seen = later(snapshot(cache(), [replica(cache())], engines))
+    said = seen.cache.status
+    assert (said.ready, said.engines, said.reason) == ("1/1", "1/3", reason or "EngineStarting")
+    assert conditions(seen)["Degraded"].status == str(bool(reason))
+    told = [(str(at.workload), at.reason) for at in decide_events(cache().status, said) if at.workload]
+    assert told == [("Deployment web", reason)] * bool(reason)
+    assert list(decide_events(said, later(seen).cache.status)) == []

@@ -1,81 +1,134 @@
-"""Cache a model, replace its engine, and compare the successor with a load from disk."""
+"""Crash an engine and roll it out under steady requests, with and without the label."""
 
 import argparse
 import json
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from tools.sandbox import ROOT, CannotRunError
-from tools.sandbox.cluster import Cluster
+from tools.sandbox.cluster import WAIT_SECONDS, Cluster, until
 from tools.sandbox.images import ENGINE, MODEL, OPERATOR
+from tools.sandbox.progress import step
 from tools.sandbox.start import throwaway_cluster
+from tools.sandbox.traffic import REQUESTER, Outcome, counting, steady_requests
+
+_WITH, _WITHOUT = "with the cache", "without it"
+_SHORT, _LONG = "/generate?tokens=1", "/generate?tokens=32"
+# By what happened, and to which engine.
+Outcomes = dict[tuple[str, str], Outcome]
 
 
-def say(step: str) -> None:
-    print(f"\n==> {step}", flush=True)
-
-
-def in_cluster(cluster: Cluster) -> tuple[Any, Any]:
-    """The answers of the second engine and of a load from disk."""
-    say("Installing the chart")
-    cluster.install_chart()
-    say("Applying deploy/examples/smollm.yaml in a namespace that enforces Pod Security `restricted`")
+def in_cluster(cluster: Cluster, outcomes: Outcomes) -> dict[str, str]:
+    """Returns each engine's answer to one prompt."""
+    with step("Installing the chart"):
+        cluster.install_chart()
     cluster.enforce("restricted")
-    cluster.apply(*cluster.example("smollm.yaml"))
-    cluster.wait("--for=condition=Ready", "weightcache/smollm")
-    first = cluster.ready_pod("app=smollm")["metadata"]["name"]
-    print(cluster.kubectl("get", "weightcaches"))
-    for each in cluster.get("weightcache", "smollm")["status"]["conditions"]:
-        print(f"{each['type']:<19}{each['status']:<7}{each['reason']}: {each['message']}")
-    say(f"Deleting the engine pod {first}")
-    cluster.kubectl("delete", "pod", first)
-    cluster.ready_pod("app=smollm")
-    print(cluster.kubectl("get", "pods"), end="")
-    attached = cluster.generate("smollm")
-    say("Loading the model from disk, to compare")
-    return attached, json.loads(cluster.execute("smollm-daemon-0", *ENGINE.entrypoint, MODEL, "--baseline"))
+    answers = {}
+    for kind, (name, objects) in _examples(cluster).items():
+        with step(f"Starting an engine {kind}", lambda: _states(cluster)):
+            cluster.apply(*objects)
+            log = _await_engine(cluster, name, kind == _WITH)
+        with step(f"Killing the engine {kind}"), steady_requests(cluster, [name], _SHORT) as counted:
+            pid = re.findall(r"engine (\d+) serves", log)[-1]
+            cluster.execute(f"deployment/{name}", "sh", "-c", f"kill -KILL {pid}")
+        outcomes["kill -9", kind] = counted[name]
+        _await_engine(cluster, name, kind == _WITH)
+        with (
+            step(f"Rolling out the engine {kind}", lambda: _states(cluster)),
+            steady_requests(cluster, [name], _SHORT) as counted,
+        ):
+            old = [pod["metadata"]["name"] for pod in cluster.pods(f"app={name}")]
+            cluster.kubectl("rollout", "restart", f"deployment/{name}")
+            cluster.wait("--for=delete", "pod", *old)
+        outcomes["rollout", kind] = counted[name]
+        proxy = f"/api/v1/namespaces/{cluster.namespace}/services/{name}:http/proxy"
+        answers[kind] = cluster.kubectl("get", "--raw", proxy + _LONG)
+        if kind == _WITH:
+            print(f"\n{cluster.kubectl('get', 'weightcaches')}", end="")
+        cluster.kubectl("delete", "deployment", name, "--cascade=foreground")
+    return answers
 
 
-def in_processes() -> tuple[Any, Any]:
-    cli = [sys.executable, "-m", "weightcache_daemon"]
-    engine = [sys.executable, str(ROOT / "deploy/examples/engine/serve.py"), MODEL]
-    with tempfile.TemporaryDirectory(prefix="wc") as folder:
-        os.environ["WEIGHTCACHE_SOCKET_DIR"] = folder
-        say(f"Running `weightcache serve {MODEL}`")
-        # In host memory, as in the example, so that the load from disk computes on the same device.
-        with _running([*cli, "serve", MODEL, "--device=cpu"]):
-            subprocess.run([*cli, "status", "--wait=600"], check=True)
-            for step in ("Starting an engine", "Replacing the engine"):
-                say(step)
-                with _running([*engine, "--host=127.0.0.1", "--port=0"], stdout=subprocess.PIPE) as process:
-                    attached = _ask(process)
-    say("Loading the model from disk, to compare")
-    return attached, json.loads(subprocess.check_output([*engine, "--baseline"]))
+def _examples(cluster: Cluster) -> dict[str, tuple[str, list[Any]]]:
+    cache, deployment, service = cluster.example("standby.yaml")
+    pod = deployment["spec"]["template"]["spec"]
+    pod["shareProcessNamespace"] = True  # a PID 1 cannot be killed from inside its container
+    pod["containers"][0]["lifecycle"] = {"preStop": {"sleep": {"seconds": 5}}}
+    plain = json.loads(json.dumps([deployment, service]).replace('"smollm"', '"plain"'))
+    plain[0]["spec"]["template"]["metadata"] = {"labels": {"app": "plain"}}
+    (container,) = plain[0]["spec"]["template"]["spec"]["containers"]
+    container["args"].append("--from-disk")
+    container["securityContext"]["runAsUser"] = 65532  # who alone can read the local image's model
+    return {_WITH: ("smollm", [cache, deployment, service]), _WITHOUT: ("plain", plain)}
+
+
+def _await_engine(cluster: Cluster, name: str, has_standby: bool) -> str:
+    """Returns its log."""
+    cluster.kubectl("rollout", "status", f"deployment/{name}", f"--timeout={WAIT_SECONDS}s")
+
+    def log() -> str:
+        text = cluster.kubectl("logs", f"deployment/{name}", "-c", "engine")
+        return text if text.count("is warm") >= text.count(" serves") + has_standby else ""
+
+    return until(log, "a standby")
+
+
+def _states(cluster: Cluster) -> str:
+    rows = (line.split() for line in cluster.kubectl("get", "pods", "--no-headers").splitlines())
+    return ", ".join(f"{name} {ready} {state}" for name, ready, state, *_ in rows)
+
+
+def in_processes(outcomes: Outcomes) -> dict[str, str]:
+    """With no cluster there is no rollout, and we restart the plain engine ourselves, at once."""
+    cli, answers = ["-m", "weightcache_daemon"], {}
+    with tempfile.TemporaryDirectory(prefix="wc") as folder, ExitStack() as stack:
+        os.environ |= {"WEIGHTCACHE_SOCKET_DIR": folder, "CUDA_VISIBLE_DEVICES": ""}
+        with step(f"Running `weightcache serve {MODEL}`"):
+            stack.enter_context(_running(Path(folder, "keeper"), *cli, "serve", MODEL, "--device=cpu"))
+            subprocess.run([sys.executable, *cli, "status", "--wait=600"], check=True)
+        for kind in (_WITH, _WITHOUT):
+            with socket.create_server(("127.0.0.1", 0)) as trial:
+                port = trial.getsockname()[1]
+            engine = [str(ROOT / "deploy/examples/engine/stream.py"), MODEL, "--warm-up"]
+            engine += ["--host=127.0.0.1", f"--port={port}"]
+            words = [*cli, "run", "--standby", "--", *engine] if kind == _WITH else [*engine, "--from-disk"]
+            with step(f"Starting an engine {kind}, and killing it"):
+                outcomes["kill -9", kind], answers[kind] = _crash(Path(folder), words, port, kind == _WITH)
+    return answers
+
+
+def _crash(folder: Path, words: list[str], port: int, has_standby: bool) -> tuple[Outcome, str]:
+    log, counts, url = folder / "engine", folder / "counts", f"http://127.0.0.1:{port}"
+    with ExitStack() as stack:
+        stack.enter_context(_running(log, *words))
+        (pid,) = until(lambda: re.findall(r"engine (\d+) serves", log.read_text()), "the engine")
+        until(lambda: log.read_text().count("is warm") > has_standby, "a standby")
+        stack.enter_context(_running(counts, str(REQUESTER), f"engine={url}{_SHORT}"))
+        with counting(lambda: counts.read_text().rpartition("\n")[0].rpartition("\n")[2]) as counted:
+            os.kill(int(pid), signal.SIGKILL)
+            if not has_standby:
+                stack.enter_context(_running(log, *words))
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url + _LONG) as reply:
+            return counted["engine"], reply.read().decode()
 
 
 @contextmanager
-def _running(command: list[str], stdout: int | None = None) -> Iterator[subprocess.Popen[str]]:
-    with subprocess.Popen(command, stdout=stdout, text=True) as process:
+def _running(output: Path, *words: str) -> Iterator[None]:
+    with output.open("w") as file, subprocess.Popen([sys.executable, *words], stdout=file) as process:
         try:
-            yield process
+            yield
         finally:
             process.terminate()
-
-
-def _ask(engine: subprocess.Popen[str]) -> Any:
-    line = engine.stdout.readline() if engine.stdout else ""
-    if not line:
-        sys.exit("the engine did not start")
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{line.split()[-1]}/generate") as reply:
-        return json.load(reply)
 
 
 def main() -> None:
@@ -84,25 +137,22 @@ def main() -> None:
     which = parser.parse_args().cluster
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the clean-up runs
     with ExitStack() as stack:
-        cluster = None
+        cluster, outcomes = None, Outcomes()
         if which != "none":
-            say("Building images and starting a throwaway cluster")
             try:
-                cluster = stack.enter_context(throwaway_cluster([OPERATOR, ENGINE], which))
+                with step("Building images and starting a throwaway cluster"):
+                    cluster = stack.enter_context(throwaway_cluster([OPERATOR, ENGINE], which))
             except CannotRunError as error:
                 print(f"{error}\nUsing plain processes instead.")
-        attached, disk = in_cluster(cluster) if cluster else in_processes()
-        same = attached["tokens"] == disk["tokens"]
-        say("Result")
-        print(f"Generated:       {attached['text']!r}")
-        print(f"Same as disk:    {'yes' if same else 'NO'}, comparing {len(disk['tokens'])} greedy tokens")
-        print(f"Shared weights:  {attached['shared_weights']} of {attached['weights']}")
-        print(f"Load from disk:  {disk['load_seconds']:.3f} s")
-        print(f"Attach:          {attached['load_seconds']:.3f} s")
-        print(
-            "Both times include making the model object. A model this small, on a CPU, loads quickly anyway."
-        )
-        say("Cleaning up")
+        answers = in_cluster(cluster, outcomes) if cluster else in_processes(outcomes)
+        print(f"\n{MODEL} on a CPU, with a standby where it has the cache:\n")
+        print(f"{'':<28}{'Failed requests':<18}Longest pause")
+        for (what, kind), each in sorted(outcomes.items()):
+            print(f"{f'{what}, {kind}':<28}{f'{each.failed} of {each.sent}':<18}{each.longest_pause:.2f} s")
+        tokens = [json.loads(line) for line in answers[_WITH].splitlines()]
+        same = answers[_WITH] == answers[_WITHOUT]
+        print(f"\nGenerated:     {''.join(each['text'] for each in tokens)!r}")
+        print(f"Same as disk:  {'yes' if same else 'NO'}, comparing {len(tokens)} greedy tokens")
     sys.exit(not same)
 
 

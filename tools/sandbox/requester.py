@@ -1,4 +1,4 @@
-"""Runs in a pod. Asks each NAME=URL steadily for up to half an hour, and prints its counts so far."""
+"""Asks each NAME=URL steadily for up to half an hour, and prints its counts so far."""
 
 import http.client
 import json

@@ -72,8 +72,7 @@ groups:
         annotations:
           summary: Engine pods are waiting for a replica
           description: >-
-            For the reason, run kubectl -n {{ $labels.cache_namespace }} describe pods
-            -l weightcache.io/cache={{ $labels.cache }}
+            For the reason, run kubectl -n {{ $labels.cache_namespace }} describe weightcache {{ $labels.cache }}
 
       # A reason's series begins with its first fallback, which increase() alone would miss.
       - alert: WeightCacheFallbacks

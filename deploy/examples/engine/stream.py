@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import signal
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +17,8 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import weightcache
+with suppress(ImportError):  # --from-disk does without it
+    import weightcache
 
 PROMPT = "The capital of France is"
 MAX_TOKENS = 1024
@@ -89,10 +91,13 @@ def main() -> None:
         list(engine.generate(PROMPT, 2))
         print(f"engine {os.getpid()} is warm", flush=True)
 
-    weightcache.await_turn(early=True)  # it needs nothing that the last engine held
     server = HTTPServer((arguments.host, arguments.port), handler_for(engine), bind_and_activate=False)
     server.socket.close()
-    server.socket = weightcache.listen(arguments.host, arguments.port)
+    if arguments.from_disk:
+        server.socket = socket.create_server((arguments.host, arguments.port))
+    else:
+        weightcache.await_turn(early=True)  # it needs nothing that the last engine held
+        server.socket = weightcache.listen(arguments.host, arguments.port)
     print(f"engine {os.getpid()} serves on port {server.socket.getsockname()[1]}", flush=True)
     server.serve_forever()
 

@@ -67,6 +67,8 @@ MOVING_ANNOTATION = f"{GROUP}/moving-to"
 TAGS_ANNOTATION = f"{GROUP}/template-keys"
 # On a daemon pod that was made beyond spec.replicas.
 EXTRA_ANNOTATION = f"{GROUP}/extra"
+# On a daemon pod: a template whose pod did not fit on the node beside its predecessor.
+CROWDED_ANNOTATION = f"{GROUP}/too-small-for"
 # On a daemon pod that follows a target: two digests of what an engine pod asked for.
 WEIGHTS_ANNOTATION = f"{GROUP}/weights"
 ASKED_ANNOTATION = f"{GROUP}/asked"

@@ -8,6 +8,7 @@ from weightcache_operator.api.records import Record, keyed_by
 from weightcache_operator.api.spec import Workload
 
 LISTED_ENGINES = 32
+LISTED_FAILURES = 8
 
 
 class Condition(Record):
@@ -176,7 +177,7 @@ class Status(Record):
     """Ready and existing engine pods, such as `1/2`."""
     reason: str | None = None
     """`Ready` if all is well, and otherwise the reason that matters most."""
-    failing_engines: list[EngineFailure] | None = None
+    failing_engines: list[EngineFailure] | None = Field(default=None, max_length=LISTED_FAILURES)
     """Up to 8 ways in which engine pods fail or cannot be placed."""
     size: str | None = None
     """The size of one replica's weights."""

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from weightcache_operator.api import names
-from weightcache_operator.decisions.actions import Action, Delete, Evict
+from weightcache_operator.decisions.actions import Action, Annotate, Delete, Evict
 from weightcache_operator.decisions.binding import Binder, is_worker, miswiring, remake
 from weightcache_operator.decisions.gates import follow, hold
 from weightcache_operator.decisions.groups import place_worker
+from weightcache_operator.decisions.health import lacks_room
 from weightcache_operator.decisions.rollout import move_engines
 from weightcache_operator.decisions.sidecars import start_sidecars, tend_sidecars
 from weightcache_operator.decisions.snapshot import Snapshot
@@ -26,7 +27,7 @@ def decide_engines(snapshot: Snapshot, installation: Installation) -> Iterator[A
             continue
         replica = replicas.get(engine.daemon_uid or "")
         if replica and replica.live and not replica.evicted_by_kubelet:
-            yield from follow(engine, replica)
+            yield from _tend(engine, replica, snapshot)
         elif engine.daemon_uid:
             yield _remove(engine, replica, snapshot)
         else:
@@ -36,6 +37,15 @@ def decide_engines(snapshot: Snapshot, installation: Installation) -> Iterator[A
     yield from tend_sidecars(snapshot)
     if snapshot.cache:
         yield from move_engines(snapshot, snapshot.cache)
+
+
+def _tend(engine: EnginePod, replica: Replica, snapshot: Snapshot) -> Iterator[Action]:
+    """Only the scheduler knows whether a node has room for two, and a pod cannot be bound again."""
+    if lacks_room(engine) and any(map(engine.rolls_with, snapshot.engines_of(replica))):
+        yield Annotate(replica, names.CROWDED_ANNOTATION, engine.template)
+        yield from remake(engine, snapshot, "its node has no room for it beside the pod that it replaces")
+    else:
+        yield from follow(engine, replica)
 
 
 def _place(waiting: list[EnginePod], snapshot: Snapshot, installation: Installation) -> Iterator[Action]:

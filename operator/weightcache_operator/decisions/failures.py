@@ -1,14 +1,13 @@
 """The ways in which a cache's engine pods fail, or cannot be placed."""
 
 from weightcache_operator.api.names import READINESS_GATE
-from weightcache_operator.api.status import EngineFailure
+from weightcache_operator.api.status import LISTED_FAILURES, EngineFailure
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.health import engine_failure, failure_of
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod
 from weightcache_operator.pods.serve import with_claims_named
 
-_LISTED = 8
 # These end by themselves. A cache that has just come has not yet told its pods so.
 _PASSING = (None, "NoReplica", "SlotFreeing", "NoCache")
 
@@ -22,7 +21,7 @@ def failing_engines(snapshot: Snapshot) -> list[EngineFailure]:
                 pod=engine.name, workload=engine.workload, reason=why.reason, message=why.message
             )
             found.setdefault((engine.workload, why.reason), failure)
-    return list(found.values())[:_LISTED]
+    return list(found.values())[:LISTED_FAILURES]
 
 
 def _failure(snapshot: Snapshot, engine: EnginePod) -> Verdict | None:

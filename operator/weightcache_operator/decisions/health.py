@@ -51,9 +51,9 @@ def unschedulable(pod: Pod) -> Verdict | None:
     return found if found and found.reason == "Unschedulable" else None
 
 
-def lacks_room(replica: Replica) -> bool:
-    """Unlike a claim or a node that does not exist, the end of another replica could mend this."""
-    found = unschedulable(replica)
+def lacks_room(pod: Pod) -> bool:
+    """Unlike a claim or a node that does not exist, the end of another pod could mend this."""
+    found = unschedulable(pod)
     return bool(found and any(words in found.message for words in _WANTS_ROOM))
 
 

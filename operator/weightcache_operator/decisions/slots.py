@@ -50,7 +50,7 @@ class Slots:
 
     def best(self, engine: EnginePod) -> list[Replica]:
         """Those with a slot that is free or being freed: the warm ones if there are any, the best first."""
-        open_ = [each for each in self.allowed(engine) if self._has_room(engine, self.staying(each))]
+        open_ = [each for each in self.allowed(engine) if self._has_room(engine, each, self.staying(each))]
         fittest = max(map(self._fitness, open_), default=None)
         return sorted(
             (each for each in open_ if self._fitness(each) == fittest),
@@ -59,7 +59,7 @@ class Slots:
 
     def is_free(self, engine: EnginePod, replica: Replica) -> bool:
         leaving = [each for each in self._snapshot.occupants(replica) if each.terminating]
-        return self._has_room(engine, [*self.staying(replica), *leaving])
+        return self._has_room(engine, replica, [*self.staying(replica), *leaving])
 
     def has_started(self, replica: Replica) -> bool:
         """An engine may start before its replica is ready, so that its imports overlap the load."""
@@ -71,7 +71,10 @@ class Slots:
     def give(self, replica: Replica, engine: EnginePod) -> None:
         self._staying[replica.uid].append(engine)
 
-    def _has_room(self, engine: EnginePod, others: Sequence[EnginePod]) -> bool:
+    def _has_room(self, engine: EnginePod, replica: Replica, others: Sequence[EnginePod]) -> bool:
+        is_crowded = replica.annotation(names.CROWDED_ANNOTATION) == engine.template
+        if is_crowded and any(map(engine.rolls_with, others)):
+            return False
         if self._spec.slots is None or len(others) < self._spec.slots:
             return True
         is_by_default = self._spec.engines_per_replica is None

@@ -1,5 +1,7 @@
 """The Deployment, StatefulSet or LeaderWorkerSet that makes a pod."""
 
+import re
+
 from weightcache_operator.api import names
 from weightcache_operator.api.asked import digest_of
 from weightcache_operator.api.names import Object, ReadOnly
@@ -8,9 +10,19 @@ from weightcache_operator.pods.ownership import controller_of
 
 _REVISION_LABELS = (names.SET_REVISION_LABEL, "pod-template-hash", "controller-revision-hash")
 _LONGEST_NAME = 63
+_LONGEST_WORKLOAD = 253
 
 
 def workload_of(pod: ReadOnly) -> Workload | None:
+    """The pod's author can write any name, and it goes into the path of a request."""
+    claimed = _claimed_workload(pod)
+    is_name = (
+        claimed and len(claimed.name) <= _LONGEST_WORKLOAD and re.fullmatch(names.NAME_FORM, claimed.name)
+    )
+    return claimed if is_name else None
+
+
+def _claimed_workload(pod: ReadOnly) -> Workload | None:
     labels, owner = pod["metadata"]["labels"], controller_of(pod)
     if name := labels.get(names.SET_LABEL):
         return Workload(kind="LeaderWorkerSet", name=name)

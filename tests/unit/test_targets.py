@@ -1,0 +1,251 @@
+"""A cache that follows a workload: what admission reads off its pods, and which replicas that makes."""
+
+import asyncio
+import copy
+from dataclasses import replace
+
+import pytest
+
+from tests.support.snapshots import (
+    INSTALLATION,
+    OPEN,
+    cache,
+    engine_body,
+    later,
+    own,
+    replica,
+    snapshot,
+    steps,
+    unplaced,
+)
+from weightcache_daemon.cli.components import settings_from
+from weightcache_daemon.cli.main import build_parser
+from weightcache_operator.admission.admit import admit
+from weightcache_operator.api.spec import Spec, Workload
+from weightcache_operator.decisions.actions import Bind, Create, Delete, Restart
+from weightcache_operator.decisions.replicas import decide_replicas
+from weightcache_operator.decisions.views import EnginePod
+from weightcache_operator.pods.parts import UnwirableError
+from weightcache_operator.pods.workloads import auto_name, restart_patch
+
+WEB = {"kind": "Deployment", "name": "web"}
+LWS = "leaderworkerset.sigs.k8s.io"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+LABELLED = {"spec": {"template": {"metadata": {"labels": {"weightcache.io/cache": "llama"}}}}}
+
+
+def following(**spec):
+    return cache().with_spec(Spec.model_validate({"targetRef": WEB, "gpuAccess": "DevicePlugin", **spec}))
+
+
+class OneCache:
+    """A stand-in for the webhook's view of the cluster."""
+
+    def __init__(self, owner):
+        self.owner = owner
+
+    async def get(self, namespace, name, is_expected=True):
+        return self.owner if name == "llama" else None
+
+
+def written(name="a", revision=1, spec=None, **container):
+    own(body := engine_body(name), f"web-{revision}")
+    stock = {
+        "image": "vllm/vllm-openai:1",
+        "args": ["org/llama"],
+        "resources": {"limits": {"nvidia.com/gpu": "1"}},
+    }
+    body["spec"]["containers"][0] |= stock | copy.deepcopy(container)
+    body["spec"] |= copy.deepcopy(spec or {})
+    return body
+
+
+def admitted(body, owner=None, serves_on=None):
+    asyncio.run(admit(None, OneCache(owner or following()), INSTALLATION, "team", body))
+    if serves_on is not None:
+        del body["spec"]["schedulingGates"]
+        body["metadata"]["annotations"]["weightcache.io/daemon-uid"] = f"daemon-{serves_on}"
+        body["status"] = {"conditions": [{"type": at, **OPEN} for at in ("weightcache.io/ready", "Ready")]}
+    return EnginePod(body)
+
+
+def daemon_for(body, owner=None):
+    seen = snapshot(owner or following(), [], [admitted(body, owner)])
+    (made,) = (each.body for each in decide_replicas(seen, INSTALLATION) if isinstance(each, Create))
+    (keeper,) = made["spec"]["containers"]
+    arguments = build_parser().parse_args(["serve", *keeper["args"]])
+    return made["spec"], keeper, *settings_from(arguments, arguments.nodes)
+
+
+def seeing(engines, *replicas, owner=None):
+    """Each replica is given as the pod that it was made for, with any stage."""
+    owner = owner or following()
+    made = [
+        replica(owner, at, *stage, gpus=["GPU"], asked=pod.asked) for at, (pod, *stage) in enumerate(replicas)
+    ]
+    return snapshot(owner, made, engines, target=LABELLED)
+
+
+def test_the_daemon_has_the_pods_model_flags_gpus_token_volumes_user_and_nodes():
+    token = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
+    mounts = [{"name": "hub", "mountPath": "/root/.cache"}, {"name": "shm", "mountPath": "/dev/shm"}]
+    account = {"name": "kube-api-access-x", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}
+    volumes = [
+        {"name": "hub", "persistentVolumeClaim": {"claimName": "hub"}},
+        {"name": "shm", "emptyDir": {}},
+    ]
+    placed = {"nodeSelector": {"pool": "a"}, "tolerations": [{"key": "k"}], "serviceAccountName": "engine"}
+    pod, keeper, settings = daemon_for(
+        written(
+            args=[
+                "--model=$(M)",
+                "--revision",
+                "v2",
+                "-tp",
+                "2",
+                "--port",
+                "80",
+                "--seed=$(SEED)",
+                "-q",
+                "fp8",
+            ],
+            env=[{"name": "M", "value": "org/llama"}, token],
+            volumeMounts=[*mounts, account],
+            resources={"limits": {"nvidia.com/gpu": "2", "memory": "9Gi"}, "requests": {"memory": "8Gi"}},
+            securityContext={"runAsUser": 7, "privileged": True},
+            spec={**placed, "volumes": [*volumes, {"name": account["name"]}, {"name": "a-proxys"}]},
+        )
+    )
+    assert (settings.model, settings.engine) == ("hf://org/llama@v2", "vllm")
+    assert settings.engine_args == ("-tp", "2", "-q", "fp8")
+    assert (keeper["image"], keeper["securityContext"]) == ("vllm/vllm-openai:1", {"runAsUser": 7})
+    assert keeper["resources"]["limits"] == {"memory": "9Gi", "nvidia.com/gpu": "2"}
+    assert token in keeper["env"]
+    assert "HOME" not in [each["name"] for each in keeper["env"]]
+    for made, given in ((pod["volumes"], volumes), (keeper["volumeMounts"], mounts)):
+        assert [each for each in made if not each["name"].startswith("weightcache-")] == given
+    assert pod["tolerations"].pop()["key"] == "nvidia.com/gpu"
+    assert {field: pod[field] for field in placed} == placed
+
+
+def test_what_the_spec_gives_wins():
+    template = {"env": [{"name": "A", "value": "spec"}], "securityContext": {"runAsUser": 5}}
+    owner = following(
+        model="/m", engine={"name": "vllm", "image": "i", "args": ["--seed=1"]}, podTemplate=template
+    )
+    body = written(args=["$MODEL"], env=[{"name": "A", "value": "pod"}])
+    _, keeper, settings = daemon_for(body, owner)
+    assert (settings.model, settings.engine_args[-1], keeper["image"]) == ("/m", "--seed=1", "i")
+    assert [each["value"] for each in keeper["env"] if each["name"] == "A"] == ["spec"]
+    assert keeper["securityContext"]["runAsUser"] == 5
+
+
+def test_engines_that_repel_each_other_have_daemons_that_do_and_none_repels_its_own():
+    terms = [
+        {"topologyKey": "zone", "labelSelector": {"matchLabels": labels}}
+        for labels in ({"weightcache.io/cache": "llama"}, {"app": "noisy"})
+    ]
+    pod, *_ = daemon_for(written(spec={"affinity": {"podAntiAffinity": {REQUIRED: terms}}}))
+    found = [each["labelSelector"]["matchLabels"] for each in pod["affinity"]["podAntiAffinity"][REQUIRED]]
+    assert found == [{"app": "noisy"}, {"weightcache.io/role": "daemon", "weightcache.io/owner": "llama"}]
+
+
+def test_a_leader_worker_set_gives_the_number_of_nodes_and_is_restarted_in_both_templates():
+    script = (
+        'exec vllm serve /m -pp 2 --nnodes 2 --node-rank "$LWS_WORKER_INDEX" --master-addr $A --port 1 $role'
+    )
+    body = written(command=["sh", "-c"], args=[script])
+    body["metadata"]["labels"] |= {f"{LWS}/name": "large", f"{LWS}/worker-index": "0"}
+    body["metadata"]["annotations"] = {f"{LWS}/size": "2"}
+    _, keeper, settings = daemon_for(body, following(targetRef={"kind": "LeaderWorkerSet", "name": "large"}))
+    assert (keeper["args"][0], settings.engine_args) == (
+        "--nodes=2",
+        ("-pp", "2", "--tensor-parallel-size=1"),
+    )
+    templates = {"leaderTemplate": {"spec": {}}, "workerTemplate": {"spec": {}}}
+    patch = restart_patch({"spec": {"leaderWorkerTemplate": {"size": 2, **templates}}}, "mark")
+    assert patch["spec"]["leaderWorkerTemplate"].keys() == templates.keys()
+
+
+@pytest.mark.parametrize(
+    ("container", "why"),
+    [
+        ({"command": ["python3", "serve.py"]}, "shows vLLM or SGLang"),
+        ({"args": ["$(UNSET)"]}, "no hub name or path"),
+        ({"args": ["s3://bucket/llama"]}, "no hub name or path"),
+        ({"args": ["--config=/etc/vllm.yaml"]}, "no hub name or path"),
+        ({"args": ["org/llama", "--dtype=$(UNSET)"]}, "--dtype decides the weights"),
+        (
+            {"args": ["/scratch/m"], "volumeMounts": [{"name": "s", "mountPath": "/scratch"}]},
+            "no other pod can read",
+        ),
+        ({"resources": {"claims": [{"name": "gpu"}]}}, "ask for GPUs with nvidia.com/gpu"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(container, why):
+    with pytest.raises(UnwirableError, match=why):
+        admitted(written(spec={"volumes": [{"name": "s", "emptyDir": {}}]}, **container))
+
+
+def test_another_workloads_pod_is_refused():
+    with pytest.raises(UnwirableError, match="follows Deployment other"):
+        admitted(written(), following(targetRef=WEB | {"name": "other"}))
+
+
+def test_the_name_of_an_auto_cache_fits_in_a_label_and_is_its_own():
+    names = {auto_name(Workload(kind="StatefulSet", name=f"{'a' * 45}.{'b' * 30}{end}")) for end in "12"}
+    assert [len(each) for each in names] == [62, 62]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_same"),
+    [
+        ({"args": ["org/llama", "--max-num-seqs=4"], "env": [{"name": "TZ", "value": "UTC"}]}, True),
+        ({"resources": {"limits": {"nvidia.com/gpu": "1", "memory": "1Gi"}}}, True),
+        ({"args": ["org/other"]}, False),
+        ({"args": ["org/llama", "--revision=v2"]}, False),
+        ({"args": ["org/llama", "--dtype=half"]}, False),
+        ({"args": ["org/llama", "-sc", "{}"]}, False),
+        ({"image": "vllm/vllm-openai:2"}, False),
+        ({"env": [{"name": "VLLM_ATTENTION_BACKEND", "value": "A"}]}, False),
+        ({"resources": {"limits": {"nvidia.com/gpu": "2"}}}, False),
+    ],
+)
+def test_a_new_template_takes_an_idle_replica_only_if_it_has_the_same_weights(change, is_same):
+    seen = seeing([admitted(written(revision=2, **change))], [admitted(written())])
+    assert steps(seen) == [(Bind, "a", 0) if is_same else (Create, "llama-daemon-1")]
+
+
+def test_each_pod_gets_a_replica_and_one_that_is_pending_is_not_made_twice():
+    engines = [admitted(written(name)) for name in "abc"]
+    assert steps(seeing(engines)) == [(Create, f"llama-daemon-{index}") for index in range(3)]
+    seen = seeing(engines, *[[engines[0]]] * 3)
+    assert steps(replace(seen, replicas=tuple(map(unplaced, seen.replicas)))) == []
+
+
+def test_a_template_that_may_mend_a_failing_replica_gets_its_own():
+    broken, mended = (
+        admitted(written("a")),
+        admitted(written("b", 2, env=[{"name": "HF_TOKEN", "value": "t"}])),
+    )
+    assert steps(seeing([broken, mended], [broken, "Failed"])) == [(Create, "llama-daemon-1"), (Bind, "a", 0)]
+
+
+def test_an_idle_replica_stays_for_its_time_unless_its_gpu_is_needed():
+    pod, gone = admitted(written()), [(Delete, "llama-daemon-0")]
+    seen = later(seeing([], [pod], owner=following(retainSeconds=60)))
+    assert (steps(later(seen, 59)), steps(later(seen, 60))) == ([], gone)
+    assert steps(replace(seen, target={"spec": {"template": {"spec": {}}}})) == gone
+    other = admitted(written("b", 2, args=["org/other"]))
+    seen = seeing([other], [pod], [other])
+    assert steps(replace(seen, replicas=(seen.replicas[0], unplaced(seen.replicas[1])))) == gone
+
+
+def test_a_change_of_the_caches_own_spec_is_proved_on_one_replica_first():
+    engines = [admitted(written(name), serves_on=index) for index, name in enumerate("ab")]
+    changed = following(autotune="Off")
+    seen = replace(seeing(engines, *([each] for each in engines)), cache=changed)
+    assert steps(seen) == [(Create, "llama-daemon-2")]
+    for stage, expected in (("Failed", []), ("Ready", [(Restart, "web")])):
+        trial = replica(changed, 2, stage, ["GPU"], asked=engines[0].asked)
+        assert steps(later(later(seen, replicas=(*seen.replicas, trial)), 999)) == expected
