@@ -83,6 +83,20 @@ def test_an_idle_replica_of_the_old_spec_outlasts_a_typo(new, goes):
     assert ((Delete, "llama-daemon-0") in steps(later(seen, 11))) == goes
 
 
+def test_a_rollout_during_a_typo_leaves_the_old_replica_for_the_undo():
+    typo = unplaced(replica(NEW, 2), 'persistentvolumeclaim "typo" not found')
+    seen = snapshot(NEW, [replica(OLD, 0), typo], [engine("next", owner="web-2")])
+    assert (Delete, "llama-daemon-0") not in steps(later(seen, 999))
+
+
+def test_a_third_spec_takes_the_place_of_the_second_unless_that_serves():
+    first, second, third = (cache(model=each) for each in ("/a", "/b", "/c"))
+    seen = snapshot(third, [replica(first), extra(replica(second, 1))], [engine("a", "daemon-0", OPEN)])
+    assert steps(seen) == [(Delete, "llama-daemon-1")]
+    assert steps(replace(seen, replicas=seen.replicas[:1])) == [(Create, "llama-daemon-1")]
+    assert steps(replace(seen, engines=(*seen.engines, engine("b", "daemon-1", OPEN, owner=None)))) == []
+
+
 def test_a_broken_replica_goes_at_once_but_not_one_that_is_only_unheard():
     seen = snapshot(NEW, [replica(OLD, 0, None), replica(OLD, 1, None)], [engine("a", "daemon-0", OPEN)])
     assert [each for each in steps(seen) if each[0] is Delete] == [(Delete, "llama-daemon-1")]

@@ -20,6 +20,7 @@ from tests.support.snapshots import (
     replica,
     snapshot,
     steps,
+    unplaced,
     wiring_of,
 )
 from weightcache.protocol.status import SEE_READY
@@ -186,6 +187,12 @@ class TestGroups:
         assert named(Delete, snapshot(self.owner, [second])) == [second.name]
         first.body["status"]["podIP"] = "10.0.9.9"
         assert named(Delete, snapshot(self.owner, [first, second])) == [second.name]
+
+    def test_a_follower_that_lacks_a_gpu_gets_those_of_an_idle_replica(self):
+        new = vllm(nodes=2, autotune="Off")
+        old, first = leader(self.owner), extra(leader(new, 1, "Gathering"))
+        seen = snapshot(new, [old, follower(self.owner, old), first, unplaced(follower(new, first))])
+        assert named(Delete, later(seen, 11)) == [old.name]
 
     def test_with_no_gpus_a_worker_waits_for_none(self):
         owner = vllm(nodes=2, gpus=0)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.snapshots import (
     INSTALLATION,
+    NOW,
     OPEN,
     cache,
     engine_body,
@@ -26,11 +27,13 @@ from weightcache_operator.decisions.actions import Bind, Create, Delete, Restart
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.views import EnginePod
 from weightcache_operator.pods.parts import UnwirableError
+from weightcache_operator.pods.selectors import selects
 from weightcache_operator.pods.workloads import auto_name, restart_patch
 
 WEB = {"kind": "Deployment", "name": "web"}
 LWS = "leaderworkerset.sigs.k8s.io"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+DAEMONS = {"weightcache.io/role": "daemon", "weightcache.io/owner": "llama"}
 LABELLED = {"spec": {"template": {"metadata": {"labels": {"weightcache.io/cache": "llama"}}}}}
 
 
@@ -147,7 +150,31 @@ def test_engines_that_repel_each_other_have_daemons_that_do_and_none_repels_its_
     ]
     pod, *_ = daemon_for(written(spec={"affinity": {"podAntiAffinity": {REQUIRED: terms}}}))
     found = [each["labelSelector"]["matchLabels"] for each in pod["affinity"]["podAntiAffinity"][REQUIRED]]
-    assert found == [{"app": "noisy"}, {"weightcache.io/role": "daemon", "weightcache.io/owner": "llama"}]
+    assert found == [{"app": "noisy"}, {"weightcache.io/cache": "llama"}, DAEMONS]
+    selector = pod["affinity"]["podAntiAffinity"][REQUIRED][1]["labelSelector"]
+    pods = written(), admitted(written()).body
+    assert [selects(selector, each["metadata"]["labels"]) for each in pods] == [True, False]
+
+
+def test_daemons_are_spread_as_their_engines_must_be():
+    rule = {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}
+    own = rule | {"labelSelector": {}, "matchLabelKeys": ["pod-template-hash"]}
+    pod, *_ = daemon_for(written(spec={"topologySpreadConstraints": [own]}))
+    assert pod["topologySpreadConstraints"][1] == rule | {"labelSelector": {"matchLabels": DAEMONS}}
+
+
+def test_the_daemon_downloads_as_the_pod_does_and_another_download_is_other_weights():
+    def downloading(source, version="1"):
+        mounts = [{"name": "s", "mountPath": "/m", "subPathExpr": "$(V)"}]
+        first = [{"name": "get", "image": "i", "args": [source], "volumeMounts": mounts}, {"name": "proxy"}]
+        spec = {"initContainers": first, "volumes": [{"name": "s", "emptyDir": {}}]}
+        return written(args=["/m"], volumeMounts=mounts, env=[{"name": "V", "value": version}], spec=spec)
+
+    pod, *_ = daemon_for(downloading("s3://a"))
+    assert [(at["name"], at["args"]) for at in pod["initContainers"] if "args" in at] == [("get", ["s3://a"])]
+    assert "proxy" not in [each["name"] for each in pod["initContainers"]]
+    kinds = [("s3://a",), ("s3://a",), ("s3://b",), ("s3://a", "2")]
+    assert len({admitted(downloading(*each)).asked.weights for each in kinds}) == 3
 
 
 def test_a_leader_worker_set_gives_the_number_of_nodes_and_is_restarted_in_both_templates():
@@ -179,6 +206,7 @@ def test_a_leader_worker_set_gives_the_number_of_nodes_and_is_restarted_in_both_
             {"args": ["/scratch/m"], "volumeMounts": [{"name": "s", "mountPath": "/scratch"}]},
             "no other pod can read",
         ),
+        ({"resources": {"limits": {"amd.com/gpu": "1"}}}, "can share no other device"),
         ({"resources": {"claims": [{"name": "gpu"}]}}, "ask for GPUs with nvidia.com/gpu"),
     ],
 )
@@ -207,6 +235,7 @@ def test_the_name_of_an_auto_cache_fits_in_a_label_and_is_its_own():
         ({"args": ["org/llama", "--dtype=half"]}, False),
         ({"args": ["org/llama", "-sc", "{}"]}, False),
         ({"image": "vllm/vllm-openai:2"}, False),
+        ({"envFrom": [{"configMapRef": {"name": "a"}}]}, False),
         ({"env": [{"name": "VLLM_ATTENTION_BACKEND", "value": "A"}]}, False),
         ({"resources": {"limits": {"nvidia.com/gpu": "2"}}}, False),
     ],
@@ -223,12 +252,13 @@ def test_each_pod_gets_a_replica_and_one_that_is_pending_is_not_made_twice():
     assert steps(replace(seen, replicas=tuple(map(unplaced, seen.replicas)))) == []
 
 
-def test_a_template_that_may_mend_a_failing_replica_gets_its_own():
+@pytest.mark.parametrize("stage", ["Failed", "Loading"])
+def test_a_template_that_may_mend_an_unproven_replica_gets_its_own(stage):
     broken, mended = (
         admitted(written("a")),
         admitted(written("b", 2, env=[{"name": "HF_TOKEN", "value": "t"}])),
     )
-    assert steps(seeing([broken, mended], [broken, "Failed"])) == [(Create, "llama-daemon-1"), (Bind, "a", 0)]
+    assert steps(seeing([broken, mended], [broken, stage])) == [(Create, "llama-daemon-1"), (Bind, "a", 0)]
 
 
 def test_an_idle_replica_stays_for_its_time_unless_its_gpu_is_needed():
@@ -249,3 +279,50 @@ def test_a_change_of_the_caches_own_spec_is_proved_on_one_replica_first():
     for stage, expected in (("Failed", []), ("Ready", [(Restart, "web")])):
         trial = replica(changed, 2, stage, ["GPU"], asked=engines[0].asked)
         assert steps(later(later(seen, replicas=(*seen.replicas, trial)), 999)) == expected
+    refused = replica(
+        changed,
+        2,
+        None,
+        status={"phase": "Failed"},
+        asked=engines[0].asked,
+        creationTimestamp=NOW.isoformat(),
+    )
+    assert steps(later(seen, replicas=(*seen.replicas, refused))) == []
+
+
+@pytest.mark.parametrize("change", [{"model": "hf://org/typo"}, {"engine": {"image": "vllm/vllm-openai:2"}}])
+def test_a_spec_that_the_pods_would_miss_makes_no_replica_and_restarts_nothing(change):
+    pod = admitted(written(), serves_on=0)
+    assert steps(replace(seeing([pod], [pod]), cache=following(**change))) == []
+
+
+def test_adding_or_removing_the_target_stops_no_engine():
+    engines = [admitted(written(name), serves_on=index) for index, name in enumerate("abc")]
+    explicit = cache(gpus=1, gpuAccess="DevicePlugin", engine={"name": "vllm", "image": "vllm/vllm-openai:1"})
+    seen = replace(seeing(engines, *([each] for each in engines)), cache=explicit)
+    assert steps(seen) == [(Create, "llama-daemon-3")]
+    seen = snapshot(
+        following(), [replica(explicit, gpus=["GPU"])], [admitted(written(), explicit, serves_on=0)]
+    )
+    assert steps(seen) == []
+
+
+def test_a_new_replica_goes_where_its_claim_is_or_else_has_that_let_go():
+    def with_a_claim(name, revision):
+        volumes = [{"name": "v", "persistentVolumeClaim": {"claimName": "hub"}}]
+        mounts = [{"name": "v", "mountPath": "/hub"}]
+        return written(
+            name, revision, {"volumes": volumes}, image=f"vllm-openai:{revision}", volumeMounts=mounts
+        )
+
+    old, new = admitted(with_a_claim("a", 1), serves_on=0), admitted(with_a_claim("b", 2))
+    (made,) = (
+        each.body
+        for each in decide_replicas(seeing([old, new], [old]), INSTALLATION)
+        if isinstance(each, Create)
+    )
+    assert "node0" in str(made["spec"]["affinity"]["nodeAffinity"])
+    seen = seeing([new], [old], [new, None])
+    assert steps(seen) == []
+    del seen.replicas[1].body["status"]["podIP"]
+    assert steps(seen) == [(Delete, "llama-daemon-0")]

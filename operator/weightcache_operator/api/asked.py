@@ -31,6 +31,8 @@ class Asked(Record):
     container: Object = {}
     # The topology keys over which the engines repel each other.
     apart: list[str] = []
+    # How they must be spread, less the selectors.
+    spread: list[Object] = []
 
     @cached_property
     def digest(self) -> str:

@@ -9,6 +9,7 @@ from weightcache_operator.decisions.actions import Action, Bind, Remake, Wake
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.gates import hold
 from weightcache_operator.decisions.health import failure_of, unschedulable
+from weightcache_operator.decisions.rollout import headroom
 from weightcache_operator.decisions.slots import Slots
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.suiting import miss
@@ -136,7 +137,7 @@ class Binder:
         if spec.target_ref:
             return True
         is_displaced = any(map(self._is_stranded, seen.own_replicas))
-        return len(seen.live_replicas) < 2 * spec.replicas and (is_displaced or self._is_successor(engine))
+        return headroom(seen, self._cache) > 0 and (is_displaced or self._is_successor(engine))
 
     def _is_stranded(self, replica: Replica) -> bool:
         """On a node that would not take it now, as after a cordon."""

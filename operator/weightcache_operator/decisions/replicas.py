@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from weightcache_operator.api import names
 from weightcache_operator.api.asked import Asked
+from weightcache_operator.api.core import PodBody
 from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions import groups
@@ -20,6 +21,7 @@ from weightcache_operator.decisions.actions import (
     Wake,
 )
 from weightcache_operator.decisions.gpu_claims import claims_are_free, decide_gpu_claims
+from weightcache_operator.decisions.idle import Idle
 from weightcache_operator.decisions.memory import host_memory, resize_daemons
 from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.scaling import Scaling
@@ -27,7 +29,8 @@ from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import Replica
 from weightcache_operator.installation import Installation
-from weightcache_operator.pods.daemon import daemon_pod, tags
+from weightcache_operator.pods.daemon import daemon_pod, prefer_node, tags
+from weightcache_operator.pods.keeper import users_claims
 
 _UNWATCHED_SECONDS = 5  # nodes and ResourceClaims send no events
 
@@ -48,7 +51,7 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
         message = f"the cache has {cache.spec.replicas} replicas"
         yield from (Delete(each.body, "ScaledDown", message) for each in extra)
     else:
-        yield from scaling.remove_idle()
+        yield from Idle(snapshot, cache, scaling).remove()
     yield from _make(snapshot, cache, scaling.missing, installation)
     yield from _keep_up(snapshot, cache)
     if any(each.terminating for each in snapshot.replicas if each.node_rank or each in snapshot.own_replicas):
@@ -74,9 +77,8 @@ def _make(
         if spec_of(asked).nodes == 1 or not (is_gathering or new):
             taken = {*new, *(each.index for each in snapshot.replicas)}
             unused = (at for at in itertools.count() if at not in taken)
-            new[
-                next(at for at in unused if claims_are_free(snapshot, cache.with_spec(spec_of(asked)), at))
-            ] = asked
+            completed = cache.with_spec(spec_of(asked))
+            new[next(at for at in unused if claims_are_free(snapshot, completed, at))] = asked
     if snapshot.access is Access.DRA:
         everyone = new | {index: asked for index, (_, asked) in standing.items()}
         caches = {index: cache.with_spec(spec_of(asked)) for index, asked in everyone.items()}
@@ -90,11 +92,21 @@ def _make(
         pod = daemon_pod(cache, index, wiring, image, now, peers, None, known.bytes if known else 0, asked)
         if count >= cache.spec.replicas and not asked:
             pod["metadata"]["annotations"][names.EXTRA_ANNOTATION] = "true"
+        _prefer_the_node_of_its_claims(pod, snapshot)
         yield Create(pod)
     for index, (leader, asked) in standing.items():
         for place in groups.vacancies(snapshot, spec_of(asked), leader):
             wiring, peers = snapshot.wiring(spec_of(asked)), seed_peers(snapshot, place.node_rank)
             yield Create(daemon_pod(cache, index, wiring, image, now, peers, place, asked=asked))
+
+
+def _prefer_the_node_of_its_claims(pod: PodBody, snapshot: Snapshot) -> None:
+    """Only for one that takes over. Most volumes attach to one node at a time."""
+    if snapshot.outdated_replicas or any(each.rolls_with(snapshot.engines[0]) for each in snapshot.engines):
+        claims = users_claims(pod["spec"])
+        nodes = {each.node for each in snapshot.live_replicas if claims & users_claims(each.body["spec"])}
+        if len(nodes) == 1 and (node := nodes.pop()):
+            prefer_node(pod["spec"], node)
 
 
 def _keep_up(snapshot: Snapshot, cache: WeightCache) -> Iterator[Action]:

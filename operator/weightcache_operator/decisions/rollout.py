@@ -27,10 +27,20 @@ def surplus(snapshot: Snapshot, cache: WeightCache) -> list[Replica]:
         is_current = snapshot.is_current(replica)
         return serving, len(engines), is_serving(snapshot, replica), is_current, -replica.index
 
-    live, wanted = snapshot.live_replicas, cache.spec.replicas
+    live, wanted = _counted(snapshot), cache.spec.replicas
     extra = min(sum(bool(each.annotation(names.EXTRA_ANNOTATION)) for each in live), wanted)
     count = 0 if cache.spec.target_ref else max(len(live) - wanted - extra, 0)
     return sorted(live, key=worth)[:count] if count else []
+
+
+def headroom(snapshot: Snapshot, cache: WeightCache) -> int:
+    """How many more replicas a cache with no target may have for a while."""
+    return 2 * cache.spec.replicas - len(_counted(snapshot))
+
+
+def _counted(snapshot: Snapshot) -> list[Replica]:
+    """Those that were made for a target were never among the spec's number."""
+    return [each for each in snapshot.live_replicas if not each.annotation(names.ASKED_ANNOTATION)]
 
 
 def is_unproven(snapshot: Snapshot, engine: EnginePod, outdated: Replica) -> bool:
@@ -80,12 +90,14 @@ def _obstacle(snapshot: Snapshot, cache: WeightCache, engine: EnginePod) -> str 
         return f"engine pods that fit the spec, as for {engine.name} {problem}"
     if cache.spec.target_ref not in (None, engine.workload):
         return f"{engine.name} to go, as it is not of {cache.spec.target_ref}"
-    if cache.spec.in_engine_pod or snapshot.spec_for(engine) is None:
+    if snapshot.spec_for(engine) is None:
+        return f"you to restart {engine.workload}, as only a new pod can show what its replica needs"
+    if cache.spec.in_engine_pod:
         return None
     new = [each for each in suitable(snapshot, engine) if snapshot.is_current(each)]
     if any(each.ready for each in new):
         return next((f"{each.name} to be ready" for each in new if each.node and not each.ready), None)
-    if any(map(lacks_room, new)):
+    if any(lacks_room(pod) for each in new for pod in (each, *snapshot.followers(each))):
         return (
             "room for a replica of the new spec; add a GPU, or delete an old daemon pod, "
             "which stops its engines"

@@ -1,7 +1,6 @@
 """Which replicas hold the weights that an engine pod means."""
 
 from weightcache_operator.api import names
-from weightcache_operator.decisions.health import failure_of
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.misses import objection
@@ -14,13 +13,11 @@ def miss(snapshot: Snapshot, engine: EnginePod) -> str | None:
     cache, spec = snapshot.cache, snapshot.spec_for(engine)
     if not (cache and spec and spec.dialect):
         return None
-    if spec.target_ref:
-        return objection(engine.body, spec, None)
     images = {each.get("image") for each in engine.body["spec"]["containers"]}
     earlier = {each.image for each in snapshot.outdated_replicas}
     if spec.engine.image not in images and images & earlier and not spec.in_engine_pod:
         return f"the image is not {spec.engine.image}, and the versions must agree"
-    return objection(engine.body, spec, cache.resolved)
+    return objection(engine.body, spec, None if spec.target_ref else cache.resolved)
 
 
 def suitable(snapshot: Snapshot, engine: EnginePod) -> list[Replica]:
@@ -32,10 +29,10 @@ def suitable(snapshot: Snapshot, engine: EnginePod) -> list[Replica]:
 
 
 def _is_what_it_asks(snapshot: Snapshot, engine: EnginePod, replica: Replica) -> bool:
-    """A pod that differs from the one that a broken replica was made for may be the mend."""
+    """A pod that differs from the one that an unproven replica was made for may be its mend."""
     if not (asked := snapshot.asked_by(engine)):
         return True
-    is_sound = bool(replica.node) and not failure_of(replica)
+    is_sound = replica.ready or replica.report.has_recovered
     is_same = replica.annotation(names.ASKED_ANNOTATION) == asked.digest
     return is_same or (is_sound and replica.annotation(names.WEIGHTS_ANNOTATION) == asked.weights)
 

@@ -21,7 +21,7 @@ from weightcache_operator.pods.parts import (
     add_once,
     shared_memory_mount,
 )
-from weightcache_operator.pods.selectors import REQUIRED
+from weightcache_operator.pods.selectors import PREFERRED, REQUIRED
 from weightcache_operator.pods.serve import serve_arguments
 from weightcache_operator.pods.wiring import Wiring, spec_hash
 
@@ -81,7 +81,7 @@ def daemon_pod(
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": _DRAIN_SECONDS + 10,
-        "topologySpreadConstraints": [spread],
+        "topologySpreadConstraints": [spread, *(spread | each for each in (asked.spread if asked else ()))],
     }
     container = keeper.own_container(pod, cache, names.KEEPER_CONTAINER, keeper.uid_of(spec), like_container)
     container |= _serving(spec)
@@ -158,6 +158,13 @@ def budget(daemon: PodBody) -> Object:
         "metadata": {"name": f"{name}-{uid[:8]}", "namespace": namespace, "ownerReferences": [owner]},
         "spec": {"minAvailable": 1, "selector": {"matchLabels": {names.GUARD_LABEL: uid}}},
     }
+
+
+def prefer_node(pod: PodSpec, node: str) -> None:
+    there = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    terms = pod.setdefault("affinity", {}).setdefault("nodeAffinity", {}).setdefault(PREFERRED, [])
+    terms.append({"weight": 100, "preference": there})
+    del pod["topologySpreadConstraints"][0]  # ours, which would pull the other way
 
 
 def _likeness(asked: Asked | None, spec: Spec) -> tuple[PodSpec, Container]:

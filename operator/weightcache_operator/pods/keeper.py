@@ -7,7 +7,7 @@ from weightcache_operator.api.core import Container, EnvVar, PodSpec, Volume, Vo
 from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.template import Resources
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.pods import memory, seeding
+from weightcache_operator.pods import memory, seeding, sockets
 from weightcache_operator.pods.parts import UNPRIVILEGED_UID, add_named, add_once, give_home, restricted
 from weightcache_operator.pods.serve import claim_paths
 
@@ -84,6 +84,13 @@ def equip(pod: PodSpec, container: Container, cache: WeightCache) -> None:
 def mount_models(pod: PodSpec, container: Container, spec: Spec) -> None:
     for claim, path in claim_paths(spec).items():
         _mount(pod, container, claim, path, read_only=True)
+
+
+def users_claims(pod: PodSpec) -> set[str]:
+    sources = (
+        each.get("persistentVolumeClaim") for each in pod.get("volumes", ()) if each["name"] != sockets.VOLUME
+    )
+    return {each["claimName"] for each in sources if isinstance(each, dict) and "claimName" in each}
 
 
 def _mount(pod: PodSpec, container: Container, claim: str, path: str, *, read_only: bool) -> None:

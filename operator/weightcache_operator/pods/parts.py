@@ -83,23 +83,22 @@ def from_annotation(variable: str, annotation: str) -> EnvVar:
     return {"name": variable, "valueFrom": annotation_field(annotation)}
 
 
-def resources_like_first(spec: PodSpec) -> Object:
-    """For an init container. These leave the pod's total, its QoS class and its quota as they were."""
-    first = spec["containers"][0].get("resources", {})
+def host_resources(container: Container) -> Object:
+    given = container.get("resources", {})
     return {
-        kind: {name: amount for name, amount in first[kind].items() if name in ("cpu", "memory")}
+        kind: {name: amount for name, amount in given[kind].items() if name in ("cpu", "memory")}
         for kind in ("requests", "limits")
-        if kind in first
+        if kind in given
     }
 
 
 def helper(spec: PodSpec, name: str, image: str, command: list[str], mount: VolumeMount) -> Container:
-    """An init container of ours."""
+    """An init container of ours. It leaves the pod's total, its QoS class and its quota as they were."""
     return {
         "name": name,
         "image": image,
         "command": command,
         "volumeMounts": [mount],
-        "resources": resources_like_first(spec),
+        "resources": host_resources(spec["containers"][0]),
         "securityContext": {**restricted(), "readOnlyRootFilesystem": True},
     }

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from weightcache_operator.api.names import Object
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 def selects(selector: Object | None, labels: Mapping[str, str]) -> bool:

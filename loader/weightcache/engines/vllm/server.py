@@ -29,7 +29,10 @@ _CHOSEN_BY_KEEPER = (
     *("--master-addr", "--master-port", "--headless", "--data-parallel-address", "--data-parallel-rank"),
     *("--data-parallel-size-local", "--data-parallel-start-rank", "--hf-config-path"),
 )
-_FOR_CLIENTS = ("--host", "--port", "--uds", "--api-", "--ssl-", "--grpc", "--root-path", "--middleware")
+_FOR_CLIENTS = (
+    *("--host", "--port", "--uds", "--api-", "--ssl-", "--grpc", "--root-path", "--middleware"),
+    *("--kv-transfer-", "--kv-events-"),  # a builder must not join the engines' peers
+)
 _DISK_FORMATS = ("auto", "hf", "safetensors", "mistral", "fastsafetensors", "instanttensor", "runai_streamer")
 
 

@@ -1,0 +1,104 @@
+"""Which of the replicas that no engine needs may go, and when."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.decisions.actions import Action, Delete, Wake
+from weightcache_operator.decisions.health import lacks_room
+from weightcache_operator.decisions.rollout import is_serving, is_unproven
+from weightcache_operator.decisions.scaling import Scaling
+from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.views import EnginePod, Replica
+from weightcache_operator.pods.keeper import users_claims
+from weightcache_operator.pods.workloads import uses_cache
+
+# Long enough for a workload to make the next pod.
+_LEAST_SECONDS = 10
+_TARGET_POLL_SECONDS = 5
+
+
+class Idle:
+    def __init__(self, snapshot: Snapshot, cache: WeightCache, scaling: Scaling) -> None:
+        self._snapshot = snapshot
+        self._cache = cache
+        self._scaling = scaling
+        self._slots = scaling.binder.slots
+
+    def remove(self) -> Iterator[Action]:
+        current = self._snapshot.current_replicas
+        idle = sorted(filter(self._scaling.idle_since, current), key=lambda each: (each.ready, -each.index))
+        yield from self._outdated()
+        yield from self._retained(idle) if self._cache.spec.target_ref else self._beyond_the_number(idle)
+
+    def _outdated(self) -> Iterator[Action]:
+        """One that is sound outlasts a new spec that fails, for an undo to come back to."""
+        seen, staying, message = self._snapshot, self._slots.staying, "its spec or its release is out of date"
+        current, outdated = seen.current_replicas, seen.outdated_replicas
+        is_urgent = self._is_over_quota() or any(self._lacks_room(each) and staying(each) for each in current)
+        is_due = self._cache.spec.target_ref or any(each.ready or self._lacks_room(each) for each in current)
+        useless = [each for each in outdated if all(is_unproven(seen, at, each) for at in staying(each))]
+        newest = sorted(useless, key=lambda each: (each.created, each.index))[-1:]
+        for replica in outdated:
+            is_in_the_way = is_urgent or seen.has_current_spec(replica) or self._has_a_needed_claim(replica)
+            is_in_the_way |= self._scaling.is_capped and replica in newest
+            if not is_serving(seen, replica) or (is_in_the_way and replica in useless):
+                yield Delete(replica.body, "Outdated", message)
+            elif is_due and self._scaling.idle_since(replica):
+                yield self._after(_LEAST_SECONDS, replica, "Outdated", message)
+
+    def _beyond_the_number(self, idle: list[Replica]) -> Iterator[Action]:
+        left = list(self._snapshot.current_replicas)
+        for replica in idle:
+            peers = [each for each in left if each.ready or not replica.ready]
+            if len(peers) > self._cache.spec.replicas and not self._is_passed_over(replica):
+                left.remove(replica)
+                yield self._after(_LEAST_SECONDS, replica, "ScaledDown", "no engine needs it any more")
+
+    def _retained(self, idle: list[Replica]) -> Iterator[Action]:
+        seen, spec = self._snapshot, self._cache.spec
+        blocked = sum(self._lacks_room(each) for each in seen.current_replicas if each not in idle)
+        needed = max(blocked, self._is_over_quota()) - sum(each.terminating for each in seen.own_replicas)
+        for at, replica in enumerate(idle):
+            if not (
+                spec.target_ref and seen.target and uses_cache(spec.target_ref, seen.target, seen.key.name)
+            ):
+                yield Delete(replica.body, "ScaledDown", "its workload no longer uses the cache")
+            elif at < needed or self._has_a_needed_claim(replica):
+                yield Delete(replica.body, "ScaledDown", "another replica needs its room or its volume")
+            elif not self._is_passed_over(replica):
+                seconds = max(spec.retain_seconds * replica.ready, _LEAST_SECONDS)
+                yield self._after(seconds, replica, "ScaledDown", f"it has had no engine for {seconds} s")
+                yield Wake(_TARGET_POLL_SECONDS)
+
+    def _lacks_room(self, replica: Replica) -> bool:
+        return any(map(lacks_room, (replica, *self._snapshot.followers(replica))))
+
+    def _has_a_needed_claim(self, replica: Replica) -> bool:
+        """Most volumes attach to one node at a time, and a pod has no address until its own have."""
+        return any(
+            users_claims(each.body["spec"]) & users_claims(replica.body["spec"])
+            for each in self._snapshot.current_replicas
+            if self._slots.staying(each)
+            and each.node not in (None, replica.node)
+            and "podIP" not in each.status
+        )
+
+    def _is_passed_over(self, replica: Replica) -> bool:
+        """By a pod that waits. If it went, another like it would be made for that pod, again and again."""
+        slots = self._slots
+
+        def is_placed(engine: EnginePod) -> bool:
+            return any(engine in slots.staying(each) for each in slots.suitable(engine))
+
+        waiting = (each for each in self._snapshot.engines if each.waiting and not each.node_rank)
+        return any(replica in slots.suitable(each) and not is_placed(each) for each in waiting)
+
+    def _is_over_quota(self) -> bool:
+        said = (each.message for each in self._cache.status.conditions if each.reason == "CreateRefused")
+        return bool(self._scaling.missing) and any("exceeded quota" in each for each in said)
+
+    def _after(self, seconds: float, replica: Replica, reason: str, message: str) -> Action:
+        since = datetime.fromisoformat(str(self._scaling.idle_since(replica)))
+        left = seconds - (self._snapshot.taken - since).total_seconds()
+        return Wake(left) if left > 0 else Delete(replica.body, reason, message)
