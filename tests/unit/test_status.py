@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.snapshots import (
+    INSTALLATION,
     NOW,
     OPEN,
     cache,
@@ -12,9 +13,11 @@ from tests.support.snapshots import (
     later,
     replica,
     snapshot,
+    unplaced,
 )
 from weightcache.protocol.status import SEE_READY
 from weightcache_operator.controller.keepers import updated_report
+from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.events import decide_events
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.decisions.views import KeeperReport, Replica
@@ -151,3 +154,17 @@ def test_failing_engines_degrade_a_ready_cache_and_their_workload_is_told_once(s
     told = [(str(at.workload), at.reason) for at in decide_events(cache().status, said) if at.workload]
     assert told == [("Deployment web", reason)] * bool(reason)
     assert list(decide_events(said, later(seen).cache.status)) == []
+
+
+@pytest.mark.parametrize(
+    ("said", "reason"),
+    [
+        ("2 Insufficient nvidia.com/gpu", "Unschedulable"),
+        ("pod has unbound immediate PersistentVolumeClaims", "NoReplica"),
+    ],
+)
+def test_a_new_caches_wait_for_its_own_volume_is_no_failure_of_its_engines(said, reason):
+    (gate,) = decide_engines(
+        snapshot(cache(), [unplaced(replica(cache()), said)], [engine("a")]), INSTALLATION
+    )
+    assert gate.verdict.reason == reason

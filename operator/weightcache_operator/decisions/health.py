@@ -10,6 +10,7 @@ from weightcache_operator.pods.serve import with_claims_named
 _ORDINARY_WAITS = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 # The scheduler's words.
 _WANTS_ROOM = ("Insufficient ", "cannot allocate all claims", "anti-affinity")
+_UNBOUND = "unbound immediate PersistentVolumeClaims"  # as a new cache's socket volume is, for a moment
 
 
 def replica_verdict(replica: Replica, kind: str) -> Verdict:
@@ -48,7 +49,7 @@ def engine_failure(engine: EnginePod) -> Verdict | None:
 
 def unschedulable(pod: Pod) -> Verdict | None:
     found = _unscheduled(pod)
-    return found if found and found.reason == "Unschedulable" else None
+    return found if found and found.reason == "Unschedulable" and _UNBOUND not in found.message else None
 
 
 def lacks_room(pod: Pod) -> bool:
