@@ -16,7 +16,7 @@ def answering_example(cluster, engines=1, **spec):
     pod_spec(deployment)["containers"][0] |= {
         "command": program("answering.py"),
         "readinessProbe": {"tcpSocket": {"port": 8000}, "periodSeconds": 1, "timeoutSeconds": 10},
-        "lifecycle": {"preStop": {"sleep": {"seconds": 5}}},  # until every node has dropped it
+        "lifecycle": {"preStop": {"sleep": {"seconds": 8}}},  # until every node has dropped it
     }
     labelled = [deployment, cluster.example("smollm.yaml")[2]]
     control = json.loads(json.dumps(labelled).replace('"smollm"', '"control"'))
