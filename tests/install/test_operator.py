@@ -53,5 +53,5 @@ def test_the_webhook_starts_wires_a_pod_and_stops(environment, tmp_path):
     response = json.loads(answer)["response"]
     assert response["allowed"], response
     added = {each["path"]: each["value"] for each in json.loads(base64.b64decode(response["patch"]))}
-    assert added["/spec/readinessGates"] == [{"conditionType": "weightcache.io/ready"}]
-    assert added["/spec/initContainers"][0]["image"] == "operator:1"
+    assert added["/spec"]["readinessGates"] == [{"conditionType": "weightcache.io/ready"}]
+    assert added["/spec"]["initContainers"][0]["image"] == "operator:1"
