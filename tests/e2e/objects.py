@@ -39,6 +39,16 @@ def tiny_example(cluster, engines=1, **spec):
     return cache, deployment
 
 
+def following(cache, workload, model="/models/a.safetensors"):
+    """The model's volume, the image and the GPUs are the workload's alone."""
+    (container,) = pod_spec(workload)["containers"]
+    container |= {"image": cache["spec"]["engine"]["image"], "resources": {"limits": {"nvidia.com/gpu": 1}}}
+    container["volumeMounts"] = [{"name": "models", "mountPath": "/models"}]
+    pod_spec(workload)["volumes"] = [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}]
+    target = {"kind": workload["kind"], "name": "smollm"}
+    cache["spec"] = {"targetRef": target, "model": model, "engine": {"name": "safetensors"}}
+
+
 def pod_spec(deployment):
     return deployment["spec"]["template"]["spec"]
 

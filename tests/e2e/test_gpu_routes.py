@@ -9,8 +9,10 @@ from tests.e2e.objects import (
     await_cause,
     await_gate,
     await_reason,
+    await_row,
     change,
     daemon_of,
+    following,
     loads,
     name_of,
     node_of,
@@ -179,6 +181,24 @@ def test_with_dra_each_engine_shares_its_daemons_claim_through_a_rollout(offer_d
     cluster.kubectl("delete", "pod", "-l", DAEMONS)
     (last,) = serving(cluster, other_than=[last])
     until(lambda: sharers() == {frozenset([uid_of(last), daemon_of(last)])}, "the claim to be shared again")
+
+
+@pytest.mark.long
+def test_with_dra_a_cache_follows_its_target_from_zero_and_back(offer_dra, gpu_example):
+    offer_dra()
+    cluster, cache, deployment = gpu_example(engines=2)
+    following(cache, deployment)
+    cache["spec"]["retainSeconds"] = 0
+    cluster.apply(cache, deployment)
+    old, daemons = serving(cluster, 2), set(map(uid_of, cluster.pods(DAEMONS)))
+    assert set(map(daemon_of, old)) == daemons
+    assert status_of(cluster)["resolved"]["gpuAccess"] == "DRA"
+    cluster.kubectl("rollout", "restart", "deployment/smollm")
+    rolled_out(cluster)
+    assert set(map(daemon_of, serving(cluster, 2, other_than=old))) == daemons
+    cluster.kubectl("scale", "deployment/smollm", "--replicas=0")
+    await_row(cluster, "0/0", "0/0", "ScaledToZero")
+    until(lambda: not cluster.get("resourceclaims")["items"], "the claims to go")
 
 
 def test_a_sidecar_shares_its_gpu_by_either_route(advertise_gpus, offer_dra, gpu_example):

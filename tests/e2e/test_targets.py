@@ -10,6 +10,7 @@ from tests.e2e.objects import (
     await_row,
     change,
     daemon_of,
+    following,
     loads,
     name_of,
     node_of,
@@ -22,18 +23,6 @@ from tests.e2e.objects import (
 )
 from tests.e2e.pairs import answering_example, no_failed_request
 from tools.sandbox.cluster import until
-
-GPU = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
-
-
-def following(cache, workload, model="/models/a.safetensors"):
-    """The model's volume, the image and the GPUs are the workload's alone."""
-    (container,) = pod_spec(workload)["containers"]
-    container |= {"image": cache["spec"]["engine"]["image"], **GPU}
-    container["volumeMounts"] = [{"name": "models", "mountPath": "/models"}]
-    pod_spec(workload)["volumes"] = [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}]
-    target = {"kind": workload["kind"], "name": "smollm"}
-    cache["spec"] = {"targetRef": target, "model": model, "engine": {"name": "safetensors"}}
 
 
 def label(cluster, value):
