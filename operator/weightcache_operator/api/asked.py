@@ -19,10 +19,10 @@ def digest_of(value: object) -> str:
 class Asked(Record):
     # Pods that agree in this can use one another's replicas.
     weights: str = ""
-    # These four are empty where the spec gives them.
+    # These two are empty where the spec gives them.
     model: str = ""
-    engine: EngineName = "auto"
     image: str = ""
+    engine: EngineName = "auto"
     args: list[str] = []
     gpus: int = 0
     nodes: int = 1

@@ -87,9 +87,7 @@ class Applier:
         }
         await self._kube.request("PUT", f"{path_of(body)}/status", body)
         for event in decide_events(cache.status, status):
-            self.events.add(body, event.reason, event.message, warning=event.warning)
-            if event.workload:
-                self.events.add_for(event.workload, body, event.reason, event.message, warning=event.warning)
+            self.events.add(body, event.reason, event.message, warning=event.warning, also_on=event.workload)
 
     async def _ensure(self, body: ReadOnly) -> None:
         with _ignoring(HTTPStatus.CONFLICT):
@@ -127,9 +125,7 @@ class Applier:
         await self._patch(engine.body, {"annotations": annotations}, spec=spec)
         if changes := engine.annotation(names.CHANGES_ANNOTATION):
             message = f"{engine.name}: {'; '.join(changes.splitlines())}"
-            self.events.add(engine.body, "PodChanged", message)
-            if engine.workload:
-                self.events.add_for(engine.workload, engine.body, "PodChanged", message)
+            self.events.add(engine.body, "PodChanged", message, also_on=engine.workload)
 
     async def _set_gate(self, engine: EnginePod, verdict: actions.Verdict) -> None:
         status, reason, message = str(verdict.holds), verdict.reason, verdict.message
@@ -138,9 +134,8 @@ class Applier:
             gate["lastTransitionTime"] = self._now
         await self._patch(engine.body, {}, "/status", status={"conditions": [gate]})
         if engine.condition(names.READINESS_GATE).get("reason") != reason:
-            self.events.add(engine.body, reason, message, warning=reason in _NEEDS_A_PERSON)
-            if reason == "NoCache" and engine.workload:  # there is no status to tell of it
-                self.events.add_for(engine.workload, engine.body, reason, message, warning=True)
+            also_on = engine.workload if reason == "NoCache" else None  # there is no status to tell of it
+            self.events.add(engine.body, reason, message, warning=reason in _NEEDS_A_PERSON, also_on=also_on)
 
     async def _patch(self, body: ReadOnly, metadata: Object, subresource: str = "", **parts: Object) -> None:
         patch = {"metadata": {"uid": body["metadata"]["uid"], **metadata}, **parts}

@@ -16,17 +16,21 @@ class Recorder:
         self._pending: list[Object] = []
         self._for_workloads: list[tuple[Workload, str, str, str, bool]] = []
 
-    def add_for(
-        self, workload: Workload, beside: ReadOnly, reason: str, message: str, *, warning: bool = False
+    def add(
+        self,
+        body: ReadOnly,
+        reason: str,
+        message: str,
+        *,
+        warning: bool = False,
+        also_on: Workload | None = None,
     ) -> None:
-        """`beside` is any object in its namespace."""
-        self._for_workloads.append((workload, beside["metadata"]["namespace"], reason, message, warning))
-
-    def add(self, body: ReadOnly, reason: str, message: str, *, warning: bool = False) -> None:
         log.info("%s: %s: %s", path_of(body), reason, message)
         metadata = body["metadata"]
         if "namespace" not in metadata:
             return
+        if also_on:
+            self._for_workloads.append((also_on, metadata["namespace"], reason, message, warning))
         event = {
             "apiVersion": "v1",
             "kind": "Event",

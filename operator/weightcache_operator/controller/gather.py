@@ -18,7 +18,7 @@ from weightcache_operator.decisions.views import EnginePod, KeeperReport, Pod, R
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube
 from weightcache_operator.pods.sockets import claim_name
-from weightcache_operator.pods.wiring import spec_hash
+from weightcache_operator.pods.wiring import current_hashes
 from weightcache_operator.pods.workloads import auto_name
 
 
@@ -80,7 +80,7 @@ async def list_volumes(kube: Kube, key: CacheKey) -> list[Object]:
 
 
 def _access_in_use(cache: WeightCache, pods: Sequence[Pod]) -> str | None:
-    wanted = spec_hash(cache.spec), spec_hash(cache.spec, with_tags=True)
+    wanted = current_hashes(cache.spec)
     current = (pod for pod in pods if pod.live and pod.annotation(names.SPEC_HASH_ANNOTATION) in wanted)
     return next(filter(None, (pod.annotation(names.ACCESS_ANNOTATION) for pod in current)), None)
 

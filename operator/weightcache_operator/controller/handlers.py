@@ -13,6 +13,7 @@ from weightcache_operator.controller.reconcile import Controller
 from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube, connect
+from weightcache_operator.pods.workloads import cache_named_by
 
 
 def run(installation: Installation, lease: str) -> None:
@@ -78,7 +79,7 @@ def _register(
     async def part_changed(*, labels: kopf.Labels, namespace: str | None, type: str | None, **_: Any) -> None:
         if type is None:
             controller.queue.note_listing()
-        name = labels.get(names.OWNER_LABEL) or labels.get(names.CACHE_LABEL)
+        name = cache_named_by(labels)
         namespace = namespace or labels.get(names.OWNER_NAMESPACE_LABEL)
         if name and namespace and namespace in (installation.namespaces or [namespace]):
             controller.queue.add(CacheKey(namespace, name))

@@ -12,7 +12,7 @@ from weightcache_operator.decisions.health import failure_of, unschedulable
 from weightcache_operator.decisions.rollout import headroom
 from weightcache_operator.decisions.slots import Slots
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import miss
+from weightcache_operator.decisions.suiting import told_of_miss
 from weightcache_operator.decisions.views import EnginePod, Replica
 
 _NODE_POLL_SECONDS = 10
@@ -100,8 +100,8 @@ class Binder:
 
     def _why_not(self, engine: EnginePod) -> tuple[str, str]:
         slots, name = self.slots, self._cache.metadata.name
-        if differences := miss(self._snapshot, engine):
-            return "CacheMiss", f"it would miss WeightCache {name}: {differences}"
+        if missed := told_of_miss(self._snapshot, engine):
+            return missed
         if self._earns_a_replica(engine):
             self.homeless.append(engine)
             return "NoReplica", f"it waits for a new replica; see `kubectl describe weightcache {name}`"

@@ -5,8 +5,7 @@ from datetime import datetime
 
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Action, Delete, Wake
-from weightcache_operator.decisions.health import lacks_room
-from weightcache_operator.decisions.rollout import is_serving, is_unproven
+from weightcache_operator.decisions.rollout import awaits_room, is_serving, is_unproven
 from weightcache_operator.decisions.scaling import Scaling
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod, Replica
@@ -35,8 +34,10 @@ class Idle:
         """One that is sound outlasts a new spec that fails, for an undo to come back to."""
         seen, staying, message = self._snapshot, self._slots.staying, "its spec or its release is out of date"
         current, outdated = seen.current_replicas, seen.outdated_replicas
-        is_urgent = self._is_over_quota() or any(self._lacks_room(each) and staying(each) for each in current)
-        is_due = self._cache.spec.target_ref or any(each.ready or self._lacks_room(each) for each in current)
+        is_urgent = self._is_over_quota() or any(
+            awaits_room(seen, each) and staying(each) for each in current
+        )
+        is_due = self._cache.spec.target_ref or any(each.ready or awaits_room(seen, each) for each in current)
         useless = [each for each in outdated if all(is_unproven(seen, at, each) for at in staying(each))]
         newest = sorted(useless, key=lambda each: (each.created, each.index))[-1:]
         for replica in outdated:
@@ -57,7 +58,7 @@ class Idle:
 
     def _retained(self, idle: list[Replica]) -> Iterator[Action]:
         seen, spec = self._snapshot, self._cache.spec
-        blocked = sum(self._lacks_room(each) for each in seen.current_replicas if each not in idle)
+        blocked = sum(awaits_room(seen, each) for each in seen.current_replicas if each not in idle)
         needed = max(blocked, self._is_over_quota()) - sum(each.terminating for each in seen.own_replicas)
         for at, replica in enumerate(idle):
             if not (
@@ -70,9 +71,6 @@ class Idle:
                 seconds = max(spec.retain_seconds * replica.ready, _LEAST_SECONDS)
                 yield self._after(seconds, replica, "ScaledDown", f"it has had no engine for {seconds} s")
                 yield Wake(_TARGET_POLL_SECONDS)
-
-    def _lacks_room(self, replica: Replica) -> bool:
-        return any(map(lacks_room, (replica, *self._snapshot.followers(replica))))
 
     def _has_a_needed_claim(self, replica: Replica) -> bool:
         """Most volumes attach to one node at a time, and a pod has no address until its own have."""

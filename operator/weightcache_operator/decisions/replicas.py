@@ -67,9 +67,9 @@ def _make(
     new: dict[int, Asked | None] = {}
     missing = [each for each in missing if snapshot.wiring(spec_of(each)).possible]
     standing = {
-        each.index: (each, asker.asked if (asker := snapshot.asker_of(each)) else None)
+        each.index: (each, asked)
         for each in snapshot.current_replicas
-        if not cache.spec.target_ref or snapshot.asker_of(each)
+        if (asked := snapshot.asked_for(each)) or not cache.spec.target_ref
     }
     # One group at a time takes its nodes, or the leaders could take them all and no group ever form.
     is_gathering = any(groups.lacks_nodes(snapshot, spec_of(asked), at) for at, asked in standing.values())

@@ -18,6 +18,10 @@ def is_serving(snapshot: Snapshot, replica: Replica) -> bool:
     return replica.ready or any(pod.holds("Ready") for pod in (replica, *snapshot.engines_of(replica)))
 
 
+def awaits_room(snapshot: Snapshot, replica: Replica) -> bool:
+    return any(map(lacks_room, (replica, *snapshot.followers(replica))))
+
+
 def surplus(snapshot: Snapshot, cache: WeightCache) -> list[Replica]:
     """The least used, after the user has lowered the number of replicas."""
 
@@ -97,7 +101,7 @@ def _obstacle(snapshot: Snapshot, cache: WeightCache, engine: EnginePod) -> str 
     new = [each for each in suitable(snapshot, engine) if snapshot.is_current(each)]
     if any(each.ready for each in new):
         return next((f"{each.name} to be ready" for each in new if each.node and not each.ready), None)
-    if any(lacks_room(pod) for each in new for pod in (each, *snapshot.followers(each))):
+    if any(awaits_room(snapshot, each) for each in new):
         return (
             "room for a replica of the new spec; add a GPU, or delete an old daemon pod, "
             "which stops its engines"

@@ -9,7 +9,7 @@ from weightcache_operator.decisions.actions import Action, Annotate, Ensure, Ens
 from weightcache_operator.decisions.gates import hold
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import miss
+from weightcache_operator.decisions.suiting import told_of_miss
 from weightcache_operator.decisions.views import EnginePod
 from weightcache_operator.pods import gpus
 
@@ -22,10 +22,8 @@ def start_sidecars(
         if snapshot.access is Access.DRA:
             yield Ensure(gpus.template(cache, device_class))
     for engine in waiting:
-        if differences := miss(snapshot, engine):
-            yield from hold(
-                engine, "CacheMiss", f"it would miss WeightCache {cache.metadata.name}: {differences}"
-            )
+        if missed := told_of_miss(snapshot, engine):
+            yield from hold(engine, *missed)
         else:
             yield Start(engine, seed_peers(snapshot))
 

@@ -15,7 +15,7 @@ from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.daemon import leader_mark
 from weightcache_operator.pods.ownership import controller_uid
-from weightcache_operator.pods.wiring import Wiring, spec_hash
+from weightcache_operator.pods.wiring import Wiring, current_hashes
 
 
 class CacheKey(NamedTuple):
@@ -62,10 +62,10 @@ class Snapshot:
         spec = engine.asked.completing(self.cache.spec) if engine.asked else None
         return spec if spec and spec.model and spec.engine.image else None
 
-    def asker_of(self, replica: Replica) -> EnginePod | None:
-        """A pod of the target that asks for just this replica's spec."""
+    def asked_for(self, replica: Replica) -> Asked | None:
+        """What it was made to be, while a pod of the target still asks for just that."""
         digest = replica.annotation(names.ASKED_ANNOTATION)
-        return next((each for each in self.engines if each.asked and each.asked.digest == digest), None)
+        return next((each.asked for each in self.engines if each.asked and each.asked.digest == digest), None)
 
     def last_said(self, replica: Replica) -> ReplicaStatus:
         said = self.cache.status.replica_statuses if self.cache else []
@@ -73,8 +73,7 @@ class Snapshot:
 
     @cached_property
     def spec_hashes(self) -> set[str]:
-        spec = self.cache.spec if self.cache else None
-        return {spec_hash(spec), spec_hash(spec, with_tags=True)} if spec else set()
+        return current_hashes(self.cache.spec) if self.cache else set()
 
     def has_current_spec(self, replica: Replica) -> bool:
         return replica.annotation(names.SPEC_HASH_ANNOTATION) in self.spec_hashes

@@ -20,6 +20,16 @@ def miss(snapshot: Snapshot, engine: EnginePod) -> str | None:
     return objection(engine.body, spec, None if spec.target_ref else cache.resolved)
 
 
+def told_of_miss(snapshot: Snapshot, engine: EnginePod) -> tuple[str, str] | None:
+    """The reason and the message for its gate."""
+    differences = miss(snapshot, engine)
+    return (
+        ("CacheMiss", f"it would miss WeightCache {snapshot.key.name}: {differences}")
+        if differences
+        else None
+    )
+
+
 def suitable(snapshot: Snapshot, engine: EnginePod) -> list[Replica]:
     current = [] if miss(snapshot, engine) else snapshot.current_replicas
     return [

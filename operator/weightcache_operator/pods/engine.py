@@ -16,7 +16,7 @@ from weightcache_operator.pods.parts import (
     shared_memory_mount,
 )
 from weightcache_operator.pods.wiring import Wiring
-from weightcache_operator.pods.workloads import cache_name_of
+from weightcache_operator.pods.workloads import cache_named_by
 
 _ATTACH_SECONDS = 3600  # an engine may start long before its keeper listens
 _OPERATORS_OWN = (
@@ -68,7 +68,7 @@ def inject(
     elif cache or not any(map(launch.may_run_a_server, engines)):
         restarts.wire(pod, engines)
 
-    sockets.add_volume(spec, None if own_keeper else cache_name_of(pod))
+    sockets.add_volume(spec, None if own_keeper else cache_named_by(metadata["labels"]))
     resolved = cache.resolved if cache else None
     if image_volumes and not own_keeper:
         packages.add_image_volume(spec, operator_image)

@@ -11,14 +11,18 @@ from weightcache_operator.pods.parts import add_once
 _CHANGED_IN_PLACE = {"replicas", "engines_per_replica", "retain_seconds"}
 
 
-def spec_hash(spec: Spec, *, with_tags: bool = False) -> str:
-    """Of the user's choices alone, so that neither a new operator nor a new default restarts a daemon.
+def spec_hash(spec: Spec) -> str:
+    """Of the user's choices alone, so that neither a new operator nor a new default restarts a daemon."""
+    untagged = spec.pod_template.model_copy(update={"labels": {}, "annotations": {}})
+    return _hash(spec.model_copy(update={"pod_template": untagged}))
 
-    Pods that release 0.1.0 made have the hash `with_tags`, which covers the labels and annotations.
-    """
-    if not with_tags:
-        template = spec.pod_template.model_copy(update={"labels": {}, "annotations": {}})
-        spec = spec.model_copy(update={"pod_template": template})
+
+def current_hashes(spec: Spec) -> set[str]:
+    """On a pod that release 0.1.0 made, the hash covers the labels and annotations too."""
+    return {spec_hash(spec), _hash(spec)}
+
+
+def _hash(spec: Spec) -> str:
     chosen = spec.model_dump(mode="json", exclude=_CHANGED_IN_PLACE, exclude_defaults=True)
     return digest_of(chosen | ({"target_ref": True} if spec.target_ref else {}))
 

@@ -1,6 +1,7 @@
 """The Deployment, StatefulSet or LeaderWorkerSet that makes a pod."""
 
 import re
+from collections.abc import Mapping
 
 from weightcache_operator.api import names
 from weightcache_operator.api.asked import digest_of
@@ -37,8 +38,7 @@ def revision_of(pod: ReadOnly) -> str | None:
     return next(filter(None, map(pod["metadata"]["labels"].get, _REVISION_LABELS)), None)
 
 
-def cache_name_of(pod: ReadOnly) -> str | None:
-    labels: dict[str, str] = pod["metadata"]["labels"]
+def cache_named_by(labels: Mapping[str, str]) -> str | None:
     return labels.get(names.OWNER_LABEL) or labels.get(names.CACHE_LABEL)
 
 
