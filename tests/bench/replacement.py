@@ -39,7 +39,6 @@ PLAIN, COPIED, MOUNTED = "no cache", "default", "imageVolumes"
 QUIET_SECONDS = 3
 # With as much to copy as the Dockerfile gives it.
 OPERATOR = replace(images.OPERATOR, layers=lambda: images.operator_layers(packages.PYTHONS))
-# The same engine in a pod that has no package of ours.
 
 
 def deleting(cluster, pod):

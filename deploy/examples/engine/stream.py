@@ -17,9 +17,6 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-with suppress(ImportError):  # --from-disk does without it
-    import weightcache
-
 PROMPT = "The capital of France is"
 MAX_TOKENS = 1024
 
@@ -31,6 +28,8 @@ class Engine:
             device = "cuda" if torch.cuda.is_available() else None  # naming one needs accelerate
             self.model: Any = AutoModelForCausalLM.from_pretrained(name, device_map=device)
         else:
+            import weightcache  # here, since --from-disk runs where it is not installed
+
             self.model = weightcache.from_pretrained(AutoModelForCausalLM, name)
         parameters = inspect.signature(self.model.forward).parameters  # they vary with transformers' release
         self.cache_argument = "cache" if "cache" in parameters else "past_key_values"
@@ -96,6 +95,8 @@ def main() -> None:
     if arguments.from_disk:
         server.socket = socket.create_server((arguments.host, arguments.port))
     else:
+        import weightcache
+
         weightcache.await_turn(early=True)  # it needs nothing that the last engine held
         server.socket = weightcache.listen(arguments.host, arguments.port)
     print(f"engine {os.getpid()} serves on port {server.socket.getsockname()[1]}", flush=True)
