@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import snapshots
 from tests.support.snapshots import (
+    GOING,
     cache,
     conditions,
     engine_body,
@@ -11,7 +12,7 @@ from tests.support.snapshots import (
     snapshot,
     wiring_of,
 )
-from weightcache_operator.decisions.actions import Bind, Create, Delete, Remake
+from weightcache_operator.decisions.actions import Bind, Create, Delete, Evict, Remake
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.engine import inject
@@ -84,6 +85,8 @@ def test_a_new_pod_is_never_bound_to_an_old_daemon_but_gets_a_new_one(name):
     of = owner(name, enginesPerReplica=2)
     old, new = old_engine(of), new_engine(of)
     assert steps(of, [old_daemon(of)], [old, new]) == [(Create, "llama-daemon-1")]
+    assert steps(of, [old_daemon(of, **GOING)], [old, new]) == [(Evict, "old")]
+    assert steps(of, [], [new]) == [(Create, "llama-daemon-0")]
     added = snapshots.extra(new_daemon(of, 1))
     assert steps(of, [old_daemon(of), added], [old, new]) == [(Bind, "new")]
     bound = new_engine(of, serves_on="daemon-1")

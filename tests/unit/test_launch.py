@@ -202,7 +202,8 @@ def test_what_no_cache_could_serve_is_refused(name, command, why):
     ],
 )
 def test_what_agrees_or_is_left_out_or_not_yet_known_is_let_in(more):
-    assert missed(pod_with(command=[*SERVE, *more]), owner(gpus=2)) == ""
+    assert missed(pod := pod_with(command=[*SERVE, *more]), owner(gpus=2)) == ""
+    assert words(pod["spec"]["containers"][0])[:5] == LAUNCH
 
 
 def test_turning_off_what_the_daemon_has_on_is_a_miss():
@@ -371,6 +372,10 @@ class TestFork:
     def test_what_cannot_be_forked_is_refused(self, annotations, container, cached, why):
         with pytest.raises(UnwirableError, match=why):
             admit(pod_with(annotations, **{"command": SERVE, **container}), owner(**cached))
+
+    def test_a_miss_is_found_behind_run_too(self):
+        pod = pod_with(FORK, command=SERVE, args=["-tp=2"])
+        assert "--tensor-parallel-size 2 and the cache 1" in missed(pod)
 
     @pytest.mark.parametrize("written", [{"args": ["org/llama"]}, {"command": SERVE}])
     def test_a_pod_that_comes_before_its_cache_is_let_in_to_be_made_again(self, written):
