@@ -7,10 +7,10 @@ from statistics import median
 
 import openai
 
-from tests.vllm.servers import ON_GPU, SMALL
+from tests.vllm import stray_writes
+from tests.vllm.servers import ON_GPU
 
 STREAMS, CONTEXT, TOKENS = (64, 2048, 256) if ON_GPU else (4, 64, 96)
-FLAGS = ["--gpu-memory-utilization=0.5"] if ON_GPU else [*SMALL, "--enforce-eager"]
 
 
 class Streams:
@@ -46,60 +46,61 @@ class Streams:
 def at_rest(bench, name, server, runs):
     for _ in range(runs):
         streams = Streams(server).finish()
-        bench.note(f"{name}_tokens_per_s", STREAMS * TOKENS / streams.seconds)
+        bench.note(f"{name}_streamed_per_s", STREAMS * TOKENS / streams.seconds)
         bench.note(f"{name}_between_tokens_s", median(streams.gaps))
     return streams.tokens
 
 
-def through_kills(bench, name, flags, runs):
-    server = bench.site.server(bench.model, FLAGS, ["run", f"--max-crashes={2 * runs + 1}", *flags])
+def through_a_crash(bench, name, server, crash, undisturbed=()):
+    core, streams = server.living()[0], Streams(server)
+    server.until(lambda: min(map(len, streams.tokens)) >= TOKENS // 8)
+    crashed = time.monotonic()
+    crash(core)
+    bench.note(f"{name}_open", sum(len(each) < TOKENS for each in streams.tokens))
+    bench.note(f"{name}_failed", streams.finish().failed)
+    bench.note(f"{name}_longest_pause_s", max(streams.gaps))
+    bench.note(f"{name}_identical", sum(map(list.__eq__, streams.tokens, undisturbed)))
+    bench.keep(f"{name}_arrivals_s", [round(each - crashed, 4) for each in streams.times[-1]])
 
-    def settled():
-        server.complete(1)
-        if flags:
-            server.await_standby()
-        return server.living()[0]
 
-    settled()
-    undisturbed = at_rest(bench, name, server, runs)
+def with_a_standby(bench, runs):
+    stray_writes.add_to(bench.site)
+    server = bench.start("standby", through=["run", "--standby", f"--max-crashes={2 * runs + 2}"])
+
+    def has_standby():
+        assert "The standby has ended" not in server.log, server.log[-6000:]
+        return server.metric("weightcache_standby_ready")
+
+    while not has_standby():
+        bench.note("while_standby_starts_failed", Streams(server).finish().failed)
+    # This fills the prefix cache, all of which a takeover checks.
+    undisturbed = at_rest(bench, "standby", server, runs)
+    bench.note("undisturbed_identical", sum(map(list.__eq__, Streams(server).finish().tokens, undisturbed)))
     for _ in range(runs):
-        core, began = settled(), time.monotonic()
+        core, began = server.living()[0], time.monotonic()
         core.kill()
         server.complete(1)
-        bench.note(f"{name}_first_token_s", time.monotonic() - began)
-
-        core, streams = settled(), Streams(server)
-        server.until(lambda: all(streams.tokens))  # noqa: B023
-        core.kill()
-        bench.note(f"{name}_open", sum(len(each) < TOKENS for each in streams.tokens))
-        bench.note(f"{name}_failed", streams.finish().failed)
-        bench.note(f"{name}_longest_pause_s", max(streams.gaps))
-        bench.note(f"{name}_identical", sum(map(list.__eq__, streams.tokens, undisturbed)))
-    server.kill()
-
-
-def crashes(bench, runs):
-    keeper = bench.site.keeper(bench.model, FLAGS).ready()
-    through_kills(bench, "fork", [], runs)
-    through_kills(bench, "standby", ["--standby"], runs)
-    keeper.kill()
-    server = bench.site.server(bench.model, FLAGS)
-    server.complete(1)
-    bench.note("disk_s", time.monotonic() - server.began)
-    at_rest(bench, "disk", server, runs)
+        bench.note("standby_first_token_s", time.monotonic() - began)
+        server.until(has_standby)
+        through_a_crash(bench, "standby", server, lambda core: core.kill(), undisturbed)
+        server.until(has_standby)
+    through_a_crash(bench, "fault", server, lambda core: core.send_signal(stray_writes.FAULT), undisturbed)
+    return server
 
 
 def targets(of):
     """As rows of a name, a value, and its least or its most."""
     first = of("standby_first_token_s")
+    trials = ("fork", "standby", "fault", "while_standby_starts")
     return [
         ("kill -9 to a first token, with a standby (s)", first, None, 0.25),
         ("The same, against disk", of("disk_s") / first, 100, None),
-        ("Streams that failed", sum(of(f"{name}_failed", sum) for name in ("fork", "standby")), None, 0),
+        ("Streams that failed", sum(of(f"{name}_failed", sum) for name in trials), None, 0),
+        ("KV memory given up for the standby (GiB)", of("disk_kv_gib") - of("standby_kv_gib"), None, 4.5),
         ("Their longest pause, with a standby (s)", of("standby_longest_pause_s"), None, 0.5),
         (
             "Throughput at rest, against disk",
-            of("standby_tokens_per_s") / of("disk_tokens_per_s"),
+            of("standby_streamed_per_s") / of("disk_streamed_per_s"),
             0.98,
             None,
         ),

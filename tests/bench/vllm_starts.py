@@ -22,11 +22,13 @@ from tests.support import gpu, models
 from tests.support.kinds import evict
 from tests.support.processes import eventually, free_address, http_get, memory_mib
 from tests.vllm.checkpoints import write_tokenizer
-from tests.vllm.servers import ON_GPU, Process, Site
+from tests.vllm.servers import EXTENSIBLE, ON_GPU, Process, Site
 from weightcache.protocol.status import served_bytes, stage_seconds
 
 LARGE = partial(models.save_random_llama, **models.LLAMA_60GB)
-BATCH, BATCH_TOKENS = 128, 192
+# On a CPU, with a tiny --model, this only tries the benchmark itself.
+FLAGS, BATCH, BATCH_TOKENS = ([], 128, 192) if ON_GPU else (EXTENSIBLE, 2, 8)
+used_bytes = gpu.used_bytes if ON_GPU else int
 
 
 class Bench:
@@ -41,11 +43,14 @@ class Bench:
         write_tokenizer(self.model)
 
     def note(self, name, value):
-        self._samples[f"{self._part}.{name}"].append(value)
+        self.keep(name, value)
         print(f"{self._part}.{name}: {value:.6g}", flush=True)
 
+    def keep(self, name, value):
+        self._samples[f"{self._part}.{name}"].append(value)
+
     def build(self):
-        idle, keeper = gpu.used_bytes(), self.site.keeper(self.model, [])
+        idle, keeper = used_bytes(), self.site.keeper(self.model, FLAGS)
         with self._peak("builder_host_mib", keeper):
             keeper.ready()
         status = keeper.status()
@@ -57,7 +62,7 @@ class Bench:
 
     def start(self, name, arguments=(), through=(), under_load=False):
         """Leaves it running."""
-        server = self.site.server(self.model, arguments, through)
+        server = self.site.server(self.model, [*FLAGS, *arguments], through)
         with self._peak(f"{name}_host_mib", server):
             server.complete(1)
             self.note(f"{name}_s", time.monotonic() - server.began)
@@ -65,6 +70,7 @@ class Bench:
         self.note(
             f"{name}_kv_tokens", int(re.findall(r"KV cache size: ([\d,]+)", server.log)[-1].replace(",", ""))
         )
+        self.note(f"{name}_kv_gib", float(re.findall(r"KV cache to \d+ blocks \((\S+)", server.log)[0]))
         if under_load:
             began = time.monotonic()
             server.complete(BATCH_TOKENS, [list(range(100 + at, 164 + at)) for at in range(BATCH)])
@@ -83,7 +89,7 @@ class Bench:
     def preloaded(self):
         """Gives the arguments of an engine that attaches to `vllm preload`."""
         (folder := self.site.folder / "p").mkdir(0o700)
-        idle, address = gpu.used_bytes(), free_address()
+        idle, address = used_bytes(), free_address()
         flags = ["backend=vmm_ipc", f"socket-dir={folder}", "health-host=127.0.0.1"]
         flags = [f"--weight-cache-{each}" for each in (*flags, f"health-port={address.rpartition(':')[2]}")]
         daemon = self.site.start(Process, ["vllm", "preload", f"--model={self.model}", *flags])
@@ -104,7 +110,7 @@ class Bench:
 
     def _beyond_the_weights(self, idle):
         stored = sum(path.stat().st_size for path in self.model.glob("*.safetensors"))
-        return (gpu.used_bytes() - idle - stored) / gpu.MIB
+        return (used_bytes() - idle - stored) / gpu.MIB
 
     @contextmanager
     def _peak(self, name, process):
@@ -127,38 +133,48 @@ class Bench:
         self.note(name, max(totals))
 
 
-def small(bench, runs):
-    keeper = bench.build()
-    for _ in range(runs):
-        bench.start("launch", through=["launch"], under_load=True).kill()
-    server = bench.start("run", through=["run", f"--max-crashes={runs + 1}"])
-    for _ in range(runs):
+def small(bench, runs, parts):
+    """Both parts share one build, and the same starts from disk."""
+    idle, keeper = used_bytes() + gpu.MIB * 1024, bench.build()
+    cached = used_bytes() + gpu.MIB * 1024
+    for _ in range(runs * ("starts" in parts)):
+        stop(bench.start("launch", through=["launch"], under_load=True), below=cached)
+    server = bench.start("run", through=["run", f"--max-crashes={runs + 2}"])
+    for _ in range(runs * ("starts" in parts)):
         bench.kill_core(server)
-    stop(server, keeper)
+    if "crashes" in parts:
+        vllm_crashes.through_a_crash(bench, "fork", server, lambda core: core.kill())
+        stop(server, below=cached)
+        server = vllm_crashes.with_a_standby(bench, runs)
+    stop(server, keeper, below=idle)
     for _ in range(runs):
-        bench.start("disk", under_load=True).kill()
-    with bench.preloaded() as arguments:
-        for _ in range(runs):
-            bench.start("preload", arguments).kill()
+        server = bench.start("disk", under_load=True)
+        vllm_crashes.at_rest(bench, "disk", server, 1)
+        stop(server, below=idle)
+    if "starts" in parts:
+        with bench.preloaded() as arguments:
+            for _ in range(runs):
+                bench.start("preload", arguments).kill()
 
 
-def large(bench, _):
+def large(bench, *_):
     """One run of each, with none of the model in the page cache."""
     evict(bench.model)
-    keeper = bench.build()
+    idle, keeper = used_bytes() + gpu.MIB * 1024, bench.build()
     evict(bench.model)
     bench.kill_core(server := bench.start("run", through=["run"]))
-    stop(server, keeper)
+    stop(server, keeper, below=idle)
+    evict(bench.model)
     bench.start("disk").kill()
 
 
-def stop(*processes):
+def stop(*processes, below):
     for each in processes:
         each.kill()
-    eventually(lambda: gpu.used_bytes() < 4 << 30)
+    eventually(lambda: used_bytes() < below)
 
 
-PARTS = dict(small=small, large=large, crashes=vllm_crashes.crashes)
+PARTS = dict(starts=small, crashes=small, large=large)
 
 
 def start_targets(of):
@@ -176,8 +192,8 @@ def start_targets(of):
     ]
 
 
-def judge(samples, part, targets):
-    rows = targets(lambda name, summary=median: summary(samples[f"{part}.{name}"]))
+def judge(samples, targets):
+    rows = targets(lambda name, summary=median: summary(samples[f"small.{name}"]))
     verdicts = [value >= least if most is None else value <= most for _, value, least, most in rows]
     for (name, value, least, most), is_met in zip(rows, verdicts, strict=True):
         target = f"at least {least}" if most is None else f"at most {most}"
@@ -196,18 +212,19 @@ def main():
         return "this needs an NVIDIA GPU with 80 GB, or else --parts crashes --model FOLDER"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that the samples so far are saved
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    for part in arguments.parts:
+    for measure in dict.fromkeys(map(PARTS.get, arguments.parts)):
+        part = measure.__name__
         with tempfile.TemporaryDirectory(prefix="wc") as scratch:
             bench = Bench(Path(scratch), part, samples, arguments.model)
             try:
                 with bench.site:
-                    PARTS[part](bench, arguments.runs)
+                    measure(bench, arguments.runs, arguments.parts)
             finally:
                 arguments.json.write_text(json.dumps(samples, indent=1))
                 logs = sorted(bench.site.folder.glob("*.log"), key=lambda path: int(path.stem))
                 arguments.json.with_suffix(f".{part}.log").write_bytes(b"\n".join(map(Path.read_bytes, logs)))
-    targets = dict(small=start_targets, crashes=vllm_crashes.targets)
-    return not all([judge(samples, part, targets[part]) for part in arguments.parts if part in targets])  # noqa: C419
+    targets = dict(starts=start_targets, crashes=vllm_crashes.targets)
+    return not all([judge(samples, targets[part]) for part in arguments.parts if part in targets])  # noqa: C419
 
 
 if __name__ == "__main__":

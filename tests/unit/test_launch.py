@@ -345,8 +345,18 @@ class TestFork:
     @pytest.mark.parametrize(
         ("annotations", "container", "cached", "why"),
         [
-            ({"run": "standby"}, {}, {}, "needs --gpu-memory-utilization 0.5 or less: change that, or set"),
-            ({"run": "standby"}, {"args": ["--gpu_memory_utilization", "0.9"]}, {}, "0.5 or less"),
+            (
+                {"run": "standby"},
+                {"args": ["--kv-cache-memory-bytes=9G"]},
+                {},
+                "needs --gpu-memory-utilization 0.5 or less: change that, or set",
+            ),
+            (
+                {"run": "standby"},
+                {"args": ["--no-enable-extensible-kv-cache", "--gpu_memory_utilization", "0.9"]},
+                {},
+                "0.5 or less",
+            ),
             (
                 {"run": "standby"},
                 {"args": ["--api-server-count=2"]},

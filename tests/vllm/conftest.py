@@ -9,7 +9,7 @@ collect_ignore_glob = [] if find_spec("vllm") else ["*"]
 
 @pytest.fixture
 def sites(socket_dir, cache_dir):
-    """Makes machines. A test that fails shows the end of each log."""
+    """Makes machines. A test that fails shows the first error and the end of each log."""
     from tests.vllm.servers import Site
 
     with ExitStack() as stack:
@@ -17,7 +17,9 @@ def sites(socket_dir, cache_dir):
             Site(socket_dir / name, caches, **env)
         )
     for log in sorted(socket_dir.glob("*/*.log")):
-        print(f"--- {log}\n{log.read_text(errors='replace')[-3000:]}")
+        text = log.read_text(errors="replace")
+        first_error = text.partition(" ERROR ")[2][:6000]
+        print(f"--- {log}\n{first_error}\n...\n{text[-3000:]}")
 
 
 @pytest.fixture

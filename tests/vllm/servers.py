@@ -29,11 +29,14 @@ ON_GPU = torch.cuda.is_available()
 SMALL = ["--max-model-len=256", "--max-num-seqs=4", "--max-num-batched-tokens=512"]
 SMALL += ["--kv-cache-memory-bytes=100000000", "--gpu-memory-utilization=0.04"]
 EAGER = [*SMALL, "--enforce-eager"]
+# With this, vLLM sizes its KV cache last, which a CPU does on a stand-in.
+EXTENSIBLE = [each for each in EAGER if not each.startswith("--kv-cache")]
 _LOOPBACK = dict(
     VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1"
 )
 # Even an eager vLLM compiles parts of its sampler, which takes a CPU longer than all the rest of a test.
 _ON_CPU = dict(VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")
+_ON_CPU["TRITON_INTERPRET"] = "1"  # for our own kernels
 _SECONDS = 560
 
 

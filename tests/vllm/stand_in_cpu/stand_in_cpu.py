@@ -26,3 +26,6 @@ class StandInPlatform(CpuPlatform):
             super().check_and_update_config(vllm_config)
         parallel.distributed_executor_backend = executor
         parallel.worker_cls = "stand_in_worker.StandInWorker"
+        if not (cache := vllm_config.cache_config).kv_cache_memory_bytes:
+            cache.enable_extensible_kv_cache = cache._extensible_kv_cache_resolved = True
+            parallel.worker_cls = "stand_in_worker.ExtensibleWorker"

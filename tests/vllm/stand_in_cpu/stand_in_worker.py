@@ -1,10 +1,17 @@
 """vLLM's CPU worker, with kernels in plain torch."""
 
+from functools import partial
+
 import stand_in_kernels
+import stand_in_vmm
 import torch
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.utils import cpu_resource_utils
+from vllm.v1.worker.cpu import attn_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache, measure_kv_cache_blocks
+
+from weightcache.engines.vllm.takeover.kv import room
 
 
 class StandInWorker(CPUWorker):
@@ -19,3 +26,36 @@ class StandInWorker(CPUWorker):
         """A GPU's worker asks this before it measures the free memory."""
         super().init_device()
         self.external_bytes = get_model_loader(self.load_config).get_external_weight_memory(self.vllm_config)
+
+
+class ExtensibleWorker(StandInWorker):
+    """Its KV cache gets its memory last, as on a GPU."""
+
+    requested_memory, init_free_memory = 4 << 20, stand_in_vmm.MEMORY_BYTES
+
+    def init_device(self):
+        stand_in_vmm.install()
+        super().init_device()
+        self.weightcache_used_before = room.used_bytes()  # only a GPU's worker has the hook that notes it
+        runner, initialize = self.model_runner, self.model_runner.initialize_kv_cache
+
+        def initialize_extensible(config, extensible, **options):
+            layout = self.cache_config.get_resolved_kv_cache_layout()
+            cache = runner.extensible_kv_cache = ExtensibleKVCache(config, self.device, layout)
+            attn_utils.allocate_kv_cache = partial(attn_utils.allocate_kv_cache, allocate=cache.allocate)
+            initialize(config, **options)
+
+        runner.initialize_kv_cache = initialize_extensible
+
+    def determine_available_memory(self):
+        return 2 * self.requested_memory
+
+    def compile_or_warm_up_model(self):
+        blocks = measure_kv_cache_blocks(
+            self.model_runner.extensible_kv_cache,
+            self.vllm_config,
+            self.device,
+            init_free_memory=self.init_free_memory,
+            requested_memory=self.requested_memory,
+        )
+        return super().compile_or_warm_up_model()._replace(num_kv_blocks=blocks)

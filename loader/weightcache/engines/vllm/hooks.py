@@ -33,6 +33,8 @@ _PLACES = {
     "version": ["vllm:__version__"],
 }
 _ENGINE = "vllm.v1.engine"
+_POOL = "vllm.v1.core.block_pool:BlockPool"
+_KV = "vllm.v1.worker.extensible_kv_cache"
 _HTTP = "vllm.entrypoints.launchers.launcher"
 # Only `weightcache run` needs these.
 _FOR_RESTARTS = {
@@ -65,6 +67,19 @@ _FOR_RESTARTS = {
     "find_process_using_port": [f"{_HTTP}:find_process_using_port"],
     "get_mp_context": ["vllm.utils.system_utils:get_mp_context"],
     "environment": ["vllm.envs:"],
+    "initialize_kv_caches": [f"{_ENGINE}.core:EngineCore._initialize_kv_caches"],
+    "init_device": [f"{_WORKER}.init_device"],
+    "extend_kv_cache": [f"{_WORKER}.extend_kv_cache"],
+    "measure_kv_cache_blocks": [f"{_KV}:measure_kv_cache_blocks"],
+    "set_torch_memory_limit": [f"{_KV}:ExtensibleKVCache.set_torch_memory_limit"],
+    "resize_segments": ["vllm.utils.extensible_tensor:ExtensibleTensor.resize_segments_"],
+    "get_vmm_driver": ["vllm.utils.vmm_driver:get_vmm_driver"],
+    "import_fd": ["vllm.utils.vmm_driver:VmmDriver.import_fd"],
+    "BY_DESCRIPTOR": ["vllm.utils.vmm_driver:MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR"],
+    "insert_block_hash": [f"{_POOL}._insert_block_hash"],
+    "remove_block_hashes": [f"{_POOL}._remove_cached_block_hashes"],
+    "platform": ["vllm.platforms:current_platform"],
+    "nvml": ["vllm.third_party.pynvml:"],
 }
 
 

@@ -24,6 +24,8 @@ TUNING_VARIABLE = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"
 RESUMING_VARIABLE = "WEIGHTCACHE_VLLM_RESUMES"
 _DATA_PORT = 7484
 _SHARE, _MAX_SHARE = VLLM.gpu_share, 0.5
+_FIXED_KV = ("--kv-cache-memory-bytes", "--kv-cache-memory", "--num-gpu-blocks-override")
+_EXTENSIBLE = "--enable-extensible-kv-cache"
 _TUNE = "--enable-flashinfer-autotune"
 _CHOSEN_BY_KEEPER = (
     *("--master-addr", "--master-port", "--headless", "--data-parallel-address", "--data-parallel-rank"),
@@ -92,10 +94,11 @@ class Vllm:
         for flag in (DATA, "--api-server-count", "--nnodes", "--headless", "--grpc-port"):
             if (value := options.get(flag)) not in (None, "1", OFF) and is_known(value or ""):
                 return f"vLLM has no standby with {flag}"
+        has_fixed_size = any(map(options.get, _FIXED_KV)) or options.get(_EXTENSIBLE) == OFF
         share = options.get(_SHARE) or ("$" if options.get("--config") else "1")
         with suppress(ValueError):  # it is not known yet, or vLLM will refuse it
-            if float(share) > _MAX_SHARE:
-                return f"vLLM's standby has a KV cache of its own, so it needs {_SHARE} {_MAX_SHARE} or less"
+            if has_fixed_size and float(share) > _MAX_SHARE:
+                return f"beside a KV cache of fixed size, a standby needs {_SHARE} {_MAX_SHARE} or less"
         return None
 
     def forked_module(self, program: Sequence[str]) -> str:

@@ -33,9 +33,10 @@ class Core:
         self._line, self._connect = line, connect
         self._folder = tempfile.mkdtemp(prefix="", dir=hook("environment").VLLM_RPC_BASE_PATH)
         self._lock = threading.Lock()
-        # Its client, the cause of its death, and the end of its last process.
+        # Its client, the cause of its death, the end of its work on the GPU, and of its last process.
         self.ready: concurrent.futures.Future[Any] = concurrent.futures.Future()
         self.dead: concurrent.futures.Future[str] = concurrent.futures.Future()
+        self._halted: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.gone: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._ready, self._dead, self._gone = map(asyncio.wrap_future, (self.ready, self.dead, self.gone))
         self._send((self._folder, is_standby))
@@ -55,6 +56,11 @@ class Core:
         finally:
             task.cancel()
         raise CoreDiedError
+
+    async def await_halt(self) -> None:
+        """A core that no longer answers may still have kernels running."""
+        halted = asyncio.wrap_future(self._halted)
+        await asyncio.wait([halted, self._gone], return_when=asyncio.FIRST_COMPLETED)
 
     async def await_end(self) -> None:
         await asyncio.shield(self._gone)
@@ -85,6 +91,7 @@ class Core:
                 # The client would wait for minutes if the core died just now.
                 threading.Thread(target=self._greet, name="weightcache-client", daemon=True).start()
             self.end(Cause.of(word))
+            self._halted.set_result(self._line.recv())
             self._line.recv()
         self.end(Cause.KILLED)
         with self._lock:
@@ -101,7 +108,7 @@ class Core:
 
 
 def launch(config: Any, executor: type, collect_stats: bool, line: Connection) -> None:
-    """Starts a core as vLLM does, passes signals on to it, and reports its start and its exit code."""
+    """Starts a core as vLLM does, passes signals on to it, and reports its start, exit code and halt."""
     folder, is_standby = line.recv()
     os.environ["VLLM_RPC_BASE_PATH"] = folder
     if is_standby:  # its fallback would take the active core's memory
@@ -121,6 +128,10 @@ def launch(config: Any, executor: type, collect_stats: bool, line: Connection) -
     assert core
     core.join()
     line.send(core.exitcode)
+    # Any fork of the core that lives on holds the sentinel open, and may hold its GPU context too.
+    is_alone = config.parallel_config.distributed_executor_backend == "uni"
+    if is_alone and multiprocessing.connection.wait([core.sentinel], 0):
+        line.send(None)
 
 
 def _pass_signals(line: Connection, core: Any) -> None:

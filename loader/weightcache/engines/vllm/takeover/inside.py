@@ -9,11 +9,14 @@ from typing import Any
 
 from weightcache.engines.vllm.hooks import hook
 
-EXPECT, WEIGHTS = "weightcache_expect", "weightcache_weights"
+EXPECT, WEIGHTS, IS_HEIR = "weightcache_expect", "weightcache_weights", "weightcache_is_heir"
+BEGIN = "weightcache_begin"
 
 
 @functools.cache
 def install() -> None:
+    from weightcache.engines.vllm.takeover.kv import estate
+
     core_class, preprocess = hook("EngineCore"), hook("preprocess_add_request")
     expected: dict[str, list[int]] = {}
 
@@ -29,6 +32,9 @@ def install() -> None:
 
     setattr(core_class, EXPECT, expect)
     setattr(core_class, WEIGHTS, lambda core: core.collective_rpc(_weights_of))
+    setattr(core_class, IS_HEIR, estate.is_heir)
+    setattr(core_class, BEGIN, estate.begin)
+    estate.install()
     core_class.preprocess_add_request = preprocess_and_resume
     _leave_when_a_rank_dies()
 

@@ -19,6 +19,8 @@ from weightcache.engines.vllm import hooks
 from weightcache.engines.vllm.hooks import hook
 from weightcache.engines.vllm.server import RESUMING_VARIABLE
 from weightcache.engines.vllm.takeover import cores, inside
+from weightcache.engines.vllm.takeover.kv import room
+from weightcache.engines.vllm.takeover.kv.vault import Vault
 from weightcache.engines.vllm.takeover.relay import Relay
 from weightcache.engines.vllm.takeover.succession import Succession
 from weightcache.errors import SettingsError
@@ -101,7 +103,11 @@ def _client(supervision: Supervision, usual: Callable[..., Any], **given: Any) -
     hook("get_mp_context")()  # which readies OpenMP for a fork
     for listener in _listeners:  # or a server that has closed its own would still seem to listen
         os.register_at_fork(after_in_child=listener.close)
+    vault = Vault()
+    if supervision.wants_standby:
+        os.environ[room.VARIABLE] = "1"
     fork = supervision.open_nursery(partial(cores.launch, config, executor, collect_stats))
+    vault.open()
     if renderer := given.get("renderer"):
         renderer.start_mm_warmup_in_background()
 
@@ -115,7 +121,9 @@ def _client(supervision: Supervision, usual: Callable[..., Any], **given: Any) -
     if not first.ready.done():
         raise RuntimeError(f"vLLM's core has ended as it started: {first.dead.result()}; see above")
     length = config.model_config.max_model_len
-    return Relay(config, first, Succession(lambda role: start(_copy(config), role), supervision, length))
+    return Relay(
+        config, first, Succession(lambda role: start(_copy(config), role), supervision, length, vault)
+    )
 
 
 def _copy(config: Any) -> Any:

@@ -16,7 +16,8 @@ from weightcache.client.restarts import HEAD_START_SECONDS, next_delay
 from weightcache.engines.base import Supervision
 from weightcache.engines.vllm.takeover.cores import Core, CoreDiedError
 from weightcache.engines.vllm.takeover.crash_budget import FAILED_START, CrashBudget
-from weightcache.engines.vllm.takeover.inside import WEIGHTS
+from weightcache.engines.vllm.takeover.inside import BEGIN, IS_HEIR, WEIGHTS
+from weightcache.engines.vllm.takeover.kv.vault import Vault
 from weightcache.engines.vllm.takeover.ledger import Crash
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
@@ -39,9 +40,12 @@ class CrashLoopError(NoSuccessorError):
 
 
 class Succession:
-    def __init__(self, start: Callable[[bool], Core], supervision: Supervision, model_length: int) -> None:
+    def __init__(
+        self, start: Callable[[bool], Core], supervision: Supervision, model_length: int, vault: Vault
+    ) -> None:
         """`start` is told whether the core is to be a standby."""
         self._start, self._supervision, self._model_length = start, supervision, model_length
+        self._vault = vault
         self._origins: list[str | None] = [None]
         # The standby, or the core that is starting.
         self._next: Core | None = None
@@ -52,6 +56,7 @@ class Succession:
     async def begin(self, first: Core) -> None:
         with suppress(CoreDiedError):
             self._origins = _origins(await _weights_of(first, None))
+            await _ask(first, BEGIN, None)
         if None in self._origins:
             log.warning("As it has not attached, vLLM has no standby, and restarts as a whole")
         else:
@@ -69,11 +74,14 @@ class Succession:
             core = self._next = self._next or self._start(False)
             with suppress(CoreDiedError):
                 self._check(await core.client(), await _weights_of(core))
+                await self._hand_over(dead, core)
                 self._next = None
                 self._serve_with(dead)
                 return core
             log.warning("The next core has ended as it started: %s", core.dead.result())
             await self._discard_next()
+            await dead.await_end()
+            self._vault.empty()  # it may have failed for want of that memory
             self._count(FAILED_START, 0)
 
     def close(self) -> None:
@@ -83,6 +91,18 @@ class Succession:
                 self._standbys.get_loop().call_soon_threadsafe(self._standbys.cancel)
         if core := self._next:
             core.stop(0)
+
+    async def _hand_over(self, dead: Core, core: Core) -> None:
+        """The KV memory has one writer at a time."""
+        if await _ask(core, IS_HEIR):
+            await dead.await_halt()
+        try:
+            await _ask(core, BEGIN)
+        except CoreDiedError:
+            raise
+        except Exception:  # vLLM passes on a core's error as a plain Exception
+            core.end(Cause.FAILED)
+            raise CoreDiedError from None
 
     def _count(self, crash: Crash, ran_seconds: float) -> None:
         if not self._budget.outlasts(crash, ran_seconds):
@@ -140,9 +160,13 @@ class Succession:
 
 async def _weights_of(core: Core, seconds: float | None = _ANSWER_SECONDS) -> list[Any]:
     """For each rank, its checkpoint and its shard's key, or None if it has loaded from disk."""
-    call = (await core.client()).call_utility_async(WEIGHTS)
+    return list(await _ask(core, WEIGHTS, seconds))
+
+
+async def _ask(core: Core, method: str, seconds: float | None = _ANSWER_SECONDS) -> Any:
+    call = (await core.client()).call_utility_async(method)
     try:
-        return list(await within(core.while_alive(call), seconds))
+        return await within(core.while_alive(call), seconds)
     except asyncio.TimeoutError:
         core.end(Cause.HUNG)
         raise CoreDiedError from None

@@ -1,0 +1,117 @@
+"""The first core sizes and makes the KV memory. An heir starts with none, and takes it at its turn."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+
+from weightcache.engines.vllm.hooks import hook
+from weightcache.engines.vllm.takeover.kv import journal, ranks, room, vault
+
+log = logging.getLogger("vllm.weightcache")
+
+_PLAN = "plan"
+
+
+class Plan(NamedTuple):
+    # vLLM lays out each rank's addresses by the memory that it first found.
+    available_bytes: list[int]
+    blocks: int
+
+
+def install() -> None:
+    initialize = hook("initialize_kv_caches")
+
+    def initialize_with_estate(core: Any, config: Any) -> Any:
+        if not (vault.VARIABLE in os.environ and config.cache_config.enable_extensible_kv_cache):
+            return initialize(core, config)
+        estate = core.weightcache_estate = Estate(executor := core.model_executor, config)
+        with mock.patch.multiple(
+            executor,
+            determine_available_memory=estate.measure,
+            compile_or_warm_up_model=estate.warm_up,
+            extend_kv_cache=estate.extend,
+        ):
+            return initialize(core, config)
+
+    hook("EngineCore")._initialize_kv_caches = initialize_with_estate
+    room.note_use_before_start()
+
+
+def is_heir(core: Any) -> bool:
+    estate = getattr(core, "weightcache_estate", None)
+    return bool(estate and estate.inherited)
+
+
+def begin(core: Any) -> None:
+    if estate := getattr(core, "weightcache_estate", None):
+        estate.begin(core.scheduler)
+
+
+class Estate:
+    """Three of its methods stand in for the executor's while the core starts."""
+
+    def __init__(self, executor: Any, config: Any) -> None:
+        self._config, self._in_ranks = config, executor.collective_rpc
+        self._measure, self._warm_up = executor.determine_available_memory, executor.compile_or_warm_up_model
+        self._extend = executor.extend_kv_cache
+        self._available_bytes: list[int] = []
+        self._is_shared = False
+        self._journal: journal.Journal | None = None
+        self.inherited, files = vault.get(_PLAN)
+        for file in files:
+            with file:
+                self._journal = journal.Journal(file)
+
+    def measure(self) -> list[int]:
+        if self.inherited:
+            self._in_ranks(ranks.keep_within_first)
+        self._available_bytes = self._measure()
+        return list(self.inherited.available_bytes if self.inherited else self._available_bytes)
+
+    def warm_up(self) -> list[Any]:
+        # vLLM has turned this off by now if the driver or the model cannot do it.
+        is_extensible = self._config.cache_config.enable_extensible_kv_cache
+        self._is_shared = is_extensible and all(self._in_ranks(ranks.can_share))
+        if self._is_shared:
+            self._in_ranks(ranks.prepare, args=(bool(self.inherited),))
+        elif self.inherited:
+            raise RuntimeError("this core cannot use the KV memory of the last")
+        results: list[Any] = self._warm_up()
+        if self.inherited:
+            blocks = self.inherited.blocks
+        elif self._is_shared and room.VARIABLE in os.environ:
+            blocks = min(self._in_ranks(ranks.blocks_beside_a_standby))
+        else:
+            return results
+        return [each._replace(num_kv_blocks=blocks) for each in results]
+
+    def extend(self, blocks: int) -> None:
+        if self.inherited:
+            if blocks != self.inherited.blocks:
+                raise RuntimeError("this core's KV cache has other blocks than the last one's")
+            self._in_ranks(ranks.release)
+        elif self._is_shared:
+            self._in_ranks(ranks.create, args=(blocks,))
+            with journal.new_file(blocks) as file:
+                self._journal = journal.Journal(file)
+                vault.put(_PLAN, Plan(self._available_bytes, blocks), [file])
+        else:
+            self._extend(blocks)
+
+    def begin(self, scheduler: Any) -> None:
+        """Before the first request."""
+        if not self._journal:
+            return
+        if self.inherited:
+            began, tags = time.monotonic(), self._journal.tags()
+            is_whole = np.logical_and.reduce(self._in_ranks(ranks.adopt, args=(tags,)))
+            self._journal.restore(scheduler.kv_cache_manager.block_pool, is_whole)
+            counts = is_whole.sum(), np.count_nonzero(tags), time.monotonic() - began
+            log.info("Took over the KV memory, with %d of its %d cached blocks whole, in %.3f s", *counts)
+        self._journal.follow(scheduler)

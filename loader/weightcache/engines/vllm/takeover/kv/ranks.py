@@ -1,0 +1,139 @@
+"""One rank's share of the KV memory. The core calls these functions in each of its workers.
+
+A block's seal is its checksum plus the tag of its entry in the journal. The GPU writes it after the block,
+in the same stream, so a step that is cut short or faults leaves no seal that holds.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from io import FileIO
+from typing import Any
+from unittest import mock
+
+import torch
+
+from weightcache.engines.ranks.attaching import attached_to
+from weightcache.engines.vllm.hooks import hook
+from weightcache.engines.vllm.takeover.kv import room, vault
+from weightcache.engines.vllm.takeover.kv.journal import UNSEALED
+from weightcache.protocol.status import format_bytes
+
+log = logging.getLogger("vllm.weightcache")
+
+_SEAL_BYTES = 8
+
+
+class Share:
+    def __init__(self, worker: Any) -> None:
+        from weightcache.engines.vllm.takeover.kv.kernels import Blocks
+
+        self.cache = worker.model_runner.extensible_kv_cache
+        self.name, self.device = f"rank {worker.rank}", worker.device
+        self.blocks = Blocks(self.cache)
+        self._seal_memory = type(self.cache.buffer)(_SEAL_BYTES * self.cache.capacity_blocks, self.device)
+        self.seals = self._seal_memory.full_view().view(torch.int64)
+
+    @property
+    def layout(self) -> tuple[list[int], list[int]]:
+        return self.cache.segment_offsets, self.cache.segment_strides
+
+    def back(self, count: int, create: Callable[..., int], is_new: bool) -> None:
+        """Every core asks for the same allocations, in the same order."""
+        with mock.patch.object(hook("get_vmm_driver")(), "create", create):
+            self.cache.buffer.resize_segments_([count * each for each in self.cache.segment_strides], is_new)
+            self._seal_memory.resize_segments_([count * _SEAL_BYTES], is_new)
+        self.cache.num_committed_blocks = count
+
+    def seal(self, tags: dict[int, int]) -> None:
+        rows = torch.tensor([[*tags], [*tags.values()]], pin_memory=self.device.type == "cuda")
+        ids, values = rows.to(self.device, non_blocking=True)
+        self.seals.index_copy_(0, ids, self.blocks.checksums(ids) + values)
+
+    def keep_whole(self, tags: torch.Tensor) -> torch.Tensor:
+        """The others are cleared, as attention reads past a context's end, and a NaN there would spread."""
+        tags = tags.to(self.device)
+        is_whole, ids = torch.zeros_like(tags, dtype=torch.bool), tags.nonzero().flatten()
+        is_whole[ids] = self.blocks.checksums(ids) + tags[ids] == self.seals[ids]
+        verdicts = is_whole.cpu()
+        self.blocks.clear((~is_whole).nonzero().flatten())
+        return verdicts
+
+
+def can_share(worker: Any) -> bool:
+    from weightcache.engines.vllm.takeover.kv.kernels import Blocks
+
+    return attached_to() is not None and Blocks.fit(worker.model_runner.extensible_kv_cache)
+
+
+def prepare(worker: Any, is_heir: bool) -> None:
+    """Before the warm-up, after which vLLM reports each kernel that is compiled."""
+    share = worker.weightcache_share = Share(worker)
+    # The null block is all that has memory so far.
+    with mock.patch.object(share, "seals", torch.zeros(2, dtype=torch.int64, device=share.device)):
+        share.seal({0: 0})
+        share.keep_whole(torch.ones(1, dtype=torch.int64))
+    if is_heir:
+        room.warm_up_in_little(share.cache)
+
+
+def keep_within_first(worker: Any) -> None:
+    """So that a standby's start never takes what the active core counts on."""
+    (_, limit), files = vault.get(f"rank {worker.rank}")
+    for file in files:
+        file.close()
+    room.limit_torch(worker.device, limit)
+
+
+def blocks_beside_a_standby(worker: Any) -> int:
+    needed = room.for_a_standby(worker, worker.weightcache_share.cache)
+    log.info("Keeping %s of GPU memory free for a standby", format_bytes(needed))
+    return room.blocks_without(worker, worker.weightcache_share.cache, needed)
+
+
+def create(worker: Any, count: int) -> None:
+    share, driver = worker.weightcache_share, hook("get_vmm_driver")()
+    allocate, files, limit = driver.create, [], share.cache.torch_memory_limit
+    with ExitStack() as opened:
+
+        def create_and_export(size: int, device: int, *_: Any) -> int:
+            handle: int = allocate(size, device, hook("BY_DESCRIPTOR"))
+            files.append(opened.enter_context(FileIO(driver.export_fd(handle))))
+            return handle
+
+        release(worker)
+        share.back(count, create_and_export, True)
+        vault.put(share.name, (share.layout, limit), files)
+    _serve(worker, count, limit)
+
+
+def release(worker: Any) -> None:
+    worker.weightcache_share.cache.release_physical()
+
+
+def adopt(worker: Any, tags: Sequence[int]) -> Any:
+    """Only once the last writer has gone. Says which blocks are whole."""
+    share, driver = worker.weightcache_share, hook("get_vmm_driver")()
+    (layout, limit), files = vault.get(share.name)
+    with ExitStack() as opened:
+        unused = iter([opened.enter_context(each) for each in files])
+        if layout != share.layout:
+            raise RuntimeError("this core lays out its KV cache in another way than the last")
+        share.back(len(tags), lambda *_: int(driver.import_fd(next(unused).fileno())), False)
+    _serve(worker, len(tags), limit)
+    return share.keep_whole(torch.as_tensor(tags)).numpy()
+
+
+def _serve(worker: Any, count: int, torch_limit: int) -> None:
+    share, execute = worker.weightcache_share, worker.execute_model
+
+    def seal_and_execute(step: Any, *rest: Any) -> Any:
+        if tags := getattr(step, UNSEALED, None):
+            share.seal(tags)
+        return execute(step, *rest)
+
+    worker.execute_model = seal_and_execute
+    share.cache.set_torch_memory_limit(torch_limit)
+    worker.extend_kv_cache(count)

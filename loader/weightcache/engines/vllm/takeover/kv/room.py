@@ -1,0 +1,70 @@
+"""The GPU memory that a core needs beside the weights and the KV cache."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+from unittest import mock
+
+import torch
+
+from weightcache.engines.vllm.hooks import hook
+from weightcache.memory import devices
+
+# Set where the first core is to leave room for a standby.
+VARIABLE = "WEIGHTCACHE_VLLM_STANDBY"
+_WARM_UP_BYTES = 128 << 20
+
+
+def used_bytes() -> dict[str, int]:
+    """By GPU. NVML can tell before this process has a context."""
+    nvml = hook("nvml")
+    nvml.nvmlInit()
+    handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+    return {nvml.nvmlDeviceGetUUID(each): nvml.nvmlDeviceGetMemoryInfo(each).used for each in handles}
+
+
+def note_use_before_start() -> None:
+    init_device = hook("init_device")
+
+    def note_and_init(worker: Any) -> None:
+        if VARIABLE in os.environ:
+            worker.weightcache_used_before = used_bytes()
+        init_device(worker)
+
+    hook("worker_class").init_device = note_and_init
+
+
+def for_a_standby(worker: Any, cache: Any) -> int:
+    """What this core holds after its warm-up, and what that took for a while."""
+    gpu = devices.current_id()
+    held = used_bytes()[gpu] - worker.weightcache_used_before[gpu] - cache.physical_bytes
+    return int(max(held, 0) + max(cache.reserved_headroom_bytes, cache.torch_reserve_growth_bytes))
+
+
+def blocks_without(worker: Any, cache: Any, size: int) -> int:
+    """vLLM sizes its KV cache again, and caps torch, as if another process had that much of the GPU."""
+    platform = hook("platform")
+    free = platform.free_device_memory
+    with mock.patch.object(platform, "free_device_memory", lambda device: free(device) - size):
+        blocks = hook("measure_kv_cache_blocks")(
+            cache,
+            worker.vllm_config,
+            worker.device,
+            init_free_memory=worker.init_free_memory - size,
+            requested_memory=int(worker.requested_memory),
+        )
+    return int(blocks)
+
+
+def warm_up_in_little(cache: Any) -> None:
+    """vLLM would take what is free, which differs between ranks and is the active core's to grow into."""
+    fitting = max(_WARM_UP_BYTES // cache.bytes_per_block, 4)
+    least = torch.tensor(min(fitting, cache.capacity_blocks))
+    torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, hook("get_world_group")().cpu_group)
+    cache.warmup_committable_blocks = int(least)
+
+
+def limit_torch(device: torch.device, size: int) -> None:
+    total = torch.accelerator.get_memory_info(device)[1]
+    torch.cuda.set_per_process_memory_fraction(min(size / total, 1.0), device)
