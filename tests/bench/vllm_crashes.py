@@ -59,7 +59,8 @@ def through_a_crash(bench, name, server, crash, undisturbed=()):
     bench.note(f"{name}_open", sum(len(each) < TOKENS for each in streams.tokens))
     bench.note(f"{name}_failed", streams.finish().failed)
     bench.note(f"{name}_longest_pause_s", max(streams.gaps))
-    bench.note(f"{name}_identical", sum(map(list.__eq__, streams.tokens, undisturbed)))
+    if undisturbed:
+        bench.note(f"{name}_identical", sum(map(list.__eq__, streams.tokens, undisturbed)))
     bench.keep(f"{name}_arrivals_s", [round(each - crashed, 4) for each in streams.times[-1]])
 
 
