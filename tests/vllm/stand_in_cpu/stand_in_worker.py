@@ -35,8 +35,8 @@ class ExtensibleWorker(StandInWorker):
 
     def init_device(self):
         stand_in_vmm.install()
+        room.note_use(self)  # only a GPU's worker has the hook for that
         super().init_device()
-        self.weightcache_used_before = room.used_bytes()  # only a GPU's worker has the hook that notes it
         runner, initialize = self.model_runner, self.model_runner.initialize_kv_cache
 
         def initialize_extensible(config, extensible, **options):

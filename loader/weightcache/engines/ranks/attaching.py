@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from types import SimpleNamespace
 
 import torch
@@ -119,6 +120,12 @@ class Attaching:
 
     def _manifest(self, component: str, rank: int) -> pb.Manifest:
         return peek(SocketDir.locate(None), component, rank, self._holding.timeout)
+
+
+def await_build() -> None:
+    """The attach that follows reports what is wrong."""
+    with suppress(WeightCacheError):
+        Attaching(False)._manifest(DEFAULT_COMPONENT, 0)
 
 
 def attached_to() -> tuple[str, bytes] | None:

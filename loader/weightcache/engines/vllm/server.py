@@ -23,7 +23,8 @@ from weightcache.protocol import messages as pb
 TUNING_VARIABLE = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"
 RESUMING_VARIABLE = "WEIGHTCACHE_VLLM_RESUMES"
 _DATA_PORT = 7484
-_SHARE, _MAX_SHARE = VLLM.gpu_share, 0.5
+_SHARE, MAX_SHARE = VLLM.gpu_share, 0.5
+NO_ROOM = f"beside a KV cache of fixed size, a standby needs {_SHARE} {MAX_SHARE} or less"
 _FIXED_KV = ("--kv-cache-memory-bytes", "--kv-cache-memory", "--num-gpu-blocks-override")
 _EXTENSIBLE = "--enable-extensible-kv-cache"
 _TUNE = "--enable-flashinfer-autotune"
@@ -97,8 +98,8 @@ class Vllm:
         has_fixed_size = any(map(options.get, _FIXED_KV)) or options.get(_EXTENSIBLE) == OFF
         share = options.get(_SHARE) or ("$" if options.get("--config") else "1")
         with suppress(ValueError):  # it is not known yet, or vLLM will refuse it
-            if has_fixed_size and float(share) > _MAX_SHARE:
-                return f"beside a KV cache of fixed size, a standby needs {_SHARE} {_MAX_SHARE} or less"
+            if has_fixed_size and float(share) > MAX_SHARE:
+                return NO_ROOM
         return None
 
     def forked_module(self, program: Sequence[str]) -> str:

@@ -14,6 +14,7 @@ from prometheus_client import Gauge
 from weightcache.client.lease import is_replaced
 from weightcache.client.restarts import HEAD_START_SECONDS, next_delay
 from weightcache.engines.base import Supervision
+from weightcache.engines.vllm.server import NO_ROOM
 from weightcache.engines.vllm.takeover.cores import Core, CoreDiedError
 from weightcache.engines.vllm.takeover.crash_budget import FAILED_START, CrashBudget
 from weightcache.engines.vllm.takeover.inside import BEGIN, IS_HEIR, WEIGHTS
@@ -45,7 +46,7 @@ class Succession:
     ) -> None:
         """`start` is told whether the core is to be a standby."""
         self._start, self._supervision, self._model_length = start, supervision, model_length
-        self._vault = vault
+        self._vault, self._wants_standby = vault, supervision.wants_standby
         self._origins: list[str | None] = [None]
         # The standby, or the core that is starting.
         self._next: Core | None = None
@@ -56,7 +57,9 @@ class Succession:
     async def begin(self, first: Core) -> None:
         with suppress(CoreDiedError):
             self._origins = _origins(await _weights_of(first, None))
-            await _ask(first, BEGIN, None)
+            if not await _ask(first, BEGIN, None) and self._wants_standby:
+                log.warning("There is no standby: %s", NO_ROOM)
+                self._wants_standby = False
         if None in self._origins:
             log.warning("As it has not attached, vLLM has no standby, and restarts as a whole")
         else:
@@ -133,7 +136,7 @@ class Succession:
 
     def _serve_with(self, predecessor: Core | None) -> None:
         self._since = time.monotonic()
-        if self._supervision.wants_standby:
+        if self._wants_standby:
             self._standbys = asyncio.create_task(self._keep_a_standby(predecessor))
 
     async def _keep_a_standby(self, predecessor: Core | None) -> None:

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 
 from weightcache.engines.vllm.hooks import hook
+from weightcache.engines.vllm.server import MAX_SHARE
 from weightcache.engines.vllm.takeover.kv import journal, ranks, room, vault
 
 log = logging.getLogger("vllm.weightcache")
@@ -48,9 +49,11 @@ def is_heir(core: Any) -> bool:
     return bool(estate and estate.inherited)
 
 
-def begin(core: Any) -> None:
-    if estate := getattr(core, "weightcache_estate", None):
-        estate.begin(core.scheduler)
+def begin(core: Any) -> bool:
+    """Says whether a standby can fit. vLLM may have given its KV cache a fixed size of its own accord."""
+    estate = getattr(core, "weightcache_estate", None)
+    is_shared = estate and estate.begin(core.scheduler)
+    return bool(is_shared or (core.vllm_config.cache_config.gpu_memory_utilization or 1) <= MAX_SHARE)
 
 
 class Estate:
@@ -104,10 +107,10 @@ class Estate:
         else:
             self._extend(blocks)
 
-    def begin(self, scheduler: Any) -> None:
-        """Before the first request."""
+    def begin(self, scheduler: Any) -> bool:
+        """Before the first request. False if the KV memory is this core's alone."""
         if not self._journal:
-            return
+            return False
         if self.inherited:
             began, tags = time.monotonic(), self._journal.tags()
             is_whole = np.logical_and.reduce(self._in_ranks(ranks.adopt, args=(tags,)))
@@ -115,3 +118,4 @@ class Estate:
             counts = is_whole.sum(), np.count_nonzero(tags), time.monotonic() - began
             log.info("Took over the KV memory, with %d of its %d cached blocks whole, in %.3f s", *counts)
         self._journal.follow(scheduler)
+        return True

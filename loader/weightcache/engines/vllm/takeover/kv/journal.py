@@ -86,6 +86,9 @@ class Journal:
             # A block gets its hash when the step that fills it is planned, so the step after that seals it.
             filled, unsealed = unsealed, {}
             setattr(step := schedule(*arguments, **options), UNSEALED, filled)
+            for block in unsealed:
+                if not pool.blocks[block].ref_cnt:  # its request was preempted, so this step will not fill it
+                    self._entries[block] = 0
             return step
 
         pool._insert_block_hash, pool._remove_cached_block_hashes = insert_and_note, remove_and_note

@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 
+from weightcache.engines.ranks.attaching import await_build
 from weightcache.engines.vllm.hooks import hook
 from weightcache.memory import devices
 
@@ -24,12 +25,17 @@ def used_bytes() -> dict[str, int]:
     return {nvml.nvmlDeviceGetUUID(each): nvml.nvmlDeviceGetMemoryInfo(each).used for each in handles}
 
 
+def note_use(worker: Any) -> None:
+    if VARIABLE in os.environ:
+        await_build()  # or weights that are still loading would count as this core's own
+        worker.weightcache_used_before = used_bytes()
+
+
 def note_use_before_start() -> None:
     init_device = hook("init_device")
 
     def note_and_init(worker: Any) -> None:
-        if VARIABLE in os.environ:
-            worker.weightcache_used_before = used_bytes()
+        note_use(worker)
         init_device(worker)
 
     hook("worker_class").init_device = note_and_init

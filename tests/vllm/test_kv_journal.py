@@ -1,0 +1,41 @@
+"""What the next core is told of the last one's blocks, with vLLM's own block pool."""
+
+from types import SimpleNamespace
+
+import pytest
+from vllm.v1.core.block_pool import BlockPool
+
+from weightcache.engines.vllm.takeover.kv import estate, journal, room
+
+
+def test_a_block_whose_request_is_preempted_as_it_is_planned_has_no_entry():
+    pool = BlockPool(4, True, 16)
+
+    def schedule():
+        for block in (blocks := pool.get_new_blocks(2)):
+            pool._insert_block_hash(bytes([block.block_id]) * 36, block, 16)
+        pool.free_blocks(blocks[:1])
+        return SimpleNamespace()
+
+    manager = SimpleNamespace(block_pool=pool, coordinator=SimpleNamespace(single_type_managers=[]))
+    with journal.new_file(4) as file:
+        entries = journal.Journal(file)
+    entries.follow(scheduler := SimpleNamespace(kv_cache_manager=manager, schedule=schedule))
+    scheduler.schedule()
+    assert (entries.tags() != 0).tolist() == [block.ref_cnt > 0 for block in pool.blocks]
+    assert entries.tags().any()
+
+
+@pytest.mark.parametrize(("share", "fits"), [(None, False), (0.9, False), (0.5, True)])
+def test_beside_kv_memory_that_is_not_shared_a_standby_needs_half_of_the_gpu(share, fits):
+    config = SimpleNamespace(cache_config=SimpleNamespace(gpu_memory_utilization=share))
+    assert estate.begin(SimpleNamespace(vllm_config=config)) == fits
+
+
+def test_weights_that_are_still_loading_do_not_count_as_a_cores_own(monkeypatch):
+    used = {"gpu": 0}
+    monkeypatch.setenv(room.VARIABLE, "1")
+    monkeypatch.setattr(room, "used_bytes", used.copy)
+    monkeypatch.setattr(room, "await_build", lambda: used.update(gpu=16))
+    room.note_use(worker := SimpleNamespace())
+    assert worker.weightcache_used_before == {"gpu": 16}
