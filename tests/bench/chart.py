@@ -9,6 +9,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 OURS, PEER, INK = "#1f6feb", "#8c959f", "#1f2328"
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "fixed", "font.size": 10, "text.color": INK}
 PANELS = {
     "From kill -9 to the first token (s)": [
         ("WeightCache, standby", "restart.standby_s"),
@@ -34,8 +35,7 @@ def draw(source, target):
     if not panels:
         return False
     heights = list(map(len, panels.values()))
-    style = {"svg.fonttype": "none", "svg.hashsalt": "fixed", "font.size": 10, "text.color": INK}
-    with rc_context(style):
+    with rc_context(STYLE):
         figure = Figure((7.5, 0.3 * sum(heights) + 0.4 * len(heights) + 0.3), layout="constrained")
         places = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
         for axes, (title, bars) in zip(places, panels.items(), strict=True):

@@ -38,7 +38,7 @@ class Streams:
             for work, tokens in zip(self._work, self.tokens, strict=True)
         )
         self.seconds = time.monotonic() - self._began
-        self.gaps = [later - earlier for times in self.times for earlier, later in pairwise(times)]
+        self.pause = max(later - earlier for times in self.times for earlier, later in pairwise(times))
         self._pool.shutdown()
         return self
 
@@ -47,7 +47,9 @@ def at_rest(bench, name, server, runs):
     for _ in range(runs):
         streams = Streams(server).finish()
         bench.note(f"{name}_streamed_per_s", STREAMS * TOKENS / streams.seconds)
-        bench.note(f"{name}_between_tokens_s", median(streams.gaps))
+        # A busy client reads in bursts, so single gaps say little.
+        durations = [times[-1] - times[0] for times in streams.times]
+        bench.note(f"{name}_between_tokens_s", median(durations) / (TOKENS - 1))
     return streams.tokens
 
 
@@ -58,7 +60,7 @@ def through_a_crash(bench, name, server, crash, undisturbed=()):
     crash(core)
     bench.note(f"{name}_open", sum(len(each) < TOKENS for each in streams.tokens))
     bench.note(f"{name}_failed", streams.finish().failed)
-    bench.note(f"{name}_longest_pause_s", max(streams.gaps))
+    bench.note(f"{name}_longest_pause_s", streams.pause)
     if undisturbed:
         bench.note(f"{name}_identical", sum(map(list.__eq__, streams.tokens, undisturbed)))
     bench.keep(f"{name}_arrivals_s", [round(each - crashed, 4) for each in streams.times[-1]])

@@ -106,6 +106,7 @@ class Bench:
 
     def _check(self, server):
         self._answers.append(server.answer())
+        self.keep("answers", self._answers[-1])
         self.note("identical", self._answers[-1] == self._answers[0])
 
     def _beyond_the_weights(self, idle):
@@ -158,14 +159,15 @@ def small(bench, runs, parts):
 
 
 def large(bench, *_):
-    """One run of each, with none of the model in the page cache."""
+    """With none of the model in the page cache. A second disk start shows whether vLLM repeats itself."""
     evict(bench.model)
     idle, keeper = used_bytes() + gpu.MIB * 1024, bench.build()
     evict(bench.model)
     bench.kill_core(server := bench.start("run", through=["run"]))
     stop(server, keeper, below=idle)
-    evict(bench.model)
-    bench.start("disk").kill()
+    for _ in range(2):
+        evict(bench.model)
+        stop(bench.start("disk"), below=idle)
 
 
 def stop(*processes, below):
@@ -192,8 +194,13 @@ def start_targets(of):
     ]
 
 
-def judge(samples, targets):
-    rows = targets(lambda name, summary=median: summary(samples[f"small.{name}"]))
+def large_targets(of):
+    return [("Answers of the large model that are identical", of("identical", min), 1, None)]
+
+
+def judge(samples, part):
+    targets = dict(starts=start_targets, crashes=vllm_crashes.targets, large=large_targets)[part]
+    rows = targets(lambda name, summary=median: summary(samples[f"{PARTS[part].__name__}.{name}"]))
     verdicts = [value >= least if most is None else value <= most for _, value, least, most in rows]
     for (name, value, least, most), is_met in zip(rows, verdicts, strict=True):
         target = f"at least {least}" if most is None else f"at most {most}"
@@ -223,8 +230,7 @@ def main():
                 arguments.json.write_text(json.dumps(samples, indent=1))
                 logs = sorted(bench.site.folder.glob("*.log"), key=lambda path: int(path.stem))
                 arguments.json.with_suffix(f".{part}.log").write_bytes(b"\n".join(map(Path.read_bytes, logs)))
-    targets = dict(starts=start_targets, crashes=vllm_crashes.targets)
-    return not all([judge(samples, targets[part]) for part in arguments.parts if part in targets])  # noqa: C419
+    return not all([judge(samples, part) for part in arguments.parts])  # noqa: C419
 
 
 if __name__ == "__main__":
