@@ -34,6 +34,8 @@ def pod(labels, **spec):
     [
         ({"model": "meta-llama/Llama-3.1-8B"}, "must be hf://NAME"),
         ({"model": "pvc://Not_A_Claim/x"}, "must be hf://NAME"),
+        ({"model": "pvc://models/../../etc"}, "must stay within its claim"),
+        ({"components": [{"name": "a", "model": "pvc://models/a/.."}]}, "must stay within its claim"),
         ({"gpus": 0, "transport": "vmm"}, "need a GPU"),
         ({"gpus": 1, "transport": "memfd"}, "set gpus to 0"),
         ({"autotune": "Always"}, "spec.autotune: Unsupported value"),

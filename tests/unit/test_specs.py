@@ -3,6 +3,8 @@ import copy
 import pytest
 
 from tests.support.snapshots import NOW, cache, engine_body, wiring_of
+from weightcache.errors import ModelNotFoundError, SettingsError
+from weightcache_daemon.builder.sources.locate import locate
 from weightcache_daemon.cli.components import settings_from
 from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.api.spec import Access
@@ -44,6 +46,18 @@ def test_it_reads_the_warm_up_too(given, mode):
     arguments = parsed(autotune=given, warmup=warmup)
     assert (arguments.autotune, arguments.warmup) == (mode, "app:warm")
     assert (arguments.max_tokens, arguments.warmup_timeout) == (64, 5)
+
+
+@pytest.mark.parametrize("path", ["..", "../../etc", "/../../etc", "a/../../weightcache-model-1/b"])
+def test_a_stored_path_that_leaves_its_claim_is_refused(path):
+    with pytest.raises(SettingsError, match="leaves its claim"):
+        locate(keeper_arguments(model=f"pvc://store/{path}"), False, print)
+
+
+@pytest.mark.parametrize("path", ["", "a/../b", "..a/b..", "/a"])
+def test_a_stored_path_within_its_claim_is_looked_for(path):
+    with pytest.raises(ModelNotFoundError, match="/mnt/weightcache-model/"):
+        locate(keeper_arguments(model=f"pvc://store/{path}"), False, print)
 
 
 def test_the_kubelet_cannot_expand_spec_text():

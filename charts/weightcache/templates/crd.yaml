@@ -90,6 +90,8 @@ spec:
                 x-kubernetes-validations:
                 - message: must be hf://NAME[@REVISION], pvc://CLAIM/PATH or an absolute path in the image
                   rule: self.matches('^(hf://[^@ ]+(@[^ ]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.+)$')
+                - message: 'must stay within its claim: write the path without ..'
+                  rule: '!self.matches(''^pvc://.*/[.][.](/|$)'')'
               engine:
                 properties:
                   name:
@@ -155,6 +157,8 @@ spec:
                       x-kubernetes-validations:
                       - message: must be hf://NAME[@REVISION], pvc://CLAIM/PATH or an absolute path in the image
                         rule: self.matches('^(hf://[^@ ]+(@[^ ]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.+)$')
+                      - message: 'must stay within its claim: write the path without ..'
+                        rule: '!self.matches(''^pvc://.*/[.][.](/|$)'')'
                     engine:
                       default: auto
                       description: As `spec.engine.name`.

@@ -12,6 +12,7 @@ from typing import Any
 from weightcache.protocol import messages as pb
 
 HUB_SCHEME = "hf://"
+PVC_SCHEME = "pvc://"
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 # Keys of a config that say who saved it, and nothing about the model.
 _PROVENANCE = frozenset({"_name_or_path", "_commit_hash", "transformers_version"})

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, field_validator
 
 from weightcache.engines.dialect import Dialect
 from weightcache.engines.registry import NAMES, SERVERS
+from weightcache.protocol.fingerprint import PVC_SCHEME
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache_operator.api.names import NAME_FORM
@@ -14,8 +15,8 @@ from weightcache_operator.api.records import Record, keyed_by, rules
 from weightcache_operator.api.residency import Residency, TierName
 from weightcache_operator.api.template import PodTemplate
 
-PVC_SCHEME = "pvc://"
 _MODEL_FORMS = rf"^(hf://[^@ ]+(@[^ ]+)?|pvc://{NAME_FORM}(/.*)?|/.+)$"
+_CLIMBS = rf"^{PVC_SCHEME}.*/[.][.](/|$)"
 _FUNCTION_FORMS = r"^([A-Za-z_][A-Za-z0-9_.]*|/.+[.]py):[A-Za-z_][A-Za-z0-9_]*$"
 _ARGUMENT_FORMS = (
     r"^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])"
@@ -39,8 +40,15 @@ def _matching(forms: str, message: str, max_length: int) -> Any:
 
 Model = Annotated[
     str,
-    _matching(
-        _MODEL_FORMS, "must be hf://NAME[@REVISION], pvc://CLAIM/PATH or an absolute path in the image", 1024
+    Field(
+        max_length=1024,
+        json_schema_extra=rules(
+            (
+                f"self.matches('{_MODEL_FORMS}')",
+                "must be hf://NAME[@REVISION], pvc://CLAIM/PATH or an absolute path in the image",
+            ),
+            (f"!self.matches('{_CLIMBS}')", "must stay within its claim: write the path without .."),
+        ),
     ),
 ]
 Argument = Annotated[str, Field(min_length=1, max_length=1024)]

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from weightcache.engines import matching
 from weightcache.engines.dialect import MODEL
 from weightcache.engines.options import Options
-from weightcache.protocol.fingerprint import HUB_SCHEME, split_hub_name
+from weightcache.protocol.fingerprint import HUB_SCHEME, PVC_SCHEME, split_hub_name
 from weightcache_operator.api import names
 from weightcache_operator.api.core import Container, PodBody, PodSpec
-from weightcache_operator.api.spec import PVC_SCHEME, Spec
+from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.status import Resolved
 from weightcache_operator.pods import invocations, serve
 from weightcache_operator.pods.parts import mount_of
@@ -59,7 +59,8 @@ def _other_model(
                 yield f"the engine asks for revision {revision} and the cache holds {pinned}"
         else:
             held = map(posixpath.normpath, (spec.model, serve.locate(spec, spec.model)))
-            is_same = not {posixpath.normpath(asked), _on_claim(pod, container, asked)}.isdisjoint(held)
+            path = posixpath.normpath(asked)
+            is_same = not {path, _on_claim(pod, container, path)}.isdisjoint(held)
         if not is_same:
             yield f"the engine asks for the model {asked} and the cache holds {spec.model}"
 

@@ -8,12 +8,13 @@ from weightcache.engines.dialect import TENSOR
 from weightcache.engines.options import Options
 from weightcache.engines.registry import SERVERS
 from weightcache.errors import SettingsError
+from weightcache.protocol.fingerprint import PVC_SCHEME
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache_operator.api import names
 from weightcache_operator.api.core import PodSpec
 from weightcache_operator.api.residency import Residency
-from weightcache_operator.api.spec import PVC_SCHEME, Component, Spec
+from weightcache_operator.api.spec import Component, Spec
 from weightcache_operator.pods.parts import literal
 
 _MODELS_PATH = "/mnt/weightcache-model"

@@ -18,7 +18,7 @@ from weightcache.checkpoint.files import (
     usual_names,
 )
 from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError
-from weightcache.protocol.fingerprint import HUB_NAME, HUB_SCHEME, split_hub_name
+from weightcache.protocol.fingerprint import HUB_NAME, HUB_SCHEME, PVC_SCHEME, split_hub_name
 from weightcache_daemon.settings import Settings
 
 _HUB_REFUSALS = (401, 403, 404)
@@ -35,6 +35,7 @@ class Location:
 
 
 def locate(settings: Settings, every_file: bool, on_download: Callable[[], None]) -> Location:
+    _check_within_claim(settings.name or "")
     model = settings.origin
     if model and os.path.exists(root := local_path(model)):
         snapshot = hub.snapshot_in(root)
@@ -52,6 +53,13 @@ def locate(settings: Settings, every_file: bool, on_download: Callable[[], None]
         raise explain_hub_error(model, error) from None
     revisions = tuple(dict.fromkeys([revision or "main", snapshot.name]))
     return Location(snapshot / settings.subfolder, (name,), revisions)
+
+
+def _check_within_claim(name: str) -> None:
+    """The API server refuses such a path, but not in an object that it has stored already."""
+    path = name.removeprefix(PVC_SCHEME).partition("/")[2]
+    if name.startswith(PVC_SCHEME) and ".." in Path(os.path.normpath(f"./{path}")).parts:
+        raise SettingsError(f"{name} leaves its claim; write the path without ..")
 
 
 def check_hub_name(model: str) -> None:
