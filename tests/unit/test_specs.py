@@ -105,6 +105,37 @@ def test_injection_reaches_every_container_and_is_idempotent(access, spec):
     assert second["WEIGHTCACHE_OWN_PYTHONPATH"] == "/app"
 
 
+ASKING = {"resources": {"limits": {"nvidia.com/gpu": "1"}}}
+
+
+@pytest.mark.parametrize(("access", "spec"), [at for at in ROUTES if at[0] is not Access.SAME_CONTAINER])
+@pytest.mark.parametrize(
+    ("first", "second", "named", "given"),
+    [
+        ({}, {}, "", ["main"]),
+        ({"image": "engine"}, ASKING, "", ["second"]),
+        ({}, {"command": ["vllm", "serve", "org/llama"]}, "", ["second"]),
+        ({}, {"image": "engine:2"}, "", ["second"]),
+        (ASKING, ASKING, "", ["main", "second"]),
+        ({}, {}, "second", ["second"]),
+        (ASKING, {}, "main,second", ["main", "second"]),
+    ],
+)
+def test_only_the_engines_container_gets_the_gpus(access, spec, first, second, named, given):
+    pod = engine_body("a")
+    pod["metadata"]["annotations"] = {"weightcache.io/containers": named}
+    containers = pod["spec"]["containers"]
+    containers[0] |= copy.deepcopy(first)
+    containers.append({"name": "second", "image": "proxy", **copy.deepcopy(second)})
+    wire(pod, access, **spec)
+    assert given == [
+        each["name"]
+        for each in containers
+        if each.get("resources", {}).get("claims")
+        or any(variable["name"] == gpus.VISIBLE_GPUS for variable in each.get("env", ()))
+    ]
+
+
 @pytest.mark.parametrize(("count", "kept"), [(0, True), (1, False)])
 def test_an_engine_keeps_its_gpu_request_only_beside_a_cache_without_one(count, kept):
     pod = engine_body("a")

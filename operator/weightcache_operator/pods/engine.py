@@ -60,7 +60,9 @@ def inject(
     wiring.apply_to(pod)
     own_keeper = cache if wiring.sidecar else None
     host = _host(engines) if own_keeper and wiring.access is Access.SAME_CONTAINER else None
-    users, warnings = _take_gpu_requests(spec, [host] if host else engines, wiring, cache)
+    users, warnings = _take_gpu_requests(
+        spec, [host] if host else _on_gpus(pod, engines, cache), wiring, cache
+    )
     servers = []
     if cache and wiring.engine:
         servers = launch.wire(pod, engines, cache, wiring, warnings)
@@ -150,6 +152,15 @@ def _host(engines: list[Container]) -> Container:
             f"the daemon must run in the engine's container: name that one in {names.CONTAINERS_ANNOTATION}"
         )
     return candidates[0]
+
+
+def _on_gpus(pod: PodBody, engines: list[Container], cache: WeightCache | None) -> list[Container]:
+    """A proxy or a log shipper beside the engine must not reach the GPUs."""
+    if pod["metadata"]["annotations"].get(names.CONTAINERS_ANNOTATION, "").strip(", "):
+        return engines
+    evident = [each for each in engines if gpus.asks_for_gpus(each) or launch.may_run_a_server(each)]
+    of_image = [each for each in engines if cache and packages.runs_image(each, cache.spec.engine.image)]
+    return evident or (of_image or engines)[:1]
 
 
 def _take_gpu_requests(
