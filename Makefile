@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo up down test test-long test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-growth bench-restart bench-replacement bench-operator generate dist image
+.PHONY: help setup demo up down test test-long test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-download bench-growth bench-restart bench-replacement bench-operator generate dist image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -122,6 +122,9 @@ bench: setup ## Measure fill, attach, restarts and memory on a GPU, and draw the
 
 bench-vllm: setup ## Measure vLLM's starts and crashes on a GPU, beside a disk load and `vllm preload`; PYTHON needs vLLM
 	$(RUN) -m tests.bench.vllm_starts $(ARGS)
+
+bench-download: setup ## Measure a download from an S3 server on loopback, beside rclone
+	$(RUN) -m tests.bench.download $(ARGS)
 
 bench-growth: setup ## Measure how time grows with the number of leases and of tensors
 	$(RUN) -m tests.bench.growth $(ARGS)

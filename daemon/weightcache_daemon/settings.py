@@ -11,7 +11,7 @@ from weightcache.memory import devices
 from weightcache.memory.devices.host import HOST_ID
 from weightcache.memory.transports import DEVICE_KINDS
 from weightcache.protocol import messages as pb
-from weightcache.protocol.fingerprint import HUB_SCHEME
+from weightcache.protocol.fingerprint import HUB_SCHEME, STORE_SCHEMES
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache.tuning.caches import CacheDir
@@ -48,7 +48,7 @@ class Settings:
 
     def pinned(self, source: pb.Source) -> "Settings":
         """ORG/NAME can be a folder or a hub name, and must not turn into the other as folders come and go."""
-        if self.found_as:
+        if self.found_as or self.model.startswith(STORE_SCHEMES):
             return self
         on_hub = HUB_SCHEME + self.model.removeprefix(HUB_SCHEME)
         return replace(self, found_as=on_hub if source.revisions else str(local_path(self.model)))

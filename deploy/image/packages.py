@@ -11,7 +11,9 @@ ROOT = Path(__file__).resolve().parents[2]
 PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 # Used only where an image lacks its own. The CUDA 12 bindings work with newer drivers too.
 REQUIREMENTS = [
+    "cffi>=2",  # for google-auth's cryptography
     "cuda-bindings>=12.8,<13",
+    "google-crc32c>=1.5",
     "grpcio>=1.60",
     "nvidia-ml-py>=12.535",
     "prometheus-client>=0.17",
@@ -19,7 +21,12 @@ REQUIREMENTS = [
     "xxhash>=3.5",
 ]
 # For keepers alone, and once for every Python: all in it that is compiled has the stable ABI or is optional.
-HUB_REQUIREMENTS = ["huggingface_hub>=0.34", "exceptiongroup"]  # pip judges markers by its own Python
+HUB_REQUIREMENTS = [
+    "botocore>=1.34",
+    "exceptiongroup",  # pip judges markers by its own Python
+    "google-auth[requests]>=2.30",
+    "huggingface_hub>=0.34",
+]
 
 
 def add_own_code(folder: Path) -> None:

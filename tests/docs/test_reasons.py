@@ -30,6 +30,10 @@ NOT_REASONS = {
     *("Age", "Engines", "Model", "Size", "Status"),  # kubectl's columns
     *("AutoModel", "AutoModelForCausalLM"),
     *("ContainerCreating", "CrashLoopBackOff", "PodInitializing"),  # the kubelet's, and never passed on
+    *("CredentialRetrievalError", "NoCredentialsError", "PartialCredentialsError"),  # the stores' own errors
+    *("DefaultCredentialsError", "RefreshError"),
+    *("Body", "ContentLength", "Key", "ResponseMetadata"),  # fields of their replies
+    *("ExpiredToken", "ExpiredTokenException", "InvalidIdentityToken", "InvalidToken"),
     *("KiB", "Mi", "MiB", "GiB", "TiB"),
     *("True", "False", "Reconciles", "Degraded", "UpToDate", "WeightCache", "BearerToken"),
 }

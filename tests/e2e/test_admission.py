@@ -36,6 +36,8 @@ def pod(labels, **spec):
         ({"model": "pvc://Not_A_Claim/x"}, "must be hf://NAME"),
         ({"model": "pvc://models/../../etc"}, "must stay within its claim"),
         ({"components": [{"name": "a", "model": "pvc://models/a/.."}]}, "must stay within its claim"),
+        ({"model": "s3://bucket/a/../b"}, "must stay within its claim or bucket"),
+        ({"model": "gs://"}, "gs://BUCKET/PATH"),
         ({"gpus": 0, "transport": "vmm"}, "need a GPU"),
         ({"gpus": 1, "transport": "memfd"}, "set gpus to 0"),
         ({"autotune": "Always"}, "spec.autotune: Unsupported value"),

@@ -392,3 +392,9 @@ class TestFork:
         pod = pod_with(FORK, **written)
         inject(pod, None, wiring_of(cache(gpus=1)), "operator")
         assert pod["metadata"]["annotations"]["weightcache.io/wiring"] != str(wiring_of(owner()))
+
+
+@pytest.mark.parametrize(("url", "fits"), [("s3://a/b/", True), ("s3://a/c", False), ("gs://a/b", False)])
+def test_a_model_in_a_store_is_known_by_its_url(url, fits):
+    pod = pod_with(command=["vllm", "serve", url])
+    assert ("asks for the model" in missed(pod, owner(model="s3://a/b"))) != fits

@@ -11,7 +11,7 @@ from weightcache_operator.api.spec import Access
 from weightcache_operator.pods import gpus
 from weightcache_operator.pods.daemon import daemon_pod
 from weightcache_operator.pods.engine import inject
-from weightcache_operator.pods.parts import UnwirableError
+from weightcache_operator.pods.parts import UnwirableError, mount_of
 from weightcache_operator.pods.wiring import spec_hash
 
 
@@ -51,13 +51,32 @@ def test_it_reads_the_warm_up_too(given, mode):
 @pytest.mark.parametrize("path", ["..", "../../etc", "/../../etc", "a/../../weightcache-model-1/b"])
 def test_a_stored_path_that_leaves_its_claim_is_refused(path):
     with pytest.raises(SettingsError, match="leaves its claim"):
-        locate(keeper_arguments(model=f"pvc://store/{path}"), False, print)
+        locate(keeper_arguments(model=f"pvc://store/{path}"), False, None, print)
 
 
 @pytest.mark.parametrize("path", ["", "a/../b", "..a/b..", "/a"])
 def test_a_stored_path_within_its_claim_is_looked_for(path):
     with pytest.raises(ModelNotFoundError, match="/mnt/weightcache-model/"):
-        locate(keeper_arguments(model=f"pvc://store/{path}"), False, print)
+        locate(keeper_arguments(model=f"pvc://store/{path}"), False, None, print)
+
+
+def source_of(path, pod):
+    """The volume that the keeper has at this path."""
+    name = mount_of(pod["containers"][0], path)["name"]
+    return next(each for each in pod["volumes"] if each["name"] == name)
+
+
+@pytest.mark.parametrize(("claim", "kind"), [(None, "emptyDir"), ("kept", "persistentVolumeClaim")])
+def test_a_keeper_gets_the_keys_to_its_stores_and_a_volume_to_download_to(claim, kind):
+    draft = {"name": "draft", "model": "gs://a/c"}
+    pod = daemon_spec(
+        model="s3://a/b", components=[draft], hub={"storeSecret": "keys", "downloadClaim": claim}
+    )
+    (keeper,) = pod["containers"]
+    variables = {each["name"]: each.get("value") for each in keeper["env"]}
+    assert keeper["envFrom"] == [{"secretRef": {"name": "keys"}}]
+    assert source_of(variables["GOOGLE_APPLICATION_CREDENTIALS"], pod)["secret"]["secretName"] == "keys"
+    assert kind in source_of(variables["WEIGHTCACHE_DOWNLOAD_DIR"], pod)
 
 
 def test_the_kubelet_cannot_expand_spec_text():

@@ -131,6 +131,12 @@ def test_the_daemon_has_the_pods_model_flags_gpus_token_volumes_user_and_nodes()
     assert {field: pod[field] for field in placed} == placed
 
 
+def test_the_daemon_has_a_pods_model_in_a_store_with_its_keys():
+    keys = [{"secretRef": {"name": "keys"}}]
+    _, keeper, settings = daemon_for(written(args=["s3://bucket/llama/"], envFrom=keys))
+    assert (settings.model, keeper["envFrom"]) == ("s3://bucket/llama", keys)
+
+
 def test_what_the_spec_gives_wins():
     template = {"env": [{"name": "A", "value": "spec"}], "securityContext": {"runAsUser": 5}}
     owner = following(
@@ -199,7 +205,7 @@ def test_a_leader_worker_set_gives_the_number_of_nodes_and_is_restarted_in_both_
     [
         ({"command": ["python3", "serve.py"]}, "shows vLLM or SGLang"),
         ({"args": ["$(UNSET)"]}, "no hub name or path"),
-        ({"args": ["s3://bucket/llama"]}, "no hub name or path"),
+        ({"args": ["az://bucket/llama"]}, "no hub name or path"),
         ({"args": ["--config=/etc/vllm.yaml"]}, "no hub name or path"),
         ({"args": ["org/llama", "--dtype=$(UNSET)"]}, "--dtype decides the weights"),
         (

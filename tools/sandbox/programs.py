@@ -18,6 +18,8 @@ _PACKAGES = {
     "helm": "kubernetes-helm",
     "kind": "kubernetes-kind",
     "kubectl": f"kubernetes-client={KUBERNETES}",
+    "minio": "minio-server",
+    "rclone": "rclone",
 }
 _DEBIAN_SOURCE = "deb http://deb.debian.org/debian {suite} main\n"
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())

@@ -84,14 +84,17 @@ spec:
                 minimum: 0
                 type: integer
               model:
-                description: '`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, or an absolute path in the daemon''s container.'
+                description: '`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, `s3://BUCKET/PATH`, `gs://BUCKET/PATH`,
+                  or an absolute path in the daemon''s container.'
                 maxLength: 1024
                 type: string
                 x-kubernetes-validations:
-                - message: must be hf://NAME[@REVISION], pvc://CLAIM/PATH or an absolute path in the image
-                  rule: self.matches('^(hf://[^@ ]+(@[^ ]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.+)$')
-                - message: 'must stay within its claim: write the path without ..'
-                  rule: '!self.matches(''^pvc://.*/[.][.](/|$)'')'
+                - message: must be hf://NAME[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/PATH, gs://BUCKET/PATH or
+                    an absolute path in the image
+                  rule: self.matches('^(hf://[^@ ]+(@[^ ]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|(s3|gs)://[^/
+                    ]+(/.*)?|/.+)$')
+                - message: 'must stay within its claim or bucket: write the path without ..'
+                  rule: '!self.matches(''^(pvc|s3|gs)://.*/[.][.](/|$)'')'
               engine:
                 properties:
                   name:
@@ -155,10 +158,12 @@ spec:
                       maxLength: 1024
                       type: string
                       x-kubernetes-validations:
-                      - message: must be hf://NAME[@REVISION], pvc://CLAIM/PATH or an absolute path in the image
-                        rule: self.matches('^(hf://[^@ ]+(@[^ ]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.+)$')
-                      - message: 'must stay within its claim: write the path without ..'
-                        rule: '!self.matches(''^pvc://.*/[.][.](/|$)'')'
+                      - message: must be hf://NAME[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/PATH, gs://BUCKET/PATH
+                          or an absolute path in the image
+                        rule: self.matches('^(hf://[^@ ]+(@[^ ]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|(s3|gs)://[^/
+                          ]+(/.*)?|/.+)$')
+                      - message: 'must stay within its claim or bucket: write the path without ..'
+                        rule: '!self.matches(''^(pvc|s3|gs)://.*/[.][.](/|$)'')'
                     engine:
                       default: auto
                       description: As `spec.engine.name`.
@@ -226,6 +231,14 @@ spec:
                     - name
                     type: object
                     description: The token for a private or gated model.
+                  storeSecret:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be the name of an object, in lower case
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    description: 'A Secret with KServe''s keys: `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and
+                      any other variable for `s3://`, and `gcloud-application-credentials.json` for `gs://`.'
                   downloadClaim:
                     maxLength: 253
                     type: string
@@ -235,7 +248,7 @@ spec:
                     description: A PersistentVolumeClaim that keeps downloads when a daemon pod is replaced. Every
                       replica mounts it.
                 type: object
-                description: For `hf://` models.
+                description: For `hf://`, `s3://` and `gs://` models.
               replicas:
                 default: 1
                 description: How many daemon pods hold a copy of the weights. A rollout or a drain may need as many

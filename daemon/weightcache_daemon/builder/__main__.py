@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import traceback
+from typing import Any
 
 from weightcache.engines.custom import functions
 from weightcache.errors import WeightCacheError, out_of_memory, summary
@@ -39,9 +40,8 @@ class _Builder:
         match order.action:
             case Action.PLAN:
                 settings = from_json(Settings, order.details)
-                made = resolve(
-                    settings, resident, order.with_digest, lambda stage: send(pb.BuilderReport(stage=stage))
-                )
+                caches = from_json(WarmUp, order.warm_up).folder.path
+                made = resolve(settings, resident, order.with_digest, caches, self._tell)
                 send(pb.BuilderReport(plan=made))
             case Action.LOAD:
                 self._loaded = [build.load(from_json(Config, order.details), order.key, order.rendezvous)]
@@ -91,12 +91,15 @@ class _Builder:
                 send(pb.BuilderReport(readings=meter.read(order.devices)))
         close_all(descriptors)
 
+    def _tell(self, **news: Any) -> None:
+        self._keeper.send(pb.BuilderReport(**news))
+
     def _engine_build(self, order: pb.BuilderOrder) -> EngineBuild:
         self._engine = self._engine or EngineBuild(
             from_json(Config, order.details),
             from_json(WarmUp, order.warm_up),
             order.resident.manifest,
-            lambda **news: self._keeper.send(pb.BuilderReport(**news)),
+            self._tell,
         )
         return self._engine
 

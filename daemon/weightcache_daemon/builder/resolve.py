@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 
 from weightcache.engines import registry
 from weightcache.engines.custom import functions
@@ -25,13 +26,20 @@ from weightcache_daemon.software import installed
 
 
 def resolve(
-    settings: Settings, resident: pb.ManifestReply | None, with_digest: bool, enter: Callable[[str], None]
+    settings: Settings,
+    resident: pb.ManifestReply | None,
+    with_digest: bool,
+    caches: Path,
+    tell: Callable[..., None],
 ) -> pb.Plan:
-    """With `resident`, also finds out whether a load would change anything."""
+    """With `resident`, also finds out whether a load would change anything.
+
+    `tell` takes a `stage`, a `progress` or a `note` for the keeper.
+    """
     kind, transport = choose_transport(settings.device, settings.transport)
     device_ids = devices.choose(kind, settings.ranks)
     engine = settings.engine
-    checkpoint, source = examine(settings, enter, engine in SERVERS)
+    checkpoint, source = examine(settings, caches, tell, engine in SERVERS)
     files, path = checkpoint.files, os.fsdecode(source.path)
     if engine in SERVERS:
         _check_startable(engine, path, device_ids)

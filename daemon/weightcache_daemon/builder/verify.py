@@ -10,7 +10,7 @@ from weightcache.memory import devices, digests, transports
 from weightcache.memory.digests import Span
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
-from weightcache.protocol.fingerprint import Traits
+from weightcache.protocol.fingerprint import STORE_SCHEMES, Traits
 from weightcache.protocol.status import printable
 from weightcache_daemon.builder import held
 from weightcache_daemon.builder.build import LoadedShard
@@ -27,7 +27,7 @@ DigestStretches = Callable[[Sequence[tuple[int, int, int]]], list[bytes]]
 def objection_to(shard: pb.ManifestReply, descriptors: Sequence[int], settings: Settings) -> str | None:
     """None only if these settings made this memory, and it is intact. Needs none of the model's files."""
     source, path = shard.manifest.fingerprint.source, local_path(settings.model)
-    is_local = os.path.exists(path) or not source.revisions
+    is_local = not settings.model.startswith(STORE_SCHEMES) and (os.path.exists(path) or not source.revisions)
     if source.recipe != recipe(settings) or (is_local and printable(str(path)) not in source.names):
         return "the settings or the engine have changed"
     try:

@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "model",
         metavar="MODEL",
-        help="a folder, a .safetensors file, or a hub name as [hf://]NAME[@REVISION]",
+        help="a folder, a .safetensors file, a hub name as [hf://]NAME[@REVISION], "
+        "s3://BUCKET/PATH or gs://BUCKET/PATH",
     )
     add("--device", choices=[AUTO, "cpu", "cuda"], default=AUTO, help="auto is cuda where there is a GPU")
     add("--transport", choices=[AUTO, *DEVICE_KINDS], default=AUTO, help="auto is vmm on a GPU, else memfd")

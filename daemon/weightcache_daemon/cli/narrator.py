@@ -23,7 +23,7 @@ class Narrator:
         config = status.config
         match status.stage:
             case Stage.DOWNLOADING:
-                return "Fetching the model from the hub"
+                return "Fetching the model"
             case Stage.VERIFYING:
                 return "Checking the weights that an engine still holds"
             case Stage.CHECKING:

@@ -12,6 +12,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import (
+    COUNTED_STAGES,
     Result,
     Stage,
     Tier,
@@ -83,7 +84,7 @@ def _as_text(status: pb.Status) -> str:
     config, progress = status.config, status.progress
     filled = f" ({format_bytes(progress.done_bytes)} of {format_bytes(progress.total_bytes)})"
     rows = {
-        "Stage": status.stage + (filled if status.stage == Stage.FILLING else ""),
+        "Stage": status.stage + (filled if status.stage in COUNTED_STAGES and progress.total_bytes else ""),
         "Model": config.model,
         "Revision": config.revision,
         "Engine": config.engine,

@@ -8,7 +8,15 @@ from weightcache.memory.devices.host import HOST_ID
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
 from weightcache.protocol.manifest import resident_bytes
-from weightcache.protocol.status import SEE_READY, ConditionType, Stage, Tier, Untuned, shard_name
+from weightcache.protocol.status import (
+    SEE_READY,
+    ConditionType,
+    Stage,
+    Tier,
+    Untuned,
+    format_bytes,
+    shard_name,
+)
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.software import VERSION
@@ -84,6 +92,11 @@ def _shard_status(state: State, shard: Shard) -> pb.ShardStatus:
 
 def _conditions(state: State) -> list[pb.Condition]:
     unsettled = pb.Failure(reason=state.stage, message=f"the keeper is in stage {state.stage}")
+    if state.stage == Stage.DOWNLOADING and state.progress and (total := state.progress.total_bytes):
+        # In tenths, as the operator writes each new message to the API server.
+        unsettled.message += (
+            f", at {10 * (10 * state.progress.done_bytes // total)}% of {format_bytes(total)}"
+        )
     settled: Iterable[pb.Condition] = state.reached.values()
     if failure := state.failure or next(iter(state.problems.values()), RELEASED if state.released else None):
         unsettled, settled = failure, ()

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from weightcache.protocol import messages as pb
-from weightcache.protocol.status import Result, Stage
+from weightcache.protocol.status import COUNTED_STAGES, Result, Stage
 from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.stages import NEXT, SETTLED
 
@@ -89,6 +89,8 @@ class State:
         if self.stage not in SETTLED:
             self.stage_times.append(pb.StageTime(stage=self.stage, seconds=now - self._stage_start))
         self.stage, self._stage_start = stage, now
+        if stage in COUNTED_STAGES:
+            self.progress = None
         if stage == Stage.DRAINING:
             self.draining.set()
         self._notify()

@@ -27,11 +27,15 @@ def spread(
     open_tool: Callable[[], AbstractContextManager[ToolT]],
     work: Callable[[ToolT, ItemT], ResultT],
     on_progress: Callable[[int], None] = lambda done: None,
+    threads: int | None = None,
 ) -> list[ResultT]:
-    """Each thread opens one tool. `on_progress` gets the bytes done, on the calling thread."""
+    """Each thread opens one tool. `on_progress` gets the bytes done, on the calling thread.
+
+    By default there is a thread for each core.
+    """
     queue = deque(enumerate(items))
     results: dict[int, ResultT] = {}
-    done = [0] * min(MAX_THREADS, len(os.sched_getaffinity(0)), len(items))
+    done = [0] * min(MAX_THREADS, threads or len(os.sched_getaffinity(0)), len(items))
 
     def take_all() -> Iterator[tuple[int, ItemT]]:
         with contextlib.suppress(IndexError):

@@ -590,11 +590,12 @@ class HostUse(_message.Message):
     def __init__(self, held_bytes: _Optional[int] = ..., needed_bytes: _Optional[int] = ...) -> None: ...
 
 class BuilderReport(_message.Message):
-    __slots__ = ("stage", "done_bytes", "failure", "note", "plan", "demand", "published", "outcome", "digest", "tuning", "swept", "readings", "moved", "probed", "joining", "wanted_bytes", "metering")
+    __slots__ = ("stage", "done_bytes", "failure", "note", "progress", "plan", "demand", "published", "outcome", "digest", "tuning", "swept", "readings", "moved", "probed", "joining", "wanted_bytes", "metering")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     DEMAND_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
@@ -612,6 +613,7 @@ class BuilderReport(_message.Message):
     done_bytes: int
     failure: Failure
     note: str
+    progress: Progress
     plan: Plan
     demand: Demand
     published: ManifestReply
@@ -625,7 +627,7 @@ class BuilderReport(_message.Message):
     joining: int
     wanted_bytes: int
     metering: int
-    def __init__(self, stage: _Optional[str] = ..., done_bytes: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., note: _Optional[str] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., digest: _Optional[str] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., swept: _Optional[_Union[Swept, _Mapping]] = ..., readings: _Optional[_Union[Readings, _Mapping]] = ..., moved: _Optional[_Union[Moved, _Mapping]] = ..., probed: _Optional[_Union[Probed, _Mapping]] = ..., joining: _Optional[int] = ..., wanted_bytes: _Optional[int] = ..., metering: _Optional[int] = ...) -> None: ...
+    def __init__(self, stage: _Optional[str] = ..., done_bytes: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., note: _Optional[str] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., digest: _Optional[str] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., swept: _Optional[_Union[Swept, _Mapping]] = ..., readings: _Optional[_Union[Readings, _Mapping]] = ..., moved: _Optional[_Union[Moved, _Mapping]] = ..., probed: _Optional[_Union[Probed, _Mapping]] = ..., joining: _Optional[int] = ..., wanted_bytes: _Optional[int] = ..., metering: _Optional[int] = ...) -> None: ...
 
 class Moved(_message.Message):
     __slots__ = ("ipc_handles", "seconds")

@@ -36,6 +36,8 @@ class Stage(str, Enum):
     FAILED = "Failed"
 
 
+# Status has the progress of these.
+COUNTED_STAGES = (Stage.DOWNLOADING, Stage.FILLING)
 # In place of a message that the condition Ready has too.
 SEE_READY = "see the condition Ready"
 

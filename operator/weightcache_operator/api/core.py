@@ -24,6 +24,7 @@ class Volume(TypedDict, total=False):
     name: str
     emptyDir: dict[str, str]
     image: dict[str, str]
+    secret: dict[str, Any]
     downwardAPI: dict[str, Any]
     persistentVolumeClaim: dict[str, Any]
 

@@ -7,7 +7,6 @@ from pydantic import AfterValidator, ConfigDict, Field, field_validator
 
 from weightcache.engines.dialect import Dialect
 from weightcache.engines.registry import NAMES, SERVERS
-from weightcache.protocol.fingerprint import PVC_SCHEME
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache_operator.api.names import NAME_FORM
@@ -15,8 +14,8 @@ from weightcache_operator.api.records import Record, keyed_by, rules
 from weightcache_operator.api.residency import Residency, TierName
 from weightcache_operator.api.template import PodTemplate
 
-_MODEL_FORMS = rf"^(hf://[^@ ]+(@[^ ]+)?|pvc://{NAME_FORM}(/.*)?|/.+)$"
-_CLIMBS = rf"^{PVC_SCHEME}.*/[.][.](/|$)"
+_MODEL_FORMS = rf"^(hf://[^@ ]+(@[^ ]+)?|pvc://{NAME_FORM}(/.*)?|(s3|gs)://[^/ ]+(/.*)?|/.+)$"
+_CLIMBS = r"^(pvc|s3|gs)://.*/[.][.](/|$)"
 _FUNCTION_FORMS = r"^([A-Za-z_][A-Za-z0-9_.]*|/.+[.]py):[A-Za-z_][A-Za-z0-9_]*$"
 _ARGUMENT_FORMS = (
     r"^--(dtype=(auto|bfloat16|float16|float32|float64)|tensor-parallel=([1-9]|[1-5][0-9]|6[0-4])"
@@ -45,9 +44,13 @@ Model = Annotated[
         json_schema_extra=rules(
             (
                 f"self.matches('{_MODEL_FORMS}')",
-                "must be hf://NAME[@REVISION], pvc://CLAIM/PATH or an absolute path in the image",
+                "must be hf://NAME[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/PATH, gs://BUCKET/PATH "
+                "or an absolute path in the image",
             ),
-            (f"!self.matches('{_CLIMBS}')", "must stay within its claim: write the path without .."),
+            (
+                f"!self.matches('{_CLIMBS}')",
+                "must stay within its claim or bucket: write the path without ..",
+            ),
         ),
     ),
 ]
@@ -133,6 +136,9 @@ class Workload(Record):
 class Hub(Record):
     token_secret: SecretKey | None = None
     """The token for a private or gated model."""
+    store_secret: ObjectName | None = None
+    """A Secret with KServe's keys: `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and any other variable for
+    `s3://`, and `gcloud-application-credentials.json` for `gs://`."""
     download_claim: ObjectName | None = None
     """A PersistentVolumeClaim that keeps downloads when a daemon pod is replaced. Every replica mounts it."""
 
@@ -225,7 +231,8 @@ class Spec(Record):
     retain_seconds: int = Field(default=600, ge=0, le=(1 << 31) - 1)
     """With `targetRef`, how long a replica keeps its weights and its GPUs after its last engine has gone."""
     model: Model = ""
-    """`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, or an absolute path in the daemon's container."""
+    """`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, `s3://BUCKET/PATH`, `gs://BUCKET/PATH`, or an absolute
+    path in the daemon's container."""
     engine: Engine = Engine()
     """What loads the model."""
     tier: TierName = "GPU"
@@ -245,7 +252,7 @@ class Spec(Record):
     )
     """Further models for each replica to hold, such as a draft."""
     hub: Hub = Hub()
-    """For `hf://` models."""
+    """For `hf://`, `s3://` and `gs://` models."""
     replicas: int = Field(default=1, ge=0, le=256)
     """How many daemon pods hold a copy of the weights. A rollout or a drain may need as many again."""
     engines_per_replica: int | None = Field(default=None, ge=1, le=1024)
@@ -292,6 +299,9 @@ class Spec(Record):
     def dialect(self) -> Dialect | None:
         """For vLLM and SGLang, whose pods start through the launcher."""
         return SERVERS[self.engine.name].dialect if self.engine.name in SERVERS else None
+
+    def has_model_in(self, *schemes: str) -> bool:
+        return any(model.startswith(schemes) for model in (self.model, *(at.model for at in self.components)))
 
     @property
     def uses_host_memory(self) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import cast
 
+from weightcache.protocol.fingerprint import GCS_SCHEME, S3_SCHEME, STORE_SCHEMES
+from weightcache.protocol.sockets import DOWNLOAD_DIR_VARIABLE
 from weightcache_operator.api import names
 from weightcache_operator.api.core import Container, EnvVar, PodSpec, Volume, VolumeMount
 from weightcache_operator.api.spec import Spec
@@ -13,6 +15,8 @@ from weightcache_operator.pods.serve import claim_paths
 
 PROGRAM = ["python3", "-m", "weightcache_daemon"]
 _DOWNLOADS_PATH = "/mnt/weightcache-downloads"
+_KEYS_PATH = "/var/run/secrets/weightcache-store"
+_GCS_KEY = "gcloud-application-credentials.json"
 _REQUESTS = {"cpu": "100m", "memory": f"{memory.BASE_MEBIBYTES}Mi"}
 
 
@@ -78,7 +82,28 @@ def equip(pod: PodSpec, container: Container, cache: WeightCache) -> None:
     if spec.hub.download_claim:
         _mount(pod, container, spec.hub.download_claim, _DOWNLOADS_PATH, read_only=False)
         add_named(container.setdefault("env", []), EnvVar(name="HF_HUB_CACHE", value=_DOWNLOADS_PATH))
+    if spec.has_model_in(*STORE_SCHEMES):
+        _equip_for_stores(pod, container, spec)
     mount_models(pod, container, spec)
+
+
+def _equip_for_stores(pod: PodSpec, container: Container, spec: Spec) -> None:
+    """The kubelet reads the Secret, which the operator may not."""
+
+    def mount(path: str, volume: Volume) -> None:
+        add_named(pod["volumes"], volume)
+        add_once(container["volumeMounts"], VolumeMount(name=volume["name"], mountPath=path))
+
+    add_named(container["env"], EnvVar(name=DOWNLOAD_DIR_VARIABLE, value=_DOWNLOADS_PATH))
+    if not spec.hub.download_claim:
+        mount(_DOWNLOADS_PATH, Volume(name="weightcache-downloads", emptyDir={}))
+    if (secret := spec.hub.store_secret) and spec.has_model_in(S3_SCHEME):
+        container["envFrom"] = [*container.get("envFrom", ()), {"secretRef": {"name": secret}}]
+    if secret and spec.has_model_in(GCS_SCHEME):
+        source = {"secretName": secret, "items": [{"key": _GCS_KEY, "path": _GCS_KEY}]}
+        mount(_KEYS_PATH, Volume(name="weightcache-store", secret=source))
+        key_file = EnvVar(name="GOOGLE_APPLICATION_CREDENTIALS", value=f"{_KEYS_PATH}/{_GCS_KEY}")
+        add_named(container["env"], key_file)
 
 
 def mount_models(pod: PodSpec, container: Container, spec: Spec) -> None:

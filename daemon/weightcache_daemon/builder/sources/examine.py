@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from weightcache.checkpoint.changes import survey
 from weightcache.checkpoint.checkpoint import Checkpoint, digest_of_files, open_checkpoint
@@ -14,10 +15,10 @@ from weightcache_daemon.settings import Settings
 
 
 def examine(
-    settings: Settings, enter: Callable[[str], None], every_file: bool
+    settings: Settings, caches: Path, tell: Callable[..., None], every_file: bool
 ) -> tuple[Checkpoint, pb.Source]:
     """`every_file` is for an engine that chooses among the folder's files by itself."""
-    place = locate(settings, every_file, lambda: enter(Stage.DOWNLOADING))
+    place = locate(settings, every_file, caches, tell)
     with_code, variant = settings.trust_remote_code, settings.variant
     files = select(place.path, every_file, variant)
     known = [*files.weights, *files.code * with_code, *place.pointers, *usual_names(variant)]
@@ -26,7 +27,7 @@ def examine(
     checkpoint = open_checkpoint(files)
     claims = checksums.claims(files)
     if of_weights := [claims[name] for name in files.weights if name in claims]:
-        enter(Stage.CHECKING)
+        tell(stage=Stage.CHECKING)
         checksums.check(of_weights)
     code = files.code * with_code
     read = files.companions.keys() - files.code | {*code}

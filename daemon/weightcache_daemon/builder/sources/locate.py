@@ -18,7 +18,9 @@ from weightcache.checkpoint.files import (
     usual_names,
 )
 from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError
-from weightcache.protocol.fingerprint import HUB_NAME, HUB_SCHEME, PVC_SCHEME, split_hub_name
+from weightcache.protocol.fingerprint import HUB_NAME, HUB_SCHEME, PVC_SCHEME, STORE_SCHEMES, split_hub_name
+from weightcache.protocol.status import Stage
+from weightcache_daemon.builder.sources.stores.snapshot import snapshot_of
 from weightcache_daemon.settings import Settings
 
 _HUB_REFUSALS = (401, 403, 404)
@@ -34,16 +36,20 @@ class Location:
     pointers: tuple[str, ...] = ()
 
 
-def locate(settings: Settings, every_file: bool, on_download: Callable[[], None]) -> Location:
+def locate(settings: Settings, every_file: bool, caches: Path, tell: Callable[..., None]) -> Location:
     _check_within_claim(settings.name or "")
     model = settings.origin
+    if model.startswith(STORE_SCHEMES):
+        tell(stage=Stage.DOWNLOADING)
+        url = model.rstrip("/")
+        return Location(snapshot_of(settings, every_file, caches, tell), (model, url, f"{url}/"))
     if model and os.path.exists(root := local_path(model)):
         snapshot = hub.snapshot_in(root)
         path = snapshot / settings.subfolder
         pointers = () if snapshot == root else (os.path.relpath(root / "refs/main", path),)
         return Location(path, (str(root),), pointers=pointers)
     check_hub_name(model)
-    on_download()
+    tell(stage=Stage.DOWNLOADING)
     name, revision = split_hub_name(model)
     try:
         snapshot = _fetch(name, revision, settings, every_file)

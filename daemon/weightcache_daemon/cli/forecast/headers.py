@@ -20,8 +20,8 @@ from weightcache.checkpoint.files import (
     select,
 )
 from weightcache.checkpoint.header import DTYPES
-from weightcache.errors import InvalidModelError, ModelNotFoundError, WeightCacheError
-from weightcache.protocol.fingerprint import split_hub_name
+from weightcache.errors import InvalidModelError, ModelNotFoundError, SettingsError, WeightCacheError
+from weightcache.protocol.fingerprint import STORE_SCHEMES, split_hub_name
 from weightcache_daemon.builder.sources.locate import check_hub_name, explain_hub_error
 from weightcache_daemon.cli.forecast.sizes import Headers, Tensor
 
@@ -29,6 +29,8 @@ _REQUESTS_AT_ONCE = 8
 
 
 def read_headers(model: str) -> Headers:
+    if model.startswith(STORE_SCHEMES):
+        raise SettingsError(f"`plan` reads no store; give it a copy of {model}, or its hub name")
     path = local_path(model)
     if model and os.path.exists(path):
         return _from_disk(hub.snapshot_in(path))

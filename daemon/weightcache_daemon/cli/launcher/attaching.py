@@ -10,8 +10,12 @@ from weightcache.client.attachment import peek
 from weightcache.client.lease import tally
 from weightcache.engines.base import Recipe
 from weightcache.engines.command import Command
+from weightcache.engines.dialect import MODEL
+from weightcache.engines.options import Options
 from weightcache.errors import UnavailableError
 from weightcache.memory.devices import usage
+from weightcache.protocol import messages as pb
+from weightcache.protocol.fingerprint import STORE_SCHEMES
 from weightcache.protocol.manifest import DEFAULT_COMPONENT, resident_bytes
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, TIMEOUT_VARIABLE, SocketDir
 from weightcache.protocol.status import Result
@@ -20,6 +24,7 @@ from weightcache.tuning import caches
 log = logging.getLogger(__name__)
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_SERVED_NAME = "--served-model-name"
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ def prepare(command: Command, folder: SocketDir, timeout: float | None, fallback
         os.environ.update((launch := command.engine.loading(command.written)).environment)
         return AttachedStart(launch.words)
     caches.follow(manifest.preparation)
-    launch = command.engine.attaching(command.written, command.options, manifest, fallback)
+    launch = command.engine.attaching(_off_the_store(command, manifest), command.options, manifest, fallback)
     os.environ.update(
         launch.environment, **{SOCKET_DIR_VARIABLE: str(folder.path), TIMEOUT_VARIABLE: str(seconds)}
     )
@@ -60,3 +65,18 @@ def prepare(command: Command, folder: SocketDir, timeout: float | None, fallback
     ):
         os.environ[_VISIBLE] = ",".join(gpus)
     return AttachedStart(launch.words, gpus, resident_bytes(manifest))
+
+
+def _off_the_store(command: Command, manifest: pb.Manifest) -> Options:
+    """Given a store's URL, an engine would choose its own loader. The keeper's folder has the config."""
+    written, source = command.written, manifest.fingerprint.source
+    url = written.get(MODEL) or ""
+    if not (url.startswith(STORE_SCHEMES) and url in source.names):
+        return written
+    words = [
+        word.replace(url, os.fsdecode(source.path)) if option.flag == MODEL else word
+        for option in written.given
+        for word in option.words
+    ]
+    named = [] if command.options.get(_SERVED_NAME) else [f"{_SERVED_NAME}={url}"]
+    return Options.parse(written.dialect, [*words, *named])

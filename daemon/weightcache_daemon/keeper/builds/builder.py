@@ -79,7 +79,7 @@ class Builder:
                     raise WeightCacheError(report.failure.message, reason=report.failure.reason)
                 if report.HasField("note"):
                     log.info("%s", report.note)
-                elif report.WhichOneof("body") in ("stage", "done_bytes"):
+                elif report.WhichOneof("body") in ("stage", "done_bytes", "progress"):
                     on_news(report)
                 else:
                     return report, received

@@ -108,7 +108,7 @@ class Loads:
                     not each.parked_in or self._preparer.is_done(each, recipe) for each in shards
                 )
                 plan = await pool.plan(
-                    settings, shards[0] if may_stay else None, state.enter, bool(self._nodes)
+                    settings, self._warm_up, shards[0] if may_stay else None, self._hear, bool(self._nodes)
                 )
                 self._pinned[settings.component] = settings.pinned(plan.source)
                 config = from_json(Config, plan.config)
@@ -162,6 +162,12 @@ class Loads:
                 state.touch(shard.key.component)
                 self._exporters.watch(shard)
 
+    def _hear(self, news: pb.BuilderReport) -> None:
+        if news.HasField("progress"):
+            self._state.advance(news.progress)
+        else:
+            self._state.enter(Stage(news.stage))
+
     async def compare(self, component: str) -> list[pb.Outcome]:
         """Each resident rank against a fresh load, which stays on the host."""
         async with self._turn, BuilderPool() as pool:
@@ -176,9 +182,8 @@ class Loads:
                 for shard in shards:
                     leases.enter_context(self._state.lease(shard.key))
                 is_started = settings.engine in SERVERS
-                config = from_json(
-                    Config, (await pool.plan(settings, None, lambda _: None, is_started)).config
-                )
+                plan = await pool.plan(settings, self._warm_up, None, lambda _: None, is_started)
+                config = from_json(Config, plan.config)
                 if is_started:
                     return [await pool.check(shard, config.digest) for shard in shards]
                 loaded = await pool.load([config])

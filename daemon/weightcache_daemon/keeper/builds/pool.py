@@ -68,8 +68,9 @@ class BuilderPool:
     async def plan(
         self,
         settings: Settings,
+        warm_up: WarmUp,
         resident: Shard | None,
-        enter: Callable[[Stage], None],
+        on_news: Callable[[pb.BuilderReport], None],
         with_digest: bool = False,
     ) -> pb.Plan:
         order = pb.BuilderOrder(
@@ -77,8 +78,9 @@ class BuilderPool:
             details=to_json(settings),
             resident=resident.published if resident else None,
             with_digest=with_digest,
+            warm_up=to_json(warm_up),
         )
-        report, _ = await (await self._first()).ask(order, on_news=lambda news: enter(Stage(news.stage)))
+        report, _ = await (await self._first()).ask(order, on_news=on_news)
         return report.plan
 
     async def digest_of(self, function: str) -> str:

@@ -1,0 +1,1 @@
+"""Downloads models from S3 and Cloud Storage."""
