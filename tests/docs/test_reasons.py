@@ -29,6 +29,7 @@ NOT_REASONS = {
     ),  # values in a spec
     *("Age", "Engines", "Model", "Size", "Status"),  # kubectl's columns
     *("AutoModel", "AutoModelForCausalLM"),
+    *("ChunkedLocalAttentionManager", "FullAttentionManager", "SlidingWindowManager"),  # vLLM's classes
     *("ContainerCreating", "CrashLoopBackOff", "PodInitializing"),  # the kubelet's, and never passed on
     *("CredentialRetrievalError", "NoCredentialsError", "PartialCredentialsError"),  # the stores' own errors
     *("DefaultCredentialsError", "RefreshError"),
