@@ -16,6 +16,7 @@ from typing import NamedTuple
 import aiohttp
 from kubernetes.aio import client, watch
 
+from weightcache.protocol.sockets import STORE_COPY_PREFIX
 from weightcache_operator.api.names import ROLE_LABEL, SOCKETS_ROLE
 from weightcache_operator.installation import SetupError
 from weightcache_operator.kube import connect
@@ -32,12 +33,8 @@ class _File(NamedTuple):
     parent_descriptor: int
     name: str
     size: int
-    changed: int
-
-    @property
-    def worth(self) -> tuple[bool, int]:
-        """A manifest is older than most kernels, but without it a keeper cannot take its weights back."""
-        return self.name.endswith(".manifest"), self.changed
+    # Whether a start needs it, and its age.
+    worth: tuple[bool, int]
 
 
 def sync_folders(root: Path, volumes: Set[str]) -> None:
@@ -61,7 +58,7 @@ def _remove(folder: Path) -> None:
 
 
 def prune(folder: Path, limit: int) -> None:
-    """Oldest files first, and manifests last. No quota covers a host folder, so a tenant could fill it."""
+    """Oldest files first, and needed ones last. No quota covers a host folder, so a tenant could fill it."""
     if sum(file.size for file in _files(folder)) <= limit:
         return
     log.warning("%s holds more than %d bytes: removing its oldest files", folder, limit)
@@ -78,12 +75,18 @@ def prune(folder: Path, limit: int) -> None:
 
 def _files(folder: Path) -> Iterator[_File]:
     """By descriptor, so that no link that a pod makes can lead out. Sockets and locks are a keeper's life."""
-    for _, _, files, parent in os.fwalk(folder):
+    for path, _, files, parent in os.fwalk(folder):
         for name in files:
             with contextlib.suppress(OSError):
                 found = os.stat(name, dir_fd=parent, follow_symlinks=False)
                 if stat.S_ISREG(found.st_mode) and found.st_size + found.st_blocks:
-                    yield _File(parent, name, max(found.st_blocks * 512, _BLOCK_BYTES), found.st_ctime_ns)
+                    size = max(found.st_blocks * 512, _BLOCK_BYTES)
+                    yield _File(parent, name, size, (_is_needed(path, name), found.st_ctime_ns))
+
+
+def _is_needed(folder: str, name: str) -> bool:
+    """A keeper takes its weights back by the manifest, and engines start from a store's copied config."""
+    return name.endswith(".manifest") or f"/{STORE_COPY_PREFIX}" in folder
 
 
 async def run(root: Path, limit: int) -> None:

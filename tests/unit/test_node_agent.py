@@ -1,7 +1,7 @@
 import os
 import time
 
-from weightcache.protocol.sockets import SocketDir
+from weightcache.protocol.sockets import STORE_COPY_PREFIX, SocketDir
 from weightcache_operator.node_agent import prune, sync_folders
 
 
@@ -38,6 +38,12 @@ def test_a_manifest_outlasts_newer_compiled_kernels(tmp_path):
     write(SocketDir(tmp_path / "replica").manifest("model", 0), *(tmp_path / "caches" / at for at in "abc"))
     prune(tmp_path, 300 << 10)
     assert remaining(tmp_path) == ["c", "model.0.manifest"]
+
+
+def test_so_does_the_config_of_a_model_from_a_store(tmp_path):
+    write(tmp_path / f"{STORE_COPY_PREFIX}0" / "config.json", *(tmp_path / "caches" / at for at in "abc"))
+    prune(tmp_path, 300 << 10)
+    assert remaining(tmp_path) == ["c", "config.json"]
 
 
 def test_manifests_are_no_way_around_the_limit(tmp_path):

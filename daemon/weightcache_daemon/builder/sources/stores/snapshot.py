@@ -13,7 +13,7 @@ from pathlib import Path
 
 from weightcache.checkpoint.files import entry_among, read_index
 from weightcache.errors import ModelNotFoundError, WeightCacheError
-from weightcache.protocol.sockets import DOWNLOAD_DIR_VARIABLE
+from weightcache.protocol.sockets import DOWNLOAD_DIR_VARIABLE, STORE_COPY_PREFIX
 from weightcache.tuning.caches import key_of
 from weightcache_daemon.builder.sources.stores.bucket import Bucket, Object
 from weightcache_daemon.builder.sources.stores.download import Download
@@ -50,7 +50,8 @@ def _snapshot(settings: Settings, every_file: bool, caches: Path, tell: Callable
     }
     # Each version has its own, so that a keeper's files never change under it.
     own = sorted(each for name, each in objects.items() if name in small or "/" not in name)
-    folder = caches / f"model-{key_of([str(downloads), own, settings.variant, every_file, os.geteuid()])}"
+    key = key_of([str(downloads), own, settings.variant, every_file, os.geteuid()])
+    folder = caches / f"{STORE_COPY_PREFIX}{key}"
     with _locked(downloads), _locked(folder):
         current = {each.version for each in objects.values()}
         for path in downloads.glob("[0-9a-f]*"):
