@@ -3,12 +3,15 @@
 from types import SimpleNamespace
 
 import pytest
-from vllm.v1.core.block_pool import BlockPool
 
+from tests.vllm.servers import Site
 from weightcache.engines.vllm.takeover.kv import estate, journal, room
 
 
-def test_a_block_whose_request_is_preempted_as_it_is_planned_has_no_entry():
+def test_a_block_whose_request_is_preempted_as_it_is_planned_has_no_entry(monkeypatch):
+    monkeypatch.syspath_prepend(Site.stand_in)  # this import settles vLLM's platform for the whole process
+    from vllm.v1.core.block_pool import BlockPool
+
     pool = BlockPool(4, True, 16)
 
     def schedule():
