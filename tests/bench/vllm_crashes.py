@@ -11,6 +11,7 @@ from tests.vllm import stray_writes
 from tests.vllm.servers import ON_GPU
 
 STREAMS, CONTEXT, TOKENS = (64, 2048, 256) if ON_GPU else (4, 64, 96)
+PAUSED = "weightcache_core_pause_seconds_sum"
 
 
 class Streams:
@@ -80,10 +81,12 @@ def with_a_standby(bench, runs):
     undisturbed = at_rest(bench, "standby", server, runs)
     bench.note("undisturbed_identical", sum(map(list.__eq__, Streams(server).finish().tokens, undisturbed)))
     for _ in range(runs):
+        paused = server.metric(PAUSED)
         core, began = server.living()[0], time.monotonic()
         core.kill()
         server.complete(1)
         bench.note("standby_first_token_s", time.monotonic() - began)
+        bench.note("standby_takeover_s", server.metric(PAUSED) - paused)
         server.until(has_standby)
         through_a_crash(bench, "standby", server, lambda core: core.kill(), undisturbed)
         server.until(has_standby)

@@ -72,9 +72,9 @@ class Bench:
         )
         self.note(f"{name}_kv_gib", float(re.findall(r"KV cache to \d+ blocks \((\S+)", server.log)[0]))
         if under_load:
-            began = time.monotonic()
-            server.complete(BATCH_TOKENS, [list(range(100 + at, 164 + at)) for at in range(BATCH)])
-            self.note(f"{name}_tokens_per_s", BATCH * BATCH_TOKENS / (time.monotonic() - began))
+            _, *later = (_throughput(server) for _ in range(4))  # the first loads kernels
+            for each in later:
+                self.note(f"{name}_tokens_per_s", each)
         return server
 
     def kill_core(self, server):
@@ -134,6 +134,12 @@ class Bench:
         self.note(name, max(totals))
 
 
+def _throughput(server):
+    began = time.monotonic()
+    server.complete(BATCH_TOKENS, [list(range(100 + at, 164 + at)) for at in range(BATCH)])
+    return BATCH * BATCH_TOKENS / (time.monotonic() - began)
+
+
 def small(bench, runs, parts):
     """Both parts share one build, and the same starts from disk."""
     idle, keeper = used_bytes() + gpu.MIB * 1024, bench.build()
@@ -150,7 +156,8 @@ def small(bench, runs, parts):
     stop(server, keeper, below=idle)
     for _ in range(runs):
         server = bench.start("disk", under_load=True)
-        vllm_crashes.at_rest(bench, "disk", server, 1)
+        if "crashes" in parts:
+            vllm_crashes.at_rest(bench, "disk", server, 2)
         stop(server, below=idle)
     if "starts" in parts:
         with bench.preloaded() as arguments:
