@@ -1,6 +1,7 @@
 """The builder process. Its argument is the descriptor of a socket to the keeper, whose orders it follows."""
 
 import contextlib
+import gc
 import os
 import queue
 import signal
@@ -113,6 +114,8 @@ def _listen(keeper: FrameSocket[pb.BuilderOrder], orders: queue.SimpleQueue[Orde
 
 
 def main() -> None:
+    # Full collections would walk the records of all the tensors so far, again and again.
+    gc.set_threshold(*gc.get_threshold()[:2], 10_000)
     keeper = FrameSocket(socket.socket(fileno=int(sys.argv[1])), pb.BuilderOrder, MAX_MANIFEST_FRAME)
     keeper.socket.set_inheritable(False)
     orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
