@@ -17,6 +17,7 @@ def import_ahead():
     """What a first attach would import, as imports are not what is timed."""
     for transport in ("ipc", "vmm"):
         importlib.import_module(f"weightcache.memory.transports.{transport}")
+    importlib.import_module("weightcache.client.frozen")
 
 
 def timed(step):
