@@ -15,6 +15,8 @@ activate_pack() {
   export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PATH=$site/bin:$PATH
   # vLLM's default sampler needs FlashInfer, and a long compilation.
   export VLLM_USE_FLASHINFER_SAMPLER=${VLLM_USE_FLASHINFER_SAMPLER:-0} FLASHINFER_NO_DOWNLOAD=1
+  # Otherwise torch 2.11 times its wide sums again in each process, and answers differ from start to start.
+  export TORCHINDUCTOR_DYNAMIC_SCALE_RBLOCK=${TORCHINDUCTOR_DYNAMIC_SCALE_RBLOCK:-0}
   # FlashInfer and DeepGEMM look for the toolkit beside the nvcc on PATH, which may be only a wrapper.
   toolkit=$(nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's|^#\$ _HERE_=\(.*\)/bin$|\1|p') || true
   [ -z "$toolkit" ] || export CUDA_HOME=${CUDA_HOME:-$toolkit}
