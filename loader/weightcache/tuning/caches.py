@@ -14,7 +14,6 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
 from pathlib import Path
 
 from weightcache.errors import ProtocolError
@@ -74,9 +73,14 @@ def software_key() -> str:
 
     The tools key their entries by GPU themselves. Names are listed, as reading metadata would slow an attach.
     """
-    specs = filter(None, map(PathFinder.find_spec, _COMPILERS))
+    sites = {
+        name: site
+        for site in reversed(sys.path)
+        for name in _COMPILERS
+        if os.access(f"{site or '.'}/{name}/__init__.py", os.F_OK)
+    }
     installed = []
-    for site in sorted({Path(spec.origin).parents[1] for spec in specs if spec.origin}):
+    for site in sorted(Path(each).absolute() for each in {*sites.values()}):
         with suppress(OSError):
             records = sorted(name for name in os.listdir(site) if name.startswith(_RECORDS))
             installed += [str(site / name) for name in records if name.endswith(".dist-info")]
