@@ -1,6 +1,7 @@
 """Puts WeightCache's packages last on sys.path, so that they shadow none of an image's own.
 
 PYTHONPATH comes first on the path, so it names only this file's folder.
+Where admission could not see the engine's command, this also hands that command to the launcher.
 """
 
 import importlib
@@ -20,6 +21,22 @@ def _image_path() -> "list[str]":
         return []
     return [os.path.abspath(entry) for entry in saved.split(os.pathsep)] if saved else []
 
+
+def _intercept(orders: str) -> None:
+    """`starts` are the engine's commands, as the two words after Python's own name and switches."""
+    import json
+
+    plan, words = json.loads(orders), sys.orig_argv[1:]
+    while words and words[0].startswith("-") and words[0] not in ("-m", "-c"):
+        words = words[1:]
+    is_engine = words and [os.path.basename(words[0]), *words[1:2]] in plan["starts"]
+    if is_engine and not any(word.partition("=")[0] in ("-h", "--help") for word in words):
+        command = [sys.executable, *words] if words[0] == "-m" else words
+        os.execv(sys.executable, [sys.executable, *plan["through"], *command])
+
+
+if "WEIGHTCACHE_INTERCEPT" in os.environ and hasattr(sys, "orig_argv"):
+    _intercept(os.environ["WEIGHTCACHE_INTERCEPT"])
 
 sys.path[:] = [
     kept for entry in sys.path for kept in (_image_path() if os.path.abspath(entry) == _hook else [entry])

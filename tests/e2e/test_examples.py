@@ -7,6 +7,7 @@ import yaml
 
 from tests.docs.pages import BLOCKS, commands, find
 from tests.e2e.objects import GATE, pod_spec, serving, tiny_example
+from tests.support import platforms
 from tools.sandbox import ROOT
 from weightcache_operator.api.names import SET_LABEL, WORKER_LABEL
 
@@ -66,6 +67,15 @@ def test_every_yaml_example_is_accepted_and_its_engine_pods_are_wired(namespace)
             cluster.kubectl("delete", "weightcaches", "--all")
             wired += 1
     assert wired
+
+
+def test_the_pods_of_each_platforms_example_are_wired(namespace):
+    cluster = namespace("baseline")
+    for platform in (platforms.kserve, platforms.production_stack, platforms.llm_d):
+        (template := platform())["spec"].pop("runtimeClassName", None)  # the cluster has none
+        pod = pod_of({"kind": "Deployment", "metadata": {"name": "qwen"}, "spec": {"template": template}})
+        admitted = json.loads(cluster.kubectl("create", DRY_RUN, "-ojson", "-f-", stdin=json.dumps(pod)))
+        assert admitted["metadata"]["annotations"]["weightcache.io/engine"] == "vllm"
 
 
 def test_every_command_that_writes_passes_a_dry_run(system):

@@ -27,6 +27,7 @@ from tests.e2e.objects import (
     serving,
     uid_of,
 )
+from tests.support import platforms
 from tests.vllm.checkpoints import CASES
 from tools.sandbox import ROOT, layers
 from tools.sandbox.cluster import condition, until
@@ -46,6 +47,11 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",  # the image has no C++ compiler
 }
+CONSOLE_SCRIPT = """#!/usr/bin/env python3
+if __name__ == "__main__":
+    from vllm.entrypoints.cli.main import main
+    main()
+"""
 ASK = """
 import json, urllib.request as u
 body = json.dumps(dict(prompt="The capital of France is", max_tokens=8, temperature=0, logprobs=0)).encode()
@@ -69,7 +75,7 @@ def example(local, unavailable, namespace, tmp_path):
     # vLLM's CPU worker needs this program, and the image has only BusyBox.
     cpus = subprocess.check_output(["lscpu", "--json", "--extended=CPU,CORE,NODE", "--online"], text=True)
     (lscpu := tmp_path / "lscpu").write_text(f"#!/bin/sh\necho {shlex.quote(cpus)}\n")
-    (program := tmp_path / "vllm").write_text('#!/bin/sh\nexec python3 -m vllm.entrypoints.cli.main "$@"\n')
+    (program := tmp_path / "vllm").write_text(CONSOLE_SCRIPT)
     for path in (lscpu, program, model, *model.iterdir()):
         path.chmod(0o755)
     mounted = {
@@ -159,6 +165,38 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer_with_the_label_a
     assert (answer(cluster, second), len(attached_cores(cluster, second))) == (expected, 1)
     assert second["status"]["containerStatuses"][0]["restartCount"] == 0
     assert cluster.execute(name_of(second), "id", "-u") == "0\n"
+
+
+@pytest.mark.long
+def test_a_pod_like_kserves_attaches_with_the_label_alone_and_keeps_its_command(example):
+    cluster, _, deployment = example
+    own, template = deployment["spec"]["template"]["spec"], platforms.kserve()
+    (stand_in,), (container,) = own["containers"], template["spec"]["containers"]
+    template["metadata"]["labels"]["app"] = "smollm"
+    template["metadata"]["annotations"] = {"weightcache.io/run": "fork"}
+    # The model's folder stands in for the claim, and BusyBox for bash.
+    (model,) = (each for each in own["volumes"] if each["name"] == "model")
+    template["spec"]["volumes"][-1] = model | {"name": "source"}
+    template["spec"]["volumes"] += own["volumes"]
+    del container["volumeMounts"][-1]["subPath"], container["resources"]
+    container["volumeMounts"] += stand_in["volumeMounts"]
+    container["env"] += stand_in["env"]
+    container["command"][0] = "sh"
+    container |= {"name": "engine", "image": stand_in["image"], "args": [*SMALL, "--host=0.0.0.0"]}
+    container["readinessProbe"] = stand_in["readinessProbe"]
+    deployment["spec"]["template"] = template
+    cluster.apply(deployment)
+    until(lambda: cluster.pods(DAEMONS), "a daemon pod")
+    await_build(cluster, "smollm-deployment")
+    (engine,) = serving(cluster)
+    assert engine["spec"]["containers"][0]["command"] == container["command"]
+    assert cluster.execute(name_of(engine), "sh", "-c", "echo $(id -u) $HOME") == "1000 /home\n"
+
+    expected, (core,) = answer(cluster, engine), attached_cores(cluster, engine)
+    cluster.execute(name_of(engine), "kill", "-9", core)
+    until(lambda: set(attached_cores(cluster, engine)) - {core}, "another core to attach")
+    assert answer(cluster, engine) == expected
+    assert cluster.get("pod", name_of(engine))["status"]["containerStatuses"][0]["restartCount"] == 0
 
 
 @pytest.mark.long

@@ -112,23 +112,22 @@ def test_each_branch_of_a_script_gets_it():
     assert rewritten == script.replace("vllm serve", f"{shlex.join(LAUNCH)} vllm serve")
 
 
-@pytest.mark.parametrize(
-    ("name", "flags"),
-    [("vllm", "--load-format weightcache"), ("sglang", "--load-format weightcache")],
-)
-def test_a_script_that_cannot_be_seen_is_refused_with_what_to_add(name, flags):
-    pod = pod_with(command=["/start.sh"])
-    with pytest.raises(UnwirableError, match=f"weightcache_daemon launch.*{flags}.*launch: manual"):
-        admit(copy.deepcopy(pod), owner(name))
-    pod["metadata"]["annotations"] = {"weightcache.io/launch": "manual"}
-    container = admit(pod, owner(name))
+def test_an_sglang_script_that_cannot_be_seen_is_refused_with_what_to_add():
+    with pytest.raises(UnwirableError, match=r"daemon launch.*--load-format weightcache.*launch: manual"):
+        admit(pod_with(command=["/start.sh"]), owner("sglang"))
+
+
+@pytest.mark.parametrize("name", ["vllm", "sglang"])
+def test_a_script_that_launches_by_itself_is_only_probed(name):
+    container = admit(pod_with({"launch": "manual"}, command=["/start.sh"]), owner(name))
     assert (words(container), probed_port(container)) == (["/start.sh"], 7470)
+    assert "WEIGHTCACHE_INTERCEPT" not in [each["name"] for each in container["env"]]
 
 
 def test_another_images_entrypoint_is_never_guessed():
     of = cache(engine={"name": "vllm", "image": "acme/own:1"}, gpus=1)
-    with pytest.raises(UnwirableError, match="write it out as `command`"):
-        admit(pod_with(image="acme/own:1", args=["org/llama"]), of)
+    pod = pod_with(image="acme/own:1", args=["org/other"])
+    assert (missed(pod, of), words(pod["spec"]["containers"][0])) == ("", ["org/other"])
 
 
 @pytest.mark.parametrize("launcher", ["launch", "run"])

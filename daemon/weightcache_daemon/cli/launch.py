@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 
 from weightcache.client import options
 from weightcache.client.restarts import Restart
-from weightcache.engines import matching
+from weightcache.engines import matching, starting
 from weightcache.engines.command import Command
+from weightcache.engines.dialect import INTERCEPT_VARIABLE
 from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import FALLBACK_VARIABLE, STARTED_PORT_VARIABLE, TIMEOUT_VARIABLE, SocketDir
 from weightcache_daemon.cli import log_to
 from weightcache_daemon.cli.arguments import add_socket_dir, after_dashes, seconds
-from weightcache_daemon.cli.launcher import attaching
 from weightcache_daemon.cli.launcher.watch import Watch
 from weightcache_daemon.process.runner import Forked, Runner
 
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     return _execute([*command.program, *attached.arguments], watch.start, attached.explain_failure)
 
 
-def attach(command: Command, arguments: argparse.Namespace) -> attaching.AttachedStart:
+def attach(command: Command, arguments: argparse.Namespace) -> starting.AttachedStart:
     for problem in matching.unsupported(command.options):
         raise SettingsError(problem)
     fallback = (
@@ -80,7 +80,9 @@ def attach(command: Command, arguments: argparse.Namespace) -> attaching.Attache
         or command.engine.asks_for_fallback(command.options)
     )
     folder = SocketDir.locate(arguments.socket_dir)
-    return attaching.prepare(command, folder, options.timeout_seconds(arguments.timeout), fallback)
+    os.environ.pop(INTERCEPT_VARIABLE, None)  # or the engine would be handed to a launcher again
+    starting.disarm(command.engine.dialect)
+    return starting.prepare(command, folder, options.timeout_seconds(arguments.timeout), fallback)
 
 
 def _execute(words: Sequence[str], on_start: Callable[[], None], on_failure: Callable[[], None]) -> int:

@@ -40,8 +40,14 @@ def from_cache(resolved: Options, manifest: pb.Manifest, fallback: bool) -> list
     shaping = () if fallback and not is_named else resolved.dialect.shaping
     inherited = cached.only(lambda flag: flag in shaping and resolved.get(flag) is None)
     # A branch may have moved on, and the config and the tokenizer must be those of these weights.
-    is_same = is_named and (resolved.get("--revision") or "main") in source.revisions
-    return [*inherited.words, *([f"--revision={source.revisions[-1]}"] if is_same else [])]
+    revision = resolved.get("--revision")
+    if not (is_named and (revision or "main") in source.revisions):
+        return inherited.words
+    pinned, flag = [f"--revision={source.revisions[-1]}"], resolved.dialect.tokenizer_revision
+    has_other_tokenizer = resolved.get("--tokenizer") not in (None, resolved.get(MODEL))
+    if flag and has_other_tokenizer and not resolved.get(flag) and revision in source.revisions[:-1]:
+        pinned.append(f"{flag}={revision}")
+    return [*inherited.words, *pinned]
 
 
 def has_tokenizer(start: BuilderStart) -> bool:

@@ -15,6 +15,11 @@ TRUST = "--trust-remote-code"
 LOAD_FORMAT = "--load-format"
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 OFF = "false"
+# In a container whose command hides the engine: which commands to hand to the launcher, and its words.
+INTERCEPT_VARIABLE = "WEIGHTCACHE_INTERCEPT"
+TRIPPED = (
+    "WeightCache did not load: add to PYTHONPATH, never replace it, and list weightcache among any plugins"
+)
 
 _PYTHON = re.compile(r"python[\d.]*")
 MOVES_WEIGHTS = "it moves weights that the cache owns"
@@ -41,6 +46,11 @@ class Dialect:
     has_disable_flags: bool = False
     # Part of the name of an image whose entrypoint is `NAME serve`.
     stock_image: str | None = None
+    # A variable that stops the engine's start while it holds TRIPPED, which only our own code removes.
+    # Without one, an engine that is out of admission's sight could load from disk unnoticed.
+    tripwire: str | None = None
+    # The flag for the revision of `--tokenizer`, which is otherwise the model's.
+    tokenizer_revision: str | None = None
 
     def find(self, words: Sequence[str]) -> tuple[int, int] | None:
         """Where the server's program starts among these words, and where its arguments do."""

@@ -60,12 +60,11 @@ def inject(
     wiring.apply_to(pod)
     own_keeper = cache if wiring.sidecar else None
     host = _host(engines) if own_keeper and wiring.access is Access.SAME_CONTAINER else None
-    users, warnings = _take_gpu_requests(
-        spec, [host] if host else _on_gpus(pod, engines, cache), wiring, cache
-    )
+    likely = [host] if host else _on_gpus(pod, engines, cache)
+    users, warnings = _take_gpu_requests(spec, likely, wiring, cache)
     servers = []
     if cache and wiring.engine:
-        servers = launch.wire(pod, engines, cache, wiring, warnings)
+        servers = launch.wire(pod, engines, likely, cache, wiring, warnings)
     # Without its cache, a server's pod is left as it is, and is made again once that exists.
     elif cache or not any(map(launch.may_run_a_server, engines)):
         restarts.wire(pod, engines)

@@ -3,21 +3,23 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from weightcache.engines.dialect import Dialect
 from weightcache.engines.options import Options
 from weightcache.engines.registry import SERVERS
 from weightcache_operator.api.core import Container, PodBody
-from weightcache_operator.api.names import ENGINE_ANNOTATION
+from weightcache_operator.api.names import ENGINE_ANNOTATION, LAUNCH_ANNOTATION
 
+MANUAL = "manual"
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _RUNS_A_SCRIPT = re.compile(r"-[a-zA-Z]*c[a-zA-Z]*")
 _ONLY_MENTIONS = ("echo", "printf", "grep", "pgrep", "pkill")
 _REFERENCE = re.compile(r"\$\$|\$\([^()]*\)")
 _PLAIN = re.compile(r"[\w@%+=:,./-]+")
+_VARIABLE = re.compile(r"\$(?:([\w@*]\w*)|\{([\w@*]\w*)(?::?-)?\})")
 _TOKEN = re.compile(
     r"""
     (?P<blank>[ \t\r]+|\\\n|\#[^\n]*)
@@ -67,13 +69,44 @@ def find(container: Container, dialect: Dialect) -> list[Invocation]:
     ]
 
 
+def evaluated(container: Container, dialect: Dialect) -> list[Options]:
+    """The arguments of each server that a script starts through `eval`, as KServe's does."""
+    words, found = words_of(container), []
+    for at in islice(_scripts(words), 1):
+        # A variable that the script names in any other way may be one that it sets.
+        named = set(re.findall(r"\w+", _VARIABLE.sub(" ", words[at])))
+        given = (each for each in container.get("env") or () if "value" in each and each["name"] not in named)
+        values = {each["name"]: str(each["value"]) for each in given}
+        values |= dict.fromkeys("@*", " ".join(words[at + 2 :]))
+        for tokens in _commands(words[at]):
+            if tokens and tokens[0][0] == "eval":
+                text = _substituted(" ".join(_unquoted(token[0]) for token in tokens[1:]), values)
+                for command, _, end, _ in _in_script(text, dialect):
+                    found.append(
+                        Options.parse(dialect, _less_unknown_flags(expanded(container, command[end:])))
+                    )
+    return found
+
+
+def shown(pod: PodBody, container: Container, dialect: Dialect) -> list[Options]:
+    """The arguments of each server that the container is seen to start."""
+    found = [each.options for each in find(container, dialect)]
+    return found or ([] if is_manual(pod) or not dialect.tripwire else evaluated(container, dialect))
+
+
+def is_manual(pod: PodBody) -> bool:
+    return bool(pod["metadata"].get("annotations", {}).get(LAUNCH_ANNOTATION) == MANUAL)
+
+
 def gpu_share(pod: PodBody) -> float:
     """How much of a GPU its server fills, whatever else runs there. Other engines take what they use."""
     if not (engine := SERVERS.get(pod["metadata"]["annotations"].get(ENGINE_ANNOTATION, ""))):
         return 0
-    found = (each for container in pod["spec"]["containers"] for each in find(container, engine.dialect))
+    found = (
+        each for container in pod["spec"]["containers"] for each in shown(pod, container, engine.dialect)
+    )
     try:
-        return max(float(each.options.get(engine.dialect.gpu_share) or 1) for each in found)
+        return max(float(each.get(engine.dialect.gpu_share) or 1) for each in found)
     except ValueError:  # no command is to be seen, or no number
         return 1
 
@@ -122,6 +155,20 @@ def _literals(container: Container) -> dict[str, str]:
     """What the kubelet will put for each `$(NAME)`, where that is one plain word."""
     values = {f"$({each.get('name')})": str(each.get("value") or "") for each in container.get("env") or ()}
     return {reference: value for reference, value in values.items() if _PLAIN.fullmatch(value)}
+
+
+def _substituted(text: str, values: Mapping[str, str]) -> str:
+    return _VARIABLE.sub(lambda found: values.get(found[1] or found[2], found[0]), text)
+
+
+def _less_unknown_flags(words: Sequence[str]) -> list[str]:
+    """A variable that follows a flag is its value. One that follows a value holds more flags, or none."""
+    kept: list[str] = []
+    for word in words:
+        awaits_value = not kept or (kept[-1].startswith("-") and "=" not in kept[-1])
+        if awaits_value or not _VARIABLE.fullmatch(word):
+            kept.append(word)
+    return kept
 
 
 def _in_script(script: str, dialect: Dialect) -> Iterator[tuple[list[str], int, int, int]]:

@@ -1,19 +1,23 @@
 """What admission adds to a container that runs vLLM or SGLang."""
 
+import json
 import posixpath
 import random
+from typing import cast
 
 from weightcache.engines import matching
-from weightcache.engines.dialect import Dialect
+from weightcache.engines.dialect import INTERCEPT_VARIABLE, MODEL, TRIPPED, Dialect
+from weightcache.engines.options import Options
 from weightcache.engines.registry import SERVERS
+from weightcache.protocol.fingerprint import HUB_SCHEME
 from weightcache.protocol.sockets import STARTED_PORT_VARIABLE
 from weightcache_operator.api import names
-from weightcache_operator.api.core import Container, EnvVar, PodBody
-from weightcache_operator.api.spec import Spec
+from weightcache_operator.api.core import Container, EnvVar, PodBody, PodSpec, Volume
+from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods import invocations, keeper, packages, restarts
-from weightcache_operator.pods.misses import MANUAL, is_manual
-from weightcache_operator.pods.parts import UnwirableError, add_named, shared_memory_mount
+from weightcache_operator.pods.invocations import MANUAL, is_manual
+from weightcache_operator.pods.parts import UnwirableError, add_named, mount_of, shared_memory_mount
 from weightcache_operator.pods.wiring import Wiring
 
 _LAUNCH = [*keeper.PROGRAM, "launch", "--"]
@@ -24,9 +28,14 @@ _NOT_ARGUMENTS = ("sh", "bash", "python", "python3")
 
 
 def wire(
-    pod: PodBody, containers: list[Container], cache: WeightCache, wiring: Wiring, warnings: list[str]
+    pod: PodBody,
+    containers: list[Container],
+    likely: list[Container],
+    cache: WeightCache,
+    wiring: Wiring,
+    warnings: list[str],
 ) -> list[Container]:
-    """Returns those of the containers that run the engine."""
+    """Returns the containers that run the engine, which are the `likely` ones if no command shows it."""
     spec, dialect = pod["spec"], SERVERS[cache.spec.engine.name].dialect
     if (mode := restarts.mode_of(pod)) and (obstacle := _obstacle_to_run(pod, cache.spec)):
         raise UnwirableError(obstacle)
@@ -41,24 +50,33 @@ def wire(
         for container in containers:
             spell_out_entrypoint(container, dialect)
         servers = [each for each in containers if invocations.find(each, dialect)]
-    if not servers:
-        raise UnwirableError(_how_to_launch(cache.spec))
+    is_hidden = not servers
+    servers = servers or likely
 
     first_port = random.choice(_HOST_PORTS) if spec.get("hostNetwork") else names.STARTED_PORT
     for port, container in enumerate(servers, first_port):
+        for options in invocations.shown(pod, container, dialect):
+            _check(options, mode)
         for each in reversed(invocations.find(container, dialect)):
-            for problem in matching.unsupported(each.options):
-                raise UnwirableError(problem)
             if mode:
-                _check_forkable(each, mode)
+                _check_forkable(each)
                 invocations.put_before(container, each, [*_RUN, *restarts.run_arguments(pod, container)])
             elif not (each.is_launched or is_manual(pod)):
                 invocations.put_before(container, each, _LAUNCH)
-        if not container.get("startupProbe"):
+        if is_hidden:
+            _intercept(pod, container, cache.spec)
+        elif not container.get("startupProbe"):
             add_named(container.setdefault("env", []), EnvVar(name=STARTED_PORT_VARIABLE, value=str(port)))
             probe = {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": _START_SECONDS}
             container["startupProbe"] = probe
         keeper.mount_models(spec, container, cache.spec)  # the engine may name the daemon's path
+        if (
+            claim := _unused_hub_claim(spec, container, cache.spec)
+        ) and wiring.access is not Access.SAME_CONTAINER:
+            warnings.append(
+                f"the daemon downloads the model again, and not to the claim {claim}: "
+                "give the WeightCache a targetRef, or a hub.downloadClaim"
+            )
         if wiring.host_namespaces and (mount := shared_memory_mount(container)):
             container["volumeMounts"].remove(mount)
             warnings.append(f"removed /dev/shm from container {container['name']}: ipc needs the node's")
@@ -68,8 +86,45 @@ def wire(
 def may_run_a_server(container: Container) -> bool:
     dialects = (engine.dialect for engine in SERVERS.values())
     return any(
-        _has_stock_entrypoint(container, each) or invocations.find(container, each) for each in dialects
+        _has_stock_entrypoint(container, each)
+        or invocations.find(container, each)
+        or invocations.evaluated(container, each)
+        for each in dialects
     )
+
+
+def _intercept(pod: PodBody, container: Container, spec: Spec) -> None:
+    """Our sitecustomize finds the engine's command as it starts, and our plugin finds an embedded engine."""
+    dialect = SERVERS[spec.engine.name].dialect
+    if not dialect.tripwire:
+        raise UnwirableError(_how_to_launch(spec))
+    through = [*_RUN, *restarts.run_arguments(pod, container)] if restarts.mode_of(pod) else _LAUNCH
+    starts = [[dialect.name, "serve"], *(["-m", module] for module in dialect.modules)]
+    add_named(
+        container.setdefault("env", []),
+        EnvVar(name=INTERCEPT_VARIABLE, value=json.dumps({"starts": starts, "through": through[1:]})),
+        EnvVar(name=dialect.tripwire, value=TRIPPED),
+    )
+    # An embedded engine opens no port of ours, and its own probe must not end the wait for the daemon.
+    if (probe := container.get("livenessProbe")) and not container.get("startupProbe"):
+        tries = _START_SECONDS // (probe.get("periodSeconds") or 10)
+        container["startupProbe"] = probe | {"failureThreshold": max(tries, probe.get("failureThreshold", 1))}
+
+
+def _unused_hub_claim(pod: PodSpec, container: Container, spec: Spec) -> str | None:
+    """The claim that holds this container's downloads, unless the daemon has it or one of its own."""
+    if spec.target_ref or spec.hub.download_claim or not spec.model.startswith(HUB_SCHEME):
+        return None
+    given = {each["name"]: each.get("value") for each in container.get("env", ())}
+    home = given.get("HF_HOME") or f"{given.get('HOME') or '/root'}/.cache/huggingface"
+    mount = mount_of(container, given.get("HF_HUB_CACHE") or f"{home}/hub") or {}
+    own = keeper.users_claims(
+        {"volumes": [at for at in pod.get("volumes", ()) if at["name"] == mount.get("name")]}
+    )
+    daemons = keeper.users_claims(
+        {"volumes": [cast(Volume, at.to_json()) for at in spec.pod_template.volumes]}
+    )
+    return min(own - daemons, default=None)
 
 
 def _obstacle_to_run(pod: PodBody, spec: Spec) -> str | None:
@@ -83,10 +138,14 @@ def _obstacle_to_run(pod: PodBody, spec: Spec) -> str | None:
     return None
 
 
-def _check_forkable(invocation: invocations.Invocation, mode: str) -> None:
-    engine = SERVERS[invocation.options.dialect.name]
-    if mode == "standby" and (problem := engine.why_no_standby(invocation.options)):
+def _check(options: Options, mode: str | None) -> None:
+    for refusal in matching.unsupported(options):
+        raise UnwirableError(refusal)
+    if mode == "standby" and (problem := SERVERS[options.dialect.name].why_no_standby(options)):
         raise UnwirableError(f"{problem}: change that, or set {names.RUN_ANNOTATION} to fork")
+
+
+def _check_forkable(invocation: invocations.Invocation) -> None:
     if invocation.is_launched:
         raise UnwirableError(
             f"its command already has `weightcache launch` or `run`: remove that, or {names.RUN_ANNOTATION}"
@@ -113,6 +172,17 @@ def _how_to_launch(spec: Spec) -> str:
 def _has_stock_entrypoint(container: Container, dialect: Dialect) -> bool:
     image = posixpath.basename(container.get("image", ""))
     return bool(dialect.stock_image and dialect.stock_image in image and not container.get("command"))
+
+
+def as_for_stock_image(container: Container, dialect: Dialect) -> Options | None:
+    """Arguments alone that name a model, as a copy of the stock image would take them under any name.
+
+    This guess only chooses what a replica holds. The image's entrypoint is left as it is.
+    """
+    spelt = container | Container(image=dialect.stock_image or "")
+    spell_out_entrypoint(spelt, dialect)
+    found = (each.options for each in invocations.find(spelt, dialect))
+    return next((each for each in found if "/" in (each.get(MODEL) or "")), None)
 
 
 def spell_out_entrypoint(container: Container, dialect: Dialect) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from weightcache.engines import matching
-from weightcache.engines.dialect import MODEL
+from weightcache.engines.dialect import INTERCEPT_VARIABLE, MODEL
 from weightcache.engines.options import Options
 from weightcache.protocol.fingerprint import HUB_SCHEME, PVC_SCHEME, split_hub_name
 from weightcache_operator.api import names
@@ -15,27 +15,27 @@ from weightcache_operator.api.status import Resolved
 from weightcache_operator.pods import invocations, serve
 from weightcache_operator.pods.parts import mount_of
 
-MANUAL = "manual"
 _COMMIT = re.compile("[0-9a-f]{40}")
-
-
-def is_manual(pod: PodBody) -> bool:
-    return bool(pod["metadata"].get("annotations", {}).get(names.LAUNCH_ANNOTATION) == MANUAL)
 
 
 def objection(pod: PodBody, spec: Spec, resolved: Resolved | None) -> str | None:
     held = serve.engine_options(spec)
     if spec.nodes > 1 and pod["metadata"]["labels"].keys().isdisjoint({names.SET_LABEL, names.WORKER_LABEL}):
         return f"the cache spans {spec.nodes} nodes, so use a LeaderWorkerSet of that size"
-    found = [(at, each) for at in pod["spec"]["containers"] for each in invocations.find(at, held.dialect)]
+    containers = pod["spec"]["containers"]
+    found = [(at, each) for at in containers for each in invocations.shown(pod, at, held.dialect)]
     for container, each in found:
         problems = (
-            *_other_model(each.options, pod["spec"], container, spec, resolved),
-            *matching.misses(each.options, held, resolved.dtype if resolved else None),
+            *_other_model(each, pod["spec"], container, spec, resolved),
+            *matching.misses(each, held, resolved.dtype if resolved else None),
         )
         if problems:
             return "; ".join(problems)
-    return None if found or is_manual(pod) else f"no container runs {held.dialect.title}"
+    is_intercepted = any(
+        each["name"] == INTERCEPT_VARIABLE for at in containers for each in at.get("env", ())
+    )
+    is_unseen = is_intercepted or invocations.is_manual(pod)
+    return None if found or is_unseen else f"no container runs {held.dialect.title}"
 
 
 def _may_be(revision: str, held: str, commit: str | None) -> bool:

@@ -44,6 +44,9 @@ def add_once(present: list[ItemT], *items: ItemT) -> None:
 
 def give_home(pod: PodSpec, container: Container) -> None:
     """The uid has no entry in the image's passwd file, and torch asks for a user name."""
+    is_root = container.get("securityContext", {}).get("runAsUser") == 0
+    if is_root and any(f"{at['mountPath']}/".startswith("/root/") for at in container["volumeMounts"]):
+        return  # or a claim at /root/.cache would go unused
     add_named(pod.setdefault("volumes", []), Volume(name="weightcache-home", emptyDir={}))
     add_once(container.setdefault("volumeMounts", []), VolumeMount(name="weightcache-home", mountPath=_HOME))
     add_named(

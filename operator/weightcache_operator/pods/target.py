@@ -16,11 +16,11 @@ from weightcache_operator.api.spec import Spec
 from weightcache_operator.pods import gpus, invocations, launch, likeness
 from weightcache_operator.pods.parts import UnwirableError, mount_of
 
-_GIVE_IT = "make a WeightCache with a targetRef and a model, and put its name in the label"
+_GIVE_IT = "make a WeightCache with a targetRef, a model and an engine.name, and put its name in the label"
 
 
 def ask(pod: PodBody, containers: list[Container], spec: Spec) -> Asked:
-    container, options = _engine(containers, spec)
+    container, options = _engine(pod, containers, spec)
     resources = container.get("resources", {})
     has_other_devices = any("/" in each for each in resources.get("limits", ())) and not gpus.asks_for_gpus(
         container
@@ -44,7 +44,7 @@ def ask(pod: PodBody, containers: list[Container], spec: Spec) -> Asked:
     return asked.model_copy(update={"weights": digest_of(_deciding(asked, spec.model or asked.model))})
 
 
-def _engine(containers: list[Container], spec: Spec) -> tuple[Container, Options | None]:
+def _engine(pod: PodBody, containers: list[Container], spec: Spec) -> tuple[Container, Options | None]:
     dialects = {
         each.dialect.name: each.dialect for name, each in SERVERS.items() if spec.engine.name in (AUTO, name)
     }
@@ -52,11 +52,16 @@ def _engine(containers: list[Container], spec: Spec) -> tuple[Container, Options
     for container in containers:
         for dialect in dialects.values():
             launch.spell_out_entrypoint(spelt := container.copy(), dialect)
-            found += [(container, each.options) for each in invocations.find(spelt, dialect)[:1]]
+            found += [(container, each) for each in invocations.shown(pod, spelt, dialect)[:1]]
     found = found or [(each, None) for each in list(filter(gpus.asks_for_gpus, containers)) or containers]
     if len(found) > 1:
         raise UnwirableError(f"name the container that runs the engine in {names.CONTAINERS_ANNOTATION}")
-    return found[0]
+    ((container, options),) = found
+    # A spec that gives the model may be for a program of the user's own, with any arguments.
+    if options or spec.model or invocations.is_manual(pod):
+        return container, options
+    guesses = (launch.as_for_stock_image(container, each) for each in dialects.values())
+    return container, next(filter(None, guesses), None)
 
 
 def _model(pod: PodBody, container: Container, options: Options | None) -> str:

@@ -70,4 +70,6 @@ VLLM = Dialect(
     essences={_MEDIA: _media_left_out},
     has_disable_flags=True,
     stock_image="vllm-openai",
+    tripwire="VLLM_ENABLE_V1_MULTIPROCESSING",  # read as a number, after the plugins and before the model
+    tokenizer_revision="--tokenizer-revision",
 )

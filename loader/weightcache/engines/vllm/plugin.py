@@ -7,12 +7,14 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from weightcache.engines import hub_copy
 from weightcache.engines.arguments import FORMAT
-from weightcache.engines.vllm import garbage, hooks
+from weightcache.engines.vllm import garbage, hooks, settings
 from weightcache.engines.vllm.hooks import hook
 from weightcache.engines.vllm.server import RESUMING_VARIABLE
 from weightcache.engines.vllm.takeover import inside
 from weightcache.errors import SettingsError
+from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +28,7 @@ def register() -> None:
         hook("register_model_loader")(FORMAT)(_loader_class())
         if RESUMING_VARIABLE in os.environ:  # a core that was spawned has inherited no patch
             inside.install()
+        settings.install()
     except SettingsError as error:
         log.error("--load-format %s is not available: %s", FORMAT, error)
 
@@ -49,7 +52,10 @@ def _loader_class() -> type:
             return held
 
         def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
-            load = VllmLoad(vllm_config, model_config, prefix)
+            load, target = VllmLoad(vllm_config, model_config, prefix), vllm_config.model_config
+            if BUILDER_SOCKET_VARIABLE in os.environ and target.revision:
+                # By a builder's second start, vLLM has fetched all that it will ever ask for.
+                hub_copy.save(str(target.revision), {model_config.model, model_config.tokenizer})
             return source_for(load.rank, self._fallback).model(load, _is_draft(vllm_config, model_config))
 
         def download_model(self, model_config: Any) -> None:

@@ -4,13 +4,14 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from weightcache.client.attachment import peek
 from weightcache.client.lease import tally
+from weightcache.engines import hub_copy
 from weightcache.engines.base import Recipe
 from weightcache.engines.command import Command
-from weightcache.engines.dialect import MODEL
+from weightcache.engines.dialect import MODEL, TRIPPED, Dialect
 from weightcache.engines.options import Options
 from weightcache.errors import UnavailableError
 from weightcache.memory.devices import usage
@@ -21,7 +22,7 @@ from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, TIMEOUT_VARIABLE, 
 from weightcache.protocol.status import Result
 from weightcache.tuning import caches
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("weightcache")
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _SERVED_NAME = "--served-model-name"
@@ -52,6 +53,7 @@ def prepare(command: Command, folder: SocketDir, timeout: float | None, fallback
         os.environ.update((launch := command.engine.loading(command.written)).environment)
         return AttachedStart(launch.words)
     caches.follow(manifest.preparation)
+    command = _off_the_hub(command, manifest)
     launch = command.engine.attaching(_off_the_store(command, manifest), command.options, manifest, fallback)
     os.environ.update(
         launch.environment, **{SOCKET_DIR_VARIABLE: str(folder.path), TIMEOUT_VARIABLE: str(seconds)}
@@ -65,6 +67,23 @@ def prepare(command: Command, folder: SocketDir, timeout: float | None, fallback
     ):
         os.environ[_VISIBLE] = ",".join(gpus)
     return AttachedStart(launch.words, gpus, resident_bytes(manifest))
+
+
+def disarm(dialect: Dialect) -> None:
+    """Call it once this engine is sure to attach, or to say why not."""
+    if dialect.tripwire and os.environ.get(dialect.tripwire) == TRIPPED:
+        del os.environ[dialect.tripwire]
+
+
+def _off_the_hub(command: Command, manifest: pb.Manifest) -> Command:
+    """An engine that is cut off reads the keeper's copy, which has only the cache's commit."""
+    source, options = manifest.fingerprint.source, command.options
+    if not (source.revisions and options.get(MODEL) == source.names[-1]):
+        return command
+    os.environ.update(changes := hub_copy.environment_for(source.names[-1], source.revisions[-1]))
+    if not changes or options.get("--revision"):
+        return command
+    return replace(command, options=options.plus(f"--revision={source.revisions[-1]}"))
 
 
 def _off_the_store(command: Command, manifest: pb.Manifest) -> Options:

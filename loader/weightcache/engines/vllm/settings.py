@@ -1,0 +1,80 @@
+"""Changes vLLM's settings from inside, which reaches programs that embed it, as Ray Serve and Dynamo do."""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from weightcache.client.options import timeout_seconds
+from weightcache.engines import hub_copy, starting
+from weightcache.engines.arguments import FORMAT
+from weightcache.engines.command import Command
+from weightcache.engines.dialect import INTERCEPT_VARIABLE, MODEL
+from weightcache.engines.hooks import find
+from weightcache.engines.options import Options
+from weightcache.engines.vllm.flags import VLLM
+from weightcache.protocol.sockets import FALLBACK_VARIABLE, SocketDir
+
+_MODULE = "vllm.engine.arg_utils"
+_READERS = ("create_engine_config", "create_model_config")
+_COMMIT = re.compile("[0-9a-f]{40}")
+_FIELDS = {
+    MODEL: "model",
+    "--revision": "revision",
+    "--tokenizer": "tokenizer",
+    "--tokenizer-revision": "tokenizer_revision",
+    "--served-model-name": "served_model_name",
+}
+
+
+def install() -> None:
+    is_embedded = INTERCEPT_VARIABLE in os.environ
+    # A process that only inspects a model has no settings, and need not import them.
+    if not (is_embedded or _MODULE in sys.modules):
+        return
+    for name in _READERS:
+        setattr(_find("EngineArgs"), name, _after_adjusting(_find(f"EngineArgs.{name}")))
+    if is_embedded or hub_copy.is_in_use():
+        # Offline, vLLM would put a folder for the name, and a folder with no weights is no known model.
+        _find("get_model_path")
+        _find("").get_model_path = lambda model, revision=None: model
+    starting.disarm(VLLM)
+
+
+def _find(name: str) -> Any:
+    return find(VLLM.title, [f"{_MODULE}:{name}"], "0.35 or 0.36")
+
+
+def _after_adjusting(read: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(read)
+    def adjust_and_read(settings: Any, *arguments: Any, **options: Any) -> Any:
+        if INTERCEPT_VARIABLE in os.environ and settings.load_format != FORMAT:
+            _attach(settings)
+        is_pinned = settings.load_format == FORMAT and _COMMIT.fullmatch(settings.revision or "")
+        if is_pinned and settings.tokenizer not in (None, settings.model):
+            # vLLM would look for the model's commit in the tokenizer's repository.
+            settings.tokenizer_revision = settings.tokenizer_revision or "main"
+        return read(settings, *arguments, **options)
+
+    return adjust_and_read
+
+
+def _attach(settings: Any) -> None:
+    """As the launcher does. A default cannot be told from a choice here, so no flag comes from the cache."""
+    given = {flag: value for flag, field in _FIELDS.items() if (value := getattr(settings, field))}
+    command = Command.find([VLLM.name, "serve", *(f"{flag}={value}" for flag, value in given.items())])
+    assert command
+    fallback = os.environ.get(FALLBACK_VARIABLE) == "1"
+    start = starting.prepare(command, SocketDir.locate(None), timeout_seconds(None), fallback)
+    chosen = Options.parse(VLLM, start.arguments)
+    if chosen.get("--load-format") != FORMAT:
+        return
+    for flag, field in _FIELDS.items():
+        if chosen.get(flag) != command.written.get(flag):
+            setattr(settings, field, chosen.get(flag))
+    settings.load_format, settings.model_loader_extra_config = FORMAT, {"fallback": fallback}
+    if hub_copy.is_in_use():  # the client has read its variables already
+        constants = find(VLLM.title, ["huggingface_hub.constants"], "0.35 or 0.36")
+        constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = os.environ["HF_HUB_CACHE"], True

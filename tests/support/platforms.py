@@ -1,0 +1,95 @@
+"""Engine pods in the shapes that other projects give them, for the examples in deploy/examples/platforms.
+
+Each was written from that project's output: KServe's LLMInferenceService of August 2026, vllm-stack 0.1.12
+and llm-d-modelservice 0.4.12.
+"""
+
+import yaml
+
+from tools.sandbox import ROOT
+
+GPU = {"limits": {"nvidia.com/gpu": "1"}}
+# It asks vLLM for its version, chooses flags by that, and lets `eval` split the user's own.
+KSERVE_SCRIPT = """
+version=$(vllm --version 2>/dev/null | tail -1)
+QUIET="--disable-uvicorn-access-log"
+if [ "${VLLM_ADDITIONAL_ARGS:-}" != "" ]; then echo "vLLM $version, with more flags" >&2; fi
+eval "exec vllm serve /mnt/models \\
+  --served-model-name "%(name)s" "publishers/team/models/%(name)s" \\
+  --port 8000 \\
+  ${QUIET} --tensor-parallel-size 1 \\
+  ${VLLM_ADDITIONAL_ARGS} \\
+  $@"
+"""
+
+
+def example(name):
+    return yaml.safe_load((ROOT / f"deploy/examples/platforms/{name}.yaml").read_text())
+
+
+def _probe(port, **timing):
+    return {"httpGet": {"path": "/health", "port": port}, **timing}
+
+
+def _template(labels, container, volumes, **spec):
+    """`volumes` has each one's source and mount, by its name."""
+    container["volumeMounts"] = [{"name": name, **mount} for name, (_, mount) in volumes.items()]
+    spec["volumes"] = [{"name": name, **source} for name, (source, _) in volumes.items()]
+    return {"metadata": {"labels": dict(labels)}, "spec": {"containers": [container], **spec}}
+
+
+def kserve():
+    spec = example("kserve")["spec"]
+    (given,) = spec["template"]["containers"]
+    claim, _, path = spec["model"]["uri"].removeprefix("pvc://").partition("/")
+    container = given | {
+        "command": ["/bin/bash", "-c", KSERVE_SCRIPT % spec["model"], "--"],
+        "env": [
+            {"name": "HOME", "value": "/home"},
+            {"name": "HF_HUB_CACHE", "value": "/models"},
+            *given["env"],
+        ],
+        "securityContext": {"runAsNonRoot": True, "capabilities": {"drop": ["ALL"]}}
+        | given["securityContext"],
+        "startupProbe": _probe(8000, periodSeconds=10, failureThreshold=60),
+        "readinessProbe": _probe(8000, periodSeconds=1),
+        "resources": GPU,
+    }
+    model = {"mountPath": "/mnt/models", "subPath": path, "readOnly": True}
+    volumes = {name: ({"emptyDir": {}}, {"mountPath": f"/{name}"}) for name in ("home", "tmp", "models")}
+    volumes["source"] = {"persistentVolumeClaim": {"claimName": claim}}, model
+    return _template(spec["labels"], container, volumes)
+
+
+def production_stack():
+    (spec,) = example("production-stack")["servingEngineSpec"]["modelSpec"]
+    flags = "--host", "0.0.0.0", "--port", "8000", "--max-model-len", str(spec["vllmConfig"]["maxModelLen"])
+    container = {
+        "name": "vllm",
+        "image": f"{spec['repository']}:{spec['tag']}",
+        "imagePullPolicy": "Always",
+        "command": ["vllm", "serve", spec["modelURL"], *flags],
+        "env": [{"name": "HF_HOME", "value": "/data"}, {"name": "PROMETHEUS_MULTIPROC_DIR", "value": "/tmp"}],
+        "securityContext": {"runAsNonRoot": False},
+        "startupProbe": _probe(8000, periodSeconds=10, failureThreshold=60),
+        "resources": GPU | {"requests": {"memory": spec["requestMemory"], **GPU["limits"]}},
+    }
+    volumes = {"storage": ({"persistentVolumeClaim": {"claimName": "storage"}}, {"mountPath": "/data"})}
+    return _template(spec["podLabels"], container, volumes, runtimeClassName="nvidia")
+
+
+def llm_d():
+    values = example("llm-d")
+    model, (given,) = values["modelArtifacts"], values["decode"]["containers"]
+    name = model["uri"].removeprefix("hf://")
+    container = {
+        "name": given["name"],
+        "image": given["image"],
+        "command": ["vllm", "serve"],
+        "args": [name, "--port", "8200", "--served-model-name", model["name"], *given["args"]],
+        "env": [{"name": "HF_HOME", "value": "/model-cache"}],
+        "resources": GPU,
+    }
+    volumes = {"model": ({"emptyDir": {"sizeLimit": model["size"]}}, {"mountPath": "/model-cache"})}
+    proxy = {"name": "proxy", "image": "proxy", "args": ["--vllm-port=8200"], "restartPolicy": "Always"}
+    return _template(model["labels"], container, volumes, initContainers=[proxy])
