@@ -32,7 +32,7 @@ def _intercept(orders: str) -> None:
     is_engine = words and [os.path.basename(words[0]), *words[1:2]] in plan["starts"]
     if is_engine and not any(word.partition("=")[0] in ("-h", "--help") for word in words):
         command = [sys.executable, *words] if words[0] == "-m" else words
-        os.execv(sys.executable, [sys.executable, *plan["through"], *command])
+        os.execv(sys.executable, [sys.executable, *plan["through"].split(), *command])
 
 
 if "WEIGHTCACHE_INTERCEPT" in os.environ and hasattr(sys, "orig_argv"):

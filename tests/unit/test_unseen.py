@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import platforms
 from tests.support.snapshots import NOW, wiring_of
-from tests.unit.test_launch import FORK, SERVE, admit, missed, owner, pod_with, words
+from tests.unit.test_launch import FORK, SERVE, SGLANG, admit, missed, owner, pod_with, words
 from tests.unit.test_targets import admitted, daemon_for, following, written
 from tools.sandbox import ROOT
 from weightcache.engines.dialect import TRIPPED
@@ -82,6 +82,18 @@ def test_a_pod_that_hides_vllm_is_taken_as_it_is_and_only_its_engine_is_changed(
     assert variables(container)["VLLM_ENABLE_V1_MULTIPROCESSING"] == TRIPPED
     assert ["vllm", "serve"] in json.loads(variables(container)["WEIGHTCACHE_INTERCEPT"])["starts"]
     assert variables(proxy).keys().isdisjoint({"WEIGHTCACHE_INTERCEPT", "VLLM_ENABLE_V1_MULTIPROCESSING"})
+
+
+@pytest.mark.parametrize("mode", ["fork", "standby"])
+def test_a_copy_of_such_a_pod_is_left_alone(mode):
+    admit(pod := pod_with({"run": mode}, command=["/start.sh"]))
+    once = copy.deepcopy(pod)
+    assert (inject(pod, owner(), wiring_of(owner()), "operator"), pod) == ([], once)
+
+
+def test_a_pod_that_shows_another_engine_is_not_taken_for_one_that_hides_vllm():
+    with pytest.raises(UnwirableError, match="no container's command shows `vllm serve`"):
+        admit(pod_with(command=SGLANG))
 
 
 def test_a_liveness_probe_does_not_end_a_hidden_engines_wait_for_its_daemon():

@@ -29,11 +29,11 @@ if __name__ == "__main__":
 """
 
 
-def as_admitted(site, *through):
+def as_admitted(site, through):
     """tests/unit/test_unseen.py holds admission to these variables."""
     (hook := site.folder / "hook").mkdir()
     shutil.copy(ROOT / "deploy/image/sitecustomize.py", hook)
-    plan = {"starts": [["vllm", "serve"]], "through": ["-m", "weightcache_daemon", *through, "--"]}
+    plan = {"starts": [["vllm", "serve"]], "through": f"-m weightcache_daemon {through} --"}
     site.env |= {INTERCEPT_VARIABLE: json.dumps(plan), VLLM.tripwire: TRIPPED}
     site.env["PYTHONPATH"] = f"{hook}:{site.env['PYTHONPATH']}"
 

@@ -96,13 +96,15 @@ def may_run_a_server(container: Container) -> bool:
 def _intercept(pod: PodBody, container: Container, spec: Spec) -> None:
     """Our sitecustomize finds the engine's command as it starts, and our plugin finds an embedded engine."""
     dialect = SERVERS[spec.engine.name].dialect
-    if not dialect.tripwire:
+    others = (each.dialect for each in SERVERS.values() if each.dialect is not dialect)
+    if not dialect.tripwire or any(invocations.find(container, each) for each in others):
         raise UnwirableError(_how_to_launch(spec))
     through = [*_RUN, *restarts.run_arguments(pod, container)] if restarts.mode_of(pod) else _LAUNCH
     starts = [[dialect.name, "serve"], *(["-m", module] for module in dialect.modules)]
+    plan = {"starts": starts, "through": " ".join(through[1:])}
     add_named(
         container.setdefault("env", []),
-        EnvVar(name=INTERCEPT_VARIABLE, value=json.dumps({"starts": starts, "through": through[1:]})),
+        EnvVar(name=INTERCEPT_VARIABLE, value=json.dumps(plan)),
         EnvVar(name=dialect.tripwire, value=TRIPPED),
     )
     # An embedded engine opens no port of ours, and its own probe must not end the wait for the daemon.

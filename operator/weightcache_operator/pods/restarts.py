@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from weightcache.engines.dialect import INTERCEPT_VARIABLE
 from weightcache_operator.api.core import Container, PodBody
 from weightcache_operator.api.names import (
     CONTAINERS_ANNOTATION,
@@ -54,7 +55,10 @@ def wire(pod: PodBody, containers: list[Container]) -> None:
 
 def unheeded(pod: PodBody) -> list[str]:
     """Warnings for a copy of a wired pod, whose commands stay as they are."""
-    commands = [" ".join(invocations.words_of(each)) for each in pod["spec"].get("containers") or ()]
+    containers = pod["spec"].get("containers") or ()
+    commands = [" ".join(invocations.words_of(each)) for each in containers]
+    variables = (at for each in containers for at in each.get("env", ()))
+    commands += [str(each.get("value")) for each in variables if each["name"] == INTERCEPT_VARIABLE]
     runs = [each.partition(" ".join(_RUN))[2].partition(" -- ")[0].split() for each in commands]
     modes = {"standby" if "--standby" in flags else "fork" for flags in runs if flags}
     mode = pod["metadata"]["annotations"].get(RUN_ANNOTATION)
