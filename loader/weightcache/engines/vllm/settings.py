@@ -11,13 +11,14 @@ from weightcache.client.options import timeout_seconds
 from weightcache.engines import hub_copy, starting
 from weightcache.engines.arguments import FORMAT
 from weightcache.engines.command import Command
-from weightcache.engines.dialect import INTERCEPT_VARIABLE, MODEL
+from weightcache.engines.dialect import INTERCEPT_VARIABLE, LOAD_FORMAT, MODEL
 from weightcache.engines.hooks import find
 from weightcache.engines.options import Options
 from weightcache.engines.vllm.flags import VLLM
 from weightcache.protocol.sockets import FALLBACK_VARIABLE, SocketDir
 
 _MODULE = "vllm.engine.arg_utils"
+_SETTINGS = f"{_MODULE}:EngineArgs"
 _READERS = ("create_engine_config", "create_model_config")
 _COMMIT = re.compile("[0-9a-f]{40}")
 _FIELDS = {
@@ -35,16 +36,16 @@ def install() -> None:
     if not (is_embedded or _MODULE in sys.modules):
         return
     for name in _READERS:
-        setattr(_find("EngineArgs"), name, _after_adjusting(_find(f"EngineArgs.{name}")))
+        setattr(_find(_SETTINGS), name, _after_adjusting(_find(f"{_SETTINGS}.{name}")))
     if is_embedded or hub_copy.is_in_use():
         # Offline, vLLM would put a folder for the name, and a folder with no weights is no known model.
-        _find("get_model_path")
-        _find("").get_model_path = lambda model, revision=None: model
+        _find(f"{_MODULE}:get_model_path")
+        _find(f"{_MODULE}:").get_model_path = lambda model, revision=None: model
     starting.disarm(VLLM)
 
 
-def _find(name: str) -> Any:
-    return find(VLLM.title, [f"{_MODULE}:{name}"], "0.35 or 0.36")
+def _find(place: str) -> Any:
+    return find(VLLM.title, [place], "0.35 or 0.36")
 
 
 def _after_adjusting(read: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,12 +70,12 @@ def _attach(settings: Any) -> None:
     fallback = os.environ.get(FALLBACK_VARIABLE) == "1"
     start = starting.prepare(command, SocketDir.locate(None), timeout_seconds(None), fallback)
     chosen = Options.parse(VLLM, start.arguments)
-    if chosen.get("--load-format") != FORMAT:
+    if chosen.get(LOAD_FORMAT) != FORMAT:
         return
     for flag, field in _FIELDS.items():
         if chosen.get(flag) != command.written.get(flag):
             setattr(settings, field, chosen.get(flag))
     settings.load_format, settings.model_loader_extra_config = FORMAT, {"fallback": fallback}
     if hub_copy.is_in_use():  # the client has read its variables already
-        constants = find(VLLM.title, ["huggingface_hub.constants"], "0.35 or 0.36")
+        constants = _find("huggingface_hub.constants:")
         constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = os.environ["HF_HUB_CACHE"], True
