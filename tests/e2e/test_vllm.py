@@ -183,7 +183,7 @@ def test_a_pod_like_kserves_attaches_with_the_label_alone_and_keeps_its_command(
     container["env"] += stand_in["env"]
     container["command"][0] = "sh"
     container |= {"name": "engine", "image": stand_in["image"], "args": [*SMALL, "--host=0.0.0.0"]}
-    container["readinessProbe"] = stand_in["readinessProbe"]
+    container["readinessProbe"]["timeoutSeconds"] = 10
     deployment["spec"]["template"] = template
     cluster.apply(deployment)
     until(lambda: cluster.pods(DAEMONS), "a daemon pod")
