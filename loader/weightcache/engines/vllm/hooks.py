@@ -1,4 +1,4 @@
-"""All that we use of vLLM."""
+"""All that we use of vLLM, but for the settings that `settings.py` changes."""
 
 from __future__ import annotations
 
