@@ -10,6 +10,7 @@ import sys
 from weightcache.engines.registry import SERVERS
 from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.protocol.sockets import SocketDir
+from weightcache.protocol.tls import PEM_VARIABLE, Identity
 from weightcache_daemon.cli import components, log_to, warmup
 from weightcache_daemon.cli.arguments import add_socket_dir, address, seconds
 from weightcache_daemon.cli.narrator import Narrator
@@ -51,7 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="the same, and also park one that is idle so long",
     )
-    add("--status-address", metavar="HOST:PORT", help="also serve health and status, never weights, over TCP")
+    add(
+        "--status-address",
+        metavar="HOST:PORT",
+        help=f"serve status and seeding to those who have ${PEM_VARIABLE}; without that, only gRPC health",
+    )
+    add("--health-address", metavar="HOST:PORT", help="serve gRPC health to anyone")
     add("--http-address", metavar="HOST:PORT", help="serve /health and /metrics")
     add(
         "--drain-timeout",
@@ -95,6 +101,8 @@ def run(arguments: argparse.Namespace) -> int:
         settings = components.settings_from(arguments, options.place.nodes)
         if options.place.nodes > 1 and (settings[0].engine not in SERVERS or settings[1:]):
             raise SettingsError(f"--nodes needs an --engine of {', '.join(SERVERS)}, and no --component")
+        if options.place.nodes > 1:
+            Identity.needed_for("--nodes")
     except WeightCacheError as error:
         if status_address and arguments.linger:
             asyncio.run(lifecycle.run_failed(error, status_address, arguments.linger))
@@ -113,6 +121,7 @@ def _options(arguments: argparse.Namespace, status_address: str | None) -> lifec
         ),
         may_release=not arguments.no_release,
         status_address=status_address,
+        health_address=arguments.health_address and address(arguments.health_address, "listen on"),
         http_address=arguments.http_address and address(arguments.http_address, "listen on"),
         drain_seconds=arguments.drain_timeout,
         linger_seconds=arguments.linger,

@@ -8,10 +8,9 @@ from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import (
     CACHE_DIR_VARIABLE,
     SEED_FROM_VARIABLE,
-    SEED_TOKEN_VARIABLE,
     SocketDir,
 )
-from weightcache.tuning import seeding
+from weightcache.protocol.tls import PEM_VARIABLE, Identity
 from weightcache.tuning.caches import OFF, CacheDir
 from weightcache_daemon.builder.warmup import sharing
 from weightcache_daemon.cli.arguments import address, count, function_name, seconds, size
@@ -54,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="HOST:PORT",
-        help=f"another keeper's --status-address, to take tuning tables from; needs ${SEED_TOKEN_VARIABLE}",
+        help=f"another keeper's --status-address, to take tuning tables from; needs ${PEM_VARIABLE}",
     )
 
     add = parser.add_argument_group("placing the components whose tier is auto").add_argument
@@ -84,8 +83,8 @@ def settings_from(arguments: argparse.Namespace, sockets: SocketDir) -> WarmUp:
     function = arguments.warmup and function_name(arguments.warmup)
     if arguments.warmup is not None and not function:
         raise SettingsError(f"--warmup takes MODULE:FUNCTION or FILE.py:FUNCTION, not {arguments.warmup!r}")
-    if arguments.seed_from and not seeding.own_token():
-        raise SettingsError(f"--seed-from needs the other keeper's token; set {SEED_TOKEN_VARIABLE}")
+    if arguments.seed_from:
+        Identity.needed_for("--seed-from")
     peers = arguments.seed_from or os.environ.get(SEED_FROM_VARIABLE, "").replace(",", " ").split()
     return WarmUp(
         autotune=arguments.autotune,

@@ -18,9 +18,9 @@ from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.services import GET_TABLE, MEET
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, as_failure
+from weightcache.protocol.tls import Identity
 from weightcache.tasks import cancel, first_of
 from weightcache.tuning import caches
-from weightcache.tuning.seeding import own_token
 from weightcache_daemon.keeper.builds.nodes import Nodes
 from weightcache_daemon.keeper.builds.rounds import FollowerNode, LeaderNode
 from weightcache_daemon.keeper.cache import Cache
@@ -29,7 +29,7 @@ from weightcache_daemon.keeper.report import status_of
 from weightcache_daemon.keeper.servers.leases import Session, listen, serve_leases
 from weightcache_daemon.keeper.servers.peers import AllowedUsers
 from weightcache_daemon.keeper.servers.seeder import Seeder
-from weightcache_daemon.keeper.servers.services import Methods, local_server, tcp_server
+from weightcache_daemon.keeper.servers.services import Methods, health_server, local_server, status_server
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.settings import ONE_NODE, NodePlace, Parking, Settings, WarmUp
 
@@ -45,6 +45,7 @@ class KeeperOptions:
     access: AllowedUsers
     may_release: bool
     status_address: str | None
+    health_address: str | None
     http_address: str | None
     drain_seconds: float
     linger_seconds: float
@@ -80,12 +81,14 @@ async def run(
         group = LeaderNode(options.place.nodes) if options.place.rank == 0 else FollowerNode(options.place)
         try:
             if options.status_address:  # first, so that it can tell of any other failure
-                seeder = Seeder(state, options.warm_up.folder, own_token())
+                seeder = Seeder(state, options.warm_up.folder)
                 methods: Methods = {GET_TABLE: seeder.get_table}
                 if isinstance(group, LeaderNode):
                     methods[MEET] = group.meet
-                await _start(stack, tcp_server(state, options.status_address, methods))
+                await _start(stack, status_server(state, options.status_address, methods, Identity.own()))
                 answers = True
+            if options.health_address:
+                await _start(stack, health_server(state, options.health_address))
             folder = stack.enter_context(claim(options.folder))
             with creating_sockets(options.access.is_private):
                 server = local_server(state, folder.grpc_target)
@@ -114,7 +117,7 @@ async def run_failed(error: WeightCacheError, status_address: str, linger_second
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_let_calls_end)
         with suppress(SettingsError):  # a busy port must not hide the first error
-            await _start(stack, tcp_server(state, status_address, None))
+            await _start(stack, status_server(state, status_address, {}, Identity.own()))
             await _linger(state, error, linger_seconds, signals)
 
 

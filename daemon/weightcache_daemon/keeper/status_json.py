@@ -1,4 +1,4 @@
-"""A keeper's status as `weightcache status --json` and `/health` give it."""
+"""A keeper's status as `weightcache status --json` gives it."""
 
 from typing import Any
 

@@ -125,7 +125,7 @@ class CleanUp(_message.Message):
     def __init__(self, verdict: _Optional[_Union[Condition, _Mapping]] = ..., before_bytes: _Optional[int] = ..., after_bytes: _Optional[int] = ..., device_before_bytes: _Optional[int] = ..., device_after_bytes: _Optional[int] = ...) -> None: ...
 
 class TableRequest(_message.Message):
-    __slots__ = ("environment", "table", "nonce", "proof")
+    __slots__ = ("environment", "table")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -135,16 +135,12 @@ class TableRequest(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
-    NONCE_FIELD_NUMBER: _ClassVar[int]
-    PROOF_FIELD_NUMBER: _ClassVar[int]
     environment: _containers.ScalarMap[str, str]
     table: str
-    nonce: bytes
-    proof: bytes
-    def __init__(self, environment: _Optional[_Mapping[str, str]] = ..., table: _Optional[str] = ..., nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, environment: _Optional[_Mapping[str, str]] = ..., table: _Optional[str] = ...) -> None: ...
 
 class TableReply(_message.Message):
-    __slots__ = ("environment", "content", "checksum", "proof")
+    __slots__ = ("environment", "content")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -154,13 +150,9 @@ class TableReply(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
-    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
-    PROOF_FIELD_NUMBER: _ClassVar[int]
     environment: _containers.ScalarMap[str, str]
     content: bytes
-    checksum: bytes
-    proof: bytes
-    def __init__(self, environment: _Optional[_Mapping[str, str]] = ..., content: _Optional[bytes] = ..., checksum: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, environment: _Optional[_Mapping[str, str]] = ..., content: _Optional[bytes] = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("size", "digest")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from weightcache.errors import UnavailableError, summary
+from weightcache.protocol.tls import Identity
 from weightcache.tuning import seeding
 from weightcache.tuning.caches import key_of, software_key
 from weightcache_daemon.files import write_whole
@@ -38,7 +39,7 @@ class Seeds:
 
     def save(self, note: Callable[[str], None]) -> list[str]:
         """The names of the parts. The last is short, if need be empty."""
-        if not seeding.own_token():
+        if not Identity.own():
             return []
         with tempfile.TemporaryFile(dir=self._settings.folder.tables) as archive:
             with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as tar:
@@ -55,7 +56,7 @@ class Seeds:
     def _fetch(self, peer: str) -> None:
         with tempfile.TemporaryFile(dir=self._settings.folder.tables) as archive:
             for name in self._names:
-                part = seeding.fetch(peer, seeding.own_token(), self._environment, name)
+                part = seeding.fetch(peer, self._environment, name)
                 if archive.write(part) < seeding.MAX_TABLE_BYTES:
                     break
             archive.seek(0)

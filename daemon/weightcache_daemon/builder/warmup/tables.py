@@ -33,7 +33,7 @@ class Tables:
                 self._note(f"Not using {path}: {summary(error)}")
         for peer in self._settings.seed_from:
             try:
-                content = seeding.fetch(peer, seeding.own_token(), self.environment, name)
+                content = seeding.fetch(peer, self.environment, name)
                 with tempfile.NamedTemporaryFile() as trial:  # engines see it only once it is known to work
                     Path(trial.name).write_bytes(content)
                     _try(Path(trial.name), check)

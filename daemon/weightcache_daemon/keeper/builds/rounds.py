@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -15,7 +16,10 @@ import grpc
 from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHANNEL_OPTIONS, MEET
+from weightcache.protocol.tls import TLS_OPTIONS, Identity
 from weightcache_daemon.settings import NodePlace
+
+log = logging.getLogger(__name__)
 
 NODES_DIFFER = "NodesDiffer"
 _PACE_SECONDS = 0.25
@@ -105,14 +109,17 @@ class FollowerNode:
         """Raises when the round ends."""
         request = pb.MeetRequest(node_rank=self._place.rank, attempt=secrets.token_hex(8), key=this.key)
         async with self._calls() as call:
-            last_answer = time.monotonic()
+            last_answer = last_told = time.monotonic()
             while True:
                 request.loaded, request.steps = this.loaded_here, this.steps_here
                 try:
                     reply = await call(request, timeout=_SILENT_SECONDS / 4)
-                except grpc.RpcError:
+                except grpc.RpcError as error:
                     if request.round and time.monotonic() - last_answer > _SILENT_SECONDS:
                         raise RoundEndedError("the leader has fallen silent") from None
+                    if time.monotonic() - max(last_answer, last_told) > _SILENT_SECONDS:
+                        last_told = time.monotonic()  # a wrong key would otherwise be a silent wait
+                        log.info("Cannot reach the leader: %s", error.details())
                 else:
                     last_answer = time.monotonic()
                     self._follow(this, request, reply)
@@ -131,5 +138,7 @@ class FollowerNode:
 
     @asynccontextmanager
     async def _calls(self) -> AsyncIterator[Any]:
-        async with grpc.aio.insecure_channel(self._place.leader, (*CHANNEL_OPTIONS, *_RECONNECT)) as channel:
+        credentials = grpc.ssl_channel_credentials(*Identity.needed_for("--nodes").parts)
+        options = (*CHANNEL_OPTIONS, *TLS_OPTIONS, *_RECONNECT)
+        async with grpc.aio.secure_channel(self._place.leader, credentials, options) as channel:
             yield MEET.on(channel)

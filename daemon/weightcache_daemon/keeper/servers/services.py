@@ -6,9 +6,11 @@ from typing import Any
 
 import grpc
 
+from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol import services
 from weightcache.protocol.status import condition
+from weightcache.protocol.tls import PEM_VARIABLE, Identity
 from weightcache_daemon.errors import cannot_listen
 from weightcache_daemon.keeper.report import CONDITION_TYPES, status_of
 from weightcache_daemon.keeper.state import State
@@ -21,6 +23,15 @@ Methods = dict[services.Method[Any, Any], Callable[..., Any]]
 class _Service:
     def __init__(self, state: State) -> None:
         self._state = state
+        self.health: Methods = {
+            services.CHECK_HEALTH: self.check_health,
+            services.WATCH_HEALTH: self.watch_health,
+        }
+        self.monitor: Methods = {
+            services.GET_STATUS: self.get_status,
+            services.WATCH_STATUS: self.watch_status,
+            services.HOLD: self.hold,
+        }
 
     async def get_manifest(self, request: pb.ManifestRequest, context: Any) -> pb.ManifestReply:
         state = self._state
@@ -76,25 +87,24 @@ def local_server(state: State, address: str) -> grpc.aio.Server:
         services.GET_MANIFEST: service.get_manifest,
         services.GET_NAMESPACES: service.get_namespaces,
     }
-    return _server(state, address, own)
+    return _server(address, service.health | service.monitor | own)
 
 
-def tcp_server(state: State, address: str, own: Methods | None) -> grpc.aio.Server:
-    """Serves no manifest."""
-    return _server(state, address, own or {})
+def health_server(state: State, address: str) -> grpc.aio.Server:
+    """For anyone, since a kubelet's probe has no certificate."""
+    return _server(address, _Service(state).health)
 
 
-def _server(state: State, address: str, own: Methods) -> grpc.aio.Server:
-    """Bound, and not yet started."""
+def status_server(state: State, address: str, own: Methods, identity: Identity | None) -> grpc.aio.Server:
+    """Serves no manifest. A keeper with no key cannot tell who calls, so it serves only health."""
+    if identity is None:
+        return health_server(state, address)
     service = _Service(state)
-    methods: Methods = {
-        services.GET_STATUS: service.get_status,
-        services.WATCH_STATUS: service.watch_status,
-        services.HOLD: service.hold,
-        services.CHECK_HEALTH: service.check_health,
-        services.WATCH_HEALTH: service.watch_health,
-        **own,
-    }
+    return _server(address, service.health | service.monitor | own, identity)
+
+
+def _server(address: str, methods: Methods, identity: Identity | None = None) -> grpc.aio.Server:
+    """Bound, and not yet started."""
     server = grpc.aio.server(
         handlers=[_handler(method, behaviour) for method, behaviour in methods.items()],
         options=[
@@ -103,8 +113,16 @@ def _server(state: State, address: str, own: Methods) -> grpc.aio.Server:
         ],
     )
     try:
-        server.add_insecure_port(address)
+        if identity:
+            trusted, key, chain = identity.parts
+            credentials = grpc.ssl_server_credentials([(key, chain)], trusted, require_client_auth=True)
+            server.add_secure_port(address, credentials)
+        else:
+            server.add_insecure_port(address)
     except RuntimeError:
+        if identity:  # gRPC fails in the same way for both
+            hint = f"if that address is free, check that the key in {PEM_VARIABLE} fits its first certificate"
+            raise SettingsError(f"{cannot_listen(address)}; {hint}") from None
         raise cannot_listen(address) from None
     return server
 

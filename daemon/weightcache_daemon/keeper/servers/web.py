@@ -13,10 +13,10 @@ from typing import Any
 
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
+from weightcache.protocol.status import stage_seconds
 from weightcache_daemon.errors import cannot_listen
 from weightcache_daemon.keeper.report import status_of
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.keeper.status_json import as_json
 
 try:
     from weightcache_daemon.keeper.servers import metrics
@@ -47,7 +47,7 @@ class _Handler(BaseHTTPRequestHandler):
             case "/health":
                 status = self.server.status()
                 code = HTTPStatus.OK if status.ready else HTTPStatus.SERVICE_UNAVAILABLE
-                self._answer(code, "application/json", json.dumps(as_json(status)).encode())
+                self._answer(code, "application/json", json.dumps(_health(status)).encode())
             case "/metrics":
                 kind = "text/plain; version=0.0.4; charset=utf-8"
                 self._answer(HTTPStatus.OK, kind, metrics.render(self.server.status()))
@@ -66,6 +66,18 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_: Any) -> None:
         """Probes and scrapes would fill the log."""
+
+
+def _health(status: pb.Status) -> dict[str, Any]:
+    """Anyone may ask, so this has only what the metrics have. Messages can name models, paths and hosts."""
+    return {
+        "ready": status.ready,
+        "stage": status.stage,
+        "stage_seconds": stage_seconds(status),
+        "conditions": [
+            {"type": at.type, "status": at.status, "reason": at.reason} for at in status.conditions
+        ],
+    }
 
 
 @asynccontextmanager
