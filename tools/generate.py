@@ -51,7 +51,7 @@ def crd_files() -> dict[Path, bytes]:
 
 def manifest_files() -> dict[Path, bytes]:
     # cert-manager's variant holds no key, and certificate.sh can stand in for cert-manager.
-    command = [programs.find("helm"), "template", "weightcache", str(chart.SOURCE)]
+    command = [programs.find("helm"), "template", "weightcache", str(chart.SOURCE), "--no-hooks"]
     flags = [f"--namespace={NAMESPACE}", "--kube-version=1.30.0", "--set=webhook.certManager.enabled=true"]
     rendered = subprocess.run([*command, *flags], stdout=subprocess.PIPE, check=True).stdout
     objects = [each for each in yaml.safe_load_all(rendered) if each]
@@ -78,7 +78,7 @@ def take_image_from_environment(container: Object) -> None:
     """Kustomize's `images` can change a whole value, but not part of an argument."""
     arguments = container["args"]
     arguments[arguments.index(f"--image={container['image']}")] = "--image=$(OPERATOR_IMAGE)"
-    container["env"].append({"name": "OPERATOR_IMAGE", "value": container["image"]})
+    container.setdefault("env", []).append({"name": "OPERATOR_IMAGE", "value": container["image"]})
 
 
 def main() -> None:

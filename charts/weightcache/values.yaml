@@ -65,7 +65,7 @@ nodeAgent:
   podAnnotations: {}
   podLabels: {}
 
-# For the chart's own pods.
+# For the chart's own pods, and for the daemon pods of a replica that spans nodes.
 networkPolicy:
   enabled: true
   # The NetworkPolicy peers that may read the operator's metrics. Empty means any.

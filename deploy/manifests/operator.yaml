@@ -113,6 +113,12 @@ rules:
   - create
   - delete
 - apiGroups:
+  - networking.k8s.io
+  resources:
+  - networkpolicies
+  verbs:
+  - create
+- apiGroups:
   - apps
   resources:
   - deployments
@@ -388,6 +394,28 @@ spec:
             app.kubernetes.io/name: weightcache
             app.kubernetes.io/instance: weightcache
             app.kubernetes.io/component: controller
+      initContainers:
+      - name: make-key
+        image: weightcache-operator:dev
+        imagePullPolicy: IfNotPresent
+        terminationMessagePolicy: FallbackToLogsOnError
+        resources:
+          requests:
+            cpu: 50m
+            memory: 160Mi
+        args:
+        - make-key
+        - weightcache-system/weightcache-authority
+        securityContext:
+          runAsNonRoot: true
+          runAsUser: 65532
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities:
+            drop:
+            - ALL
+          seccompProfile:
+            type: RuntimeDefault
       containers:
       - name: controller
         image: weightcache-operator:dev
@@ -404,18 +432,23 @@ spec:
         - --volume-owner=weightcache-controller
         - --lease=weightcache-system/weightcache-controller
         - --device-class=gpu.nvidia.com
-        ports:
-        - name: health
-          containerPort: 8080
-        - name: metrics
-          containerPort: 8081
         env:
         - name: POD_ID
           valueFrom:
             fieldRef:
               fieldPath: metadata.name
+        - name: WEIGHTCACHE_AUTHORITY_KEY
+          valueFrom:
+            secretKeyRef:
+              name: weightcache-authority
+              key: key.pem
         - name: OPERATOR_IMAGE
           value: weightcache-operator:dev
+        ports:
+        - name: health
+          containerPort: 8080
+        - name: metrics
+          containerPort: 8081
         securityContext:
           runAsNonRoot: true
           runAsUser: 65532
@@ -512,13 +545,6 @@ spec:
           containerPort: 8080
         - name: metrics
           containerPort: 8081
-        env:
-        - name: POD_ID
-          valueFrom:
-            fieldRef:
-              fieldPath: metadata.name
-        - name: OPERATOR_IMAGE
-          value: weightcache-operator:dev
         securityContext:
           runAsNonRoot: true
           runAsUser: 65532
@@ -558,6 +584,9 @@ spec:
         - name: tls
           mountPath: /tls
           readOnly: true
+        env:
+        - name: OPERATOR_IMAGE
+          value: weightcache-operator:dev
       volumes:
       - name: tls
         secret:
@@ -733,6 +762,12 @@ rules:
   - coordination.k8s.io
   resources:
   - leases
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - secrets
   verbs:
   - create
 - apiGroups:

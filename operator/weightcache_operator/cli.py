@@ -1,4 +1,4 @@
-"""The operator image's three programs. The Helm chart starts each with the right flags."""
+"""The operator image's programs. The Helm chart starts each with the right flags."""
 
 import argparse
 import asyncio
@@ -6,15 +6,16 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import prometheus_client
 from kubernetes.utils import parse_quantity
 
-from weightcache_operator import metrics, node_agent
+from weightcache_operator import metrics, node_agent, uninstall
 from weightcache_operator.admission import server
-from weightcache_operator.controller import handlers
+from weightcache_operator.controller import authority, handlers
 from weightcache_operator.installation import Installation, SetupError
 
 _COMMAND = "weightcache-operator"
@@ -46,6 +47,18 @@ def _parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     agent = program(
         "node-agent", "make and remove socket folders on this node", f"{_NODE_ROOT} --folder-limit=50Gi"
     )
+    for name, purpose, kind, example in (
+        ("make-key", "make the controller's signing key, unless it is there", "Secret", "authority"),
+        (
+            "uninstall",
+            "remove the folders of these node agents, if no cache is left",
+            "DaemonSet",
+            "node-agent",
+        ),
+    ):
+        program(name, purpose, f"weightcache-system/weightcache-{example}").add_argument(
+            "target", type=partial(_qualified, kind), metavar="NAMESPACE/NAME", help=f"of the {kind}"
+        )
     for add in (controller.add_argument, admission.add_argument):
         add("--image", required=True, help="this image, which supplies pods with our packages")
         add(
@@ -62,12 +75,13 @@ def _parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add = controller.add_argument
     add(
         "--lease",
-        type=_lease,
+        type=partial(_qualified, "Lease"),
         default="default/weightcache-controller",
         metavar="NAMESPACE/NAME",
         help="the Lease that elects a leader (default: %(default)s)",
     )
     add("--volume-owner", metavar="CLUSTERROLE", help="socket volumes are deleted with this")
+    add("--no-network-policies", action="store_true", help="make none for replicas that span nodes")
     admission.add_argument("--tls-dir", type=Path, required=True, help="a folder with tls.crt and tls.key")
     admission.add_argument(
         "--image-volumes", action="store_true", help="mount our packages in engine pods, and copy none"
@@ -88,9 +102,9 @@ def _version() -> str:
         return "(run from source, so of no known version)"
 
 
-def _lease(text: str) -> str:
+def _qualified(kind: str, text: str) -> str:
     if text.count("/") != 1 or not all(text.split("/")):
-        raise argparse.ArgumentTypeError(f"{text!r} names no Lease: write NAMESPACE/NAME")
+        raise argparse.ArgumentTypeError(f"{text!r} names no {kind}: write NAMESPACE/NAME")
     return text
 
 
@@ -107,6 +121,9 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.program == "node-agent":
         asyncio.run(node_agent.run(Path(arguments.node_root), arguments.folder_limit))
         return
+    if job := {"make-key": authority.make_key, "uninstall": uninstall.run}.get(arguments.program):
+        asyncio.run(job(*arguments.target.split("/")))
+        return
 
     installation = Installation(
         arguments.image,
@@ -115,6 +132,7 @@ def _run(arguments: argparse.Namespace) -> None:
         visible_devices=not arguments.no_visible_devices,
         image_volumes=getattr(arguments, "image_volumes", False),
         volume_owner=getattr(arguments, "volume_owner", None),
+        network_policies=not getattr(arguments, "no_network_policies", False),
         namespaces=tuple(arguments.namespace),
     )
     prometheus_client.start_http_server(metrics.PORT)

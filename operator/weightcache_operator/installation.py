@@ -20,5 +20,7 @@ class Installation:
     image_volumes: bool = False
     # The ClusterRole that owns the socket volumes, so that they go with the release.
     volume_owner: str | None = None
+    # Whether replicas that span nodes get a NetworkPolicy.
+    network_policies: bool = True
     # Empty for all.
     namespaces: tuple[str, ...] = ()

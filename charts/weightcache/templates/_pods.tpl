@@ -29,12 +29,7 @@ resources: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
-{{/* What the controller's and the webhook's containers add to that. */}}
-{{- define "weightcache.server" -}}
-env:
-  # The controller's identity in the Lease. Without it kopf looks up the user's name, and this uid has none.
-  - name: POD_ID
-    valueFrom: {fieldRef: {fieldPath: metadata.name}}
+{{- define "weightcache.unprivileged" -}}
 securityContext:
   runAsNonRoot: true
   runAsUser: 65532
@@ -42,6 +37,11 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
   seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* What the controller's and the webhook's containers add to every container's. */}}
+{{- define "weightcache.server" -}}
+{{ include "weightcache.unprivileged" . }}
 # Patient, as a node that is loading a model has little CPU to spare.
 startupProbe:
   httpGet: {port: 8080, path: /healthz}

@@ -19,6 +19,9 @@
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, create, delete]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [create, delete]}
+{{- if .Values.networkPolicy.enabled }}
+- {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+{{- end }}
 # A patch restarts a workload whose cache has changed.
 - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get, patch]}
 - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get, patch]}
@@ -27,6 +30,7 @@
 {{- define "weightcache.rules.controller.lease" }}
 # RBAC cannot limit a create to one name.
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- {apiGroups: [""], resources: [secrets], verbs: [create]}
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   resourceNames: [{{ include "weightcache.name" (list . "controller") }}]

@@ -41,7 +41,7 @@ ROLE_LABEL = f"{GROUP}/role"
 DAEMON_ROLE = "daemon"
 ENGINE_ROLE = "engine"
 SOCKETS_ROLE = "sockets"
-SEED_ROLE = "seed"
+TLS_ROLE = "tls"
 GPUS_ROLE = "gpus"
 # On what the operator makes for a cache. Not CACHE_LABEL, or a selector for engines would match daemons.
 # Also on an engine pod whose CACHE_LABEL is `auto`, which must stay as its workload's selector has it.
@@ -90,5 +90,6 @@ GPU_TOLERATION = {"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedu
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 STATUS_PORT = 7480
 HTTP_PORT = 7481
+PROBE_PORT = 7482
 STARTED_PORT = 7470  # and up, for each engine in a pod
 HEALTH_PORT = 8080

@@ -1,7 +1,6 @@
 """Carries out decisions. Each write names the UID or version that it was decided on."""
 
 import logging
-import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -9,6 +8,7 @@ from http import HTTPStatus
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.types import Status, WeightCache
+from weightcache_operator.controller.authority import Authority
 from weightcache_operator.controller.events import Recorder
 from weightcache_operator.decisions import actions
 from weightcache_operator.decisions.events import decide_events
@@ -22,8 +22,9 @@ _NEEDS_A_PERSON = ("CacheMiss", "NoCache", "NoMatchingReplica", "NoRoom", "NotBo
 
 
 class Applier:
-    def __init__(self, kube: Kube, now: str) -> None:
+    def __init__(self, kube: Kube, authority: Authority, now: str) -> None:
         self._kube = kube
+        self._authority = authority
         self._now = now
         self.events = Recorder(kube, now)
 
@@ -34,8 +35,8 @@ class Applier:
                 log.info("created %s", path_of(body))
             case actions.Ensure(body):
                 await self._ensure(body)
-            case actions.EnsureToken(cache):
-                await self._ensure(seeding.secret(cache, secrets.token_hex(32)))
+            case actions.EnsureKey(cache):
+                await self._ensure(seeding.secret(cache, self._authority.issue(cache.metadata.uid)))
             case actions.Annotate(pod, name, value):
                 await self._patch(pod.body, {"annotations": {name: value}})
             case actions.Resize(pod, name, memory):

@@ -12,11 +12,12 @@ from weightcache_operator.api.core import PodBody
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.controller.keepers import Keepers
+from weightcache_operator.controller.keepers import Endpoint, Keepers
 from weightcache_operator.decisions.snapshot import CacheKey, Snapshot, is_going
 from weightcache_operator.decisions.views import EnginePod, KeeperReport, Pod, Replica
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube
+from weightcache_operator.pods.seeding import keyed_for
 from weightcache_operator.pods.sockets import claim_name
 from weightcache_operator.pods.wiring import current_hashes
 from weightcache_operator.pods.workloads import auto_name
@@ -44,7 +45,11 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
     pods = [*daemons, *(each for each in engines if each.has_own_keeper and each.daemon_uid == each.uid)]
     report = await keepers.follow(
         key,
-        {pod.uid: pod.status["podIP"] for pod in pods if pod.status.get("podIP") and not pod.finished},
+        {
+            pod.uid: Endpoint(pod.status["podIP"], keyed_for(pod.body))
+            for pod in pods
+            if pod.status.get("podIP") and not pod.finished
+        },
         held={each.daemon_uid for each in engines if not (each.finished or each.has_own_keeper)},
     )
     access = (

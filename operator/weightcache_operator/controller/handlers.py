@@ -9,6 +9,7 @@ from typing import Any
 import kopf
 
 from weightcache_operator.api import names
+from weightcache_operator.controller.authority import Authority
 from weightcache_operator.controller.reconcile import Controller
 from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.installation import Installation
@@ -32,7 +33,7 @@ def run(installation: Installation, lease: str) -> None:
     _register(
         registry,
         settings,
-        Controller(Kube(asyncio.run(connect())), installation, lease, identity),
+        Controller(Kube(asyncio.run(connect())), Authority.own(), installation, lease, identity),
         installation,
     )
     kopf.run(

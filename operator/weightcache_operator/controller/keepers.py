@@ -5,12 +5,15 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
+from typing import NamedTuple
 
 import grpc
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHANNEL_OPTIONS, HOLD, WATCH_STATUS
 from weightcache.protocol.status import ConditionType, Result, Stage, condition
+from weightcache.protocol.tls import TLS_OPTIONS
+from weightcache_operator.controller.authority import Authority
 from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.decisions.views import KeeperReport
 from weightcache_operator.pods.keeper import status_address
@@ -29,6 +32,12 @@ _OPTIONS = tuple(
 )
 
 
+class Endpoint(NamedTuple):
+    ip: str
+    # The UID of the cache whose key the keeper has. The pod's spec decides, so no answer can turn TLS off.
+    keyed_for: str | None
+
+
 def updated_report(before: KeeperReport, status: pb.Status) -> KeeperReport:
     was_ready = status.ready or status.stage == Stage.STALE or before.has_recovered
     if status.stage in (Stage.FAILED, Stage.STALE):
@@ -37,14 +46,16 @@ def updated_report(before: KeeperReport, status: pb.Status) -> KeeperReport:
 
 
 class _Follower:
-    def __init__(self, ip: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, endpoint: Endpoint, authority: Authority, on_change: Callable[[], None]) -> None:
         self.report = KeeperReport()
         self.answered = asyncio.Event()
         self._on_change = on_change
         self._held = False
         self._channel: grpc.aio.Channel | None = None
         self._hold: grpc.aio.Call | None = None
-        self.task = asyncio.create_task(self._follow(status_address(ip)))
+        identity = authority.issue(endpoint.keyed_for) if endpoint.keyed_for else None
+        self._credentials = grpc.ssl_channel_credentials(*identity.parts) if identity else None
+        self.task = asyncio.create_task(self._follow(status_address(endpoint.ip)))
 
     def hold(self, wanted: bool) -> None:
         """A keeper waits for leases by itself, but an engine can use the GPU without one."""
@@ -59,7 +70,7 @@ class _Follower:
         last_answer = time.monotonic()
         while True:
             with contextlib.suppress(grpc.RpcError):
-                async with grpc.aio.insecure_channel(address, _OPTIONS) as channel:
+                async with self._open(address) as channel:
                     try:
                         await self._listen(channel)
                     finally:
@@ -70,6 +81,11 @@ class _Follower:
                 replace(self.report, status=None, silent=time.monotonic() - last_answer > _SILENT_SECONDS)
             )
             await asyncio.sleep(_RETRY_SECONDS)
+
+    def _open(self, address: str) -> grpc.aio.Channel:
+        if self._credentials:
+            return grpc.aio.secure_channel(address, self._credentials, _OPTIONS + TLS_OPTIONS)
+        return grpc.aio.insecure_channel(address, _OPTIONS)
 
     async def _listen(self, channel: grpc.aio.Channel) -> None:
         async for status in WATCH_STATUS.on(channel)(pb.StatusRequest()):
@@ -92,19 +108,20 @@ class _Follower:
 
 
 class Keepers:
-    def __init__(self, on_change: Callable[[CacheKey], None]) -> None:
+    def __init__(self, authority: Authority, on_change: Callable[[CacheKey], None]) -> None:
+        self._authority = authority
         self._on_change = on_change
-        self._followers: dict[CacheKey, dict[tuple[str, str], _Follower]] = {}
+        self._followers: dict[CacheKey, dict[tuple[str, Endpoint], _Follower]] = {}
 
     async def follow(
-        self, key: CacheKey, ips: Mapping[str, str], held: Set[str | None]
+        self, key: CacheKey, endpoints: Mapping[str, Endpoint], held: Set[str | None]
     ) -> dict[str, KeeperReport]:
-        """Follow just these pods of a cache, given as IPs by UID, and return what each has said, by UID."""
+        """Follow just these pods of a cache, given by UID, and return what each has said, by UID."""
         followers = self._followers.pop(key, {})
-        for gone in followers.keys() - ips.items():
+        for gone in followers.keys() - endpoints.items():
             followers.pop(gone).task.cancel()
-        for uid, ip in ips.items() - followers.keys():
-            followers[uid, ip] = _Follower(ip, lambda: self._on_change(key))
+        for uid, endpoint in endpoints.items() - followers.keys():
+            followers[uid, endpoint] = _Follower(endpoint, self._authority, lambda: self._on_change(key))
         if followers:
             self._followers[key] = followers
         for (uid, _), follower in followers.items():

@@ -7,15 +7,18 @@ from http import HTTPStatus
 from weightcache_operator import metrics
 from weightcache_operator.api.records import timestamp
 from weightcache_operator.controller.apply import Applier
+from weightcache_operator.controller.authority import Authority
 from weightcache_operator.controller.leader import Leader
 from weightcache_operator.controller.queue import RESYNC_SECONDS
 from weightcache_operator.decisions.actions import (
     Action,
     Create,
     Ensure,
+    EnsureKey,
     Evict,
     Remake,
     Resize,
+    Start,
     Wake,
 )
 from weightcache_operator.decisions.snapshot import Snapshot
@@ -32,25 +35,28 @@ _RACES = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
 class Pass:
     """One write that fails, such as an eviction that a budget blocks, must not hold up the others."""
 
-    def __init__(self, kube: Kube, leader: Leader, snapshot: Snapshot) -> None:
+    def __init__(self, kube: Kube, authority: Authority, leader: Leader, snapshot: Snapshot) -> None:
         self._leader = leader
         self._snapshot = snapshot
-        self._applier = Applier(kube, timestamp(snapshot.taken))
+        self._applier = Applier(kube, authority, timestamp(snapshot.taken))
         self._errors: list[ApiError] = []
         self._again = RESYNC_SECONDS
         self._resize_refusal: str | None = None
 
     async def carry_out(self, actions: list[Action]) -> float:
         """Returns how soon to look again."""
-        refusal = None
+        refusal, lacks_key = None, False
         for action in actions:
             if isinstance(action, Wake):
                 self._wake(action.seconds)
             elif isinstance(action, Resize):
                 await self._try(partial(self._resize, action))
+            elif isinstance(action, Start) and lacks_key:
+                continue  # its keeper would start with no key, and never be heard
             elif not isinstance(action, Remake):
                 error = await self._try(partial(self._applier.apply, action), isinstance(action, Evict))
-                if error and error.is_refusal and isinstance(action, Create | Ensure):
+                lacks_key |= bool(error) and isinstance(action, EnsureKey)
+                if error and error.is_refusal and isinstance(action, Create | Ensure | EnsureKey):
                     refusal = refusal or str(error)
         await self._report(refusal)
         for action in actions:

@@ -9,6 +9,7 @@ from weightcache_operator import metrics
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.records import timestamp
 from weightcache_operator.controller.apply import Applier
+from weightcache_operator.controller.authority import Authority
 from weightcache_operator.controller.gather import gather, list_volumes
 from weightcache_operator.controller.keepers import Keepers
 from weightcache_operator.controller.leader import Leader
@@ -28,12 +29,15 @@ _FORBIDDEN_SECONDS = 60.0  # an API server that is starting forbids too
 
 
 class Controller:
-    def __init__(self, kube: Kube, installation: Installation, lease: str, identity: str) -> None:
+    def __init__(
+        self, kube: Kube, authority: Authority, installation: Installation, lease: str, identity: str
+    ) -> None:
         self.leader = Leader(kube, lease, identity, on_deposed=self._stand_by)
         self.queue = Queue(self._reconcile, permit=self.leader.wait)
         self._kube = kube
+        self._authority = authority
         self._installation = installation
-        self._keepers = Keepers(on_change=self.queue.add)
+        self._keepers = Keepers(authority, on_change=self.queue.add)
         self._release: Object | None = None
 
     async def close(self) -> None:
@@ -62,7 +66,7 @@ class Controller:
             *decide_replicas(snapshot, self._installation),
             *decide_engines(snapshot, self._installation),
         ]
-        again = await Pass(self._kube, self.leader, snapshot).carry_out(actions)
+        again = await Pass(self._kube, self._authority, self.leader, snapshot).carry_out(actions)
         remains = (
             snapshot.cache or snapshot.replicas or snapshot.engines or snapshot.volumes or snapshot.claim
         )
@@ -71,7 +75,7 @@ class Controller:
     async def _clear_up_after_namespace(self, key: CacheKey) -> float:
         """Our rights in a watched namespace are deleted with it, and its volumes are not."""
         volumes = await list_volumes(self._kube, key)
-        applier = Applier(self._kube, timestamp(datetime.now(UTC)))
+        applier = Applier(self._kube, self._authority, timestamp(datetime.now(UTC)))
         for action in unbound_volumes(volumes):
             await applier.apply(action)
         if not volumes:

@@ -28,7 +28,7 @@ class Ensure:
 
 
 @dataclass(frozen=True)
-class EnsureToken:
+class EnsureKey:
     """The operator cannot read Secrets, so it makes this one whenever a keeper is about to start."""
 
     cache: WeightCache
@@ -140,7 +140,7 @@ class Wake:
 Write = (
     Create
     | Ensure
-    | EnsureToken
+    | EnsureKey
     | Annotate
     | Resize
     | Delete

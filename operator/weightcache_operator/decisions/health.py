@@ -58,6 +58,12 @@ def lacks_room(pod: Pod) -> bool:
     return bool(found and any(words in found.message for words in _WANTS_ROOM))
 
 
+def lacks_config(pod: Pod) -> bool:
+    """The kubelet waits for a Secret or a ConfigMap that a variable names."""
+    reasons = (each.get("state", {}).get("waiting", {}).get("reason") for each in _containers(pod))
+    return any(reason == "CreateContainerConfigError" for reason in reasons)
+
+
 def _containers(pod: Pod) -> list[Object]:
     return [*pod.status.get("initContainerStatuses", []), *pod.status.get("containerStatuses", [])]
 

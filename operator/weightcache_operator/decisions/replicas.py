@@ -15,12 +15,14 @@ from weightcache_operator.decisions.actions import (
     Annotate,
     Create,
     Delete,
-    EnsureToken,
+    Ensure,
+    EnsureKey,
     Guard,
     Retag,
     Wake,
 )
 from weightcache_operator.decisions.gpu_claims import claims_are_free, decide_gpu_claims
+from weightcache_operator.decisions.health import lacks_config
 from weightcache_operator.decisions.idle import Idle
 from weightcache_operator.decisions.memory import host_memory, resize_daemons
 from weightcache_operator.decisions.rollout import surplus
@@ -29,8 +31,9 @@ from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import Replica
 from weightcache_operator.installation import Installation
-from weightcache_operator.pods.daemon import daemon_pod, prefer_node, tags
+from weightcache_operator.pods.daemon import daemon_pod, network_policy, prefer_node, tags
 from weightcache_operator.pods.keeper import users_claims
+from weightcache_operator.pods.seeding import keyed_for
 
 _UNWATCHED_SECONDS = 5  # nodes and ResourceClaims send no events
 
@@ -83,8 +86,8 @@ def _make(
         everyone = new | {index: asked for index, (_, asked) in standing.items()}
         caches = {index: cache.with_spec(spec_of(asked)) for index, asked in everyone.items()}
         yield from decide_gpu_claims(snapshot, caches, installation.device_class)
-    if new:
-        yield EnsureToken(cache)
+    if new or any(each.live and lacks_config(each) for each in snapshot.replicas):
+        yield EnsureKey(cache)
 
     image, now, known = installation.operator_image, snapshot.taken, host_memory(snapshot, cache)
     for count, (index, asked) in enumerate(new.items(), len(snapshot.live_replicas)):
@@ -95,7 +98,13 @@ def _make(
         _prefer_the_node_of_its_claims(pod, snapshot)
         yield Create(pod)
     for index, (leader, asked) in standing.items():
-        for place in groups.vacancies(snapshot, spec_of(asked), leader):
+        places = groups.vacancies(snapshot, spec_of(asked), leader)
+        if places and not keyed_for(leader.body):
+            yield Delete(leader.body, "GroupBroken", "it lacks a follower, and is too old for a new one")
+            continue
+        if places and installation.network_policies:
+            yield Ensure(network_policy(leader.body))
+        for place in places:
             wiring, peers = snapshot.wiring(spec_of(asked)), seed_peers(snapshot, place.node_rank)
             yield Create(daemon_pod(cache, index, wiring, image, now, peers, place, asked=asked))
 

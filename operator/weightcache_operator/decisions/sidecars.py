@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from weightcache_operator.api import names
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Annotate, Ensure, EnsureToken, Start
+from weightcache_operator.decisions.actions import Action, Annotate, Ensure, EnsureKey, Start
 from weightcache_operator.decisions.gates import hold
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
@@ -18,7 +18,7 @@ def start_sidecars(
     snapshot: Snapshot, cache: WeightCache, waiting: Sequence[EnginePod], device_class: str
 ) -> Iterator[Action]:
     if waiting:
-        yield EnsureToken(cache)
+        yield EnsureKey(cache)
         if snapshot.access is Access.DRA:
             yield Ensure(gpus.template(cache, device_class))
     for engine in waiting:

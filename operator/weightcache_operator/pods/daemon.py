@@ -150,14 +150,37 @@ def tags(spec: Spec) -> dict[str, dict[str, str]]:
 
 def budget(daemon: PodBody) -> Object:
     """A drain must move the engines first. The deletion of their daemon could not be taken back."""
-    name, namespace, uid = (daemon["metadata"][field] for field in ("name", "namespace", "uid"))
-    owner = {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid}
+    selector = {"matchLabels": {names.GUARD_LABEL: daemon["metadata"]["uid"]}}
     return {
         "apiVersion": "policy/v1",
         "kind": "PodDisruptionBudget",
-        "metadata": {"name": f"{name}-{uid[:8]}", "namespace": namespace, "ownerReferences": [owner]},
-        "spec": {"minAvailable": 1, "selector": {"matchLabels": {names.GUARD_LABEL: uid}}},
+        "metadata": _owned_by(daemon),
+        "spec": {"minAvailable": 1, "selector": selector},
     }
+
+
+def network_policy(leader: PodBody) -> Object:
+    """The ranks in a replica's builders meet on ports that the engine chooses, and authenticate nobody."""
+    labels = leader["metadata"]["labels"]
+    ours = (names.ROLE_LABEL, names.OWNER_LABEL, names.GROUP_LABEL)
+    members = {"matchLabels": {label: labels[label] for label in ours}}
+    keepers = (names.STATUS_PORT, names.HTTP_PORT, names.PROBE_PORT)
+    ingress = [
+        {"from": [{"podSelector": members}]},
+        {"ports": [{"protocol": "TCP", "port": port} for port in keepers]},
+    ]
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": _owned_by(leader),
+        "spec": {"podSelector": members, "policyTypes": ["Ingress"], "ingress": ingress},
+    }
+
+
+def _owned_by(daemon: PodBody) -> Object:
+    name, namespace, uid = (daemon["metadata"][field] for field in ("name", "namespace", "uid"))
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid}
+    return {"name": f"{name}-{uid[:8]}", "namespace": namespace, "ownerReferences": [owner]}
 
 
 def prefer_node(pod: PodSpec, node: str) -> None:
@@ -189,10 +212,11 @@ def _serving(spec: Spec) -> Container:
     ending = (f"--drain-timeout={_DRAIN_SECONDS}", "--failure-file=/dev/termination-log")
     return {
         "command": [*keeper.PROGRAM, "serve"],
-        "args": serve_arguments(spec, *ending),
+        "args": serve_arguments(spec, f"--health-address=[::]:{names.PROBE_PORT}", *ending),
         "ports": [
             {"name": "status", "containerPort": names.STATUS_PORT},
             {"name": "metrics", "containerPort": names.HTTP_PORT},
+            {"name": "health", "containerPort": names.PROBE_PORT},
         ],
         # Patient, as a restart drops the cache. A hung keeper cannot drain, so it gets no time to.
         "livenessProbe": _probe(
@@ -203,4 +227,4 @@ def _serving(spec: Spec) -> Container:
 
 
 def _probe(service: str, **timing: int) -> Object:
-    return {"grpc": {"port": names.STATUS_PORT, "service": service}, "timeoutSeconds": 5, **timing}
+    return {"grpc": {"port": names.PROBE_PORT, "service": service}, "timeoutSeconds": 5, **timing}
