@@ -5,12 +5,12 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support.keys import keyed
 from tests.support.processes import Keeper
 from tests.support.tuning import stand_in
 from weightcache.protocol import messages as pb
 
 FOLDER = Path(__file__).with_name("releases")
-SEED_TOKEN = "a token for the recording"
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Release:
             shutil.copytree(self.path / name, work / name)
         # Its paths go through /proc/self/cwd, and so mean this folder on any machine.
         model, *words = self.json("serve.json")
-        env = stand_in(WEIGHTCACHE_SEED_TOKEN=SEED_TOKEN, PYTHONDONTWRITEBYTECODE="1")
+        env = stand_in(**keyed(), PYTHONDONTWRITEBYTECODE="1")
         return Keeper(model, sockets, *words, *flags, cwd=work, env=env)
 
 

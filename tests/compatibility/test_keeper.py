@@ -13,6 +13,7 @@ from google.protobuf.json_format import MessageToDict
 
 from tests.compatibility import wire
 from tests.compatibility.losses import losses
+from tests.support.keys import channel_to
 from tests.support.processes import eventually, free_address
 from tests.support.tuning import stand_in
 from weightcache.protocol import messages as pb
@@ -98,11 +99,17 @@ def test_compilers_are_sent_to_the_same_folders(release, tmp_path):
         assert os.environ[variable] == str(tmp_path / stored.replace("SOFTWARE", caches.software_key()))
 
 
-def test_that_releases_keeper_is_seeded(release, keeper):
-    with grpc.insecure_channel(keeper.address, CHANNEL_OPTIONS) as channel:
-        request = pb.TableRequest.FromString(release.bytes("wire/table-request.bin"))
-        reply = GET_TABLE.on(channel)(request, timeout=60)
-    assert reply == pb.TableReply.FromString(release.bytes("wire/table-reply.bin"))
+def test_that_releases_request_for_a_table_is_answered_only_over_tls(release, keeper):
+    request = pb.TableRequest.FromString(release.bytes("wire/table-request.bin"))
+    stored = pb.TableReply.FromString(release.bytes("wire/table-reply.bin"))
+    stored.DiscardUnknownFields()  # its checksum and proof, whose work TLS does
+    with channel_to(keeper.address) as channel:
+        assert GET_TABLE.on(channel)(request, timeout=60) == stored
+    with (
+        grpc.insecure_channel(keeper.address, CHANNEL_OPTIONS) as channel,
+        pytest.raises(grpc.RpcError, match="UNAVAILABLE"),
+    ):
+        GET_TABLE.on(channel)(request, timeout=60)
 
 
 def test_the_saved_manifest_is_read_and_vouches_only_for_its_bytes(release, socket_dir):

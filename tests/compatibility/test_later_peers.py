@@ -23,6 +23,7 @@ from weightcache.protocol.sockets import SocketDir
 from weightcache_daemon.cli.main import main
 from weightcache_daemon.keeper.status_json import as_json
 from weightcache_operator.controller import keepers
+from weightcache_operator.controller.authority import Authority, new_key
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.decisions.views import Replica
 
@@ -169,10 +170,11 @@ def reported(folder, monkeypatch):
     """What the operator hears from the keeper there, and the status that it makes of that."""
 
     async def follow():
-        followers = keepers.Keepers(lambda key: None)
+        followers = keepers.Keepers(Authority(new_key()), lambda key: None)
+        endpoints = {"uid": keepers.Endpoint("ip", None)}
         try:
             async with asyncio.timeout(120):
-                while not (heard := (await followers.follow("key", {"uid": "ip"}, set()))["uid"]).status:
+                while not (heard := (await followers.follow("key", endpoints, set()))["uid"]).status:
                     await asyncio.sleep(0.05)
             return heard
         finally:

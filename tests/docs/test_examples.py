@@ -210,11 +210,11 @@ def test_seeding_with_a_stand_in_for_flashinfer(shown, reader, socket_dir):
     address, model = free_address(), tuning.save_layers(reader.folder / "model.safetensors", (16, 8))
     reader.names |= {"0.0.0.0:7480": address, "FIRST:7480": address, "MODEL": model}
     export, *keepers = shown["seed"].lines
-    token = reader.paste(f"{export}\nprintenv WEIGHTCACHE_SEED_TOKEN").done().split()[0]
+    pem = reader.paste(f"{export}\nprintenv WEIGHTCACHE_TLS_PEM").done()
     reasons = []
     for machine, line in enumerate(keepers):
         env = tuning.stand_in(
-            WEIGHTCACHE_SEED_TOKEN=token,
+            WEIGHTCACHE_TLS_PEM=pem,
             WEIGHTCACHE_SOCKET_DIR=f"{socket_dir}/{machine}",
             WEIGHTCACHE_CACHE_DIR=f"{reader.folder}/caches-{machine}",
         )

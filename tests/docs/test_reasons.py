@@ -28,6 +28,7 @@ NOT_REASONS = {
         "StatefulSet",
     ),  # values in a spec
     *("Age", "Engines", "Model", "Size", "Status"),  # kubectl's columns
+    *("DaemonSet", "Lease", "Secret"),  # kinds that the operator's arguments name
     *("AutoModel", "AutoModelForCausalLM"),
     *("ChunkedLocalAttentionManager", "FullAttentionManager", "SlidingWindowManager"),  # vLLM's classes
     *("ContainerCreating", "CrashLoopBackOff", "PodInitializing"),  # the kubelet's, and never passed on

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.gpu import MIB, used_bytes
+from tests.support.keys import keyed
 from tests.support.models import save_llama_8b
 from tests.support.pauses import python_path
 from tests.support.processes import Keeper, eventually, free_address
@@ -20,7 +21,6 @@ from weightcache_daemon.keeper.servers import metrics
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 COUNTS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1280, 1536, 1792, 2048]
 ENTRIES = [5 * len(COUNTS), 2 * len(COUNTS)]
-TOKEN = {"WEIGHTCACHE_SEED_TOKEN": "shared"}
 
 # It imports first and attaches later, and counts with none of the loader's code.
 PLAIN_FLASHINFER = """
@@ -67,7 +67,7 @@ def tuned(tmp_path_factory):
         caches.chmod(0o1777)  # as under Kubernetes
         before = used_bytes()
         own = "--cache-dir", caches, "--status-address", address, "--any-user"
-        keeper = stack.enter_context(Keeper(model, sockets, *flags, *own, env=TOKEN)).ready()
+        keeper = stack.enter_context(Keeper(model, sockets, *flags, *own, env=keyed())).ready()
         env = {"WEIGHTCACHE_SOCKET_DIR": str(sockets), "WEIGHTCACHE_CACHE_DIR": str(caches)}
         taken = used_bytes() - before
         yield SimpleNamespace(
@@ -120,7 +120,7 @@ def test_a_fresh_engine_of_another_user_hits_every_shape_and_compiles_nothing(tu
 
 def test_a_seeded_keeper_profiles_no_tactic(tuned, serve):
     flags = *tuned.flags, "--engine", "safetensors", "--seed-from", tuned.address
-    status = serve(tuned.model, *flags, transport="ipc", env=TOKEN).ready().status()
+    status = serve(tuned.model, *flags, transport="ipc", env=keyed()).ready().status()
     print({each.stage: round(each.seconds, 1) for each in status.stage_times})
     assert verdicts(status)["Autotuned"] == (True, "Seeded")
     assert [(shard.tuning.entries, shard.tuning.profiled) for shard in status.shards] == [

@@ -31,7 +31,9 @@ def environment(fresh, wheel):
 def test_its_programs_import_with_no_torch(environment):
     assert environment.has("kopf")
     assert not environment.has("torch")
-    assert "{controller,webhook,node-agent}" in environment.run("weightcache-operator", "--help")
+    assert "{controller,webhook,node-agent,make-key,uninstall}" in environment.run(
+        "weightcache-operator", "--help"
+    )
 
 
 @pytest.mark.usefixtures("as_root")  # its ports are fixed, so it gets a network of its own

@@ -1,6 +1,5 @@
 """Tuning tables between keepers, with a stand-in for FlashInfer."""
 
-import hashlib
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,15 +9,16 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from tests.support.keys import keyed, pem
 from tests.support.processes import Keeper, free_address
 from tests.support.tuning import save_layers, stand_in, verdicts
 from weightcache import UnavailableError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import GET_TABLE
-from weightcache.tuning.seeding import MAX_TABLE_BYTES, fetch, reply_proof
+from weightcache.protocol.tls import Identity
+from weightcache.tuning.seeding import MAX_TABLE_BYTES, fetch
 
 pytestmark = pytest.mark.xdist_group("one seeding keeper")
-TOKEN = b"shared"
 TOKENS = "--max-tokens", 2
 
 
@@ -29,29 +29,32 @@ def peer(tmp_path_factory):
     flags = "--transport", "memfd", "--status-address", address, "--cache-dir", folder, *TOKENS
     with (
         tempfile.TemporaryDirectory(prefix="wc") as sockets,
-        Keeper(file, sockets, *flags, env=stand_in(WEIGHTCACHE_SEED_TOKEN="shared\n")) as keeper,
+        Keeper(file, sockets, *flags, env=stand_in(**keyed())) as keeper,
     ):
         tuning = keeper.ready().status().shards[0].tuning
         (table,) = folder.glob("tables/*/*")
         yield SimpleNamespace(file=file, address=address, table=table, environment=dict(tuning.environment))
 
 
+@pytest.fixture
+def _own_key(monkeypatch):
+    monkeypatch.setenv("WEIGHTCACHE_TLS_PEM", pem())
+
+
 @contextmanager
-def stand_in_peer(content, checksum=None, token=TOKEN):
+def stand_in_peer(content, owner="ours"):
     """Answers as no keeper would."""
 
     def answer(request, _):
-        digest = checksum or hashlib.sha256(content).digest()
-        reply = pb.TableReply(environment=request.environment, content=content, checksum=digest)
-        reply.proof = reply_proof(token, request, reply)
-        return reply
+        return pb.TableReply(environment=request.environment, content=content)
 
     handler = grpc.unary_unary_rpc_method_handler(
         answer, pb.TableRequest.FromString, pb.TableReply.SerializeToString
     )
     handlers = [grpc.method_handlers_generic_handler(GET_TABLE.service, {GET_TABLE.name: handler})]
     server = grpc.server(ThreadPoolExecutor(1), handlers)
-    port = server.add_insecure_port("127.0.0.1:0")
+    _, key, chain = Identity(pem(owner).encode()).parts
+    port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(key, chain)]))
     server.start()
     try:
         yield f"127.0.0.1:{port}"
@@ -62,9 +65,7 @@ def stand_in_peer(content, checksum=None, token=TOKEN):
 def test_a_new_keeper_passes_over_bad_peers_and_profiles_nothing(serve, peer, cache_dir):
     dead = free_address()
     with stand_in_peer(b"not a table") as broken:
-        env = stand_in(
-            WEIGHTCACHE_SEED_TOKEN="shared", WEIGHTCACHE_SEED_FROM=f"{dead},{broken},{peer.address}"
-        )
+        env = stand_in(**keyed(), WEIGHTCACHE_SEED_FROM=f"{dead},{broken},{peer.address}")
         keeper = serve(peer.file, *TOKENS, env=env).ready()
     status = keeper.status()
     assert verdicts(status)["Autotuned"] == (True, "Seeded")
@@ -76,45 +77,47 @@ def test_a_new_keeper_passes_over_bad_peers_and_profiles_nothing(serve, peer, ca
 
 
 @pytest.mark.parametrize(
-    ("env", "why"),
+    ("owner", "gpu", "why"),
     [
-        ({"WEIGHTCACHE_SEED_TOKEN": "wrong"}, "UNAUTHENTICATED: its seed token is another"),
-        (
-            {"WEIGHTCACHE_SEED_TOKEN": "shared", "STAND_IN_GPU": "second"},
-            "gpu is first there and second here",
-        ),
+        ("another", "first", "CERTIFICATE_VERIFY_FAILED"),
+        ("ours", "second", "gpu is first there and second here"),
     ],
 )
-def test_it_says_why_and_tunes_by_itself(serve, peer, env, why):
-    keeper = serve(peer.file, *TOKENS, "--seed-from", peer.address, env=stand_in(**env)).ready()
+def test_it_says_why_and_tunes_by_itself(serve, peer, owner, gpu, why):
+    env = stand_in(**keyed(owner), STAND_IN_GPU=gpu)
+    keeper = serve(peer.file, *TOKENS, "--seed-from", peer.address, env=env).ready()
     assert verdicts(keeper.status())["Autotuned"] == (True, "Tuned")
     assert why in keeper.stop().stdout
 
 
+@pytest.mark.usefixtures("_own_key")
 def test_only_a_table_that_a_shard_names_is_served(peer):
-    assert fetch(peer.address, TOKEN, peer.environment, peer.table.stem) == peer.table.read_bytes()
+    assert fetch(peer.address, peer.environment, peer.table.stem) == peer.table.read_bytes()
     Path(peer.table.parent, f"{'0' * 32}.json").write_text("{}")
     for name in ("0" * 32, "../../model.safetensors", f"../{peer.table.parent.name}/{peer.table.stem}", ""):
         with pytest.raises(UnavailableError, match="NOT_FOUND"):
-            fetch(peer.address, TOKEN, peer.environment, name)
+            fetch(peer.address, peer.environment, name)
 
 
-def test_a_keeper_with_no_token_serves_no_table(serve, peer):
+def test_a_keeper_with_no_key_serves_no_table(serve, peer, monkeypatch):
     address = free_address()
     serve(peer.file, "--status-address", address).ready()
-    with pytest.raises(UnavailableError, match="UNAUTHENTICATED: it has no seed token"):
-        fetch(address, TOKEN, peer.environment, peer.table.stem)
+    with pytest.raises(UnavailableError, match="WEIGHTCACHE_TLS_PEM is not set"):
+        fetch(address, peer.environment, peer.table.stem)
+    monkeypatch.setenv("WEIGHTCACHE_TLS_PEM", pem())
+    with pytest.raises(UnavailableError, match=r"UNAVAILABLE.*andshake"):
+        fetch(address, peer.environment, peer.table.stem)
 
 
 @pytest.mark.parametrize(
     ("reply", "why"),
     [
-        (dict(content=b"{}", checksum=b"other"), "does not match its checksum"),
-        (dict(content=b"{}", token=b"guess"), "does not prove that it has the token"),
+        (dict(content=b"{}", owner="another"), "CERTIFICATE_VERIFY_FAILED"),
         (dict(content=bytes(2 * MAX_TABLE_BYTES)), "RESOURCE_EXHAUSTED"),
     ],
-    ids=["damaged", "forged", "too large"],
+    ids=["forged", "too large"],
 )
+@pytest.mark.usefixtures("_own_key")
 def test_a_bad_reply_is_refused(reply, why):
     with stand_in_peer(**reply) as address, pytest.raises(UnavailableError, match=why):
-        fetch(address, TOKEN, {"gpu": "first"}, "0" * 32)
+        fetch(address, {"gpu": "first"}, "0" * 32)

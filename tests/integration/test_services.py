@@ -4,9 +4,10 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from tests.support.keys import channel_to, keyed
 from tests.support.processes import eventually, free_address
 from weightcache.protocol import messages as pb
-from weightcache.protocol.services import CHANNEL_OPTIONS, GET_MANIFEST, GET_STATUS
+from weightcache.protocol.services import GET_MANIFEST, GET_STATUS
 
 Health = health_pb2.HealthCheckResponse
 
@@ -27,11 +28,11 @@ def test_health_follows_the_build(stalled_keeper):
             check("other")
 
 
-def test_tcp_serves_health_and_status_but_no_manifest(serve, assorted_file):
+def test_tls_serves_health_and_status_but_no_manifest(serve, assorted_file):
     address = free_address()
-    keeper = serve(assorted_file, "--status-address", address)
+    keeper = serve(assorted_file, "--status-address", address, env=keyed())
     eventually(lambda: keeper.status().ready)
-    with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+    with channel_to(address) as channel:
         assert (
             health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
             == Health.SERVING

@@ -9,10 +9,11 @@ import grpc
 import pytest
 
 import weightcache
+from tests.support.keys import channel_to, keyed
 from tests.support.processes import assert_one_line_failure, eventually, free_address, http_get
 from tests.support.transports import IPC, descriptor_transports
 from weightcache.protocol import messages as pb
-from weightcache.protocol.services import CHANNEL_OPTIONS, GET_STATUS, HOLD
+from weightcache.protocol.services import GET_STATUS, HOLD
 from weightcache.protocol.status import condition
 
 
@@ -26,7 +27,7 @@ def hold(address):
     with ExitStack() as stack:
 
         def start():
-            channel = stack.enter_context(grpc.insecure_channel(address, CHANNEL_OPTIONS))
+            channel = stack.enter_context(channel_to(address))
             call = HOLD.on(channel)(pb.HoldRequest())
             assert next(call) == pb.HoldReply()
             return call
@@ -38,7 +39,7 @@ def failure_at(address):
     """The Ready condition, from a new connection, once the keeper has failed."""
 
     def failed():
-        with suppress(grpc.RpcError), grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        with suppress(grpc.RpcError), channel_to(address) as channel:
             status = GET_STATUS.on(channel)(pb.StatusRequest(), timeout=60)
             return status.stage == "Failed" and condition(status, "Ready")
 
@@ -56,7 +57,9 @@ class TestHold:
     @pytest.fixture
     def start(self, serve, assorted_file, address):
         def start(drain=600):
-            return serve(assorted_file, "--status-address", address, "--drain-timeout", drain).ready()
+            return serve(
+                assorted_file, "--status-address", address, "--drain-timeout", drain, env=keyed()
+            ).ready()
 
         return start
 
@@ -73,9 +76,12 @@ class TestHold:
 
     def test_it_ends_with_its_process(self, start, engine, address):
         keeper = start()
-        holder = engine("import grpc; from weightcache.protocol import messages as pb, services")
+        holder = engine(
+            "import grpc; from weightcache.protocol import messages as pb, services, tls", keyed()
+        )
         holder.run(f"""
-            channel = grpc.insecure_channel({address!r}, services.CHANNEL_OPTIONS)
+            own = grpc.ssl_channel_credentials(*tls.Identity.own().parts)
+            channel = grpc.secure_channel({address!r}, own, services.CHANNEL_OPTIONS + tls.TLS_OPTIONS)
             call = services.HOLD.on(channel)(pb.HoldRequest())
             reply = next(call)
         """)
@@ -101,7 +107,7 @@ class TestLinger:
     def test_a_missing_model_is_told_until_a_signal(self, serve, tmp_path, address, number):
         web = free_address()
         flags = ["--linger", 600, "--status-address", address, "--http-address", web]
-        keeper = serve(tmp_path / "nothing", *flags)
+        keeper = serve(tmp_path / "nothing", *flags, env=keyed())
         assert_stays(keeper, "Failed")
         assert failure_at(address).reason == "ModelNotFound"
         code, body = http_get(web, "/health")
@@ -128,7 +134,7 @@ class TestLinger:
     def test_failures_before_any_load_are_told(self, serve, assorted_file, address, flags, text):
         with socket.create_server(("127.0.0.1", 0)) as taken:
             flags = [each.format(taken=f"127.0.0.1:{taken.getsockname()[1]}") for each in flags]
-            keeper = serve(assorted_file, "--linger", 600, "--status-address", address, *flags)
+            keeper = serve(assorted_file, "--linger", 600, "--status-address", address, *flags, env=keyed())
             assert text in failure_at(address).message
         assert_one_line_failure(keeper.stop(), "InvalidSettings", text)
 

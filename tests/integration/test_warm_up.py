@@ -105,7 +105,7 @@ def test_a_function_that_writes_to_the_weights_stops_it_too(serve, file, transpo
         (["--warmup", "warm"], "takes MODULE:FUNCTION"),
         (["--max-tokens", "0"], "from 1 to"),
         (["--warmup-timeout", "0"], "more than 0"),
-        (["--seed-from", "127.0.0.1:1"], "set WEIGHTCACHE_SEED_TOKEN"),
+        (["--seed-from", "127.0.0.1:1"], "set WEIGHTCACHE_TLS_PEM"),
         (["--cache-dir", "/dev/null/caches"], "as the cache folder"),
         (["--cache-dir", "off"], "pass --autotune off"),
         (["--http-address", "7481"], "give HOST:PORT"),

@@ -4,7 +4,7 @@ import asyncio
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import ConditionType, Stage
-from weightcache_daemon.keeper.servers.services import tcp_server
+from weightcache_daemon.keeper.servers.services import status_server
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 
@@ -13,12 +13,12 @@ _LOAD_SECONDS = 1
 
 
 class StandInKeeper(State):
-    def __init__(self, ip):
+    def __init__(self, ip, identity):
         super().__init__(["model"])
         self.streams = 0
         self.configure("model", pb.RunningConfig(transport="memfd"))
         self.enter(Stage.LOADING)
-        self.server = tcp_server(self, f"{ip}:{_PORT}", None)
+        self.server = status_server(self, f"{ip}:{_PORT}", {}, identity)
 
     def changes(self):
         self.streams += 1  # shows when a restarted controller has come back
@@ -42,8 +42,8 @@ class Keepers(dict):
         # The caches whose keepers keep loading until they are told to be ready.
         self.held = set()
 
-    async def start(self, key, ip):
-        keeper = self[key] = StandInKeeper(ip)
+    async def start(self, key, ip, identity):
+        keeper = self[key] = StandInKeeper(ip, identity)
         await keeper.server.start()
         if key not in self.held:
             asyncio.get_running_loop().call_later(_LOAD_SECONDS, keeper.become_ready)

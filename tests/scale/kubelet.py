@@ -1,11 +1,13 @@
 """A stand-in kubelet for all the stand-in nodes. It runs nothing, and reports that pods run."""
 
 import asyncio
+import base64
 
 from tests.scale import nodes
 from tests.scale.api import ApiError, path_of
 from tests.scale.limits import ADDRESSES
 from tests.scale.objects import OWNER_LABEL, ROLE_LABEL, Key
+from weightcache.protocol.tls import PEM_VARIABLE, Identity
 
 _PARALLEL = 4
 
@@ -38,9 +40,16 @@ class Kubelet:
         metadata, ip = pod["metadata"], str(next(self._addresses))
         labels = metadata.get("labels", {})
         if labels.get(ROLE_LABEL) == "daemon":
-            keeper = await self._keepers.start(Key(metadata["namespace"], labels[OWNER_LABEL]), ip)
+            key = Key(metadata["namespace"], labels[OWNER_LABEL])
+            keeper = await self._keepers.start(key, ip, await self._identity(pod))
             self._servers[metadata["uid"]] = keeper.server
         await self._api.patch(f"{path_of(pod)}/status", {"status": _running(pod, ip)})
+
+    async def _identity(self, pod):
+        (variable,) = (each for each in pod["spec"]["containers"][0]["env"] if each["name"] == PEM_VARIABLE)
+        source, namespace = variable["valueFrom"]["secretKeyRef"], pod["metadata"]["namespace"]
+        secret = await self._api.get(f"/api/v1/namespaces/{namespace}/secrets/{source['name']}")
+        return Identity(base64.b64decode(secret["data"][source["key"]]))
 
     async def _stop(self, pod):
         if server := self._servers.pop(pod["metadata"]["uid"], None):

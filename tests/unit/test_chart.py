@@ -215,18 +215,27 @@ def test_each_component_may_do_exactly_what_it_needs(settings, scope):
         "resource.k8s.io/resourceclaims": "list create delete",
         "resource.k8s.io/resourceclaimtemplates": "create",
         "policy/poddisruptionbudgets": "create delete",
+        "networking.k8s.io/networkpolicies": "create",
         "apps/deployments": "get patch",
         "apps/statefulsets": "get patch",
         "leaderworkerset.x-k8s.io/leaderworkersets": "get patch",
     }
     lease = {"coordination.k8s.io/leases": "create", "coordination.k8s.io/leases/wc-controller": "get update"}
+    at_home = {"secrets": "create"}
+    in_an_uninstall = {"pods": "list create delete"}
     assert granted(objects, "controller") == (
-        grants(["*"], cluster | device_class) | grants(scope, namespaced) | grants(["system"], lease)
+        grants(["*"], cluster | device_class)
+        | grants(scope, namespaced)
+        | grants(["system"], lease | at_home | in_an_uninstall)
     )
     assert granted(objects, "webhook") == (
         grants(["*"], device_class) | grants(scope, {"weightcache.io/weightcaches": "get list watch"})
     )
     assert granted(objects, "node-agent") == grants(["*"], {"persistentvolumes": "list watch"})
+    for kind in ("Role", "RoleBinding", "Job"):
+        assert (
+            objects[kind, "wc-uninstall", "system"]["metadata"]["annotations"]["helm.sh/hook"] == "pre-delete"
+        )
     assert ("ClusterRole", "wc-controller", None) in objects  # it owns the volumes
 
 
@@ -294,7 +303,10 @@ def test_network_policies_let_through_what_the_operator_needs():
         assert peers(tight, name, "ingress", 8081) == scraper
         assert peers(tight, name, "ingress", 8080) == "any"
         assert peers(tight, name, "egress", 80) == []
-    assert not of_kind(render("networkPolicy.enabled=false"), "NetworkPolicy")
+    without = render("networkPolicy.enabled=false")
+    assert not of_kind(without, "NetworkPolicy")
+    assert "--no-network-policies" in container(without, "controller")["args"]
+    assert ("*", "networking.k8s.io/networkpolicies", "create") not in granted(without, "controller")
 
 
 # Certificates

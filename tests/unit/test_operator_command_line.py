@@ -10,7 +10,8 @@ from kubernetes.aio.config import kube_config
 
 from tests.support.chart import SCOPED, container, render
 from weightcache_operator import cli as command
-from weightcache_operator.installation import Installation
+from weightcache_operator.controller.authority import KEY_VARIABLE, Authority
+from weightcache_operator.installation import Installation, SetupError
 
 IMAGE, ROOT = "weightcache-operator:dev", "/var/lib/weightcache"
 LEASE = "default/weightcache-controller"
@@ -96,6 +97,13 @@ def test_a_lease_needs_a_namespace_and_a_name(capsys, lease):
     assert f"--lease: {lease!r} names no Lease: write NAMESPACE/NAME" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("text", ["", "no key"])
+def test_a_controller_with_no_signing_key_says_where_that_comes_from(monkeypatch, text):
+    monkeypatch.setenv(KEY_VARIABLE, text)
+    with pytest.raises(SetupError, match="from the Secret of make-key"):
+        Authority.own()
+
+
 @pytest.mark.parametrize("limit", ["0", "-1Gi", "20GB", "lots", "NaN", "Infinity", ""])
 def test_a_folder_limit_is_a_size_above_nothing(capsys, tmp_path, limit):
     assert exit_code("node-agent", f"--node-root={tmp_path}", f"--folder-limit={limit}") == 2
@@ -106,6 +114,8 @@ def test_a_folder_limit_is_a_size_above_nothing(capsys, tmp_path, limit):
     ("words", "problem", "advice"),
     [
         ("controller --image=a --node-root={0}", "found no cluster", "set KUBECONFIG"),
+        ("make-key a/b", "found no cluster", "set KUBECONFIG"),
+        ("uninstall a/b", "found no cluster", "set KUBECONFIG"),
         ("node-agent --node-root={0}", "found no cluster", "set KUBECONFIG"),
         ("node-agent --node-root={0}/none", "--node-root {0}/none is no folder", "make it"),
         ("webhook --image=a --tls-dir={0}", "cannot load the certificate in {0}", "give --tls-dir"),

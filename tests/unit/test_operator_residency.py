@@ -10,6 +10,7 @@ from tests.support.snapshots import INSTALLATION, cache, conditions, engine, rep
 from weightcache_daemon.cli import components, serve
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import Status
+from weightcache_operator.controller.authority import Authority, new_key
 from weightcache_operator.controller.passes import Pass
 from weightcache_operator.decisions.actions import Create, Resize
 from weightcache_operator.decisions.events import decide_events
@@ -159,7 +160,8 @@ def test_a_refused_resize_is_reported_and_tried_again_slowly(error, reason, seco
     owner = hosted()
     seen = snapshot(owner, [reporting(owner)])
     decided = list(decide_replicas(seen, INSTALLATION))
-    assert asyncio.run(Pass(kube, SimpleNamespace(leads=True), seen).carry_out(decided)) == seconds
+    this = Pass(kube, Authority(new_key()), SimpleNamespace(leads=True), seen)
+    assert asyncio.run(this.carry_out(decided)) == seconds
     assert written[0]["status"]["conditions"][-1]["reason"] == reason
 
 

@@ -19,7 +19,7 @@ from weightcache_operator.decisions.actions import (
     Annotate,
     Create,
     Delete,
-    EnsureToken,
+    EnsureKey,
     Guard,
     Unprotect,
     Wake,
@@ -43,7 +43,7 @@ def test_a_new_cache_gets_a_volume_a_claim_and_its_pods():
     assert changes(replace(snapshot(cache(replicas=2)), claim=None, volumes=())) == [
         (Create, "weightcache-cache-uid"),
         (Create, "llama-weightcache-sockets"),
-        EnsureToken(cache(replicas=2)),
+        EnsureKey(cache(replicas=2)),
         (Create, "llama-daemon-0"),
         (Create, "llama-daemon-1"),
     ]
@@ -146,7 +146,7 @@ class TestClaims:
         return snapshot(self.owner, [], engines, access=Access.DRA, gpu_claims=claims)
 
     def made(self, seen):
-        return [each for each in changes(seen) if not isinstance(each, EnsureToken)]
+        return [each for each in changes(seen) if not isinstance(each, EnsureKey)]
 
     def test_an_idle_one_is_used_again(self):
         assert self.made(self.seen(self.owner)) == [(Create, "llama-daemon-0")]

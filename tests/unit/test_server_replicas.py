@@ -27,7 +27,7 @@ from weightcache.protocol.status import SEE_READY
 from weightcache_operator.admission.admit import group_claim
 from weightcache_operator.api.spec import Access
 from weightcache_operator.controller.keepers import updated_report
-from weightcache_operator.decisions.actions import Bind, Create, Delete, Remake, Restart, SetGate
+from weightcache_operator.decisions.actions import Bind, Create, Delete, Ensure, Remake, Restart, SetGate
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.status import decide_status
@@ -137,6 +137,29 @@ class TestGroups:
         assert made.body["metadata"]["name"] == "llama-daemon-0-node-1"
         (keeper,) = made.body["spec"]["containers"]
         assert keeper["args"][:3] == ["--nodes=2", "--node-rank=1", "--leader=10.0.0.0:7480"]
+
+    def test_a_policy_that_keeps_other_pods_from_the_engines_ports_comes_before_the_follower(self):
+        first = leader(self.owner, stage="Gathering")
+        seen = snapshot(self.owner, [first])
+        policy, made = (
+            at.body for at in decide_replicas(seen, INSTALLATION) if isinstance(at, Ensure | Create)
+        )
+        members, keepers = policy["spec"]["ingress"]
+        selector = policy["spec"]["podSelector"]
+        assert members == {"from": [{"podSelector": selector}]}
+        assert [each["port"] for each in keepers["ports"]] == [7480, 7481, 7482]
+        pods = first.body, made, leader(self.owner, 1).body, client("engine", self.owner).body
+        selected = [selector["matchLabels"].items() <= each["metadata"]["labels"].items() for each in pods]
+        assert selected == [True, True, False, False]
+        without = decide_replicas(seen, replace(INSTALLATION, network_policies=False))
+        assert [type(at) for at in without if isinstance(at, Ensure | Create)] == [Create]
+
+    def test_a_leader_with_no_key_is_replaced_only_once_it_lacks_a_follower(self):
+        first = leader(self.owner)
+        (keeper,) = first.body["spec"]["containers"]
+        keeper["env"] = [each for each in keeper["env"] if each["name"] != "WEIGHTCACHE_TLS_PEM"]
+        assert steps(snapshot(self.owner, [first, follower(self.owner, first)])) == []
+        assert steps(snapshot(self.owner, [first])) == [(Delete, "llama-daemon-0")]
 
     def test_the_next_group_starts_once_the_last_has_its_nodes(self):
         owner = vllm(nodes=2, replicas=3)
