@@ -12,6 +12,7 @@ from tests.bench.pools import FORK, NewProcesses, in_a_fork
 from tests.bench.restart import Restarts
 from tests.support import models
 from tests.support.gpu import MIB, used_bytes
+from tests.support.keys import keyed
 from tests.support.processes import Keeper, eventually, free_address, memory_mib
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
@@ -94,7 +95,7 @@ class Bench(Harness):
             print("skipped: tuning, for want of flashinfer-python")
             return
         first, second = (tempfile.mkdtemp(dir=self.scratch) for _ in range(2))
-        address, env = free_address(), {"WEIGHTCACHE_SEED_TOKEN": "bench"}
+        address, env = free_address(), keyed()
 
         def tuned(engine, *flags):
             return self._keeper(self.model, engine, "--autotune=required", "--cache-dir", *flags, env=env)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tests.support.keys import keyed
 from tests.support.processes import free_address
 from tests.vllm.checkpoints import CASES
 from tests.vllm.servers import EAGER
@@ -10,7 +11,7 @@ from weightcache.engines.vllm.server import TUNING_VARIABLE
 
 def test_tables_of_the_first_release_and_all_else_in_the_caches_reach_a_new_replica(sites, tmp_path):
     CASES["bf16-dense"].make(model := tmp_path / "model")
-    first, second = (sites(name, tmp_path / name, WEIGHTCACHE_SEED_TOKEN="secret") for name in "ab")
+    first, second = (sites(name, tmp_path / name, **keyed()) for name in "ab")
     compiled = Path(first.env["VLLM_CACHE_ROOT"]).parent
     (earlier := compiled / "vllm-tables" / ("0" * 32) / "settings").mkdir(parents=True)
     (earlier / "autotune_configs_dp0_rank0.json").write_text(table := '{"gemm": [0, 3]}')

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.keys import keyed
 from tests.support.processes import CLI, eventually, free_address
 from tests.vllm.checkpoints import CASES
 from tests.vllm.servers import EAGER, ON_GPU, Process
@@ -29,7 +30,7 @@ def test_each_rank_attaches_to_its_own_shard(site, tmp_path, case, layout, ranks
 
 def test_two_nodes_build_together_and_again_when_one_has_lost_its_weights(sites, tmp_path):
     arguments, leader = [*CASES["bf16-dense"].make(tmp_path), *EAGER, "-tp=2"], free_address()
-    nodes, span = [sites("a"), sites("b")], ["--nodes=2", f"--leader={leader}"]
+    nodes, span = [sites(name, **keyed()) for name in "ab"], ["--nodes=2", f"--leader={leader}"]
     first = nodes[0].keeper(tmp_path, arguments, *span, f"--status-address={leader}")
     second = nodes[1].keeper(tmp_path, arguments, *span, "--node-rank=1").ready()
     (before,) = first.ready().status().shards
