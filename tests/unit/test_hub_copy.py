@@ -1,12 +1,13 @@
 """The hub cache with no weights that a builder leaves for engines."""
 
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
-from tests.support.hub import COMMIT, stand_in_hub
-from tests.support.processes import free_address
+from tests.support.hub import COMMIT
 from weightcache.engines import arguments, hub_copy
 from weightcache.engines.options import Options
 from weightcache.engines.vllm.flags import VLLM
@@ -26,32 +27,93 @@ def downloaded(tmp_path, monkeypatch):
     return snapshot
 
 
-@pytest.mark.parametrize("is_builder_offline", [False, True])
-def test_an_offline_engine_gets_real_files_and_no_weights(downloaded, tmp_path, is_builder_offline):
-    hub_copy.save(COMMIT, [str(downloaded) if is_builder_offline else NAME, str(tmp_path)])
-    assert hub_copy.environment_for(NAME, COMMIT) == {}  # it has the whole model itself
+def environment(engine="", cache="", revisions=("main", COMMIT)):
+    given = (Options.parse(VLLM, [NAME, *each.split()]) for each in (engine, cache))
+    return hub_copy.environment_for(*given, pb.Source(names=[NAME], revisions=revisions))
+
+
+def copied(cache_dir):
+    return sorted(each.name for each in cache_dir.glob("*/*/**/*") if each.is_file())
+
+
+@pytest.fixture
+def saved(downloaded, tmp_path):
+    hub_copy.save(COMMIT, [(NAME, COMMIT)])
     os.environ["HF_HUB_CACHE"] = str(tmp_path / "engine")
-    copy = Path(hub_copy.environment_for(NAME, COMMIT)["HF_HUB_CACHE"])
-    (file,) = (each for each in copy.rglob("*") if each.is_file())
-    assert (file, file.is_symlink(), file.read_text()) == (
-        copy / SNAPSHOT / "config.json",
-        False,
-        "config.json",
-    )
-    assert hub_copy.environment_for(NAME, "b" * 40) == {}
 
 
-def test_only_an_engine_that_gets_no_answer_is_taken_offline(downloaded, tmp_path):
-    hub_copy.save(COMMIT, [NAME])
-    with stand_in_hub(tmp_path):
-        assert hub_copy.environment_for(NAME, COMMIT) == {}
-    os.environ["HF_ENDPOINT"] = f"http://{free_address()}"
-    assert hub_copy.environment_for(NAME, COMMIT)["HF_HUB_OFFLINE"] == "1"
+@pytest.mark.parametrize("is_builder_offline", [False, True])
+def test_an_offline_engine_gets_real_files_and_no_weights(
+    downloaded, tmp_path, cache_dir, is_builder_offline
+):
+    hub_copy.save(COMMIT, [(str(downloaded) if is_builder_offline else NAME, COMMIT), (str(tmp_path), None)])
+    assert environment() == {}  # it has the whole model itself
+    os.environ["HF_HUB_CACHE"] = str(tmp_path / "engine")
+    file = Path(environment()["HF_HUB_CACHE"], SNAPSHOT, "config.json")
+    assert (copied(cache_dir), file.is_symlink(), file.read_text()) == (["config.json"], False, "config.json")
+    assert environment(revisions=["main", "b" * 40]) == {}
+
+
+def test_neither_other_revisions_nor_the_users_own_folders_are_copied(downloaded, tmp_path, cache_dir):
+    own = tmp_path / "runs/snapshots/tokenizer"
+    for file in (downloaded.with_name("b" * 40) / "secret.py", own / "vocab.txt", own.parent / "notes/a.txt"):
+        file.parent.mkdir(parents=True)
+        file.touch()
+    (refs := downloaded.parents[1] / "refs").mkdir()
+    (refs / "main").write_text(COMMIT)
+    (refs / "unreleased").write_text("b" * 40)
+    hub_copy.save(COMMIT, [(NAME, "main"), (str(own), None)])
+    assert copied(cache_dir) == ["config.json", "main"]
+
+
+@pytest.mark.parametrize(
+    ("case", "advice"),
+    [
+        (dict(revisions=["v1", COMMIT]), "what main is now; give --revision=v1"),
+        (dict(engine="--revision=v2"), "what v2 is now; give --revision=main"),
+        (dict(cache="--tokenizer=other/repo"), "the same --tokenizer"),
+        (dict(cache="--tokenizer-mode=mistral"), "the same --tokenizer-mode"),
+        (dict(cache="--skip-tokenizer-init"), "the same --skip-tokenizer-init"),
+    ],
+)
+@pytest.mark.usefixtures("saved")
+def test_an_engine_that_may_need_other_files_is_not_given_these(case, advice, caplog):
+    assert environment(**case) == {}
+    assert advice in caplog.text
+
+
+@pytest.mark.usefixtures("saved")
+def test_a_copy_that_has_lost_a_file_is_not_used(caplog):
+    Path(environment()["HF_HUB_CACHE"], SNAPSHOT, "config.json").unlink()
+    assert environment() == {}
+    assert "config.json is gone" in caplog.text
+
+
+@pytest.mark.usefixtures("saved")
+def test_an_engine_keeps_its_own_cache_if_that_has_the_files(tmp_path):
+    (own := tmp_path / "engine" / SNAPSHOT).mkdir(parents=True)
+    (own / "config.json").touch()
+    assert environment() == {}
+
+
+@pytest.mark.parametrize(("status", "is_offline"), [(200, False), (401, False), (429, False), (503, True)])
+@pytest.mark.usefixtures("saved")
+def test_only_an_engine_that_gets_no_answer_is_taken_offline(status, is_offline):
+    class StandInHub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), StandInHub) as hub:
+        os.environ.update(HF_HUB_OFFLINE="0", HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}")
+        threading.Thread(target=hub.handle_request, daemon=True).start()
+        assert bool(environment()) == is_offline
+    assert environment()["HF_HUB_OFFLINE"] == "1"
 
 
 def test_a_build_outlasts_a_copy_that_cannot_be_written(downloaded, tmp_path, caplog):
     os.environ["WEIGHTCACHE_CACHE_DIR"] = str(tmp_path / "config.json")
-    hub_copy.save(COMMIT, [NAME])
+    hub_copy.save(COMMIT, [(NAME, COMMIT)])
     assert "will lack the config and the tokenizer" in caplog.text
 
 

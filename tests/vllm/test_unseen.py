@@ -56,7 +56,7 @@ def test_a_script_and_an_embedded_engine_attach_with_no_hub_and_another_tokenize
         (other / "refs/main").write_text(snapshot.name)
         site = sites("a")
         site.env["HF_HUB_OFFLINE"] = "0"
-        keeper = site.keeper(f"team/model@{hub.commit}", arguments).ready()
+        keeper = site.keeper("team/model", arguments).ready()
     shutil.rmtree(tmp_path / "hub/models--other--repo")
 
     as_admitted(site, "run")

@@ -2,16 +2,17 @@
 
 import logging
 import os
-import shutil
 import ssl
 from collections.abc import Iterable
+from contextlib import suppress
 from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from weightcache.protocol.fingerprint import HUB_NAME
+from weightcache.engines.options import Options
+from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import CACHE_DIR_VARIABLE, STORE_COPY_PREFIX
 from weightcache.tuning.caches import OFF
 
@@ -20,32 +21,52 @@ log = logging.getLogger("weightcache")
 _PREFIX = f"{STORE_COPY_PREFIX}hub-"
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _MAX_BYTES = 64 << 20
-_ANSWER_SECONDS = 3
+_ANSWER_SECONDS = 10  # as long as the hub's client waits
+# With other values an engine asks for other files, and transformers makes an empty tokenizer of none.
+_TOKENIZER_FLAGS = ("--tokenizer", "--tokenizer-mode", "--skip-tokenizer-init")
 
 
-def save(commit: str, models: Iterable[str]) -> None:
-    """Copies what a builder has fetched. `models` are hub names, or snapshots where it is offline too."""
-    if not (copy := _copy_for(commit)):
+def save(commit: str, models: Iterable[tuple[str, str | None]]) -> None:
+    """Copies what a builder has fetched of these names and revisions, and then lists it for the first."""
+    snapshots = [_snapshot(*each) for each in models]
+    if not ((copy := _copy_for(commit)) and snapshots[0]):
         return
+    names = []
     try:
-        for repository in filter(None, map(_repository, models)):
-            for part in ("snapshots", "refs"):
-                for file in (repository / part).rglob("*"):
-                    if file.is_file() and file.suffix not in _WEIGHTS and file.stat().st_size <= _MAX_BYTES:
-                        _place(file, copy / file.relative_to(repository.parent))
+        for snapshot in filter(None, snapshots):
+            refs = (snapshot.parents[1] / "refs").rglob("*")
+            for file in (*snapshot.rglob("*"), *(each for each in refs if _text(each) == snapshot.name)):
+                if file.is_file() and file.suffix not in _WEIGHTS and file.stat().st_size <= _MAX_BYTES:
+                    names.append(str(file.relative_to(snapshot.parents[2])))
+                    _place(file.read_bytes(), copy / names[-1])
+        _place("\n".join(sorted({*names})).encode(), copy / f"{snapshots[0].parents[1].name}.files")
     except OSError as error:
         log.warning("engines with no route to the hub will lack the config and the tokenizer: %s", error)
 
 
-def environment_for(name: str, commit: str) -> dict[str, str]:
-    """Empty for an engine that has the whole model, or can ask the hub."""
-    copy, own = _copy_for(commit), _own_cache() / _folder_of(name) / "snapshots" / commit
-    if not (copy and (copy / _folder_of(name)).is_dir()):
+def environment_for(options: Options, built_with: Options, source: pb.Source) -> dict[str, str]:
+    """Empty for an engine that has the files itself, can ask the hub, or needs other files than these."""
+    name, commit, own = source.names[-1], source.revisions[-1], _own_cache()
+    if not (copy := _copy_for(commit)):
         return {}
-    if any(each.suffix in _WEIGHTS for each in own.glob("*")) or _hub_answers(name, commit):
+    files = _text(copy / f"{_folder_of(name)}.files").splitlines()
+    has_weights = any(each.suffix in _WEIGHTS for each in own.glob(f"{_folder_of(name)}/*/{commit}/*"))
+    if has_weights or all((own / each).exists() for each in files) or _hub_answers(name, commit):
+        return {}
+    if obstacle := _obstacle(options, built_with, source, [copy / each for each in files]):
+        log.warning("weightcache: the hub is out of reach, and the cache's copy is of no use: %s", obstacle)
         return {}
     log.warning("weightcache: the hub is out of reach, so the config and the tokenizer come from %s", copy)
     return {"HF_HUB_CACHE": str(copy), "HF_HUB_OFFLINE": "1"}
+
+
+def _obstacle(options: Options, built_with: Options, source: pb.Source, files: list[Path]) -> str | None:
+    if (revision := options.get("--revision") or "main") not in source.revisions:
+        return f"only the hub knows what {revision} is now; give --revision={source.revisions[0]}"
+    for flag in _TOKENIZER_FLAGS:
+        if options.get(flag) != built_with.get(flag):
+            return f"give the cache and the engine the same {flag}"
+    return next((f"{each} is gone; build the cache again" for each in files if not each.exists()), None)
 
 
 def is_in_use() -> bool:
@@ -69,18 +90,26 @@ def _folder_of(name: str) -> str:
     return f"models--{name.replace('/', '--')}"
 
 
-def _repository(model: str) -> Path | None:
-    if (path := Path(model)).exists():
-        return path.parents[1] if path.parent.name == "snapshots" else None
-    return _own_cache() / _folder_of(model) if HUB_NAME.fullmatch(model) else None
+def _snapshot(model: str, revision: str | None) -> Path | None:
+    """A builder that is offline has a snapshot's path for a name. Any other folder is the user's own."""
+    if (path := Path(model).absolute()).exists():
+        return path if path.match("models--*/snapshots/*") else None
+    repository, revision = _own_cache() / _folder_of(model), revision or "main"
+    return repository / "snapshots" / (_text(repository / "refs" / revision) or revision)
 
 
-def _place(file: Path, target: Path) -> None:
+def _text(file: Path) -> str:
+    with suppress(OSError):
+        return file.read_text("utf-8", "replace").strip()
+    return ""
+
+
+def _place(content: bytes, target: Path) -> None:
     """Whole or not at all, as other ranks write it too, and engines may be reading."""
-    if not (target.exists() and target.read_bytes() == file.read_bytes()):
+    if not (target.exists() and target.read_bytes() == content):
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".{os.urandom(8).hex()}")
-        shutil.copyfile(file, draft)
+        draft.write_bytes(content)
         draft.replace(target)
 
 
@@ -93,8 +122,8 @@ def _hub_answers(name: str, commit: str) -> bool:
     )
     try:
         urlopen(Request(url, method="HEAD"), timeout=_ANSWER_SECONDS).close()
-    except HTTPError as error:  # a refusal may be for want of the engine's token
-        return error.code < HTTPStatus.TOO_MANY_REQUESTS
+    except HTTPError as error:  # a refusal or a rate limit may be for want of the engine's token
+        return error.code < HTTPStatus.INTERNAL_SERVER_ERROR
     except (OSError, HTTPException) as error:  # the engine's client may trust other certificates
         return isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
     return True

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from weightcache.client.attachment import peek
 from weightcache.client.lease import tally
@@ -53,12 +53,15 @@ def prepare(command: Command, folder: SocketDir, timeout: float | None, fallback
         os.environ.update((launch := command.engine.loading(command.written)).environment)
         return AttachedStart(launch.words)
     caches.follow(manifest.preparation)
-    command = _off_the_hub(command, manifest)
+    recipe, source = Recipe.of(manifest), manifest.fingerprint.source
+    if recipe and source.revisions and command.options.get(MODEL) == source.names[-1]:
+        built_with = Options.parse(command.engine.dialect, recipe.arguments)
+        os.environ.update(hub_copy.environment_for(command.options, built_with, source))
     launch = command.engine.attaching(_off_the_store(command, manifest), command.options, manifest, fallback)
     os.environ.update(
         launch.environment, **{SOCKET_DIR_VARIABLE: str(folder.path), TIMEOUT_VARIABLE: str(seconds)}
     )
-    gpus = list(recipe.gpus) if (recipe := Recipe.of(manifest)) else []
+    gpus = list(recipe.gpus) if recipe else []
     # A privileged container sees every GPU.
     if (
         gpus
@@ -73,17 +76,6 @@ def disarm(dialect: Dialect) -> None:
     """Call it once this engine is sure to attach, or to say why not."""
     if dialect.tripwire and os.environ.get(dialect.tripwire) == TRIPPED:
         del os.environ[dialect.tripwire]
-
-
-def _off_the_hub(command: Command, manifest: pb.Manifest) -> Command:
-    """An engine that is cut off reads the keeper's copy, which has only the cache's commit."""
-    source, options = manifest.fingerprint.source, command.options
-    if not (source.revisions and options.get(MODEL) == source.names[-1]):
-        return command
-    os.environ.update(changes := hub_copy.environment_for(source.names[-1], source.revisions[-1]))
-    if not changes or options.get("--revision"):
-        return command
-    return replace(command, options=options.plus(f"--revision={source.revisions[-1]}"))
 
 
 def _off_the_store(command: Command, manifest: pb.Manifest) -> Options:

@@ -55,7 +55,8 @@ def _loader_class() -> type:
             load, target = VllmLoad(vllm_config, model_config, prefix), vllm_config.model_config
             if BUILDER_SOCKET_VARIABLE in os.environ and target.revision:
                 # By a builder's second start, vLLM has fetched all that it will ever ask for.
-                hub_copy.save(str(target.revision), {model_config.model, model_config.tokenizer})
+                tokenizer = model_config.tokenizer, model_config.tokenizer_revision
+                hub_copy.save(str(target.revision), [(model_config.model, model_config.revision), tokenizer])
             return source_for(load.rank, self._fallback).model(load, _is_draft(vllm_config, model_config))
 
         def download_model(self, model_config: Any) -> None:

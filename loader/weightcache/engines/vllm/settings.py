@@ -65,7 +65,10 @@ def _after_adjusting(read: Callable[..., Any]) -> Callable[..., Any]:
 def _attach(settings: Any) -> None:
     """As the launcher does. A default cannot be told from a choice here, so no flag comes from the cache."""
     given = {flag: value for flag, field in _FIELDS.items() if (value := getattr(settings, field))}
-    command = Command.find([VLLM.name, "serve", *(f"{flag}={value}" for flag, value in given.items())])
+    words = [f"{flag}={value}" for flag, value in given.items()]
+    words += [f"--tokenizer-mode={settings.tokenizer_mode}"] * (settings.tokenizer_mode != "auto")
+    words += ["--skip-tokenizer-init"] * settings.skip_tokenizer_init
+    command = Command.find([VLLM.name, "serve", *words])
     assert command
     fallback = os.environ.get(FALLBACK_VARIABLE) == "1"
     start = starting.prepare(command, SocketDir.locate(None), timeout_seconds(None), fallback)
