@@ -47,6 +47,7 @@ test: setup build/vllm/.$(VLLM) ## Run every test that this machine can, but for
 
 test-long: ## Run the engines' other formats and layouts, and the longer trials of crashes
 	$(MAKE) --keep-going test-vllm test-sglang e2e WHICH=long
+	$(RUN) -m pytest -m long --cluster=local-with-image-volumes tests/e2e/test_oci.py
 
 # The cluster's tests mostly wait, so these run beside them.
 test-no-cluster: setup build/vllm/.$(VLLM)

@@ -83,14 +83,14 @@ spec:
                 type: integer
               model:
                 description: '`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, `s3://BUCKET/PATH`, `gs://BUCKET/PATH`,
-                  or an absolute path in the daemon''s container.'
+                  `oci://IMAGE`, or an absolute path in the daemon''s container.'
                 maxLength: 1024
                 type: string
                 x-kubernetes-validations:
-                - message: must be hf://NAME[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/PATH, gs://BUCKET/PATH or
-                    an absolute path in the image
+                - message: must be hf://NAME[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/PATH, gs://BUCKET/PATH, oci://IMAGE
+                    or an absolute path in the image
                   rule: self.matches('^(hf://[^@ ]+(@[^ ]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|(s3|gs)://[^/
-                    ]+(/.*)?|/.+)$')
+                    ]+(/.*)?|oci://[A-Za-z0-9][A-Za-z0-9._:/@-]*[A-Za-z0-9_]|/.+)$')
                 - message: 'must stay within its claim or bucket: write the path without ..'
                   rule: '!self.matches(''^(pvc|s3|gs)://.*/[.][.](/|$)'')'
               engine:
@@ -156,10 +156,10 @@ spec:
                       maxLength: 1024
                       type: string
                       x-kubernetes-validations:
-                      - message: must be hf://NAME[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/PATH, gs://BUCKET/PATH
-                          or an absolute path in the image
+                      - message: must be hf://NAME[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/PATH, gs://BUCKET/PATH,
+                          oci://IMAGE or an absolute path in the image
                         rule: self.matches('^(hf://[^@ ]+(@[^ ]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|(s3|gs)://[^/
-                          ]+(/.*)?|/.+)$')
+                          ]+(/.*)?|oci://[A-Za-z0-9][A-Za-z0-9._:/@-]*[A-Za-z0-9_]|/.+)$')
                       - message: 'must stay within its claim or bucket: write the path without ..'
                         rule: '!self.matches(''^(pvc|s3|gs)://.*/[.][.](/|$)'')'
                     engine:

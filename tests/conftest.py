@@ -16,7 +16,12 @@ from weightcache.tuning import caches
 
 def pytest_addoption(parser):
     group = parser.getgroup("end-to-end tests")
-    group.addoption("--cluster", default="auto", choices=["auto", "kind", "local"], help="which to start")
+    group.addoption(
+        "--cluster",
+        default="auto",
+        choices=["auto", "kind", "local", "local-with-image-volumes"],
+        help="which to start",
+    )
     group.addoption("--kubeconfig", type=Path, help="use this cluster instead of starting one")
     group.addoption("--image-prefix", default="", help="with --kubeconfig: where its nodes pull images from")
     parser.addoption("--pythons", default="", help="test the wheel on these too, as in '3.10 3.13'")

@@ -38,6 +38,7 @@ def pod(labels, **spec):
         ({"components": [{"name": "a", "model": "pvc://models/a/.."}]}, "must stay within its claim"),
         ({"model": "s3://bucket/a/../b"}, "must stay within its claim or bucket"),
         ({"model": "gs://"}, "gs://BUCKET/PATH"),
+        ({"model": "oci://registry.example/$(TAG)"}, "oci://IMAGE"),
         ({"gpus": 0, "transport": "vmm"}, "need a GPU"),
         ({"gpus": 1, "transport": "memfd"}, "set gpus to 0"),
         ({"autotune": "Always"}, "spec.autotune: Unsupported value"),

@@ -1,14 +1,19 @@
 """Starts whichever kind of cluster this machine can run."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 
 from tools.sandbox import CannotRunError, kind, local, programs
 from tools.sandbox.cluster import Cluster
 from tools.sandbox.images import Image
 
-_STARTERS = {"kind": kind.start, "local": local.start}
+_STARTERS: dict[str, Callable[[Sequence[Image]], AbstractContextManager[Cluster]]] = {
+    "kind": kind.start,
+    "local": local.start,
+    "local-with-image-volumes": partial(local.start, image_volumes=True),
+}
 
 
 @contextmanager
@@ -16,7 +21,7 @@ def throwaway_cluster(images: Sequence[Image], which: str = "auto") -> Iterator[
     """Raises CannotRunError with the reason for each kind."""
     reasons = []
     with ExitStack() as stack:
-        for name in _STARTERS if which == "auto" else [which]:
+        for name in ("kind", "local") if which == "auto" else [which]:
             try:
                 cluster = stack.enter_context(_STARTERS[name](images))
                 for program in ("kubectl", "helm"):

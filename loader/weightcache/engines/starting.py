@@ -16,7 +16,7 @@ from weightcache.engines.options import Options
 from weightcache.errors import UnavailableError
 from weightcache.memory.devices import usage
 from weightcache.protocol import messages as pb
-from weightcache.protocol.fingerprint import STORE_SCHEMES
+from weightcache.protocol.fingerprint import OCI_SCHEME, STORE_SCHEMES
 from weightcache.protocol.manifest import DEFAULT_COMPONENT, resident_bytes
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, TIMEOUT_VARIABLE, SocketDir
 from weightcache.protocol.status import Result
@@ -82,7 +82,7 @@ def _off_the_store(command: Command, manifest: pb.Manifest) -> Options:
     """Given a store's URL, an engine would choose its own loader. The keeper's folder has the config."""
     written, source = command.written, manifest.fingerprint.source
     url = written.get(MODEL) or ""
-    if not (url.startswith(STORE_SCHEMES) and url in source.names):
+    if not (url.startswith((*STORE_SCHEMES, OCI_SCHEME)) and url in source.names):
         return written
     words = [
         word.replace(url, os.fsdecode(source.path)) if option.flag == MODEL else word

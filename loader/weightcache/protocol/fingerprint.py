@@ -13,6 +13,7 @@ from weightcache.protocol import messages as pb
 
 HUB_SCHEME = "hf://"
 PVC_SCHEME = "pvc://"
+OCI_SCHEME = "oci://"
 S3_SCHEME, GCS_SCHEME = STORE_SCHEMES = ("s3://", "gs://")
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 # Keys of a config that say who saved it, and nothing about the model.

@@ -14,7 +14,8 @@ from weightcache_operator.api.records import Record, keyed_by, rules
 from weightcache_operator.api.residency import Residency, TierName
 from weightcache_operator.api.template import PodTemplate
 
-_MODEL_FORMS = rf"^(hf://[^@ ]+(@[^ ]+)?|pvc://{NAME_FORM}(/.*)?|(s3|gs)://[^/ ]+(/.*)?|/.+)$"
+_IMAGE_FORM = "oci://[A-Za-z0-9][A-Za-z0-9._:/@-]*[A-Za-z0-9_]"
+_MODEL_FORMS = rf"^(hf://[^@ ]+(@[^ ]+)?|pvc://{NAME_FORM}(/.*)?|(s3|gs)://[^/ ]+(/.*)?|{_IMAGE_FORM}|/.+)$"
 _CLIMBS = r"^(pvc|s3|gs)://.*/[.][.](/|$)"
 _FUNCTION_FORMS = r"^([A-Za-z_][A-Za-z0-9_.]*|/.+[.]py):[A-Za-z_][A-Za-z0-9_]*$"
 _ARGUMENT_FORMS = (
@@ -44,8 +45,8 @@ Model = Annotated[
         json_schema_extra=rules(
             (
                 f"self.matches('{_MODEL_FORMS}')",
-                "must be hf://NAME[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/PATH, gs://BUCKET/PATH "
-                "or an absolute path in the image",
+                "must be hf://NAME[@REVISION], pvc://CLAIM/PATH, s3://BUCKET/PATH, gs://BUCKET/PATH, "
+                "oci://IMAGE or an absolute path in the image",
             ),
             (
                 f"!self.matches('{_CLIMBS}')",
@@ -231,8 +232,8 @@ class Spec(Record):
     retain_seconds: int = Field(default=600, ge=0, le=(1 << 31) - 1)
     """With `targetRef`, how long a replica keeps its weights and its GPUs after its last engine has gone."""
     model: Model = ""
-    """`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, `s3://BUCKET/PATH`, `gs://BUCKET/PATH`, or an absolute
-    path in the daemon's container."""
+    """`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, `s3://BUCKET/PATH`, `gs://BUCKET/PATH`, `oci://IMAGE`,
+    or an absolute path in the daemon's container."""
     engine: Engine = Engine()
     """What loads the model."""
     tier: TierName = "GPU"

@@ -6,7 +6,7 @@ from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.health import engine_failure, failure_of
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod
-from weightcache_operator.pods.serve import with_claims_named
+from weightcache_operator.pods.serve import with_volumes_named
 
 # These end by themselves. A cache that has just come has not yet told its pods so.
 _PASSING = (None, "NoReplica", "SlotFreeing", "NoCache")
@@ -31,6 +31,6 @@ def _failure(snapshot: Snapshot, engine: EnginePod) -> Verdict | None:
         is_held = not engine.daemon_uid and gate.get("reason") not in _PASSING
         return Verdict(False, gate["reason"], gate.get("message", "")) if is_held else None
     if cause := failure_of(replica):
-        said = with_claims_named(cause.message, replica.body["spec"])
+        said = with_volumes_named(cause.message, replica.body["spec"])
         return Verdict(False, cause.reason, f"its replica {replica.name} fails: {said}")
     return engine_failure(engine)

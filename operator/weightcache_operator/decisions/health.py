@@ -5,7 +5,7 @@ from weightcache_operator.api.names import OUR_PREFIX, Object
 from weightcache_operator.decisions.actions import Verdict
 from weightcache_operator.decisions.checks import first_finding
 from weightcache_operator.decisions.views import EnginePod, Pod, Replica
-from weightcache_operator.pods.serve import with_claims_named
+from weightcache_operator.pods.serve import with_volumes_named
 
 _ORDINARY_WAITS = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 # The scheduler's words.
@@ -15,7 +15,7 @@ _UNBOUND = "unbound immediate PersistentVolumeClaims"  # as a new cache's socket
 
 def replica_verdict(replica: Replica, kind: str) -> Verdict:
     verdict = _verdict(replica, kind)
-    message = with_claims_named(verdict.message, replica.body["spec"])
+    message = with_volumes_named(verdict.message, replica.body["spec"])
     return Verdict(verdict.holds, verdict.reason, f"{replica.name}: {message}")
 
 

@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from weightcache.protocol.fingerprint import GCS_SCHEME, S3_SCHEME, STORE_SCHEMES
+from weightcache.protocol.fingerprint import GCS_SCHEME, OCI_SCHEME, PVC_SCHEME, S3_SCHEME, STORE_SCHEMES
 from weightcache.protocol.sockets import DOWNLOAD_DIR_VARIABLE
 from weightcache_operator.api import names
 from weightcache_operator.api.core import Container, EnvVar, PodSpec, Volume, VolumeMount
@@ -11,7 +11,7 @@ from weightcache_operator.api.template import Resources
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods import memory, seeding, sockets
 from weightcache_operator.pods.parts import UNPRIVILEGED_UID, add_named, add_once, give_home, restricted
-from weightcache_operator.pods.serve import claim_paths
+from weightcache_operator.pods.serve import volume_paths
 
 PROGRAM = ["python3", "-m", "weightcache_daemon"]
 _DOWNLOADS_PATH = "/mnt/weightcache-downloads"
@@ -64,9 +64,7 @@ def own_container(
 def equip(pod: PodSpec, container: Container, cache: WeightCache) -> None:
     """Give a container the models, the credentials and the template's settings."""
     spec, template = cache.spec, cache.spec.pod_template
-    add_named(
-        pod.setdefault("imagePullSecrets", []), *(each.to_json() for each in template.image_pull_secrets)
-    )
+    _add_pull_secrets(pod, spec)
     add_named(pod.setdefault("volumes", []), *(cast(Volume, each.to_json()) for each in template.volumes))
     add_once(
         container.setdefault("volumeMounts", []),
@@ -107,8 +105,21 @@ def _equip_for_stores(pod: PodSpec, container: Container, spec: Spec) -> None:
 
 
 def mount_models(pod: PodSpec, container: Container, spec: Spec) -> None:
-    for claim, path in claim_paths(spec).items():
-        _mount(pod, container, claim, path, read_only=True)
+    for url, path in volume_paths(spec).items():
+        if url.startswith(PVC_SCHEME):
+            _mount(pod, container, url.removeprefix(PVC_SCHEME), path, read_only=True)
+            continue
+        name, source = path.rpartition("/")[2], {"reference": url.removeprefix(OCI_SCHEME)}
+        add_named(pod.setdefault("volumes", []), Volume(name=name, image=source))
+        add_once(
+            container.setdefault("volumeMounts", []), VolumeMount(name=name, mountPath=path, readOnly=True)
+        )
+        _add_pull_secrets(pod, spec)
+
+
+def _add_pull_secrets(pod: PodSpec, spec: Spec) -> None:
+    secrets = (each.to_json() for each in spec.pod_template.image_pull_secrets)
+    add_named(pod.setdefault("imagePullSecrets", []), *secrets)
 
 
 def users_claims(pod: PodSpec) -> set[str]:

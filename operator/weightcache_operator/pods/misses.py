@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from weightcache.engines import matching
 from weightcache.engines.dialect import INTERCEPT_VARIABLE, MODEL
 from weightcache.engines.options import Options
-from weightcache.protocol.fingerprint import HUB_SCHEME, PVC_SCHEME, split_hub_name
+from weightcache.protocol.fingerprint import HUB_SCHEME, OCI_SCHEME, split_hub_name
 from weightcache_operator.api import names
 from weightcache_operator.api.core import Container, PodBody, PodSpec
 from weightcache_operator.api.spec import Spec
@@ -58,17 +58,18 @@ def _other_model(
             if revision and not _may_be(revision, pinned, resolved.revision if resolved else None):
                 yield f"the engine asks for revision {revision} and the cache holds {pinned}"
         else:
-            held = map(posixpath.normpath, (spec.model, serve.locate(spec, spec.model)))
+            in_image = [f"{spec.model}/{serve.IN_IMAGE}"] * spec.model.startswith(OCI_SCHEME)
+            held = map(posixpath.normpath, (spec.model, serve.locate(spec, spec.model), *in_image))
             path = posixpath.normpath(asked)
-            is_same = not {path, _on_claim(pod, container, path)}.isdisjoint(held)
+            is_same = not {path, _on_volume(pod, container, path)}.isdisjoint(held)
         if not is_same:
             yield f"the engine asks for the model {asked} and the cache holds {spec.model}"
 
 
-def _on_claim(pod: PodSpec, container: Container, path: str) -> str | None:
-    """As `pvc://CLAIM/PATH`, normalised."""
-    claims = {each.get("name"): each.get("persistentVolumeClaim") for each in pod.get("volumes", ())}
-    if not ((mount := mount_of(container, path)) and (claim := claims.get(mount.get("name")))):
+def _on_volume(pod: PodSpec, container: Container, path: str) -> str | None:
+    """As `pvc://CLAIM/PATH` or `oci://IMAGE/PATH`, normalised."""
+    urls = {each.get("name"): serve.url_of(each) for each in pod.get("volumes", ())}
+    if not ((mount := mount_of(container, path)) and (url := urls.get(mount.get("name")))):
         return None
     inside = f"{mount.get('subPath', '')}/{path.removeprefix(mount['mountPath'].rstrip('/'))}"
-    return posixpath.normpath(f"{PVC_SCHEME}{claim.get('claimName')}/{inside}")
+    return posixpath.normpath(f"{url}/{inside}")

@@ -8,16 +8,18 @@ from weightcache.engines.dialect import TENSOR
 from weightcache.engines.options import Options
 from weightcache.engines.registry import SERVERS
 from weightcache.errors import SettingsError
-from weightcache.protocol.fingerprint import PVC_SCHEME
+from weightcache.protocol.fingerprint import OCI_SCHEME, PVC_SCHEME
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache_operator.api import names
-from weightcache_operator.api.core import PodSpec
+from weightcache_operator.api.core import PodSpec, Volume
 from weightcache_operator.api.residency import Residency
 from weightcache_operator.api.spec import Component, Spec
 from weightcache_operator.pods.parts import literal
 
 _MODELS_PATH = "/mnt/weightcache-model"
+IN_IMAGE = "models"  # where KServe looks
+_MOUNTED = (PVC_SCHEME, OCI_SCHEME)
 _MOUNT_POINT = re.compile(rf"(?<![\w/]){_MODELS_PATH}[\w-]*")
 
 
@@ -53,29 +55,43 @@ def engine_options(spec: Spec) -> Options:
     return options
 
 
-def claim_paths(spec: Spec) -> dict[str, str]:
-    models = (each.model for each in _components(spec) if each.model.startswith(PVC_SCHEME))
-    claims = dict.fromkeys(model.removeprefix(PVC_SCHEME).partition("/")[0] for model in models)
-    return {claim: f"{_MODELS_PATH}-{index}" if index else _MODELS_PATH for index, claim in enumerate(claims)}
+def volume_paths(spec: Spec) -> dict[str, str]:
+    """Where each `pvc://CLAIM` and `oci://IMAGE` is mounted."""
+    urls = dict.fromkeys(_split(at.model)[0] for at in _components(spec) if at.model.startswith(_MOUNTED))
+    return {url: f"{_MODELS_PATH}-{index}" if index else _MODELS_PATH for index, url in enumerate(urls)}
 
 
 def locate(spec: Spec, model: str) -> str:
-    if not model.startswith(PVC_SCHEME):
+    if not model.startswith(_MOUNTED):
         return model
-    claim, _, path = model.removeprefix(PVC_SCHEME).partition("/")
-    return f"{claim_paths(spec)[claim]}/{path}"
+    url, path = _split(model)
+    return f"{volume_paths(spec)[url]}/{path}"
 
 
-def with_claims_named(message: str, pod: PodSpec) -> str:
-    """A keeper knows only where a claim is mounted, which the spec's author never wrote."""
-    sources = {each["name"]: each.get("persistentVolumeClaim") for each in pod.get("volumes", ())}
-    claims = {
-        mount["mountPath"]: PVC_SCHEME + source["claimName"]
+def url_of(volume: Volume) -> str | None:
+    if claim := volume.get("persistentVolumeClaim"):
+        return f"{PVC_SCHEME}{claim.get('claimName')}"
+    return f"{OCI_SCHEME}{image.get('reference')}" if (image := volume.get("image")) else None
+
+
+def with_volumes_named(message: str, pod: PodSpec) -> str:
+    """A keeper knows only where a volume is mounted, which the spec's author never wrote."""
+    urls = {each["name"]: url_of(each) for each in pod.get("volumes", ())}
+    mounted = {
+        mount["mountPath"]: url
         for container in (*pod.get("initContainers", ()), *pod.get("containers", ()))
         for mount in container.get("volumeMounts", ())
-        if (source := sources.get(mount["name"]))
+        if (url := urls.get(mount["name"]))
     }
-    return _MOUNT_POINT.sub(lambda found: claims.get(found[0], found[0]), message)
+    return _MOUNT_POINT.sub(lambda found: mounted.get(found[0], found[0]), message)
+
+
+def _split(model: str) -> tuple[str, str]:
+    """The volume's URL, and the path in it."""
+    if model.startswith(OCI_SCHEME):
+        return model, IN_IMAGE
+    claim, _, path = model.removeprefix(PVC_SCHEME).partition("/")
+    return PVC_SCHEME + claim, path
 
 
 def _components(spec: Spec) -> list[Component]:
@@ -91,7 +107,7 @@ def _components(spec: Spec) -> list[Component]:
 
 
 def _flags(component: Component) -> Iterator[str]:
-    named = [f"--name={component.model}"] * component.model.startswith(PVC_SCHEME)
+    named = [f"--name={component.model}"] * component.model.startswith(_MOUNTED)
     given = (
         [f"--engine-arg={each}" for each in component.args] if component.engine in SERVERS else component.args
     )

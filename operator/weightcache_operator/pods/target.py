@@ -8,7 +8,7 @@ from weightcache.engines.dialect import MODEL, TENSOR
 from weightcache.engines.options import Options
 from weightcache.engines.registry import AUTO, SERVERS
 from weightcache.errors import SettingsError
-from weightcache.protocol.fingerprint import HUB_NAME, HUB_SCHEME, STORE_SCHEMES
+from weightcache.protocol.fingerprint import HUB_NAME, HUB_SCHEME, OCI_SCHEME, STORE_SCHEMES
 from weightcache_operator.api import names
 from weightcache_operator.api.asked import Asked, digest_of
 from weightcache_operator.api.core import Container, PodBody
@@ -68,7 +68,7 @@ def _model(pod: PodBody, container: Container, options: Options | None) -> str:
     if options is None:
         raise UnwirableError(f"no container's command shows vLLM or SGLang and its model: {_GIVE_IT}")
     model, revision = options.get(MODEL) or "", options.get("--revision")
-    if model.startswith(STORE_SCHEMES) and matching.is_known(model):
+    if model.startswith((*STORE_SCHEMES, OCI_SCHEME)) and matching.is_known(model):
         return model.rstrip("/")
     if not (matching.is_known(f"{model}{revision}") and (model.startswith("/") or HUB_NAME.fullmatch(model))):
         raise UnwirableError(

@@ -18,7 +18,14 @@ from weightcache.checkpoint.files import (
     usual_names,
 )
 from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError
-from weightcache.protocol.fingerprint import HUB_NAME, HUB_SCHEME, PVC_SCHEME, STORE_SCHEMES, split_hub_name
+from weightcache.protocol.fingerprint import (
+    HUB_NAME,
+    HUB_SCHEME,
+    OCI_SCHEME,
+    PVC_SCHEME,
+    STORE_SCHEMES,
+    split_hub_name,
+)
 from weightcache.protocol.status import Stage
 from weightcache_daemon.builder.sources.stores.snapshot import snapshot_of
 from weightcache_daemon.settings import Settings
@@ -48,6 +55,8 @@ def locate(settings: Settings, every_file: bool, caches: Path, tell: Callable[..
         path = snapshot / settings.subfolder
         pointers = () if snapshot == root else (os.path.relpath(root / "refs/main", path),)
         return Location(path, (str(root),), pointers=pointers)
+    if (name := settings.name or model).startswith(OCI_SCHEME):
+        raise _explain_absent_image(name, Path(model))
     check_hub_name(model)
     tell(stage=Stage.DOWNLOADING)
     name, revision = split_hub_name(model)
@@ -66,6 +75,15 @@ def _check_within_claim(name: str) -> None:
     path = name.removeprefix(PVC_SCHEME).partition("/")[2]
     if name.startswith(PVC_SCHEME) and ".." in Path(os.path.normpath(f"./{path}")).parts:
         raise SettingsError(f"{name} leaves its claim; write the path without ..")
+
+
+def _explain_absent_image(name: str, path: Path) -> ModelNotFoundError:
+    """An API server with no image volumes drops them from a pod, and says nothing."""
+    if path.is_absolute() and path.parent.exists():
+        return ModelNotFoundError(f"{name} has no folder /{path.name}; put the model's files there")
+    return ModelNotFoundError(
+        f"{name} is not mounted; it needs a Kubernetes cluster with image volumes", reason="NoImageVolumes"
+    )
 
 
 def check_hub_name(model: str) -> None:

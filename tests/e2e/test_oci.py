@@ -1,0 +1,79 @@
+"""A cache whose model is in an image, which the kubelet pulls from a real registry."""
+
+from os.path import basename
+
+import pytest
+
+from tests.e2e.images import STAND_IN_GPU
+from tests.e2e.objects import await_reason, change, name_of, serving, tiny_example
+from tests.e2e.test_vllm import answer, attached_cores, await_build, example  # noqa: F401
+from tests.support import registry
+from tools.sandbox.cluster import until
+
+pytestmark = pytest.mark.timeout(1800)
+
+ADDRESS = "127.0.0.1:5000"  # each node's own, where containerd allows plain HTTP
+URL = f"oci://{ADDRESS}/model"
+
+
+@pytest.fixture
+def has_image_volumes(request, local):
+    return request.config.getoption("cluster") == "local-with-image-volumes"
+
+
+def serve_on_each_node(cluster, folder):
+    command, labels = registry.command(folder, ADDRESS), {"app": "registry"}
+    paths = command[0], str(folder)
+    container = {
+        "name": "registry",
+        "image": STAND_IN_GPU.name,
+        "command": command,
+        "volumeMounts": [{"name": basename(at), "mountPath": at} for at in paths],
+    }
+    volumes = [{"name": basename(at), "hostPath": {"path": at}} for at in paths]
+    pod = {"hostNetwork": True, "containers": [container], "volumes": volumes}
+    spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
+    cluster.apply(
+        {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "registry"}, "spec": spec}
+    )
+    cluster.kubectl("rollout", "status", "daemonset/registry", "--timeout=300s")
+
+
+def test_a_cluster_with_no_image_volumes_is_named(has_image_volumes, namespace):
+    if has_image_volumes:
+        pytest.skip("this cluster has them")
+    cluster = namespace("restricted")
+    cluster.apply(tiny_example(cluster, model=f"{URL}:v1")[0])
+    assert f"{URL}:v1 is not mounted" in await_reason(cluster, "smollm", "Ready", "NoImageVolumes")["message"]
+
+
+@pytest.mark.long
+def test_vllm_names_an_image_and_each_mistake_has_its_own_message(has_image_volumes, example, tmp_path):  # noqa: F811
+    if not has_image_volumes:
+        pytest.skip("needs --cluster=local-with-image-volumes")
+    cluster, cache, deployment = example
+    (folder := tmp_path / "registry").mkdir()
+    registry.push(folder, {"v1": {"models": tmp_path / "model"}, "astray": {"other": tmp_path / "model"}})
+    serve_on_each_node(cluster, folder)
+    login = f"--docker-username={registry.USER}", f"--docker-password={registry.PASSWORD}"
+    cluster.kubectl("create", "secret", "docker-registry", "login", f"--docker-server={ADDRESS}", *login)
+
+    def await_message(reason, words):
+        until(lambda: words in await_reason(cluster, "smollm", "Ready", reason)["message"], words)
+
+    cache["spec"]["model"] = f"{URL}:absent"
+    cluster.apply(cache)
+    await_message("ErrImagePull", "no basic auth credentials")
+    change(cluster, "weightcache/smollm", podTemplate={"imagePullSecrets": [{"name": "login"}]})
+    await_message("ErrImagePull", "model:absent: not found")
+    change(cluster, "weightcache/smollm", model=f"{URL}:astray")
+    await_message("ModelNotFound", f"{URL}:astray has no folder /models")
+    change(cluster, "weightcache/smollm", model=f"{URL}:v1")
+    await_build(cluster)
+
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    container["args"][0] = f"{URL}:v1"
+    cluster.apply(deployment)
+    (engine,) = serving(cluster)
+    assert (len(answer(cluster, engine)["tokens"]), len(attached_cores(cluster, engine))) == (8, 1)
+    assert f'"id":"{URL}:v1"' in cluster.execute(name_of(engine), "wget", "-qO-", "127.0.0.1:8000/v1/models")
