@@ -2,7 +2,6 @@
 
 import fnmatch
 import logging
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -22,11 +21,10 @@ from weightcache.checkpoint.files import (
     usual_names,
 )
 from weightcache.errors import WeightCacheError
-from weightcache.protocol.fingerprint import HUB_NAME
+from weightcache.protocol.fingerprint import COMMIT, HUB_NAME
 
 log = logging.getLogger("weightcache")
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 _ANSWER_SECONDS = 3
 
 
@@ -99,7 +97,7 @@ def commit_of(name: str, revision: str | None, lookup: Lookup) -> str | None:
     """What a load would take now: the hub's word, or else that of this machine's hub cache."""
     if not HUB_NAME.fullmatch(name):
         return None
-    if revision and _COMMIT.fullmatch(revision):
+    if revision and COMMIT.fullmatch(revision):
         return revision
     if not lookup.is_offline:
         with _out_of_reach(name):

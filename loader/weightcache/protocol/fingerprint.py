@@ -15,6 +15,7 @@ HUB_SCHEME = "hf://"
 PVC_SCHEME = "pvc://"
 OCI_SCHEME = "oci://"
 S3_SCHEME, GCS_SCHEME = STORE_SCHEMES = ("s3://", "gs://")
+COMMIT = re.compile("[0-9a-f]{40}")
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 # Keys of a config that say who saved it, and nothing about the model.
 _PROVENANCE = frozenset({"_name_or_path", "_commit_hash", "transformers_version"})

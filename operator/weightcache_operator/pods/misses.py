@@ -1,21 +1,18 @@
 """Why a pod that runs vLLM or SGLang would miss a cache, as far as its words show."""
 
 import posixpath
-import re
 from collections.abc import Iterator
 
 from weightcache.engines import matching
 from weightcache.engines.dialect import INTERCEPT_VARIABLE, MODEL
 from weightcache.engines.options import Options
-from weightcache.protocol.fingerprint import HUB_SCHEME, OCI_SCHEME, split_hub_name
+from weightcache.protocol.fingerprint import COMMIT, HUB_SCHEME, OCI_SCHEME, split_hub_name
 from weightcache_operator.api import names
 from weightcache_operator.api.core import Container, PodBody, PodSpec
 from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.status import Resolved
 from weightcache_operator.pods import invocations, serve
 from weightcache_operator.pods.parts import mount_of
-
-_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def objection(pod: PodBody, spec: Spec, resolved: Resolved | None) -> str | None:
@@ -40,7 +37,7 @@ def objection(pod: PodBody, spec: Spec, resolved: Resolved | None) -> str | None
 
 def _may_be(revision: str, held: str, commit: str | None) -> bool:
     """A name can be any commit, until a keeper has said which."""
-    is_open = not commit and _COMMIT.fullmatch(revision) and not _COMMIT.fullmatch(held)
+    is_open = not commit and COMMIT.fullmatch(revision) and not COMMIT.fullmatch(held)
     return revision in (held, commit) or bool(is_open) or not matching.is_known(revision)
 
 

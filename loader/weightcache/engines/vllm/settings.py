@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +14,12 @@ from weightcache.engines.dialect import INTERCEPT_VARIABLE, LOAD_FORMAT, MODEL
 from weightcache.engines.hooks import find
 from weightcache.engines.options import Options
 from weightcache.engines.vllm.flags import VLLM
+from weightcache.protocol.fingerprint import COMMIT
 from weightcache.protocol.sockets import FALLBACK_VARIABLE, SocketDir
 
 _MODULE = "vllm.engine.arg_utils"
 _SETTINGS = f"{_MODULE}:EngineArgs"
 _READERS = ("create_engine_config", "create_model_config")
-_COMMIT = re.compile("[0-9a-f]{40}")
 _FIELDS = {
     MODEL: "model",
     "--revision": "revision",
@@ -53,7 +52,7 @@ def _after_adjusting(read: Callable[..., Any]) -> Callable[..., Any]:
     def adjust_and_read(settings: Any, *arguments: Any, **options: Any) -> Any:
         if INTERCEPT_VARIABLE in os.environ and settings.load_format != FORMAT:
             _attach(settings)
-        is_pinned = settings.load_format == FORMAT and _COMMIT.fullmatch(settings.revision or "")
+        is_pinned = settings.load_format == FORMAT and COMMIT.fullmatch(settings.revision or "")
         if is_pinned and settings.tokenizer not in (None, settings.model):
             # vLLM would look for the model's commit in the tokenizer's repository.
             settings.tokenizer_revision = settings.tokenizer_revision or "main"
