@@ -111,6 +111,17 @@ def test_a_budget_counts_only_while_the_daemon_pod_can_wait(daemon, action):
     assert list(map(type, decided(seen))) == [action]
 
 
+def test_an_engine_has_its_usual_grace_whether_or_not_a_forced_deletion_was_seen_halfway():
+    halfway = {"deletionTimestamp": "2026-01-01T12:00:00Z", "deletionGracePeriodSeconds": 0}
+    serving = engine("a", "daemon-0", OPEN)
+    seen, unseen = (
+        list(decided(snapshot(cache(), daemons, [serving])))
+        for daemons in ([replica(cache(), **halfway)], [])
+    )
+    assert seen == unseen
+    assert [each.grace_seconds for each in seen] == [30]
+
+
 def test_no_budget_keeps_an_engine_that_serves_nobody():
     seen = snapshot(cache(), [replica(cache(), **GOING)], [engine("a", "daemon-0")])
     assert list(map(type, decided(seen))) == [Delete]

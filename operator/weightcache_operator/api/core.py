@@ -12,6 +12,7 @@ class ObjectMeta(TypedDict, total=False):
     ownerReferences: list[dict[str, Any]]
     creationTimestamp: str
     deletionTimestamp: str
+    deletionGracePeriodSeconds: int
 
 
 class EnvVar(TypedDict, total=False):

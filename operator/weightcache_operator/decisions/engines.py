@@ -74,7 +74,8 @@ def _place(waiting: list[EnginePod], snapshot: Snapshot, installation: Installat
 def _remove(engine: EnginePod, replica: Replica | None, snapshot: Snapshot) -> Action:
     """A budget can hold an engine back only while its GPUs are still reserved."""
     own = engine.body["spec"].get("terminationGracePeriodSeconds", _USUAL_GRACE_SECONDS)
-    if replica is None or replica.finished or replica.evicted_by_kubelet or snapshot.is_lost(replica):
+    has_ended = replica and (replica.finished or replica.forced_out or replica.evicted_by_kubelet)
+    if replica is None or has_ended or snapshot.is_lost(replica):
         message = "its daemon pod has gone, and with it any GPUs' reservation"
         return Delete(engine.body, "ReplicaGone", message, min(own, _USUAL_GRACE_SECONDS))
     end = datetime.fromisoformat(replica.body["metadata"]["deletionTimestamp"])

@@ -196,6 +196,11 @@ class Replica(Pod):
         return self.live and self.keeper is not None and self.keeper.ready
 
     @property
+    def forced_out(self) -> bool:
+        """Even a forced deletion shows the pod for a moment, and for longer if it has a finalizer."""
+        return self.body["metadata"].get("deletionGracePeriodSeconds") == 0
+
+    @property
     def evicted_by_kubelet(self) -> bool:
         """With no grace to speak of, and no deletion to see."""
         by_kubelet = self.condition("DisruptionTarget").get("reason") == "TerminationByKubelet"
