@@ -275,8 +275,8 @@ spec:
                 type: integer
               gpuAccess:
                 default: Auto
-                description: How daemon and engine get the same GPUs. `Auto` is `DRA` where the cluster has it,
-                  and otherwise follows the chart's `gpu.visibleDevices`.
+                description: How daemon and engine get the same GPUs. `Auto` follows from the cluster's drivers,
+                  nodes and quotas.
                 enum:
                 - Auto
                 - DRA
@@ -533,9 +533,10 @@ spec:
             x-kubernetes-validations:
             - message: give model and engine.image, or a targetRef for them to follow from
               rule: has(self.targetRef) || (has(self.model) && has(self.engine.image))
-            - message: 'with targetRef, leave out replicas, gpus, nodes and placement: the workload decides them'
-              rule: '!has(self.targetRef) || (self.replicas == 1 && self.gpus == 1 && self.nodes == 1 && self.placement
-                == ''Pod'')'
+            - message: 'with targetRef, leave out replicas, gpus and nodes: the workload decides them'
+              rule: '!has(self.targetRef) || (self.replicas == 1 && self.gpus == 1 && self.nodes == 1)'
+            - message: 'with targetRef, a Sidecar is in the engine''s own container: leave out gpuAccess'
+              rule: '!has(self.targetRef) || self.placement == ''Pod'' || self.gpuAccess in [''Auto'', ''SameContainer'']'
             - message: 'transport memfd is host memory: set gpus to 0'
               rule: self.transport != 'memfd' || self.gpus == 0
             - message: 'transports vmm and ipc need a GPU: set gpus to 1'
@@ -589,6 +590,13 @@ spec:
                   gpuAccess:
                     type: string
                     description: How daemon and engine get the same GPUs.
+                  gpuNaming:
+                    type: string
+                    description: 'With `DevicePlugin`, how the container runtime is told an engine''s GPUs: `UUID`,
+                      `CDI` or `NRI`.'
+                  gpuRuntimeClass:
+                    type: string
+                    description: With `CDI`, the runtime class of engine pods that name none.
                   enginesPerReplica:
                     type: integer
                     description: Absent where there is no limit.

@@ -24,6 +24,7 @@ rules:
   - nodes
   verbs:
   - get
+  - list
 - apiGroups:
   - resource.k8s.io
   resources:
@@ -32,6 +33,12 @@ rules:
   - gpu.nvidia.com
   verbs:
   - get
+- apiGroups:
+  - nvidia.com
+  resources:
+  - clusterpolicies
+  verbs:
+  - list
 - apiGroups:
   - rbac.authorization.k8s.io
   resources:
@@ -91,6 +98,12 @@ rules:
   - watch
   - create
   - patch
+- apiGroups:
+  - ''
+  resources:
+  - resourcequotas
+  verbs:
+  - list
 - apiGroups:
   - resource.k8s.io
   resources:
@@ -227,6 +240,12 @@ rules:
   - gpu.nvidia.com
   verbs:
   - get
+- apiGroups:
+  - nvidia.com
+  resources:
+  - clusterpolicies
+  verbs:
+  - list
 - apiGroups:
   - weightcache.io
   resources:

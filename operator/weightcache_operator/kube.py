@@ -17,7 +17,10 @@ _TIMEOUT = aiohttp.ClientTimeout(total=20, sock_connect=5)
 _WATCH_SECONDS = 50  # so a connection that has died in silence is noticed within a minute
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 10, sock_connect=5)
 _CORE, _APPS, _DRA = "/api/v1", "/apis/apps/v1", "/apis/resource.k8s.io/v1"
+_NVIDIA = "/apis/nvidia.com/v1"
+_PAGE_ITEMS = 100
 _RESOURCES = {
+    "ClusterPolicy": (_NVIDIA, "clusterpolicies"),
     "ClusterRole": ("/apis/rbac.authorization.k8s.io/v1", "clusterroles"),
     "Deployment": (_APPS, "deployments"),
     "DeviceClass": (_DRA, "deviceclasses"),
@@ -32,6 +35,7 @@ _RESOURCES = {
     "PodDisruptionBudget": ("/apis/policy/v1", "poddisruptionbudgets"),
     "ResourceClaim": (_DRA, "resourceclaims"),
     "ResourceClaimTemplate": (_DRA, "resourceclaimtemplates"),
+    "ResourceQuota": (_CORE, "resourcequotas"),
     "Secret": (_CORE, "secrets"),
     "StatefulSet": (_APPS, "statefulsets"),
     KIND: (f"/apis/{API_VERSION}", PLURAL),
@@ -106,10 +110,21 @@ class Kube:
         try:
             found = await self.request("GET", path(kind, namespace), query={"labelSelector": selector})
         except ApiError as error:
-            if error.code == HTTPStatus.NOT_FOUND and _RESOURCES[kind][0] == _DRA:
+            if error.code == HTTPStatus.NOT_FOUND and _RESOURCES[kind][0] in (_DRA, _NVIDIA):
                 return []
             raise
         return [{"apiVersion": found["apiVersion"], "kind": kind, **item} for item in found["items"]]
+
+    async def pages(self, kind: str) -> AsyncIterator[Object]:
+        """Every object of a kind that may have too many to hold at once."""
+        query = {"limit": str(_PAGE_ITEMS), "continue": ""}
+        while True:
+            page = await self.request("GET", path(kind), query=query)
+            for item in page["items"]:
+                yield item
+            query["continue"] = page["metadata"].get("continue", "")
+            if not query["continue"]:
+                return
 
     async def create(self, body: ReadOnly) -> Object:
         # Strict, or a misspelt field in a pod template would be dropped in silence.

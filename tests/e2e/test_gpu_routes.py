@@ -1,13 +1,20 @@
 """Each way to the same GPU, with the real scheduler and kubelet, and stand-ins for devices and drivers."""
 
+import hashlib
+import re
+import shutil
+import uuid
+
 import pytest
 
+from tests.e2e import toolkit
 from tests.e2e.history import fullest_replica, recording
 from tests.e2e.objects import (
     DAEMONS,
     ENGINES,
     await_cause,
     await_gate,
+    await_pod,
     await_reason,
     await_row,
     change,
@@ -15,6 +22,7 @@ from tests.e2e.objects import (
     following,
     loads,
     name_of,
+    never_unready,
     node_of,
     pod_spec,
     program,
@@ -24,9 +32,11 @@ from tests.e2e.objects import (
     uid_of,
 )
 from tools.sandbox import layers
-from tools.sandbox.cluster import CommandError, until
+from tools.sandbox.cluster import until
 from tools.sandbox.images import OPERATOR
 
+# The stand-in driver makes a GPU's UUID from its pod's name.
+FIRST_GPU = f"GPU-{uuid.UUID(bytes=hashlib.md5(b'smollm-daemon-0').digest())}"
 DRIVER = "stand-in.weightcache.io"
 DEVICE_CLASS = {
     "apiVersion": "resource.k8s.io/v1",
@@ -98,6 +108,38 @@ def gpu_example(models):
     )
 
 
+@pytest.fixture
+def as_gke(system, workers):
+    system.kubectl("label", "node", *workers, "cloud.google.com/gke-nodepool=stand-in")
+    yield
+    system.kubectl("label", "node", *workers, "cloud.google.com/gke-nodepool-")
+
+
+@pytest.fixture
+def gpu_operator(system):
+    """Sets `cdi` in a stand-in for the GPU Operator's ClusterPolicy, and makes its runtime class."""
+    if system.kubectl("get", "crd", "clusterpolicies.nvidia.com", "--ignore-not-found"):
+        pytest.skip("this cluster has a GPU Operator of its own")
+    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": "nvidia.com",
+        "scope": "Cluster",
+        "names": {"kind": "ClusterPolicy", "plural": "clusterpolicies"},
+        "versions": [{"name": "v1", "served": True, "storage": True, "schema": anything}],
+    }
+    kind = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    system.apply({**kind, "metadata": {"name": "clusterpolicies.nvidia.com"}, "spec": spec})
+
+    def configure(handler, **cdi):
+        named = {"metadata": {"name": "nvidia"}}
+        policy = {"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", **named, "spec": {"cdi": cdi}}
+        runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", **named, "handler": handler}
+        until(lambda: system.apply(policy, runtime) or True, "the new kind")
+
+    yield configure
+    system.kubectl("delete", "--ignore-not-found", "crd/clusterpolicies.nvidia.com", "runtimeclass/nvidia")
+
+
 def status_of(cluster):
     await_reason(cluster, "smollm", "Ready", "Ready")
     return cluster.get("weightcache", "smollm")["status"]
@@ -129,6 +171,7 @@ def test_with_the_device_plugin_each_engine_is_given_its_daemons_gpu(
     assert status["resolved"] == dict(
         placement="Pod",
         gpuAccess="DevicePlugin",
+        gpuNaming="UUID",
         enginesPerReplica=1,
         engine="safetensors",
         transport="vmm",
@@ -151,6 +194,48 @@ def test_with_the_device_plugin_each_engine_is_given_its_daemons_gpu(
     assert status_of(cluster)["resolved"]["gpuAccess"] == "DevicePlugin"
     assert set(map(uid_of, cluster.pods(DAEMONS))) == set(daemons)
     system.kubectl("delete", "runtimeclass", "weightcache-test")
+
+
+@pytest.fixture(params=["runc", pytest.param("nvidia", marks=pytest.mark.long)])
+def handler(request, system):
+    """With `runc` nothing resolves a GPU's name. `nvidia` is the real toolkit."""
+    if request.param == "runc":
+        yield request.param
+        return
+    is_recent = request.config.getoption("cluster") == "local-with-image-volumes"
+    if not (is_recent and all(map(shutil.which, toolkit.PROGRAMS))):
+        pytest.skip(f"needs --cluster=local-with-image-volumes, and {' and '.join(toolkit.PROGRAMS)}")
+    with toolkit.installed(system, FIRST_GPU):
+        yield request.param
+
+
+def test_engines_follow_the_gpu_operators_way_of_naming_gpus_and_their_daemon_stays(
+    handler, gpu_operator, advertise_gpus, gpu_example
+):
+    advertise_gpus("1")
+    cluster, cache, deployment = gpu_example()
+    containers = pod_spec(deployment)["containers"]
+    as_cuda_images = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
+    containers.append(containers[0] | {"name": "proxy", "resources": {}, "env": as_cuda_images, "ports": []})
+    device = f"k8s.device-plugin.nvidia.com/gpu={FIRST_GPU}"
+    expected = {"engine": ["nvidia1"] * (handler == "nvidia"), "proxy": []}
+
+    def devices(pod):
+        listed = {at: cluster.kubectl("exec", name_of(pod), "-c", at, "--", "ls", "/dev") for at in expected}
+        return {at: re.findall(r"nvidia\d", names) for at, names in listed.items()}
+
+    gpu_operator(handler, enabled=True)
+    cluster.apply(cache, deployment)
+    (first,) = serving(cluster)
+    assert first["spec"]["runtimeClassName"] == "nvidia"
+    assert (first["metadata"]["annotations"]["weightcache.io/gpus"], devices(first)) == (device, expected)
+
+    gpu_operator(handler, enabled=True, nriPluginEnabled=True)
+    cluster.kubectl("delete", "pod", name_of(first))
+    (second,) = serving(cluster, other_than=[first])
+    assert ("runtimeClassName" in second["spec"], daemon_of(second)) == (False, daemon_of(first))
+    annotations = {key: value for key, value in second["metadata"]["annotations"].items() if "nvidia" in key}
+    assert (annotations, devices(second)) == ({"nvidia.cdi.k8s.io/container.engine": device}, expected)
 
 
 def test_with_dra_each_engine_shares_its_daemons_claim_through_a_rollout(offer_dra, gpu_example):
@@ -225,17 +310,20 @@ def test_a_sidecar_shares_its_gpu_by_either_route(advertise_gpus, offer_dra, gpu
 
 
 def test_where_the_cluster_allows_neither_they_share_a_container(
-    system, reinstall, advertise_gpus, gpu_example
+    as_gke, advertise_gpus, offer_dra, gpu_example
 ):
     advertise_gpus("1")
-    system.release("gpu.visibleDevices=false")
+    offer_dra()
     cluster, cache, deployment = gpu_example()
+    cluster.kubectl("create", "quota", "gpus", "--hard=requests.nvidia.com/gpu=8")
     cluster.apply(cache)
-    assert "use placement Sidecar" in await_cause(cluster, "smollm", "Degraded", "NoGPURoute")
+    cause = await_cause(cluster, "smollm", "Degraded", "NoGPURoute")
+    assert "go round this namespace's quota" in cause
+    assert "use placement Sidecar" in cause
     cluster.kubectl("delete", "weightcache", "smollm")
 
+    following(cache, deployment)
     cache["spec"]["placement"] = "Sidecar"
-    pod_spec(deployment)["containers"][0]["image"] = cache["spec"]["engine"]["image"]
     cluster.apply(cache, deployment)
     (pod,) = serving(cluster)
     assert status_of(cluster)["resolved"]["gpuAccess"] == "SameContainer"
@@ -252,7 +340,16 @@ def test_where_the_cluster_allows_neither_they_share_a_container(
     assert cluster.pods(ENGINES)[0]["status"]["containerStatuses"][0]["restartCount"] == 0
     assert loads(cluster, pod, "engine") == 1
 
-    with pytest.raises(CommandError, match="write it out as that container's `command`"):
-        cluster.kubectl(
-            "run", "bare", "--image=any", "--labels=weightcache.io/cache=smollm", "--dry-run=server"
-        )
+    container = pod_spec(deployment)["containers"][0]
+    del container["command"]
+    cluster.apply(deployment)
+    until(lambda: "write it out as that container's `command`" in cluster.kubectl("events"), "the refusal")
+
+    # The image has no vLLM, so this shows only where its keeper would run.
+    container["command"] = ["vllm", "serve", "/models"]
+    deployment["spec"]["template"]["metadata"]["labels"]["weightcache.io/cache"] = "auto"
+    cluster.apply(deployment)
+    auto = await_pod(cluster, "weightcache.io/cache=auto", node_of)
+    assert "supervise" in auto["spec"]["containers"][0]["command"]
+    assert (gpu_limits(auto), cluster.pods(DAEMONS)) == ({"engine": "1"}, [])
+    assert never_unready(cluster, pod)

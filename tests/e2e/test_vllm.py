@@ -200,6 +200,22 @@ def test_a_pod_like_kserves_attaches_with_the_label_alone_and_keeps_its_command(
 
 
 @pytest.mark.long
+def test_with_its_keeper_in_its_own_container_stock_vllm_restarts_in_place(example):
+    cluster, cache, deployment = example
+    cache["spec"] = {"targetRef": {"kind": "Deployment", "name": "smollm"}, "placement": "Sidecar"}
+    cluster.apply(cache, deployment)
+    await_build(cluster)
+    (engine,) = serving(cluster)
+    expected, (core,) = answer(cluster, engine), attached_cores(cluster, engine)
+    assert (len(set(expected["token_logprobs"])), cluster.pods(DAEMONS)) == (8, [])
+
+    cluster.execute(name_of(engine), "kill", "-9", core)
+    until(lambda: set(attached_cores(cluster, engine)) - {core}, "another core to attach")
+    assert answer(cluster, engine) == expected
+    assert cluster.kubectl("logs", name_of(engine), "-c", "engine").count("Loading /model") == 1
+
+
+@pytest.mark.long
 def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(example):
     """Bare pods with its labels stand in for LeaderWorkerSet."""
     cluster, cache, deployment = example

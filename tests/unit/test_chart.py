@@ -196,10 +196,10 @@ def grants(namespaces, rules):
 @pytest.mark.parametrize(("settings", "scope"), [((), ["*"]), ((SCOPED,), ["a", "123"])])
 def test_each_component_may_do_exactly_what_it_needs(settings, scope):
     objects = render(*settings)
-    device_class = {"resource.k8s.io/deviceclasses/gpu.nvidia.com": "get"}
+    routes = {"resource.k8s.io/deviceclasses/gpu.nvidia.com": "get", "nvidia.com/clusterpolicies": "list"}
     cluster = {
         "persistentvolumes": "list watch create delete",
-        "nodes": "get",
+        "nodes": "get list",
         "rbac.authorization.k8s.io/clusterroles/wc-controller": "get",
     }
     namespaced = {
@@ -212,6 +212,7 @@ def test_each_component_may_do_exactly_what_it_needs(settings, scope):
         "events": "create",
         "secrets": "create",
         "persistentvolumeclaims": "get list watch create patch",
+        "resourcequotas": "list",
         "resource.k8s.io/resourceclaims": "list create delete",
         "resource.k8s.io/resourceclaimtemplates": "create",
         "policy/poddisruptionbudgets": "create delete",
@@ -224,12 +225,12 @@ def test_each_component_may_do_exactly_what_it_needs(settings, scope):
     at_home = {"secrets": "create"}
     in_an_uninstall = {"pods": "list create delete"}
     assert granted(objects, "controller") == (
-        grants(["*"], cluster | device_class)
+        grants(["*"], cluster | routes)
         | grants(scope, namespaced)
         | grants(["system"], lease | at_home | in_an_uninstall)
     )
     assert granted(objects, "webhook") == (
-        grants(["*"], device_class) | grants(scope, {"weightcache.io/weightcaches": "get list watch"})
+        grants(["*"], routes) | grants(scope, {"weightcache.io/weightcaches": "get list watch"})
     )
     assert granted(objects, "node-agent") == grants(["*"], {"persistentvolumes": "list watch"})
     for kind in ("Role", "RoleBinding", "Job"):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.api import Api
 from tests.support.snapshots import (
     INSTALLATION,
     NOW,
@@ -22,10 +23,11 @@ from tests.support.snapshots import (
 from weightcache_daemon.cli.components import settings_from
 from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.admission.admit import admit
-from weightcache_operator.api.spec import Spec, Workload
+from weightcache_operator.api.spec import Access, Spec, Workload
 from weightcache_operator.decisions.actions import Bind, Create, Delete, Restart
+from weightcache_operator.decisions.auto import decide_auto
 from weightcache_operator.decisions.replicas import decide_replicas
-from weightcache_operator.decisions.views import EnginePod
+from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.parts import UnwirableError
 from weightcache_operator.pods.selectors import selects
 from weightcache_operator.pods.workloads import auto_name, restart_patch
@@ -64,7 +66,7 @@ def written(name="a", revision=1, spec=None, **container):
 
 
 def admitted(body, owner=None, serves_on=None):
-    asyncio.run(admit(None, OneCache(owner or following()), INSTALLATION, "team", body))
+    asyncio.run(admit(Api(), OneCache(owner or following()), INSTALLATION, "team", body))
     if serves_on is not None:
         del body["spec"]["schedulingGates"]
         body["metadata"]["annotations"]["weightcache.io/daemon-uid"] = f"daemon-{serves_on}"
@@ -332,3 +334,33 @@ def test_a_new_replica_goes_where_its_claim_is_or_else_has_that_let_go():
     assert steps(seen) == []
     del seen.replicas[1].body["status"]["podIP"]
     assert steps(seen) == [(Delete, "llama-daemon-0")]
+
+
+@pytest.mark.parametrize(
+    ("access", "resources", "placement"),
+    [
+        (None, {}, "Pod"),
+        (Access.SAME_CONTAINER, {}, "Sidecar"),
+        (Access.SAME_CONTAINER, {"resources": {}}, "Pod"),
+    ],
+)
+def test_auto_puts_the_keeper_beside_the_engine_only_where_pods_cannot_share_its_gpu(
+    access, resources, placement
+):
+    body = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"namespace": "team", "uid": "web"}}
+    (made,) = decide_auto(snapshot(None, [], [admitted(written(**resources))], access=access, target=body))
+    assert made.body["spec"]["placement"] == placement
+
+
+def test_a_keeper_in_a_targets_pod_runs_that_pods_model_until_the_cache_itself_changes():
+    owner = following(gpuAccess="Auto", placement="Sidecar")
+    pods = [admitted(written(name, at, args=[f"org/{name}"]), owner, 0) for at, name in enumerate("ab")]
+    for pod in pods:
+        pod.body["metadata"]["annotations"]["weightcache.io/daemon-uid"] = pod.uid
+        (container,) = pod.body["spec"]["containers"]
+        assert f"--serve=hf://org/{pod.name}" in container["command"]
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": "1"}
+    seen = snapshot(owner, [Replica(each.body) for each in pods], pods, access=Access.SAME_CONTAINER)
+    assert len(seen.current_replicas) == 2
+    changed = following(gpuAccess="Auto", placement="Sidecar", autotune="Off")
+    assert replace(seen, cache=changed).current_replicas == []

@@ -184,6 +184,10 @@ sandbox_image = "pause:local"
 restrict_oom_score_adj = true # root may lack CAP_SYS_RESOURCE
 disable_apparmor = true
 cni = {bin_dir = "$DEBIAN/usr/lib/cni", conf_dir = "$2/cni"}
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes]
+runc = {runtime_type = "io.containerd.runc.v2"}
+# A test may put NVIDIA's runtime there.
+nvidia = {runtime_type = "io.containerd.runc.v2", options = {BinaryName = "/var/lib/nvidia-container-runtime"}}
 END
   cat >"$2/kubelet.yaml" <<END
 apiVersion: kubelet.config.k8s.io/v1beta1

@@ -1,7 +1,7 @@
 {{- define "weightcache.rules.controller.cluster" }}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch, create, delete]}
-- {apiGroups: [""], resources: [nodes], verbs: [get]}
-{{- include "weightcache.rules.deviceClass" . }}
+- {apiGroups: [""], resources: [nodes], verbs: [get, list]}
+{{- include "weightcache.rules.gpuRoutes" . }}
 # This role owns the socket volumes, so that they go with the release.
 - apiGroups: [rbac.authorization.k8s.io]
   resources: [clusterroles]
@@ -16,6 +16,7 @@
 - {apiGroups: [""], resources: [pods/status, pods/resize], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction, events, secrets], verbs: [create]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, create, delete]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [create, delete]}
@@ -37,11 +38,12 @@
   verbs: [get, update]
 {{- end }}
 
-{{- define "weightcache.rules.deviceClass" }}
+{{- define "weightcache.rules.gpuRoutes" }}
 - apiGroups: [resource.k8s.io]
   resources: [deviceclasses]
   resourceNames: [{{ quote .Values.gpu.deviceClass }}]
   verbs: [get]
+- {apiGroups: [nvidia.com], resources: [clusterpolicies], verbs: [list]}
 {{- end }}
 
 {{- define "weightcache.rules.webhook.namespaced" }}
@@ -60,7 +62,7 @@
   "namespace" .Release.Namespace
   "suffix" "lease")) }}
 {{- include "weightcache.account" (list . "webhook" (dict
-  "cluster" (include "weightcache.rules.deviceClass" .)
+  "cluster" (include "weightcache.rules.gpuRoutes" .)
   "namespaced" (include "weightcache.rules.webhook.namespaced" .))) }}
 {{- include "weightcache.account" (list . "node-agent" (dict
   "cluster" (include "weightcache.rules.nodeAgent" .))) }}

@@ -3,7 +3,6 @@
 import random
 import re
 
-from weightcache_operator.access import resolve_access
 from weightcache_operator.admission.mirror import Mirror
 from weightcache_operator.api import names
 from weightcache_operator.api.core import PodBody
@@ -17,6 +16,7 @@ from weightcache_operator.pods.ownership import ranked
 from weightcache_operator.pods.parts import UnwirableError
 from weightcache_operator.pods.wiring import Wiring
 from weightcache_operator.pods.workloads import auto_name, workload_of
+from weightcache_operator.routes import guess_route
 
 _DEFAULT_SPEC = Spec(model="/unknown", engine=Engine(image="unknown"))
 
@@ -41,12 +41,11 @@ async def admit(
         asked = target.ask(pod, engine_containers(pod), cache.spec)
         cache = cache.with_spec(asked.completing(cache.spec))
     name, spec = (cache.metadata.name, cache.spec) if cache else (name, _DEFAULT_SPEC)
-    resolved = cache.resolved if cache else None
-    access = await resolve_access(kube, installation, spec, resolved.gpu_access if resolved else None)
+    access, handover, _ = await guess_route(kube, installation, spec, cache.resolved if cache else None)
     claim = None
     if access is Access.DRA and not spec.in_engine_pod:
         claim = group_claim(name, cache, pod) if cache and spec.nodes > 1 else guess_claim(name, cache)
-    wiring = Wiring.of(spec, access)
+    wiring = Wiring.of(spec, access, handover)
     warnings = inject(
         pod, cache, wiring, installation.operator_image, claim, installation.image_volumes, asked
     )

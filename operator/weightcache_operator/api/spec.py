@@ -85,6 +85,14 @@ class Access(StrEnum):
     SAME_CONTAINER = "SameContainer"
 
 
+class Naming(StrEnum):
+    """How the container runtime is told which of a device plugin's GPUs an engine gets."""
+
+    UUID = "UUID"
+    CDI = "CDI"
+    NRI = "NRI"
+
+
 class Engine(Record):
     model_config = _known_arguments("name")
 
@@ -175,9 +183,13 @@ class Spec(Record):
                 "give model and engine.image, or a targetRef for them to follow from",
             ),
             (
-                "!has(self.targetRef) || (self.replicas == 1 && self.gpus == 1 && self.nodes == 1"
-                " && self.placement == 'Pod')",
-                "with targetRef, leave out replicas, gpus, nodes and placement: the workload decides them",
+                "!has(self.targetRef) || (self.replicas == 1 && self.gpus == 1 && self.nodes == 1)",
+                "with targetRef, leave out replicas, gpus and nodes: the workload decides them",
+            ),
+            (
+                "!has(self.targetRef) || self.placement == 'Pod'"
+                " || self.gpuAccess in ['Auto', 'SameContainer']",
+                "with targetRef, a Sidecar is in the engine's own container: leave out gpuAccess",
             ),
             ("self.transport != 'memfd' || self.gpus == 0", "transport memfd is host memory: set gpus to 0"),
             (
@@ -264,8 +276,8 @@ class Spec(Record):
     nodes: int = Field(default=1, ge=1, le=64)
     """How many daemon pods, each on another node, make one replica."""
     gpu_access: Literal["Auto", "DRA", "DevicePlugin", "SameContainer"] = "Auto"
-    """How daemon and engine get the same GPUs. `Auto` is `DRA` where the cluster has it, and otherwise
-    follows the chart's `gpu.visibleDevices`."""
+    """How daemon and engine get the same GPUs. `Auto` follows from the cluster's drivers, nodes and
+    quotas."""
     runtime_class_name: ObjectName | None = None
     """For daemon pods, and for engine pods that name none."""
     transport: Literal["auto", "vmm", "ipc", "memfd"] = "auto"

@@ -122,6 +122,10 @@ class Resolved(Record):
     """The daemons' image, while all agree."""
     gpu_access: str | None = None
     """How daemon and engine get the same GPUs."""
+    gpu_naming: str | None = None
+    """With `DevicePlugin`, how the container runtime is told an engine's GPUs: `UUID`, `CDI` or `NRI`."""
+    gpu_runtime_class: str | None = None
+    """With `CDI`, the runtime class of engine pods that name none."""
     engines_per_replica: int | None = None
     """Absent where there is no limit."""
     engine: str | None = None

@@ -14,11 +14,19 @@ from weightcache_operator.decisions import actions
 from weightcache_operator.decisions.events import decide_events
 from weightcache_operator.decisions.views import EnginePod, Pod
 from weightcache_operator.kube import ApiError, Kube, path, path_of
-from weightcache_operator.pods import daemon, seeding, sockets, workloads
+from weightcache_operator.pods import daemon, gpus, seeding, sockets, workloads
 
 log = logging.getLogger(__name__)
 
-_NEEDS_A_PERSON = ("CacheMiss", "NoCache", "NoMatchingReplica", "NoRoom", "NotBound", "WrongWiring")
+_NEEDS_A_PERSON = (
+    "CacheMiss",
+    "NoCache",
+    "NoGPURoute",
+    "NoMatchingReplica",
+    "NoRoom",
+    "NotBound",
+    "WrongWiring",
+)
 
 
 class Applier:
@@ -68,7 +76,7 @@ class Applier:
                 annotations = {
                     names.REPLICA_ANNOTATION: replica.annotation(names.REPLICA_ANNOTATION),
                     names.DAEMON_UID_ANNOTATION: replica.uid,
-                    names.GPUS_ANNOTATION: ",".join(replica.gpus) or None,
+                    **gpus.naming_annotations(engine.body, replica.gpus),
                 }
                 await self._lift_gate(engine, annotations, nodeSelector={names.HOSTNAME_LABEL: hostname})
                 self.events.add(engine.body, "Bound", f"bound to {replica.name} on node {replica.node}")

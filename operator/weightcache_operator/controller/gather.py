@@ -6,7 +6,6 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import cast
 
-from weightcache_operator.access import resolve_access
 from weightcache_operator.api import names
 from weightcache_operator.api.core import PodBody
 from weightcache_operator.api.names import Object
@@ -21,6 +20,7 @@ from weightcache_operator.pods.seeding import keyed_for
 from weightcache_operator.pods.sockets import claim_name
 from weightcache_operator.pods.wiring import current_hashes
 from weightcache_operator.pods.workloads import auto_name
+from weightcache_operator.routes import Route, handover_in, needs_sidecar, resolve_route
 
 
 async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: CacheKey) -> Snapshot:
@@ -52,12 +52,10 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         },
         held={each.daemon_uid for each in engines if not (each.finished or each.has_own_keeper)},
     )
-    access = (
-        await resolve_access(kube, installation, cache.spec, _access_in_use(cache, pods)) if cache else None
-    )
-    owned = {names.ROLE_LABEL: names.GPUS_ROLE, names.OWNER_LABEL: name}
-    gpu_claims = await kube.list("ResourceClaim", namespace, owned) if access is Access.DRA else []
     waiting = [engine for engine in engines if engine.waiting]
+    route = await _route(kube, installation, cache, pods, bool(waiting)) if cache else Route()
+    owned = {names.ROLE_LABEL: names.GPUS_ROLE, names.OWNER_LABEL: name}
+    gpu_claims = await kube.list("ResourceClaim", namespace, owned) if route.access is Access.DRA else []
     nodes = await _get_all(
         kube,
         "Node",
@@ -72,11 +70,16 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         engines=engines,
         claim=claim,
         volumes=tuple(volumes),
-        access=access,
+        access=route.access,
+        handover=route.handover,
+        against_claims=route.against_claims,
         gpu_claims={each["metadata"]["name"]: each for each in gpu_claims},
         nodes=nodes,
     )
-    return replace(snapshot, target=await _target(kube, snapshot))
+    target = await _target(kube, snapshot)
+    if target and not cache and await needs_sidecar(kube, installation, namespace):
+        snapshot = replace(snapshot, access=Access.SAME_CONTAINER)
+    return replace(snapshot, target=target)
 
 
 async def list_volumes(kube: Kube, key: CacheKey) -> list[Object]:
@@ -84,10 +87,17 @@ async def list_volumes(kube: Kube, key: CacheKey) -> list[Object]:
     return await kube.list("PersistentVolume", None, labels)
 
 
-def _access_in_use(cache: WeightCache, pods: Sequence[Pod]) -> str | None:
-    wanted = current_hashes(cache.spec)
+async def _route(
+    kube: Kube, installation: Installation, cache: WeightCache, pods: Sequence[Pod], has_waiting: bool
+) -> Route:
+    """While no pod is to be made or bound, the status stands and the cluster is not read."""
+    spec, wanted = cache.spec, current_hashes(cache.spec)
     current = (pod for pod in pods if pod.live and pod.annotation(names.SPEC_HASH_ANNOTATION) in wanted)
-    return next(filter(None, (pod.annotation(names.ACCESS_ANNOTATION) for pod in current)), None)
+    in_use = next(filter(None, (pod.annotation(names.ACCESS_ANNOTATION) for pod in current)), None)
+    said = None if has_waiting else cache.resolved
+    if said and (spec.target_ref or spec.in_engine_pod or not spec.replicas):
+        in_use = in_use or said.gpu_access
+    return await resolve_route(kube, installation, spec, in_use, handover_in(said), cache.metadata.namespace)
 
 
 async def _target(kube: Kube, snapshot: Snapshot) -> Object | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from weightcache_operator.api.names import API_VERSION, KIND
+from weightcache_operator.api.spec import Access
 from weightcache_operator.decisions.actions import Action, Create, Delete
 from weightcache_operator.decisions.snapshot import Snapshot, is_going
 from weightcache_operator.pods.workloads import auto_cache, uses_cache
@@ -13,10 +14,11 @@ def decide_auto(snapshot: Snapshot) -> Iterator[Action]:
     if body is None or is_going(body):
         return
     if cache is None:
-        if workload := next(
-            (each.workload for each in snapshot.engines if each.live and each.workload), None
-        ):
-            yield Create(auto_cache(workload, body))
+        engine = next((each for each in snapshot.engines if each.live and each.workload), None)
+        if engine and engine.workload:
+            fits_one_pod = bool(engine.asked and engine.asked.gpus and engine.asked.nodes == 1)
+            as_sidecar = fits_one_pod and snapshot.access is Access.SAME_CONTAINER
+            yield Create(auto_cache(engine.workload, body, as_sidecar))
     elif cache.spec.target_ref and not (snapshot.engines or snapshot.replicas):
         is_ours = any(each.get("uid") == body["metadata"]["uid"] for each in cache.metadata.owner_references)
         if is_ours and not uses_cache(cache.spec.target_ref, body, cache.metadata.name):

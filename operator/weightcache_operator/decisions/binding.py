@@ -10,6 +10,7 @@ from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.gates import hold
 from weightcache_operator.decisions.health import failure_of, unschedulable
 from weightcache_operator.decisions.rollout import headroom
+from weightcache_operator.decisions.routes import NO_ROUTE, no_route_to
 from weightcache_operator.decisions.slots import Slots
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.suiting import told_of_miss
@@ -87,6 +88,8 @@ class Binder:
                 yield from hold(engine, trouble.reason, f"{wait}: {trouble.message}")
             else:
                 yield from hold(engine, "NoReplica", f"{wait} to start")
+        elif problem := no_route_to(self._snapshot, engine, replica):
+            yield from hold(engine, NO_ROUTE, problem)
         elif not is_free:
             yield from hold(
                 engine, "SlotFreeing", f"it goes to {replica.name} once an engine there has ended"

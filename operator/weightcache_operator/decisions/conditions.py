@@ -10,6 +10,7 @@ from weightcache_operator.decisions.checks import first_finding
 from weightcache_operator.decisions.health import failure_of, replica_verdict
 from weightcache_operator.decisions.memory import MEMORY_RESERVED, memory_verdict
 from weightcache_operator.decisions.rollout import awaited
+from weightcache_operator.decisions.routes import NO_ROUTE, no_route
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import Replica
 from weightcache_operator.pods.sockets import claim_name
@@ -60,10 +61,8 @@ def decide_conditions(
 
 def _no_gpu_route(snapshot: Snapshot, cache: WeightCache) -> Verdict | None:
     specs = map(snapshot.spec_for, snapshot.engines) if cache.spec.target_ref else [cache.spec]
-    if all(snapshot.wiring(each).possible for each in specs if each):
-        return None
-    message = "this cluster has neither DRA nor a runtime that honours NVIDIA_VISIBLE_DEVICES"
-    return Verdict(False, "NoGPURoute", f"{message}, so two pods cannot share a GPU; use placement Sidecar")
+    message = next(filter(None, (no_route(snapshot, each) for each in specs if each)), None)
+    return Verdict(False, NO_ROUTE, message) if message else None
 
 
 def _claim_in_use(snapshot: Snapshot, cache: WeightCache) -> Verdict | None:
@@ -104,7 +103,7 @@ def _why_none(snapshot: Snapshot, cache: WeightCache, obstacle: Verdict | None) 
         cache.spec.target_ref,
         snapshot.target,
     )
-    if cache.spec.in_engine_pod:
+    if cache.spec.in_engine_pod and target is None:
         return obstacle or Verdict(False, "NoEngines", f"no pod with the label {label} has started")
     if target is None:
         return Verdict(False, "ScaledToZero", "spec.replicas is 0")

@@ -10,6 +10,7 @@ from weightcache_operator.decisions.gates import follow, hold
 from weightcache_operator.decisions.groups import place_worker
 from weightcache_operator.decisions.health import lacks_room
 from weightcache_operator.decisions.rollout import move_engines
+from weightcache_operator.decisions.routes import NO_ROUTE, no_route
 from weightcache_operator.decisions.sidecars import start_sidecars, tend_sidecars
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod, Replica
@@ -58,7 +59,9 @@ def _place(waiting: list[EnginePod], snapshot: Snapshot, installation: Installat
         return
     wired = []
     for engine in waiting:
-        if problem := miswiring(snapshot, engine):
+        if (spec := snapshot.spec_for(engine)) and (problem := no_route(snapshot, spec)):
+            yield from hold(engine, NO_ROUTE, problem)
+        elif problem := miswiring(snapshot, engine):
             yield from remake(engine, snapshot, problem)
         else:
             wired.append(engine)

@@ -25,7 +25,9 @@ class Scaling:
         # A replica is due, and there are as many as there may be.
         self.is_capped = False
         # What each replica that is to be made is asked to be, if the cache has a target.
-        self.missing = list(self._for_target() if cache.spec.target_ref else [None] * self._shortage())
+        self.missing: list[Asked | None] = []
+        if not cache.spec.in_engine_pod:
+            self.missing += self._for_target() if cache.spec.target_ref else [None] * self._shortage()
 
     @property
     def wanted(self) -> int:
@@ -45,8 +47,6 @@ class Scaling:
     def _shortage(self) -> int:
         """A new spec is tried on one replica. Then one loads ahead, or all where engines should spread."""
         seen, spec = self._snapshot, self._cache.spec
-        if spec.in_engine_pod:
-            return 0
         # A terminating pod still counts, as it still has its GPUs.
         ending = [each for each in seen.own_replicas if not each.live and seen.has_current_spec(each)]
         old = sum(is_serving(seen, each) for each in seen.outdated_replicas)

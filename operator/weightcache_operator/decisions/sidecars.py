@@ -37,4 +37,5 @@ def tend_sidecars(snapshot: Snapshot) -> Iterator[Action]:
             and replica.gpus
             and not replica.annotation(names.GPUS_ANNOTATION)
         ):
-            yield Annotate(replica, names.GPUS_ANNOTATION, ",".join(replica.gpus))
+            devices = gpus.naming_annotations(replica.body, replica.gpus)[names.GPUS_ANNOTATION]
+            yield Annotate(replica, names.GPUS_ANNOTATION, devices)

@@ -14,6 +14,7 @@ from weightcache_operator.api.status import ReplicaStatus
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.daemon import leader_mark
+from weightcache_operator.pods.gpus import BY_UUID, Handover
 from weightcache_operator.pods.ownership import controller_uid
 from weightcache_operator.pods.wiring import Wiring, current_hashes
 
@@ -43,6 +44,9 @@ class Snapshot:
     claim: Object | None = None
     volumes: tuple[Object, ...] = ()
     access: Access | None = None
+    handover: Handover = BY_UUID
+    # Why `Auto` did not take a DeviceClass that is there.
+    against_claims: str | None = None
     gpu_claims: Mapping[str, Object] = field(default_factory=dict)
     # The replicas' nodes, while an engine waits for one or one is going.
     nodes: Mapping[str, Object] = field(default_factory=dict)
@@ -50,7 +54,7 @@ class Snapshot:
     target: Object | None = None
 
     def wiring(self, spec: Spec) -> Wiring:
-        return Wiring.of(spec, self.access)
+        return Wiring.of(spec, self.access, self.handover)
 
     def asked_by(self, engine: EnginePod) -> Asked | None:
         return engine.asked if self.cache and self.cache.spec.target_ref else None
@@ -76,7 +80,14 @@ class Snapshot:
         return current_hashes(self.cache.spec) if self.cache else set()
 
     def has_current_spec(self, replica: Replica) -> bool:
-        return replica.annotation(names.SPEC_HASH_ANNOTATION) in self.spec_hashes
+        wanted = self._completed_hashes.get(replica.uid, self.spec_hashes)
+        return replica.annotation(names.SPEC_HASH_ANNOTATION) in wanted
+
+    @cached_property
+    def _completed_hashes(self) -> dict[str, set[str]]:
+        """A keeper in a target's pod runs the spec as that pod completes it."""
+        own = (each for each in self.engines if each.has_own_keeper and self.asked_by(each))
+        return {each.uid: current_hashes(spec) for each in own if (spec := self.spec_for(each))}
 
     def is_current(self, replica: Replica) -> bool:
         return any(each is replica for each in self.current_replicas)

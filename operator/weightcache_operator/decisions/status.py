@@ -6,6 +6,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import ConditionType, format_bytes, restarts_in, served_bytes
 from weightcache_operator.api import names
+from weightcache_operator.api.spec import Access
 from weightcache_operator.api.status import (
     LISTED_ENGINES,
     Condition,
@@ -82,13 +83,14 @@ def _resolved(snapshot: Snapshot, cache: WeightCache) -> Resolved:
     newest_first = sorted(snapshot.engines, key=lambda each: each.created, reverse=True)
     models = (each.asked.model for each in newest_first if each.live and each.asked)
     before = cache.status.resolved
+    access = snapshot.access if snapshot.wiring(cache.spec).possible else None
     return Resolved(
         placement=cache.spec.placement,
         model=cache.spec.model or next(models, None) or (before.model if before else None),
         image=_only(each.image for each in snapshot.current_replicas),
-        gpu_access=snapshot.access.value
-        if snapshot.access and snapshot.wiring(cache.spec).possible
-        else None,
+        gpu_access=access.value if access else None,
+        gpu_naming=snapshot.handover.naming.value if access is Access.DEVICE_PLUGIN else None,
+        gpu_runtime_class=snapshot.handover.runtime_class,
         engines_per_replica=cache.spec.slots,
         engine=agreed("engine"),
         transport=agreed("transport"),

@@ -25,6 +25,7 @@ _OPERATORS_OWN = (
     names.DAEMON_UID_ANNOTATION,
     names.ENGINE_ANNOTATION,
     names.GPUS_ANNOTATION,
+    names.NAMING_ANNOTATION,
     names.REPLICA_ANNOTATION,
     names.SPEC_HASH_ANNOTATION,
 )
@@ -59,7 +60,9 @@ def inject(
     engines, namespaces = engine_containers(pod), {field: spec.get(field) for field in _NAMESPACES}
     wiring.apply_to(pod)
     own_keeper = cache if wiring.sidecar else None
-    host = _host(engines) if own_keeper and wiring.access is Access.SAME_CONTAINER else None
+    # A target's model, variables and rights are those of its engine's container.
+    is_shared = wiring.access is Access.SAME_CONTAINER or wiring.has_target
+    host = _host(engines) if own_keeper and is_shared else None
     likely = [host] if host else _on_gpus(pod, engines, cache)
     users, warnings = _take_gpu_requests(spec, likely, wiring, cache)
     servers = []
@@ -82,7 +85,8 @@ def inject(
                 "entrypoint: write it out as that container's `command`"
             )
         sidecar.wrap(spec, host, own_keeper)
-        gpus.reserve(host, own_keeper.spec.gpus)
+        if wiring.access:
+            gpus.reserve(host, own_keeper.spec.gpus)
     is_same_image = resolved and cache and (not asked or resolved.image == cache.spec.engine.image)
     image_path = resolved.python_path if resolved and is_same_image else None
     for container in engines:
@@ -104,10 +108,7 @@ def inject(
     elif claim:
         gpus.use_claim(spec, users, resourceClaimName=claim)
     if wiring.access is Access.DEVICE_PLUGIN:
-        for container in users:
-            if any(each["name"] == gpus.VISIBLE_GPUS for each in container.get("env", ())):
-                warnings.append(f"replaced {gpus.VISIBLE_GPUS} in container {container['name']}")
-            gpus.use_reserved(container)
+        warnings += gpus.use_reserved(pod, users, wiring.handover)
     if asked:
         value = asked.model_dump_json(exclude_defaults=True)
         spec["containers"][0].setdefault("env", []).append(EnvVar(name=ASKED_VARIABLE, value=value))

@@ -1,8 +1,12 @@
 """The routes by which a daemon and its engines get the same GPUs."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from weightcache_operator.api import names
-from weightcache_operator.api.core import Container, PodSpec
+from weightcache_operator.api.core import Container, EnvVar, PodBody, PodSpec
 from weightcache_operator.api.names import Object
+from weightcache_operator.api.spec import Naming
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods.ownership import owned_metadata, ranked
 from weightcache_operator.pods.parts import add_named, from_annotation
@@ -10,6 +14,22 @@ from weightcache_operator.pods.parts import add_named, from_annotation
 VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
 _API = "resource.k8s.io/v1"
 _CLAIM_IN_POD = "weightcache-gpus"
+_RESERVED = from_annotation(VISIBLE_GPUS, names.GPUS_ANNOTATION)
+# NVIDIA's device plugin describes its GPUs under this kind, so an engine gets just what its daemon got.
+_CDI_KIND = "k8s.device-plugin.nvidia.com/gpu"
+_NRI_PREFIX = "nvidia.cdi.k8s.io/container."
+GKE_POOL_LABEL = "cloud.google.com/gke-nodepool"
+_NO_GKE_PLUGIN_LABEL = "gke-no-default-nvidia-gpu-device-plugin"
+
+
+class Handover(NamedTuple):
+    """What the container runtime needs, to give an engine the GPUs that its keeper has reserved."""
+
+    naming: Naming = Naming.UUID
+    runtime_class: str | None = None
+
+
+BY_UUID = Handover()
 
 
 def claim_name(cache_name: str, index: int, node_rank: int = 0) -> str:
@@ -59,10 +79,51 @@ def reserve(container: Container, count: int) -> None:
     container.setdefault("resources", {}).setdefault("limits", {})[names.GPU_RESOURCE] = str(count)
 
 
-def use_reserved(container: Container) -> None:
-    """The keeper's container holds the reservation, and this one is given the same GPUs by UUID."""
-    others = [variable for variable in container.get("env", ()) if variable["name"] != VISIBLE_GPUS]
-    container["env"] = [*others, from_annotation(VISIBLE_GPUS, names.GPUS_ANNOTATION)]
+def use_reserved(pod: PodBody, users: list[Container], handover: Handover) -> list[str]:
+    """The keeper's container holds the reservation, and `users` get the same GPUs. Returns warnings."""
+    spec, warnings = pod["spec"], []
+    given = [(container, _RESERVED) for container in users]
+    if handover.naming is not Naming.UUID:
+        pod["metadata"]["annotations"][names.NAMING_ANNOTATION] = handover.naming.value
+    if handover.runtime_class and not spec.get("runtimeClassName"):
+        spec["runtimeClassName"] = handover.runtime_class
+        warnings.append(f"set runtimeClassName to {handover.runtime_class}, which passes the GPUs on")
+        # That runtime heeds the variable in every container, and CUDA's images set it to `all`.
+        others = (each for each in _containers(spec) if each not in users and not asks_for_gpus(each))
+        given += [(container, EnvVar(name=VISIBLE_GPUS, value="void")) for container in others]
+    for container, variable in given:
+        before = container.get("env", [])
+        container["env"] = [*(each for each in before if each["name"] != VISIBLE_GPUS), variable.copy()]
+        if len(container["env"]) <= len(before) and variable not in before:
+            warnings.append(f"replaced {VISIBLE_GPUS} in container {container['name']}")
+    return warnings
+
+
+def naming_annotations(pod: PodBody, uuids: Sequence[str]) -> dict[str, str | None]:
+    """They name these GPUs in the way that the pod was wired for."""
+    naming = pod["metadata"]["annotations"].get(names.NAMING_ANNOTATION)
+    devices = ",".join(f"{_CDI_KIND}={each}" if naming else each for each in uuids) or None
+    users = (each for each in _containers(pod["spec"]) if naming == Naming.NRI and _is_user(each))
+    return {names.GPUS_ANNOTATION: devices} | {_NRI_PREFIX + each["name"]: devices for each in users}
+
+
+def ignores_variable(node: Object) -> bool:
+    """Bottlerocket heeds it only in a privileged container, and GKE's own device plugin has no use for it."""
+    labels, system = node["metadata"].get("labels", {}), node.get("status", {}).get("nodeInfo", {})
+    has_gkes_plugin = GKE_POOL_LABEL in labels and labels.get(_NO_GKE_PLUGIN_LABEL) != "true"
+    return has_gkes_plugin or str(system.get("osImage")).startswith("Bottlerocket")
+
+
+def _containers(spec: PodSpec) -> list[Container]:
+    return [*spec.get("initContainers", ()), *spec["containers"]]
+
+
+def _is_user(container: Container) -> bool:
+    """The API server adds a field to the reference, so only its path is compared."""
+    references = (each.get("valueFrom", {}).get("fieldRef", {}) for each in container.get("env", ()))
+    return any(
+        each.get("fieldPath") == _RESERVED["valueFrom"]["fieldRef"]["fieldPath"] for each in references
+    )
 
 
 def asks_for_gpus(container: Container) -> bool:

@@ -41,6 +41,8 @@ def ask(pod: PodBody, containers: list[Container], spec: Spec) -> Asked:
         apart=likeness.apart(pod),
         spread=likeness.spread(pod),
     )
+    if spec.in_engine_pod and asked.nodes > 1:
+        raise UnwirableError("an engine that spans nodes needs a WeightCache with placement Pod")
     return asked.model_copy(update={"weights": digest_of(_deciding(asked, spec.model or asked.model))})
 
 

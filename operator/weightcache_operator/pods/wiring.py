@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from weightcache_operator.api import names
 from weightcache_operator.api.asked import digest_of
 from weightcache_operator.api.core import PodBody
-from weightcache_operator.api.spec import Access, Spec
+from weightcache_operator.api.spec import Access, Naming, Spec
+from weightcache_operator.pods.gpus import BY_UUID, Handover
 from weightcache_operator.pods.parts import add_once
 
 _CHANGED_IN_PLACE = {"replicas", "engines_per_replica", "retain_seconds"}
@@ -38,9 +39,11 @@ class Wiring:
     # For vLLM and SGLang.
     engine: str | None = None
     has_target: bool = False
+    # For engine pods alone. A daemon pod gets its GPUs as any pod does.
+    handover: Handover = BY_UUID
 
     @classmethod
-    def of(cls, spec: Spec, access: Access | None) -> "Wiring":
+    def of(cls, spec: Spec, access: Access | None, handover: Handover = BY_UUID) -> "Wiring":
         return cls(
             access if spec.gpus else None,
             host_namespaces=spec.transport == "ipc" and not spec.in_engine_pod,
@@ -48,11 +51,14 @@ class Wiring:
             sidecar=spec_hash(spec) if spec.in_engine_pod else None,
             engine=spec.dialect.name if spec.dialect else None,
             has_target=spec.target_ref is not None,
+            handover=handover if spec.gpus else BY_UUID,
         )
 
     @property
     def possible(self) -> bool:
-        return self.access is not Access.SAME_CONTAINER or self.sidecar is not None
+        if self.sidecar:
+            return self.handover.naming is not Naming.NRI
+        return self.access is not Access.SAME_CONTAINER
 
     def __str__(self) -> str:
         parts = [
@@ -62,6 +68,8 @@ class Wiring:
             self.sidecar and f"sidecar {self.sidecar}",
             self.engine,
             self.has_target and "a target",
+            self.handover.naming is not Naming.UUID and self.handover.naming,
+            self.handover.runtime_class,
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
 

@@ -48,7 +48,7 @@ def auto_name(workload: Workload) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[:46].rstrip('.-')}-{digest_of(name)}"
 
 
-def auto_cache(workload: Workload, body: ReadOnly) -> Object:
+def auto_cache(workload: Workload, body: ReadOnly, as_sidecar: bool) -> Object:
     owner = {field: body[field] for field in ("apiVersion", "kind")}
     owner |= {"name": workload.name, "uid": body["metadata"]["uid"], "controller": True}
     metadata = {"name": auto_name(workload), "namespace": body["metadata"]["namespace"]}
@@ -56,7 +56,7 @@ def auto_cache(workload: Workload, body: ReadOnly) -> Object:
         "apiVersion": names.API_VERSION,
         "kind": names.KIND,
         "metadata": {**metadata, "ownerReferences": [owner]},
-        "spec": {"targetRef": workload.to_json()},
+        "spec": {"targetRef": workload.to_json(), "placement": "Sidecar" if as_sidecar else "Pod"},
     }
 
 

@@ -1,0 +1,32 @@
+"""Why an engine could not be given its keeper's GPUs. It waits and is told, and does not crash."""
+
+from weightcache_operator.api.spec import Access, Naming, Spec
+from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.views import EnginePod, Replica
+from weightcache_operator.pods.gpus import VISIBLE_GPUS, ignores_variable
+
+NO_ROUTE = "NoGPURoute"
+
+
+def no_route(snapshot: Snapshot, spec: Spec) -> str | None:
+    if snapshot.wiring(spec).possible:
+        return None
+    if spec.in_engine_pod:
+        return "under NVIDIA's NRI plugin a sidecar cannot pass its GPUs on; set gpuAccess to Auto"
+    claims = snapshot.against_claims or "the cluster has no DRA"
+    return (
+        f"two pods cannot share a GPU, as the runtime ignores {VISIBLE_GPUS} and {claims}; "
+        f"use placement Sidecar{', or set gpuAccess to DRA' * bool(snapshot.against_claims)}"
+    )
+
+
+def no_route_to(snapshot: Snapshot, engine: EnginePod, replica: Replica) -> str | None:
+    """Its node may have come after the route was chosen, or be unlike the others."""
+    spec, node = snapshot.spec_for(engine), snapshot.nodes.get(replica.node or "")
+    is_assumed = spec and spec.gpus and spec.gpu_access == "Auto" and snapshot.access is Access.DEVICE_PLUGIN
+    if not (is_assumed and snapshot.handover.naming is Naming.UUID and node and ignores_variable(node)):
+        return None
+    return (
+        f"{replica.name} is on node {replica.node}, whose runtime ignores {VISIBLE_GPUS}; select other "
+        "nodes, use DRA or placement Sidecar, or set gpuAccess to DevicePlugin if you have changed that"
+    )
