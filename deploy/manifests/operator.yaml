@@ -101,6 +101,12 @@ rules:
 - apiGroups:
   - ''
   resources:
+  - namespaces
+  verbs:
+  - get
+- apiGroups:
+  - ''
+  resources:
   - resourcequotas
   verbs:
   - list

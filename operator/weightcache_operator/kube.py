@@ -27,6 +27,7 @@ _RESOURCES = {
     "Event": (_CORE, "events"),
     "LeaderWorkerSet": ("/apis/leaderworkerset.x-k8s.io/v1", "leaderworkersets"),
     "Lease": ("/apis/coordination.k8s.io/v1", "leases"),
+    "Namespace": (_CORE, "namespaces"),
     "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
     "Node": (_CORE, "nodes"),
     "PersistentVolume": (_CORE, "persistentvolumes"),

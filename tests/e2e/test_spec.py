@@ -6,6 +6,7 @@ from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import (
     DAEMONS,
     IDLE,
+    attached_weights,
     await_cause,
     await_event,
     await_reason,
@@ -152,3 +153,18 @@ def test_a_cache_gives_its_author_no_host_folder_and_no_other_namespaces_socket(
     assert node_of(ours.get("pod", "neighbour")) == node_of(engine)
     assert folder in theirs.execute(name_of(engine), "ls", "/run/weightcache")
     assert folder not in listed
+
+
+def test_our_containers_run_as_a_user_that_openshift_would_allow(models):
+    """The annotations and the engine's user stand in for OpenShift's admission."""
+    cluster, uid = models("restricted", "a.safetensors"), 1000680000
+    cluster.kubectl("annotate", "namespace", cluster.namespace, f"openshift.io/sa.scc.uid-range={uid}/10000")
+    cache, deployment = tiny_example(cluster)
+    deployment["spec"]["template"]["metadata"]["annotations"] = {"openshift.io/scc": "restricted-v2"}
+    pod_spec(deployment)["containers"][0].setdefault("securityContext", {})["runAsUser"] = uid
+    cluster.apply(cache, deployment)
+    (engine,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
+    specs = (engine["spec"], daemon["spec"])
+    containers = [each for spec in specs for each in (*spec.get("initContainers", ()), *spec["containers"])]
+    assert {each["securityContext"]["runAsUser"] for each in containers} == {uid}
+    assert attached_weights(cluster, engine) == weights_of("a.safetensors")

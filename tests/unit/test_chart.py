@@ -212,6 +212,7 @@ def test_each_component_may_do_exactly_what_it_needs(settings, scope):
         "events": "create",
         "secrets": "create",
         "persistentvolumeclaims": "get list watch create patch",
+        "namespaces": "get",
         "resourcequotas": "list",
         "resource.k8s.io/resourceclaims": "list create delete",
         "resource.k8s.io/resourceclaimtemplates": "create",

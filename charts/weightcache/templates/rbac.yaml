@@ -16,6 +16,7 @@
 - {apiGroups: [""], resources: [pods/status, pods/resize], verbs: [patch]}
 - {apiGroups: [""], resources: [pods/eviction, events, secrets], verbs: [create]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [""], resources: [namespaces], verbs: [get]}
 - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, create, delete]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}

@@ -14,7 +14,7 @@ from weightcache_operator.decisions import actions
 from weightcache_operator.decisions.events import decide_events
 from weightcache_operator.decisions.views import EnginePod, Pod
 from weightcache_operator.kube import ApiError, Kube, path, path_of
-from weightcache_operator.pods import daemon, gpus, seeding, sockets, workloads
+from weightcache_operator.pods import daemon, gpus, openshift, seeding, sockets, workloads
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,9 @@ class Applier:
     async def apply(self, action: actions.Write) -> None:
         match action:
             case actions.Create(body):
+                if body["kind"] == "Pod":
+                    where = path("Namespace", None, body["metadata"]["namespace"])
+                    openshift.fit_daemon_pod(body["spec"], await self._kube.request("GET", where))
                 await self._kube.create(body)
                 log.info("created %s", path_of(body))
             case actions.Ensure(body):

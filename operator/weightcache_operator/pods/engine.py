@@ -6,7 +6,7 @@ from weightcache_operator.api.asked import ASKED_VARIABLE, Asked
 from weightcache_operator.api.core import Container, EnvVar, PodBody, PodSpec
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.pods import gpus, launch, packages, restarts, sidecar, sockets
+from weightcache_operator.pods import gpus, launch, openshift, packages, restarts, sidecar, sockets
 from weightcache_operator.pods.parts import (
     UNPRIVILEGED_UID,
     UnwirableError,
@@ -109,6 +109,7 @@ def inject(
         gpus.use_claim(spec, users, resourceClaimName=claim)
     if wiring.access is Access.DEVICE_PLUGIN:
         warnings += gpus.use_reserved(pod, users, wiring.handover)
+    openshift.fit_engine_pod(pod)
     if asked:
         value = asked.model_dump_json(exclude_defaults=True)
         spec["containers"][0].setdefault("env", []).append(EnvVar(name=ASKED_VARIABLE, value=value))
