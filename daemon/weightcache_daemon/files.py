@@ -1,19 +1,5 @@
 """Writes a file so that no reader sees part of it."""
 
-import os
-import tempfile
-from contextlib import suppress
-from pathlib import Path
+from weightcache.files import write_whole
 
-
-def write_whole(path: Path, content: bytes, mode: int) -> None:
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-            os.fchmod(descriptor, mode)
-        os.replace(partial, path)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(partial)
-        raise
+__all__ = ["write_whole"]

@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from google.protobuf.message import DecodeError
 
 from weightcache.errors import SettingsError
+from weightcache.files import write_whole
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
-from weightcache_daemon.files import write_whole
 from weightcache_daemon.keeper.shards import Key
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from weightcache.engines.options import Options
+from weightcache.files import write_if_changed
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import CACHE_DIR_VARIABLE, STORE_COPY_PREFIX
 from weightcache.tuning.caches import OFF
@@ -38,8 +39,9 @@ def save(commit: str, models: Iterable[tuple[str, str | None]]) -> None:
             for file in (*snapshot.rglob("*"), *(each for each in refs if _text(each) == snapshot.name)):
                 if file.is_file() and file.suffix not in _WEIGHTS and file.stat().st_size <= _MAX_BYTES:
                     names.append(str(file.relative_to(snapshot.parents[2])))
-                    _place(file.read_bytes(), copy / names[-1])
-        _place("\n".join(sorted({*names})).encode(), copy / f"{snapshots[0].parents[1].name}.files")
+                    write_if_changed(copy / names[-1], file.read_bytes())
+        listing = copy / f"{snapshots[0].parents[1].name}.files"
+        write_if_changed(listing, "\n".join(sorted({*names})).encode())
     except OSError as error:
         log.warning("engines with no route to the hub will lack the config and the tokenizer: %s", error)
 
@@ -102,15 +104,6 @@ def _text(file: Path) -> str:
     with suppress(OSError):
         return file.read_text("utf-8", "replace").strip()
     return ""
-
-
-def _place(content: bytes, target: Path) -> None:
-    """Whole or not at all, as other ranks write it too, and engines may be reading."""
-    if not (target.exists() and target.read_bytes() == content):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{os.urandom(8).hex()}")
-        draft.write_bytes(content)
-        draft.replace(target)
 
 
 def _hub_answers(name: str, commit: str) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from weightcache.errors import summary
+from weightcache.files import write_if_changed
 from weightcache.tuning import flashinfer, seeding
 from weightcache.tuning.caches import entries_in
-from weightcache_daemon.files import write_whole
 from weightcache_daemon.settings import WarmUp
 
 # Where a table came from: the reasons of a true `Autotuned`.
@@ -40,7 +40,7 @@ class Tables:
             except Exception as error:
                 self._note(f"Not seeding from {peer}: {summary(error)}")
             else:
-                self._publish(name, content)
+                write_if_changed(path, content)
                 self._note(f"Seeded a tuning table from {peer}")
                 return SEEDED
         flashinfer.forget_tables()
@@ -55,18 +55,13 @@ class Tables:
             trial = Path(scratch, "table.json")
             flashinfer.save_table(trial)
             _try(trial, check)
-            self._publish(name, trial.read_bytes())
+            write_if_changed(self._path(name), trial.read_bytes())
 
     def entries(self, name: str) -> int:
         return entries_in(self._path(name))
 
     def _path(self, name: str) -> Path:
         return self._settings.folder.table(self.environment, name)
-
-    def _publish(self, name: str, content: bytes) -> None:
-        path = self._path(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, content, 0o644)
 
 
 def _try(path: Path, check: Check) -> None:

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from weightcache.checkpoint.files import entry_among, read_index
 from weightcache.errors import ModelNotFoundError, WeightCacheError
+from weightcache.files import write_if_changed
 from weightcache.protocol.sockets import DOWNLOAD_DIR_VARIABLE, STORE_COPY_PREFIX
 from weightcache.tuning.caches import key_of
 from weightcache_daemon.builder.sources.stores.bucket import Bucket, Object
 from weightcache_daemon.builder.sources.stores.download import Download
 from weightcache_daemon.builder.sources.stores.failures import explain
-from weightcache_daemon.files import write_whole
 from weightcache_daemon.settings import Settings
 
 # The folders are those of sentence-transformers' modules and of chat templates.
@@ -59,7 +59,7 @@ def _snapshot(settings: Settings, every_file: bool, caches: Path, tell: Callable
                 path.unlink()
         download.fetch(small.values())
         for name, each in small.items():
-            _place(folder / name, download.path_of(each).read_bytes())
+            write_if_changed(folder / name, download.path_of(each).read_bytes())
         weights = {
             name: objects[name] for name in _weights(url, folder, objects, settings.variant, every_file)
         }
@@ -86,13 +86,6 @@ def _weights(
     if absent := chosen - objects.keys():
         raise ModelNotFoundError(f"{url}/{min(absent)} is missing, and the model lists it; upload it")
     return chosen
-
-
-def _place(path: Path, content: bytes) -> None:
-    """A file that is written again would look changed to the keepers that have read it."""
-    if not (path.exists() and path.read_bytes() == content):
-        path.parent.mkdir(exist_ok=True)
-        write_whole(path, content, 0o644)
 
 
 @contextmanager
