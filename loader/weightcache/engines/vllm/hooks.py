@@ -1,4 +1,4 @@
-"""All that we use of vLLM, but for the settings that `settings.py` changes."""
+"""All that we use of vLLM."""
 
 from __future__ import annotations
 
@@ -81,11 +81,21 @@ _FOR_RESTARTS = {
     "platform": ["vllm.platforms:current_platform"],
     "nvml": ["vllm.third_party.pynvml:"],
 }
+SETTINGS_MODULE = "vllm.engine.arg_utils"
+# `check` leaves these out, as a rank need not import them.
+_FOR_SETTINGS = {
+    "settings": [f"{SETTINGS_MODULE}:"],
+    "EngineArgs": [f"{SETTINGS_MODULE}:EngineArgs"],
+    "create_engine_config": [f"{SETTINGS_MODULE}:EngineArgs.create_engine_config"],
+    "create_model_config": [f"{SETTINGS_MODULE}:EngineArgs.create_model_config"],
+    "get_model_path": [f"{SETTINGS_MODULE}:get_model_path"],
+    "hub_constants": ["huggingface_hub.constants:"],
+}
 
 
 @functools.cache
 def hook(name: str) -> Any:
-    return find("vLLM", (_PLACES | _FOR_RESTARTS)[name], "0.35 or 0.36")
+    return find("vLLM", (_PLACES | _FOR_RESTARTS | _FOR_SETTINGS)[name], "0.35 or 0.36")
 
 
 def check(for_restarts: bool = False) -> None:

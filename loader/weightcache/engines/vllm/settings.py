@@ -11,15 +11,12 @@ from weightcache.engines import hub_copy, starting
 from weightcache.engines.arguments import FORMAT
 from weightcache.engines.command import Command
 from weightcache.engines.dialect import INTERCEPT_VARIABLE, LOAD_FORMAT, MODEL
-from weightcache.engines.hooks import find
 from weightcache.engines.options import Options
 from weightcache.engines.vllm.flags import VLLM
+from weightcache.engines.vllm.hooks import SETTINGS_MODULE, hook
 from weightcache.protocol.fingerprint import COMMIT
 from weightcache.protocol.sockets import FALLBACK_VARIABLE, SocketDir
 
-_MODULE = "vllm.engine.arg_utils"
-_SETTINGS = f"{_MODULE}:EngineArgs"
-_READERS = ("create_engine_config", "create_model_config")
 _FIELDS = {
     MODEL: "model",
     "--revision": "revision",
@@ -32,19 +29,15 @@ _FIELDS = {
 def install() -> None:
     is_embedded = INTERCEPT_VARIABLE in os.environ
     # A process that only inspects a model has no settings, and need not import them.
-    if not (is_embedded or _MODULE in sys.modules):
+    if not (is_embedded or SETTINGS_MODULE in sys.modules):
         return
-    for name in _READERS:
-        setattr(_find(_SETTINGS), name, _after_adjusting(_find(f"{_SETTINGS}.{name}")))
+    for name in ("create_engine_config", "create_model_config"):
+        setattr(hook("EngineArgs"), name, _after_adjusting(hook(name)))
     if is_embedded or hub_copy.is_in_use():
         # Offline, vLLM would put a folder for the name, and a folder with no weights is no known model.
-        _find(f"{_MODULE}:get_model_path")
-        _find(f"{_MODULE}:").get_model_path = lambda model, revision=None: model
+        hook("get_model_path")
+        hook("settings").get_model_path = lambda model, revision=None: model
     starting.disarm(VLLM)
-
-
-def _find(place: str) -> Any:
-    return find(VLLM.title, [place], "0.35 or 0.36")
 
 
 def _after_adjusting(read: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,5 +72,5 @@ def _attach(settings: Any) -> None:
             setattr(settings, field, chosen.get(flag))
     settings.load_format, settings.model_loader_extra_config = FORMAT, {"fallback": fallback}
     if hub_copy.is_in_use():  # the client has read its variables already
-        constants = _find("huggingface_hub.constants:")
+        constants = hook("hub_constants")
         constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = os.environ["HF_HUB_CACHE"], True
