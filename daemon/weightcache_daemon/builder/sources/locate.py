@@ -44,8 +44,8 @@ class Location:
 
 
 def locate(settings: Settings, every_file: bool, caches: Path, tell: Callable[..., None]) -> Location:
-    _check_within_claim(settings.name or "")
     model = settings.origin
+    _check_mount(settings.name or model, model)
     if model.startswith(STORE_SCHEMES):
         tell(stage=Stage.DOWNLOADING)
         url = model.rstrip("/")
@@ -55,8 +55,6 @@ def locate(settings: Settings, every_file: bool, caches: Path, tell: Callable[..
         path = snapshot / settings.subfolder
         pointers = () if snapshot == root else (os.path.relpath(root / "refs/main", path),)
         return Location(path, (str(root),), pointers=pointers)
-    if (name := settings.name or model).startswith(OCI_SCHEME):
-        raise _explain_absent_image(name, Path(model))
     check_hub_name(model)
     tell(stage=Stage.DOWNLOADING)
     name, revision = split_hub_name(model)
@@ -70,20 +68,20 @@ def locate(settings: Settings, every_file: bool, caches: Path, tell: Callable[..
     return Location(snapshot / settings.subfolder, (name,), revisions)
 
 
-def _check_within_claim(name: str) -> None:
-    """The API server refuses such a path, but not in an object that it has stored already."""
-    path = name.removeprefix(PVC_SCHEME).partition("/")[2]
-    if name.startswith(PVC_SCHEME) and ".." in Path(os.path.normpath(f"./{path}")).parts:
+def _check_mount(name: str, model: str) -> None:
+    """For a name that the operator has turned into the path `model`."""
+    # The API server refuses such a path, but not in an object that it has stored already.
+    within = name.removeprefix(PVC_SCHEME).partition("/")[2]
+    if name.startswith(PVC_SCHEME) and ".." in Path(os.path.normpath(f"./{within}")).parts:
         raise SettingsError(f"{name} leaves its claim; write the path without ..")
-
-
-def _explain_absent_image(name: str, path: Path) -> ModelNotFoundError:
-    """An API server with no image volumes drops them from a pod, and says nothing."""
-    if path.is_absolute() and path.parent.exists():
-        return ModelNotFoundError(f"{name} has no folder /{path.name}; put the model's files there")
-    return ModelNotFoundError(
-        f"{name} is not mounted; it needs a Kubernetes cluster with image volumes", reason="NoImageVolumes"
-    )
+    if name.startswith(OCI_SCHEME) and not os.path.exists(local_path(model)):
+        if (path := Path(model)).is_absolute() and path.parent.exists():
+            raise ModelNotFoundError(f"{name} has no folder /{path.name}; put the model's files there")
+        # An API server with no image volumes drops them from a pod, and says nothing.
+        raise ModelNotFoundError(
+            f"{name} is not mounted; it needs a Kubernetes cluster with image volumes",
+            reason="NoImageVolumes",
+        )
 
 
 def check_hub_name(model: str) -> None:
