@@ -56,7 +56,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Config:
-    """Settings with every choice made, by `builder.plan`. Loads and status read only this."""
+    """Settings with every choice made, by `builder.resolve`. Loads and status read only this."""
 
     component: str
     path: str
@@ -141,19 +141,13 @@ class NodePlace:
 
     @property
     def leader_host(self) -> str:
-        return host_of(self.leader)
+        return self.leader.rpartition(":")[0].strip("[]")
 
 
-def host_of(address: str) -> str:
-    return address.rpartition(":")[0].strip("[]")
+RecordT = TypeVar("RecordT", Settings, Config, WarmUp)
 
 
-NO_PARKING = Parking()
-ONE_NODE = NodePlace()
-RecordT = TypeVar("RecordT", Settings, Config, WarmUp, NodePlace)
-
-
-def to_json(record: Settings | Config | WarmUp | NodePlace) -> str:
+def to_json(record: Settings | Config | WarmUp) -> str:
     return json.dumps(asdict(record))
 
 

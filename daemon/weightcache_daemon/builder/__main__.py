@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 from weightcache.engines.custom import functions
@@ -36,64 +37,55 @@ class _Builder:
         self._engine: EngineBuild | None = None
 
     def follow(self, order: pb.BuilderOrder, descriptors: tuple[int, ...]) -> None:
-        send = self._keeper.send
+        tell = self._tell
         resident = order.resident if order.HasField("resident") else None
         match order.action:
             case Action.PLAN:
                 settings = from_json(Settings, order.details)
                 caches = from_json(WarmUp, order.warm_up).folder.path
-                made = resolve(settings, resident, order.with_digest, caches, self._tell)
-                send(pb.BuilderReport(plan=made))
+                tell(plan=resolve(settings, resident, order.with_digest, caches, tell))
             case Action.LOAD:
                 self._loaded = [build.load(from_json(Config, order.details), order.key, order.rendezvous)]
-                send(pb.BuilderReport(demand=self._loaded[0].demand()))
+                tell(demand=self._loaded[0].demand())
             case Action.FILL:
-                published, segments = build.fill(
-                    self._loaded.pop(), lambda done: send(pb.BuilderReport(done_bytes=done))
-                )
-                send(pb.BuilderReport(published=published), segments)
+                published, segments = build.fill(self._loaded.pop(), lambda done: tell(done_bytes=done))
+                tell(segments, published=published)
             case Action.COMPARE:
-                send(
-                    pb.BuilderReport(outcome=verify.compare(self._loaded.pop(), order.resident, descriptors))
-                )
+                tell(outcome=verify.compare(self._loaded.pop(), order.resident, descriptors))
             case Action.CHECK:
-                send(pb.BuilderReport(outcome=verify.check(order.resident, descriptors, order.details)))
+                tell(outcome=verify.check(order.resident, descriptors, order.details))
             case Action.START | Action.NOTE | Action.STOP:
                 engine = self._engine_build(order)
-                {Action.START: engine.start, Action.NOTE: engine.measure, Action.STOP: engine.stop}[
-                    order.action
-                ]()
-                send(pb.BuilderReport(outcome=pb.Outcome()))
+                steps = {Action.START: engine.start, Action.NOTE: engine.measure, Action.STOP: engine.stop}
+                steps[order.action]()
+                tell(outcome=pb.Outcome())
             case Action.TAKE:
                 published, segments = self._engine_build(order).take(order.key.rank)
-                send(pb.BuilderReport(published=published), segments)
+                tell(segments, published=published)
             case Action.ADOPT:
-                objection = verify.objection_to(
-                    order.resident, descriptors, from_json(Settings, order.details)
-                )
-                send(pb.BuilderReport(outcome=pb.Outcome(differences=[objection] if objection else [])))
+                settings = from_json(Settings, order.details)
+                objection = verify.objection_to(order.resident, descriptors, settings)
+                tell(outcome=pb.Outcome(differences=[objection] if objection else []))
             case Action.DIGEST:
-                send(pb.BuilderReport(digest=functions.code_digest(order.details)))
+                tell(digest=functions.code_digest(order.details))
             case Action.MOVE:
                 moved, segments = move(order, descriptors)
-                send(pb.BuilderReport(moved=moved), segments)
+                tell(segments, moved=moved)
             case Action.TUNE | Action.WARM | Action.PROBE:
-                send(
-                    work.follow(order, descriptors, lambda note: send(pb.BuilderReport(note=printable(note))))
-                )
+                self._keeper.send(work.follow(order, descriptors, lambda note: tell(note=printable(note))))
             case Action.SWEEP:
                 swept = sweep()
                 if resident and not verify.is_intact(resident, descriptors):
                     raise WarmUpError(
                         "the warm-up has written to the weights; declare those tensors --writable"
                     )
-                send(pb.BuilderReport(swept=swept))
+                tell(swept=swept)
             case Action.MEASURE:
-                send(pb.BuilderReport(readings=meter.read(order.devices)))
+                tell(readings=meter.read(order.devices))
         close_all(descriptors)
 
-    def _tell(self, **news: Any) -> None:
-        self._keeper.send(pb.BuilderReport(**news))
+    def _tell(self, descriptors: Sequence[int] = (), **news: Any) -> None:
+        self._keeper.send(pb.BuilderReport(**news), descriptors)
 
     def _engine_build(self, order: pb.BuilderOrder) -> EngineBuild:
         self._engine = self._engine or EngineBuild(

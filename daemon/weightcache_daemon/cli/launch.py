@@ -16,7 +16,7 @@ from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import FALLBACK_VARIABLE, STARTED_PORT_VARIABLE, TIMEOUT_VARIABLE, SocketDir
 from weightcache_daemon.cli import log_to
 from weightcache_daemon.cli.arguments import add_socket_dir, after_dashes, seconds
-from weightcache_daemon.cli.launcher.watch import Watch
+from weightcache_daemon.cli.watch import Watch
 from weightcache_daemon.process.runner import Forked, Runner
 
 NAME = "launch"

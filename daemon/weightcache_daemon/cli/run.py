@@ -19,7 +19,7 @@ from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, SocketDir
 from weightcache.protocol.status import Cause, Result
 from weightcache_daemon.cli import ENVIRONMENT, launch, log_to
 from weightcache_daemon.cli.arguments import after_dashes, count
-from weightcache_daemon.cli.launcher.watch import Watch
+from weightcache_daemon.cli.watch import Watch
 from weightcache_daemon.process import environment, preload
 from weightcache_daemon.process.nursery import open_nursery
 from weightcache_daemon.process.runner import Forked, Runner

@@ -17,7 +17,7 @@ from weightcache_daemon.cli.narrator import Narrator
 from weightcache_daemon.cli.progress import ProgressBar
 from weightcache_daemon.keeper import lifecycle
 from weightcache_daemon.keeper.servers.peers import AllowedUsers
-from weightcache_daemon.settings import ONE_NODE, NodePlace, Parking
+from weightcache_daemon.settings import NodePlace, Parking
 
 NAME = "serve"
 EXAMPLE = "weightcache serve HuggingFaceTB/SmolLM2-135M-Instruct --socket-dir /tmp/weightcache"
@@ -135,7 +135,7 @@ def _place(arguments: argparse.Namespace) -> NodePlace:
     if not 0 <= arguments.node_rank < arguments.nodes:
         raise SettingsError("--nodes takes a number from 1 up, and --node-rank one from 0 to just below that")
     if arguments.nodes == 1:
-        return ONE_NODE
+        return NodePlace()
     if not (arguments.leader and (arguments.status_address or arguments.node_rank)):
         raise SettingsError("--nodes needs --leader, and on rank 0 --status-address")
     return NodePlace(

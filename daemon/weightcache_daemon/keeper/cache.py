@@ -22,7 +22,7 @@ from weightcache_daemon.keeper.recall import Recall
 from weightcache_daemon.keeper.report import RELEASED
 from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.settings import NO_PARKING, Parking, Settings, WarmUp
+from weightcache_daemon.settings import Parking, Settings, WarmUp
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +39,15 @@ class Cache:
         warm_up: WarmUp,
         folder: SocketDir,
         may_release: bool,
-        state: State | None = None,
-        parking: Parking = NO_PARKING,
-        nodes: Nodes | None = None,
+        state: State,
+        parking: Parking,
+        nodes: Nodes | None,
     ) -> None:
         self._nodes = nodes
         self._settings = {each.component: each for each in components}
         self._folder = folder
         self._may_release = may_release
-        self.state = state or State(self._settings)
+        self.state = state
         self.recall = Recall(folder, components)
         self._loads = Loads(self.state, folder, warm_up, parking, self._watch, nodes)
         self._parker = self._loads.parker

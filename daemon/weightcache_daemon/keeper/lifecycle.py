@@ -31,7 +31,7 @@ from weightcache_daemon.keeper.servers.peers import AllowedUsers
 from weightcache_daemon.keeper.servers.seeder import Seeder
 from weightcache_daemon.keeper.servers.services import Methods, health_server, local_server, status_server
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.settings import ONE_NODE, NodePlace, Parking, Settings, WarmUp
+from weightcache_daemon.settings import NodePlace, Parking, Settings, WarmUp
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class KeeperOptions:
     linger_seconds: float
     warm_up: WarmUp
     parking: Parking
-    place: NodePlace = ONE_NODE
+    place: NodePlace
 
 
 class _Signals:

@@ -28,14 +28,10 @@ def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
         os._exit(1)
 
 
-def spawn(
-    command: Sequence[str], environment: Mapping[str, str], stdin: int | None = None
-) -> subprocess.Popen[bytes]:
+def spawn(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
     """As the leader of a group of its own. It dies with us, or nothing would ever free its memory."""
     in_child = partial(die_with_parent, os.getpid())
-    return subprocess.Popen(
-        command, env=environment, stdin=stdin, start_new_session=True, preexec_fn=in_child
-    )
+    return subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=in_child)
 
 
 def ended_children() -> Iterator[int]:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 Tensor = torch.Tensor
-# Takes what `torch.nn.functional.linear` does, with an input of two axes.
 
 
 @dataclass
@@ -47,6 +46,7 @@ def token_counts(most: int) -> list[int]:
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Takes what `torch.nn.functional.linear` does, with an input of two axes."""
     import flashinfer
 
     # The one back end that needs no download and no package beyond the CUDA toolkit.

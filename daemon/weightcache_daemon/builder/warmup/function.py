@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from weightcache import WarmUpRequest
 from weightcache.client.attachment import Attachment
+from weightcache.engines.arguments import ON_LOOPBACK
 from weightcache.engines.custom import functions
 from weightcache.errors import DeviceError, SettingsError, WeightCacheError, summary
 from weightcache.memory import devices
@@ -148,7 +149,7 @@ def _is_out_of_gpu_memory(error: BaseException) -> bool:
 
 
 def _join_ranks(request: WarmUpRequest, order: pb.BuilderOrder) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    os.environ.update(ON_LOOPBACK)
     has_own_gpus = len(set(order.devices)) == request.ranks  # NCCL refuses two ranks on one
     backend = "cpu:gloo,cuda:nccl" if has_own_gpus and request.cache.runs_on.type == "cuda" else "gloo"
     dist.init_process_group(

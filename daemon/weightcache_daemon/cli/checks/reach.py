@@ -2,7 +2,7 @@
 
 import os
 import socket
-from pathlib import Path
+from contextlib import suppress
 
 from weightcache.client import rpc
 from weightcache.client.lease import Lease
@@ -108,33 +108,23 @@ def misses(status: pb.Status) -> Finding | None:
 
 
 def admission(folder: SocketDir) -> Finding:
-    _knock(folder)
-    return Finding(Check.USER, Grade.OK, f"uid {os.geteuid()} may attach")
-
-
-def _knock(folder: SocketDir) -> None:
     """Asks for no component. The keeper checks the version and the user first, and wakes nothing."""
     try:
-        Lease(folder, pb.Acquire(), 0).close()
-    except CacheMissError:
-        return
+        with suppress(CacheMissError):
+            Lease(folder, pb.Acquire(), 0).close()
     except UnavailableError as error:
         if error.reason == "Forbidden":
             raise _shut_out(folder) from None
         raise
+    return Finding(Check.USER, Grade.OK, f"uid {os.geteuid()} may attach")
 
 
 def _shut_out(folder: SocketDir) -> FaultError:
-    uid, owner = os.geteuid(), _owner(folder.grpc)
-    if owner is None:
+    uid = os.geteuid()
+    try:
+        owner = folder.grpc.stat().st_uid
+    except OSError:
         detail = f"uid {uid} may not look into {folder.path}"
         return FaultError(Check.USER, detail, "give it search permission on that folder and those above it")
     remedy = f"run the engine as uid {owner}, or start `weightcache serve` with --allow-uid {uid}"
     return FaultError(Check.USER, f"the keeper runs as uid {owner}, and does not let uid {uid} in", remedy)
-
-
-def _owner(path: Path) -> int | None:
-    try:
-        return path.stat().st_uid
-    except OSError:
-        return None

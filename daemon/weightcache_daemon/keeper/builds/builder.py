@@ -66,25 +66,20 @@ class Builder:
     ) -> tuple[pb.BuilderReport, tuple[int, ...]]:
         """The report that ends the order. `on_news` gets the stages and the progress before it."""
         async with self._turn:
-            return await self._ask(order, descriptors, on_news)
-
-    async def _ask(
-        self, order: pb.BuilderOrder, descriptors: Sequence[int], on_news: Callable[[pb.BuilderReport], None]
-    ) -> tuple[pb.BuilderReport, tuple[int, ...]]:
-        try:
-            await send(self._frames, order, descriptors)
-            while True:
-                report, received = await receive(self._frames)
-                if report.HasField("failure"):
-                    raise WeightCacheError(report.failure.message, reason=report.failure.reason)
-                if report.HasField("note"):
-                    log.info("%s", report.note)
-                elif report.WhichOneof("body") in ("stage", "done_bytes", "progress"):
-                    on_news(report)
-                else:
-                    return report, received
-        except ConnectionError:
-            raise await self.death() from None
+            try:
+                await send(self._frames, order, descriptors)
+                while True:
+                    report, received = await receive(self._frames)
+                    if report.HasField("failure"):
+                        raise WeightCacheError(report.failure.message, reason=report.failure.reason)
+                    if report.HasField("note"):
+                        log.info("%s", report.note)
+                    elif report.WhichOneof("body") in ("stage", "done_bytes", "progress"):
+                        on_news(report)
+                    else:
+                        return report, received
+            except ConnectionError:
+                raise await self.death() from None
 
     async def death(self) -> BuilderError:
         """Wait for the process to end, and describe that as a failure."""

@@ -122,11 +122,7 @@ class BuilderPool:
                 done[index] = news.done_bytes
                 advance(pb.Progress(done_bytes=sum(done), total_bytes=total))
 
-            report, descriptors = await builder.ask(pb.BuilderOrder(action=Action.FILL), on_news=on_news)
-            self._shards.append(
-                shard := Shard(report.published, descriptors, None if descriptors else builder)
-            )
-            self._builders_by_shard[shard.key].append(builder)
+            self._add(builder, *await builder.ask(pb.BuilderOrder(action=Action.FILL), on_news=on_news))
 
         if gpu_ids(each.config.devices[each.rank] for each in loaded):
             self._meter = await self._start_builder()  # so that it has started by the time that it is needed
@@ -160,11 +156,7 @@ class BuilderPool:
                 await self.dismiss([builder])  # now, as another try would need its memory
                 raise
         for key.rank in range(len(config.devices)):
-            report, descriptors = await builder.ask(pb.BuilderOrder(action=Action.TAKE, key=key))
-            self._shards.append(
-                shard := Shard(report.published, descriptors, None if descriptors else builder)
-            )
-            self._builders_by_shard[shard.key].append(builder)
+            self._add(builder, *await builder.ask(pb.BuilderOrder(action=Action.TAKE, key=key)))
         if not builder.exported:
             await self.dismiss([builder])
 
@@ -262,6 +254,10 @@ class BuilderPool:
         await self.dismiss([builder for builder in self._builders if builder not in exporters])
         shards, self._shards, self._builders = self.shards, [], []
         return shards
+
+    def _add(self, builder: Builder, report: pb.BuilderReport, descriptors: tuple[int, ...]) -> None:
+        self._shards.append(shard := Shard(report.published, descriptors, None if descriptors else builder))
+        self._builders_by_shard[shard.key].append(builder)
 
     async def _first(self) -> Builder:
         self._planner = self._planner or await self._start_builder()

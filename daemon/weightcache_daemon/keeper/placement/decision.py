@@ -27,7 +27,7 @@ def decide(
     if (failed := blocking_size(probes, workload)) or len(estimates) < len(ranks):
         size = failed or min(probe.size for probe in probes)
         why = f"the warm-up ran out of GPU memory at size {size}, and the workload is {workload}"
-        return pb.Placement(reason=Placed.BLOCKED, message=f"nothing moved: {why}", tiers=on_host)
+        return unmoved(Placed.BLOCKED, why, on_host)
 
     used = Counter({name: gpu.used_bytes for name, gpu in gpus.items()})
     for name, found in estimates:

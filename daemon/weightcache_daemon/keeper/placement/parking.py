@@ -98,7 +98,7 @@ class Parker:
             shards = self._state.current(component)
             if not self._capacities.crowded(needed + bytes_by_device(shards, awake=True), self._held()):
                 try:
-                    await self._move(shards, lambda shard: shard.manifest.transport, lambda: True)
+                    await self._move(shards)
                 except WeightCacheError as error:
                     log.warning("Cannot wake %s: %s", component, error)
 
@@ -136,12 +136,12 @@ class Parker:
         if not is_free():
             return []
         try:
-            outcomes = await self._move(shards, lambda shard: PINNED, is_free)
+            outcomes = await self._move(shards, PINNED, is_free)
         except WeightCacheError as error:
             if error.reason == DeviceError.OUT_OF_MEMORY:
                 raise
             log.info("Parking %s in pageable memory, which is slower to wake: %s", component, error)
-            outcomes = await self._move(shards, lambda shard: "memfd", is_free)
+            outcomes = await self._move(shards, "memfd", is_free)
         if outcomes:
             log.info("Parked %s: %s", component, describe_moves([each.move for each in outcomes]))
         return outcomes
@@ -157,7 +157,7 @@ class Parker:
             raise DeviceError(f"{lack}; {advice}", reason=DeviceError.OUT_OF_MEMORY)
         while True:
             try:
-                outcomes = await self._move(shards, lambda shard: shard.manifest.transport, lambda: True)
+                outcomes = await self._move(shards)
                 break
             except WeightCacheError as error:  # engines and strangers take memory too
                 idle = self._idle(needed, [component]) if self._settings.takes_turns else []
@@ -169,16 +169,13 @@ class Parker:
         return outcomes
 
     async def _move(
-        self, shards: Sequence[Shard], transport: Callable[[Shard], str], may_switch: Callable[[], bool]
+        self, shards: Sequence[Shard], transport: str = "", may_switch: Callable[[], bool] = lambda: True
     ) -> list[pb.Outcome]:
-        """Every rank or none."""
-        start, on_host = time.monotonic(), self._held()[HOST_ID]
-        total = sum(shard.size for shard in shards)
+        """Every rank or none. With no `transport`, each goes back to its own."""
+        start, total = time.monotonic(), sum(shard.size for shard in shards)
+        use = pb.HostUse(held_bytes=self._held()[HOST_ID], needed_bytes=total)
         async with BuilderPool() as pool:
-            moves = await all_of(
-                pool.move(shard, transport(shard), pb.HostUse(held_bytes=on_host, needed_bytes=total))
-                for shard in shards
-            )
+            moves = await all_of(pool.move(at, transport or at.manifest.transport, use) for at in shards)
             copies = await pool.hand_over()
         took = time.monotonic() - start
         if not may_switch():

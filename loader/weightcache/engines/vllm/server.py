@@ -114,14 +114,9 @@ class Vllm:
 
 def tuning_folder() -> Path | None:
     """Beside vLLM's compile cache, which builders and engines share."""
-    root = os.environ.get("VLLM_CACHE_ROOT")
-    return (
-        Path(given)
-        if (given := os.environ.get(TUNING_VARIABLE))
-        else Path(root, "autotune")
-        if root
-        else None
-    )
+    if given := os.environ.get(TUNING_VARIABLE):
+        return Path(given)
+    return Path(root, "autotune") if (root := os.environ.get("VLLM_CACHE_ROOT")) else None
 
 
 def _environment() -> dict[str, str]:

@@ -1,1 +1,0 @@
-"""Starts vLLM or SGLang so that it attaches, once its keeper is ready."""
