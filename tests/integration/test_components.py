@@ -16,11 +16,19 @@ RANK = """
     import json, torch.distributed as dist
     from transformers import AutoModelForCausalLM
     from transformers.distributed import DistributedConfig
+    from tests.support.host_tier import cpu_standing_in_for_gpu, is_on_host
     from tests.support.models import PROMPT, greedy
 
     def load(model, **options):
         config = DistributedConfig(tp_size=2)
         return weightcache.from_pretrained(AutoModelForCausalLM, model, distributed_config=config, **options)
+
+    def compare_the_host_tier_with(resident):
+        with cpu_standing_in_for_gpu():
+            model = weightcache.from_pretrained(AutoModelForCausalLM, distributed_config={"tp_size": 2})
+        cache = weightcache.attachment_of(model)
+        same = model(PROMPT).logits.equal(resident(PROMPT).logits) and greedy(model) == greedy(resident)
+        return [same, is_on_host(model, cache), cache.moved_bytes > 0]
 """
 
 
@@ -87,6 +95,7 @@ def test_two_ranks_give_the_output_of_one(serve, engine, tmp_path):
         torch.testing.assert_close(torch.tensor(logits), whole(PROMPT).logits)
     assert ranks.run("all(map(weightcache.attachment_of(model).holds, model.parameters()))") == [True, True]
     assert_sharded(keeper, whole)
+    assert ranks.run("compare_the_host_tier_with(model)") == [[True] * 3] * 2
 
     with pytest.raises(weightcache.CacheMissError, match="tensor_parallel_size: wanted 1, cached 2"):
         weightcache.from_pretrained(AutoModelForCausalLM, folder, socket_dir=keeper.folder)

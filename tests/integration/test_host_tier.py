@@ -16,10 +16,10 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import weightcache
-from tests.support import custom_engine, kinds
+from tests.support import custom_engine
 from tests.support.host_tier import NoSharedOperands, cpu_standing_in_for_gpu, is_on_host, mappings_of
 from tests.support.models import PROMPT, SMALL_DECODER, greedy
-from tests.support.processes import Keeper, free_address
+from tests.support.processes import Keeper
 from weightcache.memory import devices
 from weightcache.memory.host_tier.copies import Copy
 
@@ -325,39 +325,3 @@ def test_without_a_shared_mapping_it_warns_once_and_works(attach, caplog):
     assert torch.equal(first, second)
     (warning,) = caplog.messages
     assert warning.startswith("cannot pin the weights of 'routed' (no shared mapping: no /proc)")
-
-
-def test_every_kind_of_model_gives_the_same_bits(serve, tmp_path):
-    kinds.save_all(tmp_path)
-    others = [f"--component={kind}={tmp_path / kind}" for kind in kinds.KINDS if kind != "model"]
-    os.environ["WEIGHTCACHE_SOCKET_DIR"] = str(serve(tmp_path / "model", *others).ready().folder)
-    expected = kinds.outputs(kinds.attached(tmp_path))
-    with cpu_standing_in_for_gpu():
-        models = {
-            kind: weightcache.from_pretrained(getattr(transformers, auto), component=kind)
-            for kind, (auto, _, _) in kinds.KINDS.items()
-        }
-    with NoSharedOperands(*map(weightcache.attachment_of, models.values())):
-        assert kinds.outputs(models) == expected
-
-
-def test_tensor_parallel_ranks_give_the_same_bits(serve, engine, small_llama):
-    imports = """
-        from transformers import AutoModelForCausalLM
-        from tests.support.host_tier import cpu_standing_in_for_gpu, is_on_host
-        from tests.support.models import PROMPT, greedy
-
-        def load():
-            return weightcache.from_pretrained(AutoModelForCausalLM, distributed_config={"tp_size": 2})
-
-        def compare():
-            resident, model = load(), cpu_standing_in_for_gpu()(load)()
-            cache = weightcache.attachment_of(model)
-            same = model(PROMPT).logits.equal(resident(PROMPT).logits) and greedy(model) == greedy(resident)
-            return [same, is_on_host(model, cache), cache.moved_bytes > 0]
-    """
-    host, port = free_address().split(":")
-    group = dict(MASTER_ADDR=host, MASTER_PORT=port, WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
-    ranks = [engine(imports, {**group, "RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(2)]
-    serve(small_llama, "--tensor-parallel", 2).ready()
-    assert [each.result() for each in [rank.begin("compare()") for rank in ranks]] == [[True] * 3] * 2

@@ -25,4 +25,6 @@ def test_five_starts_give_the_same_bits(serve, engine, tmp_path, transport):
     assert second.run("kinds.outputs(models)") == expected
     keeper = serve(tmp_path / "model", *others, transport=transport).ready()
     assert third.run(attach) == expected
+    if transport == "memfd":
+        assert third.run("kinds.outputs_from_the_host_tier()") == expected
     assert "Loading" not in keeper.stop().stdout

@@ -8,6 +8,7 @@ import transformers
 from transformers import AutoConfig
 
 import weightcache
+from tests.support.host_tier import NoSharedOperands, cpu_standing_in_for_gpu
 from tests.support.models import PROMPT, SMALL, SMALL_DECODER, raw_bytes
 
 _ENCODER = {**SMALL, "num_attention_heads": 4}
@@ -65,6 +66,16 @@ def attached(folder):
 
 def outputs(models):
     return {kind: _output(kind, model) for kind, model in models.items()}
+
+
+def outputs_from_the_host_tier():
+    with cpu_standing_in_for_gpu():
+        models = {
+            kind: weightcache.from_pretrained(getattr(transformers, auto), component=kind)
+            for kind, (auto, _, _) in KINDS.items()
+        }
+    with NoSharedOperands(*map(weightcache.attachment_of, models.values())):
+        return outputs(models)
 
 
 def _output(kind, model):
