@@ -7,8 +7,24 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.pauses import Pause
+from tests.support.processes import Keeper
 from tests.support.residency import Rig
 from tests.support.runners import Logged, run_command, write_script
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Or each worker would build a keeper of its own."""
+    for item in items:
+        if "llama_keeper" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.xdist_group("one llama"))
+
+
+@pytest.fixture(scope="session")
+def llama_keeper(small_llama, tmp_path_factory):
+    """For tests that leave it as it is."""
+    with Keeper(small_llama, tmp_path_factory.mktemp("s"), "--device=cpu", "--name=team/llama") as keeper:
+        yield keeper.ready()
 
 
 @pytest.fixture

@@ -123,6 +123,7 @@ def download(tmp_path_factory):
     shutil.rmtree(folder)
 
 
+@pytest.mark.xdist_group("one download")
 class TestARealDownload:
     def test_is_a_hit_for_its_hub_name_with_no_weights_at_the_engine(self, serve, engine, download, tmp_path):
         bare = engine(env={"HF_HOME": str(tmp_path)})

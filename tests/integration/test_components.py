@@ -45,6 +45,7 @@ def load(small_llama, draft, tmp_path_factory):
         yield partial(weightcache.from_pretrained, AutoModelForCausalLM, socket_dir=keeper.ready().folder)
 
 
+@pytest.mark.xdist_group("one draft")
 class TestADraft:
     def test_has_its_own_weights_and_fingerprint(self, load, small_llama, draft):
         target, helper = load(small_llama), load(draft, component="draft", dtype="bfloat16")

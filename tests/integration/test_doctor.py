@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -210,9 +211,8 @@ class TestVersion:
         serve(file, env={"PYTHONPATH": python_path(copy.parent)}).ready()
         doctor().assert_has("version", said, "install one release")
 
-    def test_another_transformers(self, serve, doctor, small_llama, tmp_path):
-        serve(small_llama).ready()
-        theirs = metadata.version("transformers")
+    def test_another_transformers(self, llama_keeper, doctor, tmp_path):
+        doctor, theirs = partial(doctor, folder=llama_keeper.folder), metadata.version("transformers")
         assert f"transformers {theirs} on both sides" in [each["detail"] for each in doctor().findings]
         report = doctor(env=_installed(tmp_path / "site", "transformers", "4.1.0"))
         report.assert_has("version", "transformers 4.1.0 here would miss", f"transformers=={theirs}")

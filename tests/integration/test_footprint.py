@@ -22,13 +22,13 @@ def audit(event, arguments):
 
 CALLS = {"_lazy_init", "synchronize", "empty_cache", "nvmlInit", "visible_gpus"}
 
-def profile(frame, event, _):
+def trace(frame, *_):
     code = frame.f_code
-    if event == "call" and code.co_name in CALLS and re.search("cuda|nvml|accelerator|gpu", code.co_filename):
+    if code.co_name in CALLS and re.search("cuda|nvml|accelerator|gpu", code.co_filename):
         record(code.co_name)
 
 sys.addaudithook(audit)
-sys.setprofile(profile)
+sys.settrace(trace)  # unlike a profiler, it hears of no return and of no call to C
 """
 WITHOUT_MEMFD = """
 import fcntl, os
@@ -50,8 +50,8 @@ def test_with_no_gpu_nothing_calls_an_accelerator(serve, small_llama, tmp_path):
     assert "visible_gpus" in tripped.read_text()  # the tripwire works
 
 
-def test_the_keeper_loads_neither_torch_nor_cuda(serve, small_llama):
-    maps = Path(f"/proc/{serve(small_llama).ready().process.pid}/maps").read_text()
+def test_the_keeper_loads_neither_torch_nor_cuda(llama_keeper):
+    maps = Path(f"/proc/{llama_keeper.process.pid}/maps").read_text()
     assert "cygrpc" in maps
     assert not any(library in maps for library in ("libtorch", "libcuda", "cuda/bindings"))
 

@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import weightcache
 from tests.support.models import PROMPT, SMOLLM, edit_json, greedy, save_small_llama
-from tests.support.processes import Keeper, cli, run_engine
+from tests.support.processes import cli, run_engine
 
 
 def mapped_ranges():
@@ -27,17 +27,9 @@ def assert_nothing_copied(model):
     assert [name for name, each in weights.items() if not any(each.data_ptr() in at for at in ranges)] == []
 
 
-@pytest.fixture(scope="module")
-def llama_sockets(small_llama, tmp_path_factory):
-    with Keeper(
-        small_llama, tmp_path_factory.mktemp("s"), "--device", "cpu", "--name", "team/llama"
-    ) as keeper:
-        yield keeper.ready().folder
-
-
 @pytest.fixture
-def cached(llama_sockets, monkeypatch):
-    monkeypatch.setenv("WEIGHTCACHE_SOCKET_DIR", str(llama_sockets))
+def cached(llama_keeper, monkeypatch):
+    monkeypatch.setenv("WEIGHTCACHE_SOCKET_DIR", str(llama_keeper.folder))
 
 
 def test_a_hub_model_generates_as_from_disk(serve):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import weightcache
 from tests.support.models import PROMPT, save_small_llama
-from tests.support.processes import Keeper, python
+from tests.support.processes import python
 
 SPAWN = """
 import sys, torch.multiprocessing, weightcache
@@ -33,10 +33,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.fixture(scope="module")
-def sockets(small_llama, tmp_path_factory):
-    with Keeper(small_llama, tmp_path_factory.mktemp("s"), "--device=cpu") as keeper:
-        yield keeper.ready().folder
+@pytest.fixture
+def sockets(llama_keeper):
+    return llama_keeper.folder
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ from tests.support.processes import Keeper
 from weightcache.memory import devices
 from weightcache.memory.host_tier.copies import Copy
 
+pytestmark = pytest.mark.xdist_group("one keeper for the host tier")
 either_way = pytest.mark.parametrize("offload", ["layers", "whole"])
 LAYER_BYTES = 16 * 16 * 4
 

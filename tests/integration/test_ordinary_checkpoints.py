@@ -12,6 +12,7 @@ from tests.support.models import SMALL, SMALL_DECODER, edit_json
 from tests.support.plain import assert_as_from_disk
 from tests.support.processes import Keeper
 
+pytestmark = pytest.mark.xdist_group("one keeper of ordinary checkpoints")
 MASK = "wav2vec2.masked_spec_embed"
 FILES = dict(subfolder="en", variant="fp16")
 

@@ -17,6 +17,7 @@ from tests.support.host_tier import NoSharedOperands, cpu_standing_in_for_gpu
 from tests.support.pipelines import EXAMPLE, save_pipeline, serve_arguments
 from tests.support.processes import Keeper
 
+pytestmark = pytest.mark.xdist_group("one pipeline")
 example = runpy.run_path(str(EXAMPLE))
 build, draw = example["build"], example["draw"]
 
