@@ -46,10 +46,6 @@ def test_a_bad_timeout_is_refused(socket_dir, monkeypatch, value):
         weightcache.attach(socket_dir)
 
 
-def test_a_ready_keeper_needs_no_waiting(keeper):
-    assert "large" in weightcache.attach(keeper.folder, timeout=0).tensors
-
-
 def test_an_engine_waits_for_a_keeper_that_starts_later(serve, assorted_file, socket_dir):
     with ThreadPoolExecutor() as pool:
         attaching = pool.submit(weightcache.attach, socket_dir, timeout=120)
@@ -96,15 +92,6 @@ def test_a_waiting_engine_hears_why_the_build_failed(stalled_keeper):
 def test_another_component_or_rank_is_a_miss(keeper, wanted, message):
     with pytest.raises(weightcache.CacheMissError, match=message):
         weightcache.attach(keeper.folder, **wanted)
-
-
-def test_a_lease_reconnects_to_the_next_keeper(keeper, serve, assorted_file):
-    cache = weightcache.attach(keeper.folder)
-    keeper.stop(signal.SIGKILL)
-    successor = serve(assorted_file).ready()
-    eventually(lambda: successor.status().leases == 1)
-    del cache
-    eventually(lambda: successor.status().leases == 0)
 
 
 def test_a_checkpoint_replaced_while_the_keeper_was_down_is_loaded_again(serve, tmp_path):

@@ -87,10 +87,3 @@ def test_a_missing_part_is_named(keeper, tmp_path):
         build(caches, tmp_path)
     with pytest.raises(weightcache.CacheMissError, match=r"has no 'text_encoder'; .* --component"):
         build({"model": caches["model"]})
-
-
-def test_a_keeper_warms_up_with_it(serve, folder):
-    warm_up = "--warmup", f"{EXAMPLE}:warm_up", "--workload", 32 * 32
-    keeper = serve(*serve_arguments(folder), *warm_up).ready()
-    assert len(keeper.status().shards) == 3
-    assert keeper.stop().returncode == 0

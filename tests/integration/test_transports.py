@@ -23,7 +23,8 @@ def keeper(serve, assorted_file, transport):
 
 @every_transport
 def test_tensors_are_the_checkpoints(keeper, assorted, transport):
-    cache = weightcache.attach(keeper.folder)
+    assert len(keeper.children()) == (transport == "ipc")
+    cache = weightcache.attach(keeper.folder, timeout=0)  # a ready keeper needs no waiting
     assert same_tensors(cache.tensors, assorted)
     assert cache.manifest.transport == transport
     assert cache.device.type == ("cpu" if transport == "memfd" else "cuda")
@@ -66,24 +67,16 @@ def test_two_attachments_in_one_process_are_independent(keeper, assorted):
     assert same_tensors(second.tensors, assorted)
 
 
-@every_transport
-def test_only_ipc_keeps_its_builder(keeper, transport):
-    assert len(keeper.children()) == (transport == "ipc")
-
-
 @descriptor_transports
-def test_weights_outlive_a_killed_keeper(keeper, assorted):
-    cache = weightcache.attach(keeper.folder)
-    keeper.stop(signal.SIGKILL)
-    assert same_tensors(cache.tensors, assorted)
-
-
-@descriptor_transports
-def test_a_restarted_keeper_takes_its_segments_back(keeper, serve, assorted_file, assorted, transport):
+def test_weights_outlive_a_killed_keeper_and_the_next_takes_them_back(
+    keeper, serve, assorted_file, assorted, transport
+):
     survivor = weightcache.attach(keeper.folder)
     generation = survivor.manifest.key.generation
     keeper.stop(signal.SIGKILL)
+    assert same_tensors(survivor.tensors, assorted)
     successor = serve(assorted_file, transport=transport).ready()
+    eventually(lambda: successor.status().leases == 1)
     assert [each.stage for each in successor.status().stage_times] == ["Starting", "Verifying"]
     del survivor
     eventually(lambda: successor.status().leases == 0)

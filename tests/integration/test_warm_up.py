@@ -68,6 +68,7 @@ def test_no_engine_gets_the_weights_until_the_last_stage_ends(
     assert code == 200
     assert list(json.loads(body)["stage_seconds"])[-3:] == ["Filling", "Warming", "Releasing"]
     assert len(keeper.children()) == (transport == "ipc")
+    assert keeper.stop().returncode == 0
 
 
 @pytest.mark.parametrize(
