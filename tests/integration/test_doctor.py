@@ -32,6 +32,7 @@ AS_USER = """
     os.setgroups([]), os.setgid(2001), os.setuid(int(sys.argv[1]))
     sys.exit(main(sys.argv[2:]))
 """
+IMPATIENT = "from weightcache.client import rpc; rpc._CALL_SECONDS = 1; import weightcache_daemon.__main__"
 
 
 class Report:
@@ -134,7 +135,7 @@ class TestSocket:
         keeper = serve(file).ready()
         doctor(folder=keeper.folder / "keeper.sock").assert_has("socket", "is a socket", "give its folder")
         keeper.process.send_signal(signal.SIGSTOP)
-        doctor().assert_has("socket", "does not answer", "restart")
+        doctor(program=python(IMPATIENT)).assert_has("socket", "does not answer", "restart")
         keeper.stop(signal.SIGKILL)
         doctor().assert_has("socket", "its keeper was killed", "start `weightcache serve` again")
 

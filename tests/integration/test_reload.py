@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 import weightcache
 from tests.support.hub import stand_in_hub
 from tests.support.models import save_constant, save_sparse
-from tests.support.pauses import Pause
+from tests.support.pauses import Pause, python_path
 from tests.support.processes import assert_one_line_failure, eventually
 from tests.support.transports import every_transport
 
@@ -153,8 +153,10 @@ def test_no_engine_gets_the_shards_of_two_models(serve, tmp_path):
         assert [each[0].item() for each in waiter.result().tensors.values()] == [2, 2]
 
 
-def test_a_mended_checkpoint_makes_the_keeper_ready_by_itself(serve, file):
-    keeper = serve(file.parent).ready()
+def test_a_mended_checkpoint_makes_the_keeper_ready_by_itself(serve, file, tmp_path):
+    sooner = "from weightcache_daemon.keeper import cache; cache._RETRY_SECONDS = 1"
+    (tmp_path / "sitecustomize.py").write_text(sooner)
+    keeper = serve(file.parent, env={"PYTHONPATH": python_path(tmp_path)}).ready()
     file.write_bytes(b"")
     assert (keeper.command("reload").returncode, keeper.status().ready) == (1, False)
     save_constant(file, 2)
