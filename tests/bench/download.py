@@ -21,6 +21,11 @@ OURS = """
 """
 
 
+def cpu_seconds():
+    """Of the children that have ended. On a busy machine these are steadier than the clock."""
+    return os.times().children_user + os.times().children_system
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=int, default=4)
@@ -40,18 +45,21 @@ def main():
         shutil.rmtree(source)
         commands = {"weightcache": python(OURS, target), "rclone": [*rclone, ":s3:models/model", target]}
         seconds = {name: [] for name in commands}
+        work = {name: [] for name in commands}
         for _ in range(arguments.rounds):
             for name, command in commands.items():
                 os.sync()
-                start = time.monotonic()
+                start, worked = time.monotonic(), cpu_seconds()
                 subprocess.run(command, env=env, check=True)
                 os.sync()
                 seconds[name].append(time.monotonic() - start)
+                work[name].append(cpu_seconds() - worked)
                 shutil.rmtree(target)
     medians = {name: statistics.median(each) for name, each in seconds.items()}
     for name, each in seconds.items():
         speed = arguments.files * arguments.mebibytes / medians[name]
         print(f"{name}: {speed:.0f} MiB/s, the median of {', '.join(f'{at:.1f}' for at in each)} s")
+        print(f"{name}: a median of {statistics.median(work[name]):.1f} CPU seconds")
     print(f"speed beside rclone's: {medians['rclone'] / medians['weightcache']:.2f}")
 
 
