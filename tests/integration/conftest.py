@@ -1,3 +1,4 @@
+import os
 import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -18,6 +19,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "llama_keeper" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.xdist_group("one llama"))
+
+
+@pytest.fixture(autouse=True)
+def one_thread_for_torch(no_ambient_settings):
+    """On a busy machine its threads spin for each other, and a tiny model then runs four times slower."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

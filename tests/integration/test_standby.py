@@ -347,7 +347,8 @@ def test_the_example_streams_the_same_tokens_after_each_kill(
 
     serve(folder, "--autotune=off", transport=transport).ready()
     words = [STREAMING_ENGINE, folder, "--host=127.0.0.1", "--port=0", "--warm-up"]
-    runner = run("", *flags, preload=None, words=words, env={"WEIGHTCACHE_SOCKET_DIR": str(socket_dir)})
+    env = {"WEIGHTCACHE_SOCKET_DIR": str(socket_dir), "OMP_NUM_THREADS": "2"}  # a fork must cope with them
+    runner = run("", *flags, preload=None, words=words, env=env)
     port, engines = int(runner.found(r"serves on port (\d+)\n")[0]), set()
     for count in range(1, 4):
         runner.found("is warm", count + len(flags))
