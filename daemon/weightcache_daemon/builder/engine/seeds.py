@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from weightcache.errors import UnavailableError, summary
+from weightcache.files import write_whole
 from weightcache.protocol.tls import Identity
 from weightcache.tuning import seeding
 from weightcache.tuning.caches import key_of, software_key
-from weightcache_daemon.files import write_whole
 from weightcache_daemon.settings import WarmUp
 
 _MOST_PARTS = 64
