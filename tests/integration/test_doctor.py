@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -31,6 +32,7 @@ AS_USER = """
     os.setgroups([]), os.setgid(2001), os.setuid(int(sys.argv[1]))
     sys.exit(main(sys.argv[2:]))
 """
+IMPATIENT = "from weightcache.client import rpc; rpc._CALL_SECONDS = 1; import weightcache_daemon.__main__"
 
 
 class Report:
@@ -133,7 +135,7 @@ class TestSocket:
         keeper = serve(file).ready()
         doctor(folder=keeper.folder / "keeper.sock").assert_has("socket", "is a socket", "give its folder")
         keeper.process.send_signal(signal.SIGSTOP)
-        doctor().assert_has("socket", "does not answer", "restart")
+        doctor(program=python(IMPATIENT)).assert_has("socket", "does not answer", "restart")
         keeper.stop(signal.SIGKILL)
         doctor().assert_has("socket", "its keeper was killed", "start `weightcache serve` again")
 
@@ -210,9 +212,8 @@ class TestVersion:
         serve(file, env={"PYTHONPATH": python_path(copy.parent)}).ready()
         doctor().assert_has("version", said, "install one release")
 
-    def test_another_transformers(self, serve, doctor, small_llama, tmp_path):
-        serve(small_llama).ready()
-        theirs = metadata.version("transformers")
+    def test_another_transformers(self, llama_keeper, doctor, tmp_path):
+        doctor, theirs = partial(doctor, folder=llama_keeper.folder), metadata.version("transformers")
         assert f"transformers {theirs} on both sides" in [each["detail"] for each in doctor().findings]
         report = doctor(env=_installed(tmp_path / "site", "transformers", "4.1.0"))
         report.assert_has("version", "transformers 4.1.0 here would miss", f"transformers=={theirs}")

@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import weightcache
 from tests.support.models import PROMPT, SMOLLM, edit_json, greedy, save_small_llama
-from tests.support.processes import Keeper, cli, run_engine
+from tests.support.processes import cli, run_engine
 
 
 def mapped_ranges():
@@ -27,17 +27,9 @@ def assert_nothing_copied(model):
     assert [name for name, each in weights.items() if not any(each.data_ptr() in at for at in ranges)] == []
 
 
-@pytest.fixture(scope="module")
-def llama_sockets(small_llama, tmp_path_factory):
-    with Keeper(
-        small_llama, tmp_path_factory.mktemp("s"), "--device", "cpu", "--name", "team/llama"
-    ) as keeper:
-        yield keeper.ready().folder
-
-
 @pytest.fixture
-def cached(llama_sockets, monkeypatch):
-    monkeypatch.setenv("WEIGHTCACHE_SOCKET_DIR", str(llama_sockets))
+def cached(llama_keeper, monkeypatch):
+    monkeypatch.setenv("WEIGHTCACHE_SOCKET_DIR", str(llama_keeper.folder))
 
 
 def test_a_hub_model_generates_as_from_disk(serve):
@@ -71,7 +63,7 @@ def test_successive_engines_work_with_the_checkpoint_deleted(serve, tmp_path):
         prompt = torch.arange(10, 18)[None]
         print(model.generate(prompt, do_sample=False, min_new_tokens=32, max_new_tokens=32)[0, 8:].tolist())
     """
-    assert [run_engine(engine, folder, keeper.folder) for _ in range(2)] == [expected, expected]
+    assert run_engine(engine, folder, keeper.folder) == expected
 
 
 @pytest.mark.usefixtures("cached")

@@ -17,3 +17,12 @@ def write_whole(path: Path, content: bytes, mode: int) -> None:
         with suppress(OSError):
             os.unlink(partial)
         raise
+
+
+def write_if_changed(path: Path, content: bytes) -> None:
+    """For all to read. A file that is written again would look changed to those that have read it."""
+    with suppress(OSError):
+        if path.read_bytes() == content:
+            return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, content, 0o644)
