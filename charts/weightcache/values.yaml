@@ -34,6 +34,8 @@ controller:
 webhook:
   # No engine pod can be created while none answers.
   replicas: 2
+  # A private GKE cluster lets the API server reach this one. On EKS Fargate the kubelet has it, so choose another.
+  port: 10250
   certManager:
     # Otherwise the chart makes a certificate, and keeps it across upgrades.
     enabled: false

@@ -537,10 +537,11 @@ spec:
         - webhook
         - --image=$(OPERATOR_IMAGE)
         - --tls-dir=/tls
+        - --port=10250
         - --device-class=gpu.nvidia.com
         ports:
         - name: https
-          containerPort: 9443
+          containerPort: 10250
         - name: health
           containerPort: 8080
         - name: metrics
@@ -717,6 +718,8 @@ spec:
   - ports:
     - protocol: TCP
       port: 8080
+    - protocol: TCP
+      port: 10250
     - protocol: TCP
       port: 9443
   - ports:

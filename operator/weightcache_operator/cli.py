@@ -10,10 +10,9 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-import prometheus_client
 from kubernetes.utils import parse_quantity
 
-from weightcache_operator import metrics, node_agent, uninstall
+from weightcache_operator import listeners, node_agent, uninstall
 from weightcache_operator.admission import server
 from weightcache_operator.controller import authority, handlers
 from weightcache_operator.installation import Installation, SetupError
@@ -84,6 +83,9 @@ def _parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     add("--no-network-policies", action="store_true", help="make none for replicas that span nodes")
     admission.add_argument("--tls-dir", type=Path, required=True, help="a folder with tls.crt and tls.key")
     admission.add_argument(
+        "--port", type=_port, default=server.PORT, help="for the API server's calls (default: %(default)s)"
+    )
+    admission.add_argument(
         "--image-volumes", action="store_true", help="mount our packages in engine pods, and copy none"
     )
     agent.add_argument(
@@ -106,6 +108,12 @@ def _qualified(kind: str, text: str) -> str:
     if text.count("/") != 1 or not all(text.split("/")):
         raise argparse.ArgumentTypeError(f"{text!r} names no {kind}: write NAMESPACE/NAME")
     return text
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 1 << 16):
+        raise argparse.ArgumentTypeError(f"{text!r} is no port: write a number from 1 to 65535")
+    return int(text)
 
 
 def _size(text: str) -> int:
@@ -135,11 +143,11 @@ def _run(arguments: argparse.Namespace) -> None:
         network_policies=not getattr(arguments, "no_network_policies", False),
         namespaces=tuple(arguments.namespace),
     )
-    prometheus_client.start_http_server(metrics.PORT)
+    listeners.serve_metrics()
     if arguments.program == "controller":
         handlers.run(installation, arguments.lease)
     else:
-        asyncio.run(server.serve(installation, arguments.tls_dir))
+        asyncio.run(server.serve(installation, arguments.tls_dir, arguments.port))
 
 
 def main(words: Sequence[str] | None = None) -> None:

@@ -23,4 +23,4 @@ pod = {
 review = json.dumps({"request": {"uid": "1", "namespace": "default", "object": pod}}).encode()
 threading.Thread(target=HTTPServer(("127.0.0.1", 6443), Empty).serve_forever, daemon=True).start()
 trust = ssl.create_default_context(cafile=sys.argv[1])
-print(urllib.request.urlopen("https://127.0.0.1:9443/inject", review, context=trust).read().decode())
+print(urllib.request.urlopen("https://127.0.0.1:10250/inject", review, context=trust).read().decode())

@@ -29,6 +29,8 @@ pytestmark = [pytest.mark.xdist_group("chart"), pytest.mark.usefixtures("chart_t
     [
         "replicas=2",
         "webhook.replica=2",
+        "webhook.port=443",
+        "webhook.port=8080",
         "controller.replicas=0",
         'image.pullPolicy="Sometimes"',
         'image.repository=""',
@@ -80,7 +82,7 @@ def test_default_arguments():
             *("controller", image, "--node-root=/var/lib/weightcache"),
             *("--volume-owner=wc-controller", "--lease=system/wc-controller", device),
         ],
-        "webhook": ["webhook", image, "--tls-dir=/tls", device],
+        "webhook": ["webhook", image, "--tls-dir=/tls", "--port=10250", device],
         "node-agent": ["node-agent", "--node-root=/sockets", "--folder-limit=20Gi"],
     }
 
@@ -293,10 +295,10 @@ def test_network_policies_let_through_what_the_operator_needs():
     scraper = [{"namespaceSelector": {"matchLabels": {"team": "metrics"}}}]
     tight = render(f"networkPolicy.metricsFrom={json.dumps(scraper)}", "networkPolicy.apiServerPorts=[6443]")
     for objects in (render(), tight):
-        assert peers(objects, "webhook", "ingress", 9443) == "any"
+        assert peers(objects, "webhook", "ingress", 10250) == "any"
         assert peers(objects, "controller", "egress", 7480) == "any"
         assert {peers(objects, name, "egress", 6443) for name in COMPONENTS.values()} == {"any"}
-        assert peers(objects, "controller", "ingress", 9443) == []
+        assert peers(objects, "controller", "ingress", 10250) == []
         assert peers(objects, "node-agent", "ingress", 8081) == []
     for name in ("controller", "webhook"):
         assert peers(render(), name, "ingress", 8081) == "any"
@@ -307,6 +309,18 @@ def test_network_policies_let_through_what_the_operator_needs():
     assert not of_kind(without, "NetworkPolicy")
     assert "--no-network-policies" in container(without, "controller")["args"]
     assert ("*", "networking.k8s.io/networkpolicies", "create") not in granted(without, "controller")
+
+
+@pytest.mark.parametrize(
+    ("settings", "port"), [((), 10250), (("webhook.port=null",), 10250), (("webhook.port=8443",), 8443)]
+)
+def test_the_api_server_reaches_the_webhooks_port_and_that_of_the_last_release(settings, port):
+    objects = render(*settings)
+    (served,) = objects["Service", "wc-webhook", "system"]["spec"]["ports"]
+    assert served["targetPort"] == "https"  # the last release's name for its 9443
+    assert {"name": "https", "containerPort": port} in container(objects, "webhook")["ports"]
+    assert f"--port={port}" in container(objects, "webhook")["args"]
+    assert [peers(objects, "webhook", "ingress", at) for at in (port, 9443, 9444)] == ["any", "any", []]
 
 
 # Certificates

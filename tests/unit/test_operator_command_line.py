@@ -21,7 +21,7 @@ LEASE = "default/weightcache-controller"
 def _no_cluster_and_no_port(monkeypatch, tmp_path):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     monkeypatch.setattr(kube_config, "KUBE_CONFIG_DEFAULT_LOCATION", str(tmp_path / "no-kubeconfig"))
-    for name in ("prometheus_client", "signal", "logging"):
+    for name in ("listeners", "signal", "logging"):
         monkeypatch.setattr(command, name, mock.Mock())
 
 
@@ -49,7 +49,7 @@ def exit_code(*words):
     [
         ([], ("controller", Installation(IMAGE, ROOT), LEASE)),
         (["controller"], ("controller", Installation(IMAGE, ROOT, namespaces=("team-a",)), LEASE)),
-        (["webhook"], ("webhook", Installation(IMAGE), Path("/tls"))),
+        (["webhook"], ("webhook", Installation(IMAGE), Path("/tls"), 10250)),
         (["node-agent"], ("node-agent", Path(ROOT), 50 << 30)),
     ],
 )
@@ -85,6 +85,7 @@ def test_the_charts_arguments_start_each_program_with_its_values():
             "webhook",
             Installation(IMAGE, visible_devices=False, image_volumes=True, namespaces=("a", "123")),
             Path("/tls"),
+            10250,
         ),
         ("node-agent", Path("/sockets"), 3 << 29),
     ):
@@ -95,6 +96,12 @@ def test_the_charts_arguments_start_each_program_with_its_values():
 def test_a_lease_needs_a_namespace_and_a_name(capsys, lease):
     assert exit_code("controller", "--image=a", "--node-root=/a", f"--lease={lease}") == 2
     assert f"--lease: {lease!r} names no Lease: write NAMESPACE/NAME" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("port", ["0", "65536", "-1", "https", ""])
+def test_the_webhooks_port_is_one_that_exists(capsys, port):
+    assert exit_code("webhook", "--image=a", "--tls-dir=/a", f"--port={port}") == 2
+    assert f"--port: {port!r} is no port" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("text", ["", "no key"])

@@ -6,9 +6,19 @@
 #   DEBIAN          where containerd, runc, the CNI plugins and nftables are unpacked
 #   BINDER_SECONDS  how often the volume binder goes through every claim
 #   IMAGE_VOLUMES   true or false
+#   IPV6            true for IPv6 alone, false for IPv4 alone
 set -euo pipefail
 
-API_IP=10.200.0.1
+# N stands for a node's number.
+if $IPV6; then
+  API_IP=fd00:200::1 API_HOST=[fd00:200::1] NODE_IP=fd00:200::1N LINK=64 ANYWHERE=::/0
+  PODS=fd00:244::/32 NODE_PODS=fd00:244:N::/64 SERVICES=fd00:96::/112 API_SERVICE=fd00:96::1
+  FORWARDING=/proc/sys/net/ipv6/conf/all/forwarding
+else
+  API_IP=10.200.0.1 API_HOST=10.200.0.1 NODE_IP=10.200.0.1N LINK=24 ANYWHERE=0.0.0.0/0
+  PODS=10.244.0.0/16 NODE_PODS=10.244.N.0/24 SERVICES=10.96.0.0/16 API_SERVICE=10.96.0.1
+  FORWARDING=/proc/sys/net/ipv4/ip_forward
+fi
 NODES=(1 2)
 CONTROLLERS=(cpu cpuacct cpuset memory devices freezer blkio pids systemd unified)
 PKI=$STATE/pki
@@ -43,7 +53,7 @@ apiVersion: v1
 kind: Config
 current-context: local
 contexts: [{name: local, context: {cluster: local, user: $1}}]
-clusters: [{name: local, cluster: {server: "https://$API_IP:6443", certificate-authority: "$PKI/ca.crt"}}]
+clusters: [{name: local, cluster: {server: "https://$API_HOST:6443", certificate-authority: "$PKI/ca.crt"}}]
 users: [{name: $1, user: {client-certificate: "$PKI/$1.crt", client-key: "$PKI/$1.key"}}]
 END
 }
@@ -51,7 +61,7 @@ END
 make_credentials() {
   certificate ca /CN=local-ca -addext keyUsage=critical,keyCertSign,digitalSignature
   openssl genrsa -out "$PKI/accounts.key" 2048 2>/dev/null
-  signed apiserver /CN=apiserver -addext "subjectAltName=IP:$API_IP,IP:10.96.0.1"
+  signed apiserver /CN=apiserver -addext "subjectAltName=IP:$API_IP,IP:$API_SERVICE"
   kubeconfig admin /O=system:masters/CN=admin
   for part in controller-manager scheduler proxy; do kubeconfig "$part" "/CN=system:kube-$part"; done
   for n in "${NODES[@]}"; do kubeconfig "node$n" "/O=system:nodes/CN=system:node:node$n"; done
@@ -74,13 +84,24 @@ remove_cgroups() {
   done
 }
 
+join_network() { # DEVICE ADDRESS
+  # Every setting here is this network namespace's own.
+  if $IPV6; then # an address would be unusable for its first seconds
+    echo 0 | tee "/proc/sys/net/ipv6/conf/"{all,default,"$1"}/accept_dad >/dev/null
+  fi
+  ip link set lo up
+  ip address add "$2/$LINK" dev "$1"
+  ip link set "$1" up
+  echo 1 >$FORWARDING
+}
+
 start_node() { # N
   background "node$1" unshare --net --mount --pid --ipc --uts --fork --kill-child --mount-proc "$0" enter-node "$1"
   local pid=$!
   retry 10 grep -q . "/proc/$pid/task/$pid/children" # it has forked, so its namespaces exist
   ip link add "node$1" type veth peer name eth0 netns "$pid"
   ip link set "node$1" master bridge0 up
-  ip route add "10.244.$1.0/24" via "10.200.0.1$1"
+  ip route add "${NODE_PODS/N/$1}" via "${NODE_IP/N/$1}"
 }
 
 keep_running() { # NAME COMMAND...
@@ -95,16 +116,13 @@ control_plane() {
   mkdir -p "$PKI" "$STATE/log"
   make_credentials
   mount -n -t tmpfs tmpfs /run
-  ip link set lo up
   ip link add bridge0 type bridge
-  ip address add $API_IP/24 dev bridge0
-  ip link set bridge0 up
-  echo 1 >/proc/sys/net/ipv4/ip_forward # this network namespace's own
+  join_network bridge0 $API_IP
 
   background etcd etcd --data-dir "$STATE/etcd" --unsafe-no-fsync --listen-peer-urls http://127.0.0.1:2380 \
     --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
   background apiserver keep_running apiserver kube-apiserver --etcd-servers=http://127.0.0.1:2379 \
-    --bind-address=$API_IP --advertise-address=$API_IP --service-cluster-ip-range=10.96.0.0/16 \
+    --bind-address=$API_IP --advertise-address=$API_IP --service-cluster-ip-range=$SERVICES \
     --tls-cert-file="$PKI/apiserver.crt" --tls-private-key-file="$PKI/apiserver.key" \
     --client-ca-file="$PKI/ca.crt" --authorization-mode=Node,RBAC --allow-privileged \
     --service-account-key-file="$PKI/accounts.key" --service-account-signing-key-file="$PKI/accounts.key" \
@@ -113,7 +131,7 @@ control_plane() {
     --kubelet-preferred-address-types=InternalIP --feature-gates="ImageVolume=$IMAGE_VOLUMES" \
     --kubelet-client-certificate="$PKI/admin.crt" --kubelet-client-key="$PKI/admin.key"
   for n in "${NODES[@]}"; do start_node "$n"; done
-  ip route add 10.96.0.0/16 via 10.200.0.11 # the API server reaches Services through node1's proxy
+  ip route add $SERVICES via "${NODE_IP/N/1}" # the API server reaches Services through node1's proxy
 
   retry 180 kubectl get --raw /readyz
   background controller-manager kube-controller-manager --kubeconfig="$STATE/controller-manager.conf" \
@@ -174,7 +192,7 @@ mount_node() { # FOLDER
 configure_node() { # N FOLDER
   cat >"$2/cni/pods.conflist" <<END
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipMasq": false,
- "ipam": {"type": "host-local", "subnet": "10.244.$1.0/24", "routes": [{"dst": "0.0.0.0/0"}]}}]}
+ "ipam": {"type": "host-local", "subnet": "${NODE_PODS/N/$1}", "routes": [{"dst": "$ANYWHERE"}]}}]}
 END
   cat >"$2/containerd.toml" <<END
 version = 2
@@ -208,22 +226,19 @@ apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration
 clientConnection: {kubeconfig: "$STATE/proxy.conf"}
 mode: nftables
-clusterCIDR: 10.244.0.0/16
+clusterCIDR: $PODS
 oomScoreAdj: 0
 conntrack: {maxPerCore: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0s} # these are machine-wide
 END
 }
 
 node() { # N
-  local folder=$STATE/node$1 address=10.200.0.1$1
+  local folder=$STATE/node$1 address=${NODE_IP/N/$1}
   mkdir -p "$folder"/{lib,log,cni}
   hostname "node$1"
   retry 30 ip link show eth0
-  ip link set lo up
-  ip address add "$address/24" dev eth0
-  ip link set eth0 up
+  join_network eth0 "$address"
   ip route add default via $API_IP
-  echo 1 >/proc/sys/net/ipv4/ip_forward
   mount_node "$folder"
   configure_node "$1" "$folder"
 

@@ -38,7 +38,9 @@ _UNSHARE = [
 
 
 @contextmanager
-def start(images: Sequence[Image], binder_seconds: int = 1, image_volumes: bool = False) -> Iterator[Cluster]:
+def start(
+    images: Sequence[Image], binder_seconds: int = 1, image_volumes: bool = False, ipv6: bool = False
+) -> Iterator[Cluster]:
     """The volume binder goes through every claim at that interval. Kubernetes' own is 15 s."""
     _check_machine()
     kubernetes = (f"kubernetes-{part}={programs.KUBERNETES}" for part in ("server", "node", "client"))
@@ -55,6 +57,7 @@ def start(images: Sequence[Image], binder_seconds: int = 1, image_volumes: bool 
             "DEBIAN": str(debian),
             "BINDER_SECONDS": str(binder_seconds),
             "IMAGE_VOLUMES": json.dumps(image_volumes),
+            "IPV6": json.dumps(ipv6),
         }
         stack.callback(lambda: subprocess.run([_SCRIPT, "remove-cgroups"], env=env))
         log = stack.enter_context((state / "start.log").open("w"))

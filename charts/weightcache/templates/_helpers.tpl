@@ -27,6 +27,11 @@ labels: {{- merge $labels ($options.labels | default dict) | toYaml | nindent 2 
 namespace: {{ (first .).Release.Namespace | quote }}
 {{- end }}
 
+{{/* An upgrade with --reuse-values may lack the value. */}}
+{{- define "weightcache.webhookPort" -}}
+{{ .Values.webhook.port | default 10250 }}
+{{- end }}
+
 {{- define "weightcache.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag }}
 {{- end }}

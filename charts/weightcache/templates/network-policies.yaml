@@ -16,6 +16,8 @@ spec:
     - ports:
         - {protocol: TCP, port: 8080}
         {{- if eq $component "webhook" }}
+        - {protocol: TCP, port: {{ include "weightcache.webhookPort" $ }}}
+        # The pods of release 0.1.0 answer here until an upgrade has replaced them.
         - {protocol: TCP, port: 9443}
         {{- end }}
     - ports:

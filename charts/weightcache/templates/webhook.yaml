@@ -24,6 +24,7 @@ metadata: {{- include "weightcache.localMetadata" $part | nindent 2 }}
 spec:
   selector: {{- include "weightcache.selector" $part | nindent 4 }}
   ports:
+    # By name, so that pods on an earlier port serve until they have rolled.
     - {name: https, port: 443, targetPort: https}
 ---
 {{ include "weightcache.deployment" (append $part .Values.webhook) }}
@@ -33,6 +34,7 @@ spec:
             - webhook
             - {{ print "--image=" (include "weightcache.image" .) | quote }}
             - --tls-dir=/tls
+            - --port={{ include "weightcache.webhookPort" . }}
             {{- range .Values.namespaces }}
             - {{ print "--namespace=" . | quote }}
             {{- end }}
@@ -41,7 +43,7 @@ spec:
             {{- end }}
             {{- include "weightcache.gpuArgs" . | nindent 12 }}
           ports:
-            - {name: https, containerPort: 9443}
+            - {name: https, containerPort: {{ include "weightcache.webhookPort" . }}}
             - {name: health, containerPort: 8080}
             - {name: metrics, containerPort: 8081}
           {{- include "weightcache.server" . | nindent 10 }}

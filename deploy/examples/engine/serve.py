@@ -3,6 +3,7 @@
 import argparse
 import json
 import signal
+import socket
 import sys
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -58,6 +59,9 @@ def serve(engine: Engine, address: tuple[str, int]) -> None:
             self.wfile.write(body)
 
     class Server(HTTPServer):
+        # With no host it serves IPv6 too, where the machine has that.
+        has_ipv6 = ":" in address[0] or (not address[0] and socket.has_dualstack_ipv6())
+        address_family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
         request_queue_size = 1024  # probes queue up behind a long answer, and fail once this is full
 
     server = Server(address, Handler)

@@ -20,12 +20,13 @@ from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
 from weightcache_operator.installation import Installation, SetupError
 from weightcache_operator.kube import ApiError, Kube, connect
+from weightcache_operator.listeners import listen
 from weightcache_operator.pods.parts import UnwirableError
 
 log = logging.getLogger(__name__)
 
-PORT = 9443
-_MAX_REVIEW_BYTES = 8 << 20
+# The firewall of a private GKE cluster lets the API server reach only this and 443, which needs root.
+PORT = 10250
 _CERTIFICATE_SECONDS = 10
 
 
@@ -59,7 +60,7 @@ def _denial(result: str, code: int, message: str) -> Object:
     return {"allowed": False, "status": {"code": code, "message": message}}
 
 
-async def serve(installation: Installation, tls_dir: Path) -> None:
+async def serve(installation: Installation, tls_dir: Path, port: int) -> None:
     certificate, kube, stop = Certificate(tls_dir), Kube(await connect()), asyncio.Event()
     mirror = Mirror(kube)
 
@@ -83,16 +84,10 @@ async def serve(installation: Installation, tls_dir: Path) -> None:
         stack.push_async_callback(kube.close)
         for namespace in installation.namespaces or [None]:
             stack.callback(asyncio.create_task(mirror.follow(namespace)).cancel)
-        for route, port, context in (
-            (web.post("/inject", inject), PORT, certificate.context),
-            (web.get("/healthz", healthy), names.HEALTH_PORT, None),
-        ):
-            application = web.Application(client_max_size=_MAX_REVIEW_BYTES)
-            application.add_routes([route])
-            runner = web.AppRunner(application, access_log=None, shutdown_timeout=5)
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-            await web.TCPSite(runner, port=port, ssl_context=context).start()
+        reviews = await listen(web.post("/inject", inject), port, certificate.context)
+        stack.push_async_callback(reviews.cleanup)
+        health = await listen(web.get("/healthz", healthy), names.HEALTH_PORT)
+        stack.push_async_callback(health.cleanup)
         while not stop.is_set():
             certificate.refresh()
             with contextlib.suppress(TimeoutError):

@@ -4,9 +4,11 @@ import asyncio
 import itertools
 import os
 import socket
+from contextlib import AsyncExitStack
 from typing import Any
 
 import kopf
+from aiohttp import web
 
 from weightcache_operator.api import names
 from weightcache_operator.controller.authority import Authority
@@ -14,6 +16,7 @@ from weightcache_operator.controller.reconcile import Controller
 from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube, connect
+from weightcache_operator.listeners import listen
 from weightcache_operator.pods.workloads import cache_named_by
 
 
@@ -42,7 +45,6 @@ def run(installation: Installation, lease: str) -> None:
         standalone=True,
         clusterwide=not installation.namespaces,
         namespaces=installation.namespaces,
-        liveness_endpoint=f"http://0.0.0.0:{names.HEALTH_PORT}/healthz",
     )
 
 
@@ -53,22 +55,24 @@ def _register(
     installation: Installation,
 ) -> None:
     """Event handlers only: kopf's other kinds write annotations and finalizers to what they handle."""
-    elections: list[asyncio.Task[None]] = []
+    running = AsyncExitStack()
 
     @kopf.on.startup(registry=registry)
     async def start(**_: Any) -> None:
-        elections.append(asyncio.create_task(controller.leader.run()))
+        async def check(_: web.Request) -> web.Response:
+            if election.done():
+                raise web.HTTPInternalServerError(text="leader election has stopped")
+            return web.json_response({"leads": controller.leader.leads})
 
-    @kopf.on.probe(id="leads", registry=registry)
-    async def check(**_: Any) -> bool:
-        if any(each.done() for each in elections):
-            raise kopf.PermanentError("leader election has stopped")
-        return controller.leader.leads
+        election = asyncio.create_task(controller.leader.run())
+        running.callback(election.cancel)
+        # kopf's own endpoint serves one address family.
+        health = await listen(web.get("/healthz", check), names.HEALTH_PORT)
+        running.push_async_callback(health.cleanup)
 
     @kopf.on.cleanup(registry=registry)
     async def close(**_: Any) -> None:
-        for election in elections:
-            election.cancel()
+        await running.aclose()
         await controller.close()
 
     @kopf.on.event(names.GROUP, names.VERSION, names.PLURAL, registry=registry)
