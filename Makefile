@@ -6,6 +6,7 @@ VENV_PYTHON := .venv/bin/python
 PYTHON ?= $(VENV_PYTHON)
 BASE_PYTHON ?= python3
 IMAGE ?= weightcache-operator:dev
+BUILD ?= docker build
 SOURCES := $(CURDIR)/loader:$(CURDIR)/daemon:$(CURDIR)/operator:$(CURDIR)/deploy
 WITH_SOURCES := MAKEFLAGS= PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}"
 RUN := $(WITH_SOURCES) $(PYTHON)
@@ -48,6 +49,9 @@ test: setup build/vllm/.$(VLLM) ## Run every test that this machine can, but for
 test-long: ## Run the engines' other formats and layouts, and the longer trials of crashes
 	$(MAKE) --keep-going test-vllm test-sglang e2e WHICH=long
 	$(RUN) -m pytest -m long --cluster=local-with-image-volumes tests/e2e/test_oci.py
+	$(RUN) -m pytest -m long --cluster=local-with-mixed-runtimes tests/e2e/test_image_volumes.py
+	$(RUN) -m pytest --cluster=local-ipv6 tests/e2e/test_main_job.py tests/e2e/test_warm_up.py \
+		tests/e2e/test_vllm.py::test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank
 
 # The cluster's tests mostly wait, so these run beside them.
 test-no-cluster: setup build/vllm/.$(VLLM)
@@ -146,5 +150,5 @@ dist: setup ## Build the wheel and the chart's archive, in dist/
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
 	$(RUN) -m tools.sandbox.programs helm package charts/weightcache --destination dist
 
-image: ## Build the operator's image, named IMAGE
-	docker build --tag $(IMAGE) --file deploy/Dockerfile .
+image: ## Build the operator's image, named IMAGE; BUILD='buildah build' needs no Docker
+	$(BUILD) --tag $(IMAGE) --file deploy/Dockerfile $(ARGS) .

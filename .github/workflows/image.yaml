@@ -13,11 +13,21 @@ permissions:
 jobs:
   operator:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 60
+    env:
+      PLATFORMS: linux/amd64,linux/arm64
     steps:
       - uses: actions/checkout@v5
-      - run: make image
-      - run: docker run --rm weightcache-operator:dev --help
+      - uses: docker/setup-qemu-action@v3
+      - uses: docker/setup-buildx-action@v3
+      - name: Each architecture builds, and its programs and the engines' packages load
+        run: |
+          for platform in ${PLATFORMS//,/ }; do
+            make image BUILD='docker buildx build' ARGS="--platform=$platform --load"
+            docker run --rm --platform="$platform" weightcache-operator:dev --help
+            docker run --rm --platform="$platform" --entrypoint=python3 --interactive weightcache-operator:dev \
+              -S - < deploy/image/check.py
+          done
       - name: Push
         if: github.ref_type == 'tag' && vars.IMAGE_PREFIX != ''
         env:
@@ -27,8 +37,7 @@ jobs:
         run: |
           image="${PREFIX%/}/weightcache-operator:${GITHUB_REF_NAME#v}"
           docker login "${PREFIX%%/*}" --username "$USERNAME" --password-stdin <<< "$PASSWORD"
-          docker tag weightcache-operator:dev "$image"
-          docker push "$image"
+          make image BUILD='docker buildx build' IMAGE="$image" ARGS="--platform=$PLATFORMS --push"
 
   compose:
     runs-on: ubuntu-24.04

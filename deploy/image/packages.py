@@ -65,8 +65,9 @@ def add_hub(folder: Path) -> None:
 
 
 def _install(folder: Path, python: str, requirements: list[str]) -> None:
-    # glibc 2.28 is as old as torch's own wheels go.
-    platforms = [f"--platform=manylinux_2_{minor}_{platform.machine()}" for minor in range(17, 29)]
+    # glibc 2.28 is as old as torch's own wheels go. protobuf's compiled wheel has only the older tag.
+    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 29))]
+    platforms = [f"--platform={tag}_{platform.machine()}" for tag in tags]
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
     target = [f"--python-version={python}", *platforms, f"--target={folder}"]
     subprocess.run([*install, *target, *requirements], check=True)

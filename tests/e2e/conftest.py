@@ -1,6 +1,7 @@
 import json
 import uuid
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.e2e.images import IMAGES
 from tests.e2e.objects import hurry, name_of, write_models
 from tools.sandbox import CannotRunError
 from tools.sandbox.cluster import Cluster, until
+from tools.sandbox.images import OPERATOR
 from tools.sandbox.start import throwaway_cluster
 
 
@@ -15,12 +17,13 @@ from tools.sandbox.start import throwaway_cluster
 def system(request, unavailable):
     """A cluster with the chart installed, in the release's namespace."""
     option = request.config.getoption
+    images = [replace(at, archive=option("operator_archive")) if at is OPERATOR else at for at in IMAGES]
     with ExitStack() as stack:
         if option("kubeconfig"):
             cluster = Cluster(option("kubeconfig").absolute(), image_prefix=option("image_prefix"))
         else:
             try:
-                cluster = stack.enter_context(throwaway_cluster(IMAGES, option("cluster")))
+                cluster = stack.enter_context(throwaway_cluster(images, option("cluster")))
             except CannotRunError as error:
                 (unavailable if option("cluster") == "auto" else pytest.fail)(str(error))
         installed = cluster.install_chart()

@@ -21,6 +21,8 @@ class Image:
     layers: Callable[[], Sequence[Path]]
     entrypoint: Sequence[str] = ("python3",)
     env: Mapping[str, str] = field(default_factory=dict)
+    # A real build of the Dockerfile, with this name. A local cluster runs it in place of the layers.
+    archive: Path | None = None
 
 
 def operator_layers(pythons: Sequence[str] = (layers.PYTHON,)) -> list[Path]:
@@ -43,7 +45,7 @@ def operator_layers(pythons: Sequence[str] = (layers.PYTHON,)) -> list[Path]:
         layers.staged(
             f"requirements{len(pythons)}",
             add_requirements,
-            key=[*pythons, *packages.REQUIREMENTS, *packages.HUB_REQUIREMENTS],
+            key=[*pythons, Path(packages.__file__).read_text()],
         ),
         layers.staged("packages", add_own_code),
         layers.files("operator-code", {f"{layers.SITE}/{package.name}": package for package in own}),

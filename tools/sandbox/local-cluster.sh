@@ -2,10 +2,11 @@
 # A real two-node Kubernetes with no Docker. local.py starts `control-plane` as PID 1 of new network,
 # mount, PID, IPC and UTS namespaces, and each node is a further set of namespaces within those.
 # The bridge has no uplink, and there is no DNS.
-#   STATE           an empty folder, but for images.tar
+#   STATE           an empty folder, but for the archives in images/
 #   DEBIAN          where containerd, runc, the CNI plugins and nftables are unpacked
 #   BINDER_SECONDS  how often the volume binder goes through every claim
 #   IMAGE_VOLUMES   true or false
+#   OLD_NODE        the number of a node that keeps the containerd in DEBIAN, or 0
 #   IPV6            true for IPv6 alone, false for IPv4 alone
 set -euo pipefail
 
@@ -141,7 +142,7 @@ control_plane() {
   background scheduler kube-scheduler --kubeconfig="$STATE/scheduler.conf" --leader-elect=false --secure-port=0
   for n in "${NODES[@]}"; do retry 900 kubectl wait --for=condition=Ready "node/node$n" --timeout=5s; done
   retry 60 kubectl get serviceaccount default
-  rm "$STATE/images.tar"
+  rm -r "$STATE/images"
   touch "$STATE/ready"
   exec tini-static -- sleep infinity
 }
@@ -233,7 +234,8 @@ END
 }
 
 node() { # N
-  local folder=$STATE/node$1 address=${NODE_IP/N/$1}
+  local folder=$STATE/node$1 address=${NODE_IP/N/$1} archive
+  [ "$1" != "$OLD_NODE" ] || PATH=$DEBIAN/usr/bin:$PATH
   mkdir -p "$folder"/{lib,log,cni}
   hostname "node$1"
   retry 30 ip link show eth0
@@ -244,7 +246,7 @@ node() { # N
 
   background "containerd$1" containerd --config "$folder/containerd.toml"
   retry 60 test -S /run/containerd/containerd.sock
-  ctr -n k8s.io images import "$STATE/images.tar"
+  for archive in "$STATE"/images/*; do ctr -n k8s.io images import "$archive"; done
   retry 180 kubectl get --raw /readyz
   background "kubelet$1" kubelet --config "$folder/kubelet.yaml" --kubeconfig "$STATE/node$1.conf" --node-ip "$address"
   retry 120 kubectl get node "node$1"

@@ -39,9 +39,16 @@ _UNSHARE = [
 
 @contextmanager
 def start(
-    images: Sequence[Image], binder_seconds: int = 1, image_volumes: bool = False, ipv6: bool = False
+    images: Sequence[Image],
+    binder_seconds: int = 1,
+    image_volumes: bool = False,
+    old_node: int = 0,
+    ipv6: bool = False,
 ) -> Iterator[Cluster]:
-    """The volume binder goes through every claim at that interval. Kubernetes' own is 15 s."""
+    """The volume binder goes through every claim at that interval. Kubernetes' own is 15 s.
+
+    The node numbered `old_node` has a runtime with no image volumes, whatever its kubelet has.
+    """
     _check_machine()
     kubernetes = (f"kubernetes-{part}={programs.KUBERNETES}" for part in ("server", "node", "client"))
     servers = programs.install("kubernetes", "etcd", *kubernetes)
@@ -50,13 +57,17 @@ def start(
     runtime = programs.unpack_debian("containerd", "forky") if image_volumes else debian
     with ExitStack() as stack:
         state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cluster-", dir=CACHE)))
-        _write_archive(state / "images.tar", images, debian)
+        (archives := state / "images").mkdir()
+        _write_archive(archives / "layered", [each for each in images if not each.archive], debian)
+        for index, archive in enumerate(filter(None, (each.archive for each in images))):
+            (archives / str(index)).symlink_to(archive.resolve())
         env = {
             "PATH": f"{servers}:{runtime}/usr/bin:{debian}/usr/bin:{os.environ['PATH']}",
             "STATE": str(state),
             "DEBIAN": str(debian),
             "BINDER_SECONDS": str(binder_seconds),
             "IMAGE_VOLUMES": json.dumps(image_volumes),
+            "OLD_NODE": str(old_node),
             "IPV6": json.dumps(ipv6),
         }
         stack.callback(lambda: subprocess.run([_SCRIPT, "remove-cgroups"], env=env))

@@ -13,6 +13,7 @@ _STARTERS: dict[str, Callable[[Sequence[Image]], AbstractContextManager[Cluster]
     "kind": kind.start,
     "local": local.start,
     "local-with-image-volumes": partial(local.start, image_volumes=True),
+    "local-with-mixed-runtimes": partial(local.start, image_volumes=True, old_node=2),
     "local-ipv6": partial(local.start, ipv6=True),
 }
 
