@@ -16,11 +16,11 @@ def test_status_shows_where_components_live_and_the_pods_memory_follows(advertis
         for tier in ("Host", "Auto")
     ]
     cache, _ = tiny_example(cluster, gpus=1, components=components, residency={"idleSeconds": 1})
-    cluster.kubectl("create", "quota", "tight", "--hard=requests.memory=256Mi")
+    cluster.kubectl("create", "quota", "tight", "--hard=requests.memory=3328Mi")
     until(lambda: cluster.get("quota", "tight")["status"].get("used"), "the quota to count")
     cluster.apply(cache)
     refused = await_reason(cluster, "smollm", "MemoryReserved", "ResizeRefused")
-    assert "257Mi" in refused["message"]
+    assert "3329Mi" in refused["message"]
     assert "exceeded quota" in refused["message"]
     (first,) = cluster.pods(DAEMONS)
 
@@ -42,11 +42,11 @@ def test_status_shows_where_components_live_and_the_pods_memory_follows(advertis
     await_event(cluster, "weightcache/smollm", "smollm-daemon-0: Skipped")
     resized = cluster.ready_pod(DAEMONS)
     (keeper,) = resized["status"]["containerStatuses"]
-    assert (uid_of(resized), keeper["restartCount"], memory_request(keeper)) == (uid_of(first), 0, "257Mi")
+    assert (uid_of(resized), keeper["restartCount"], memory_request(keeper)) == (uid_of(first), 0, "3329Mi")
     assert cluster.get("weightcache", "smollm")["metadata"] == parked["metadata"]
 
     cluster.kubectl("delete", "pod", "-l", DAEMONS)
     successor = await_pod(cluster, DAEMONS, lambda pod: uid_of(pod) != uid_of(first))
     # No resize changes an init container, so this shows what the pod was made with.
-    assert memory_request(successor["spec"]["initContainers"][0]) == "257Mi"
+    assert memory_request(successor["spec"]["initContainers"][0]) == "3329Mi"
     cluster.kubectl("delete", "weightcache", "smollm", "--cascade=foreground")  # frees the GPU

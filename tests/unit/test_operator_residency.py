@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.snapshots import INSTALLATION, cache, conditions, engine, replica, snapshot
 from weightcache_daemon.cli import components, serve
+from weightcache_operator.api.asked import Asked
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import Status
 from weightcache_operator.controller.authority import Authority, new_key
@@ -22,7 +23,8 @@ from weightcache_operator.pods.serve import serve_arguments
 from weightcache_operator.pods.wiring import spec_hash
 
 GIB = 1 << 30
-NEED = "1280Mi"
+# For a GiB of weights: where the user has sized the builder, and where we have.
+NEED, DEFAULT_NEED = "1280Mi", "2304Mi"
 
 
 def hosted(resources=None, **spec):
@@ -73,8 +75,38 @@ def test_the_defaults_that_the_api_server_fills_in_restart_no_daemon():
 def test_a_cache_with_no_tier_and_no_parking_is_not_sized():
     plain = cache(replicas=2)
     (made,) = (each for each in actions(plain, reporting(plain)) if isinstance(each, Create | Resize))
-    assert requests(made.body)["memory"] == "256Mi"
+    assert requests(made.body)["memory"] == "1280Mi"
     assert "MemoryReserved" not in conditions(snapshot(plain, [reporting(plain)]))
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        (dict(gpus=2), "2304Mi"),
+        (dict(gpus=1, components=[{"name": "vae", "model": "/vae"}]), "2304Mi"),
+        (dict(gpus=1, engine={"name": "vllm", "image": "a"}), "3328Mi"),
+        (dict(gpus=4, engine={"name": "sglang", "image": "a"}), "12544Mi"),
+        (dict(gpus=4, podTemplate={"resources": {"requests": {"memory": "100Mi"}}}), "100Mi"),
+        (dict(gpus=4, podTemplate={"resources": {"limits": {"memory": "1Gi"}}}), None),
+    ],
+)
+def test_a_daemon_pod_requests_memory_for_each_builder_unless_its_user_has_given_a_figure(spec, expected):
+    assert requests(replica(cache(**spec)).body).get("memory") == expected
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("2Gi", "2Gi"), ("64Gi", "6400Mi")])
+def test_a_targets_daemon_is_sized_by_its_pod_and_within_that_ones_limits(limit, expected):
+    limits = {"resources": {"limits": {"memory": limit, "cpu": "50m"}}}
+    asked = Asked(model="/model", image="a", engine="vllm", gpus=2, container=limits)
+    owner = cache(targetRef={"kind": "Deployment", "name": "web"})
+    assert requests(replica(owner, asked=asked).body) == {"memory": expected, "cpu": "50m"}
+
+
+def test_a_daemon_pod_with_the_earlier_default_stays_as_it_is():
+    owner = cache(gpus=1)
+    earlier = replica(owner)
+    requests(earlier.body)["memory"] = "256Mi"
+    assert actions(owner, earlier) == []
 
 
 @pytest.mark.parametrize(
@@ -94,16 +126,17 @@ def test_a_request_is_only_raised_and_only_within_the_users_limit(resources, rai
     owner = hosted(resources, replicas=2)
     first = reporting(owner)
     decided = actions(owner, first)
-    assert [each for each in decided if isinstance(each, Resize)] == [Resize(first, "keeper", NEED)] * raised
+    need = NEED if resources else DEFAULT_NEED
+    assert [each for each in decided if isinstance(each, Resize)] == [Resize(first, "keeper", need)] * raised
     (second,) = (each.body for each in decided if isinstance(each, Create))
-    assert requests(second) == requests(first.body) | ({"memory": NEED} if raised else {})
+    assert requests(second) == requests(first.body) | ({"memory": need} if raised else {})
     assert verdict(owner, first).reason == reason
-    assert NEED in verdict(owner, first).message
+    assert need in verdict(owner, first).message
 
 
 def test_the_size_outlasts_the_pods_and_a_change_of_scale_but_not_another_spec():
     known = status(hosted(), reporting(hosted(), host_bytes=GIB + 1))
-    for later, request in ((hosted(enginesPerReplica=2), "1281Mi"), (hosted(model="/other"), "256Mi")):
+    for later, request in ((hosted(enginesPerReplica=2), "2305Mi"), (hosted(model="/other"), "1280Mi")):
         (made,) = (at for at in actions(later.model_copy(update={"status": known})) if isinstance(at, Create))
         assert requests(made.body)["memory"] == request
 
@@ -114,7 +147,7 @@ def test_the_size_outlasts_the_pods_and_a_change_of_scale_but_not_another_spec()
         ("256Mi", None, "Resizing", []),
         ("256Mi", "Deferred", "ResizeDeferred", [("ResizeDeferred", True)]),
         ("256Mi", "Infeasible", "ResizeInfeasible", [("ResizeInfeasible", True)]),
-        (NEED, None, "Reserved", [("MemoryReserved", False)]),
+        (DEFAULT_NEED, None, "Reserved", [("MemoryReserved", False)]),
     ],
 )
 def test_memory_counts_as_reserved_once_the_kubelet_grants_it(granted, pending, reason, events):
@@ -125,7 +158,7 @@ def test_memory_counts_as_reserved_once_the_kubelet_grants_it(granted, pending, 
     }
     pod = reporting(owner, status=said)
     before = status(owner, pod)
-    requests(pod.body)["memory"] = NEED
+    requests(pod.body)["memory"] = DEFAULT_NEED
     after = status(owner, pod)
     assert (actions(owner, pod), verdict(owner, pod).reason, after.ready) == ([], reason, "1/1")
     assert [(each.reason, each.warning) for each in decide_events(before, after)] == events
@@ -137,7 +170,7 @@ def test_a_sidecar_is_not_resized_and_the_condition_gives_the_figure():
     pod = Replica(engine("web", "web", of=owner, nodeName="node0").body, reporting(hosted()).report)
     assert actions(owner, pod) == []
     assert verdict(owner, pod).reason == "RequestTooSmall"
-    assert f"podTemplate.resources.requests.memory to at least {NEED}" in verdict(owner, pod).message
+    assert f"podTemplate.resources.requests.memory to at least {DEFAULT_NEED}" in verdict(owner, pod).message
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,9 @@ def host_memory(snapshot: Snapshot, cache: WeightCache) -> HostMemory | None:
         return None
     wanted, before = spec_hash(cache.spec), cache.status.host_memory
     if said := max((each.keeper.host_bytes for each in snapshot.current_replicas if each.keeper), default=0):
-        return HostMemory(bytes=said, request=memory.needed(said), spec_hash=wanted)
+        asked = next(filter(None, map(snapshot.asked_for, snapshot.current_replicas)), None)
+        spec = asked.completing(cache.spec) if asked else cache.spec
+        return HostMemory(bytes=said, request=memory.needed(spec, said), spec_hash=wanted)
     return before if before and before.spec_hash == wanted else None
 
 

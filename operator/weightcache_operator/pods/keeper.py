@@ -17,7 +17,7 @@ PROGRAM = ["python3", "-m", "weightcache_daemon"]
 _DOWNLOADS_PATH = "/mnt/weightcache-downloads"
 _KEYS_PATH = "/var/run/secrets/weightcache-store"
 _GCS_KEY = "gcloud-application-credentials.json"
-_REQUESTS = {"cpu": "100m", "memory": f"{memory.BASE_MEBIBYTES}Mi"}
+_CPU = "100m"
 
 
 def status_address(ip: str) -> str:
@@ -40,8 +40,12 @@ def own_container(
     `like` is an engine's, and fills in what the spec leaves out. With no `uid`, that includes the user.
     """
     like, given = like or {}, cache.spec.pod_template.resources or Resources()
-    requests = {kind: amount for kind, amount in _REQUESTS.items() if kind not in given.limits}
     limits = like.get("resources", {}).get("limits", {}) | given.limits
+    requests = {
+        kind: memory.within(amount, limits.get(kind))
+        for kind, amount in {"cpu": _CPU, "memory": memory.needed(cache.spec)}.items()
+        if kind not in given.limits
+    }
     container: Container = {
         **like,
         "name": name,

@@ -1,4 +1,4 @@
-"""The memory request of a keeper that has weights in host memory."""
+"""The memory request of a keeper's container, in which its builders run too."""
 
 from collections.abc import Mapping
 from decimal import Decimal
@@ -6,13 +6,34 @@ from typing import Any
 
 from kubernetes.utils import parse_quantity
 
+from weightcache.engines.registry import SERVERS
 from weightcache_operator.api.core import Container
+from weightcache_operator.api.spec import Spec
+from weightcache_operator.api.template import Resources
 
-BASE_MEBIBYTES = 256
+_KEEPER_MEBIBYTES = 256
+# For one rank, from docs/benchmarks.md. A build by vLLM peaked at 2,635 MiB, and SGLang's is not measured.
+_SERVER_MEBIBYTES = 3072
+# Any other builder took 530 MiB beyond its imports.
+_BUILDER_MEBIBYTES = 1024
 
 
-def needed(host_bytes: int) -> str:
-    return f"{BASE_MEBIBYTES - (-host_bytes >> 20)}Mi"
+def needed(spec: Spec, host_bytes: int = 0) -> str:
+    """A user who gives a figure has sized the builders, so only the weights can then call for more."""
+    given = spec.pod_template.resources or Resources()
+    builders = 0 if "memory" in given.requests | given.limits else _builders_mebibytes(spec)
+    return f"{_KEEPER_MEBIBYTES + builders - (-host_bytes >> 20)}Mi"
+
+
+def _builders_mebibytes(spec: Spec) -> int:
+    """One for each of the model's ranks on this node, and one for each other component, all at once."""
+    engines = [*[spec.engine.name] * max(spec.gpus, 1), *(each.engine for each in spec.components)]
+    return sum(_SERVER_MEBIBYTES if each in SERVERS else _BUILDER_MEBIBYTES for each in engines)
+
+
+def within(request: str, limit: str | int | None) -> str | int:
+    """The API server refuses a request above its limit."""
+    return request if limit is None else min(request, limit, key=_amount)
 
 
 def _amount(quantity: str | int) -> Decimal:
@@ -35,6 +56,6 @@ def should_raise(need: str, resources: Mapping[str, Any]) -> bool:
     return not (is_requested(need, resources) or exceeds_limit(need, resources))
 
 
-def cover(container: Container, host_bytes: int) -> None:
-    if host_bytes and should_raise(need := needed(host_bytes), container["resources"]):
+def cover(container: Container, spec: Spec, host_bytes: int) -> None:
+    if host_bytes and should_raise(need := needed(spec, host_bytes), container["resources"]):
         container["resources"]["requests"]["memory"] = need
