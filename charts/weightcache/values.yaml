@@ -7,8 +7,8 @@ image:
   pullPolicy: IfNotPresent
 # For the chart's own pods, as in [{name: registry}].
 imagePullSecrets: []
-# Engine pods mount the image as a volume, and start sooner. The cluster and its runtime must support that.
-imageVolumes: false
+# Engine pods mount the image as a volume, and start sooner. `auto` does so where a trial has shown it to work.
+imageVolumes: auto
 
 # Where WeightCaches and engines may be. Each must exist. Empty means all.
 namespaces: []

@@ -69,6 +69,11 @@ def _parse(words: Sequence[str] | None = None) -> argparse.Namespace:
             "--namespace", action="append", default=[], help="watch only this; can be repeated (default: all)"
         )
         add("--no-visible-devices", action="store_true", help="the runtime ignores NVIDIA_VISIBLE_DEVICES")
+        add(
+            "--image-volumes",
+            action=argparse.BooleanOptionalAction,
+            help="mount our packages in engine pods, and copy none (default: where a trial passes)",
+        )
     for add in (controller.add_argument, agent.add_argument):
         add("--node-root", required=True, help="the folder on each node for socket folders")
     add = controller.add_argument
@@ -84,9 +89,6 @@ def _parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     admission.add_argument("--tls-dir", type=Path, required=True, help="a folder with tls.crt and tls.key")
     admission.add_argument(
         "--port", type=_port, default=server.PORT, help="for the API server's calls (default: %(default)s)"
-    )
-    admission.add_argument(
-        "--image-volumes", action="store_true", help="mount our packages in engine pods, and copy none"
     )
     agent.add_argument(
         "--folder-limit",
@@ -138,7 +140,7 @@ def _run(arguments: argparse.Namespace) -> None:
         node_root=getattr(arguments, "node_root", ""),
         device_class=arguments.device_class,
         visible_devices=not arguments.no_visible_devices,
-        image_volumes=getattr(arguments, "image_volumes", False),
+        image_volumes=arguments.image_volumes,
         volume_owner=getattr(arguments, "volume_owner", None),
         network_policies=not getattr(arguments, "no_network_policies", False),
         namespaces=tuple(arguments.namespace),

@@ -16,8 +16,8 @@ class Installation:
     device_class: str = "gpu.nvidia.com"
     # Whether the container runtime honours NVIDIA_VISIBLE_DEVICES.
     visible_devices: bool = True
-    # Whether the cluster can mount an image as a volume, which spares engine pods an init container.
-    image_volumes: bool = False
+    # Whether engine pods mount our image, which spares them an init container. None leaves it to a trial.
+    image_volumes: bool | None = None
     # The ClusterRole that owns the socket volumes, so that they go with the release.
     volume_owner: str | None = None
     # Whether replicas that span nodes get a NetworkPolicy.

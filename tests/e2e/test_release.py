@@ -1,6 +1,7 @@
 """The chart and the plain manifests: upgrade, a list of namespaces, rights, uninstall and install."""
 
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -55,6 +56,21 @@ def test_an_upgrade_restarts_no_daemon_and_keeps_the_certificate(system, reinsta
     assert never_unready(cluster, engine)
     assert list(map(uid_of, cluster.pods(DAEMONS))) == [uid_of(daemon)]
     assert system.get("secret", "weightcache-webhook")["data"] == certificate
+
+
+@pytest.mark.long
+def test_no_pod_is_refused_while_the_webhook_moves_from_its_earlier_port(system, reinstall, namespace):
+    system.release("webhook.port=9443")
+    system.await_webhook()
+    cluster = namespace("baseline")
+    probe = ("run", "probe", "--image=none", "--labels=weightcache.io/cache=none", "--dry-run=server")
+    with ThreadPoolExecutor() as pool:
+        upgrade = pool.submit(system.release)
+        while not upgrade.done():
+            assert "readinessGates" in cluster.kubectl(*probe, "-oyaml")
+        upgrade.result()
+    (ports,) = (each["ports"] for each in system.get("endpointslices")["items"] if each["endpoints"])
+    assert [each["port"] for each in ports] == [10250]
 
 
 def test_with_a_list_of_namespaces_it_has_no_rights_and_no_effect_elsewhere(system, reinstall, models):

@@ -38,6 +38,7 @@ pytestmark = [pytest.mark.xdist_group("chart"), pytest.mark.usefixtures("chart_t
         'namespaces="a"',
         'namespaces=["a","a"]',
         'namespaces=["Team_A"]',
+        'imageVolumes="false"',
         'gpu.deviceClass=""',
         'gpu.visibleDevices="no"',
         'nodeAgent.root="/var/lib"',
@@ -103,7 +104,8 @@ def test_values_reach_every_container_that_needs_them():
         wanted = {"--image=example.test/op:7", "--device-class=gpu.example.test", "--no-visible-devices"}
         assert wanted <= set(container(objects, name)["args"])
         assert ("*", "resource.k8s.io/deviceclasses/gpu.example.test", "get") in granted(objects, name)
-    assert "--image-volumes" in container(objects, "webhook")["args"]
+        assert "--image-volumes" in container(objects, name)["args"]
+        assert "--no-image-volumes" in container(render("imageVolumes=false"), name)["args"]
     assert "--node-root=/mnt/weightcache" in container(objects, "controller")["args"]
     assert pod(objects, "node-agent")["spec"]["volumes"][0]["hostPath"]["path"] == "/mnt/weightcache"
     assert "--folder-limit=1.5Gi" in container(objects, "node-agent")["args"]

@@ -78,7 +78,7 @@ def test_an_image_with_only_the_sources_still_starts(capsys, monkeypatch):
 @pytest.mark.usefixtures("chart_tools")
 def test_the_charts_arguments_start_each_program_with_its_values():
     objects = render(SCOPED, "imageVolumes=true", "gpu.visibleDevices=false", 'nodeAgent.folderLimit="1.5Gi"')
-    watching = dict(volume_owner="wc-controller", namespaces=("a", "123"))
+    watching = dict(image_volumes=True, volume_owner="wc-controller", namespaces=("a", "123"))
     for expected in (
         ("controller", Installation(IMAGE, ROOT, visible_devices=False, **watching), "system/wc-controller"),
         (

@@ -68,6 +68,13 @@ readinessProbe:
 {{- end }}
 {{- end }}
 
+{{/* And on this. With no flag they go by a trial. */}}
+{{- define "weightcache.imageVolumeArgs" -}}
+{{- if kindIs "bool" .Values.imageVolumes -}}
+- {{ ternary "--image-volumes" "--no-image-volumes" .Values.imageVolumes }}
+{{- end }}
+{{- end }}
+
 {{/* A Deployment up to its containers. Takes the component's values. */}}
 {{- define "weightcache.deployment" -}}
 apiVersion: apps/v1

@@ -23,6 +23,7 @@
             - --no-network-policies
             {{- end }}
             {{- include "weightcache.gpuArgs" . | nindent 12 }}
+            {{- include "weightcache.imageVolumeArgs" . | nindent 12 }}
           env:
             # Its identity in the Lease. Without it kopf looks up the user's name, and this uid has none.
             - name: POD_ID

@@ -38,10 +38,8 @@ spec:
             {{- range .Values.namespaces }}
             - {{ print "--namespace=" . | quote }}
             {{- end }}
-            {{- if .Values.imageVolumes }}
-            - --image-volumes
-            {{- end }}
             {{- include "weightcache.gpuArgs" . | nindent 12 }}
+            {{- include "weightcache.imageVolumeArgs" . | nindent 12 }}
           ports:
             - {name: https, containerPort: {{ include "weightcache.webhookPort" . }}}
             - {name: health, containerPort: 8080}

@@ -13,6 +13,7 @@ from aiohttp import web
 from weightcache_operator.api import names
 from weightcache_operator.controller.authority import Authority
 from weightcache_operator.controller.reconcile import Controller
+from weightcache_operator.controller.volume_trials import VolumeTrials
 from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube, connect
@@ -33,12 +34,10 @@ def run(installation: Installation, lease: str) -> None:
     settings.networking.error_backoffs = itertools.repeat(3)
     kopf.on.login(registry=registry)(kopf.login_via_client)
     identity = os.environ.get("POD_ID") or f"{socket.gethostname()}-{os.getpid()}"
-    _register(
-        registry,
-        settings,
-        Controller(Kube(asyncio.run(connect())), Authority.own(), installation, lease, identity),
-        installation,
-    )
+    kube = Kube(asyncio.run(connect()))
+    controller = Controller(kube, Authority.own(), installation, lease, identity)
+    trials = VolumeTrials(kube, installation.operator_image, controller.leader.wait)
+    _register(registry, settings, controller, trials, installation)
     kopf.run(
         registry=registry,
         settings=settings,
@@ -52,6 +51,7 @@ def _register(
     registry: kopf.OperatorRegistry,
     settings: kopf.OperatorSettings,
     controller: Controller,
+    trials: VolumeTrials,
     installation: Installation,
 ) -> None:
     """Event handlers only: kopf's other kinds write annotations and finalizers to what they handle."""
@@ -72,6 +72,7 @@ def _register(
 
     @kopf.on.cleanup(registry=registry)
     async def close(**_: Any) -> None:
+        trials.close()
         await running.aclose()
         await controller.close()
 
@@ -89,7 +90,12 @@ def _register(
         if name and namespace and namespace in (installation.namespaces or [namespace]):
             controller.queue.add(CacheKey(namespace, name))
 
+    async def pod_changed(*, body: kopf.Body, type: str | None, **_: Any) -> None:
+        trials.see(body, is_gone=type == "DELETED")
+
+    ours = {names.ROLE_LABEL: kopf.PRESENT}
+    if installation.image_volumes is None:
+        kopf.on.event("v1", "pods", labels=ours, registry=registry)(pod_changed)
     for plural in ("pods", "persistentvolumeclaims", "persistentvolumes"):
         settings.watching.label_selectors["v1", plural] = names.ROLE_LABEL
-        ours = {names.ROLE_LABEL: kopf.PRESENT}
         kopf.on.event("v1", plural, id=plural, labels=ours, registry=registry)(part_changed)

@@ -11,8 +11,10 @@ from weightcache_operator.pods.parts import add_named, add_once, helper, literal
 VOLUME = "weightcache-packages"
 _VERSION = re.compile(r"3\.\d{1,2}")
 _PATH = "/weightcache"
-_MOUNT = VolumeMount(name=VOLUME, mountPath=_PATH)
+MOUNT = VolumeMount(name=VOLUME, mountPath=_PATH)
 _IN_IMAGE = "/opt/weightcache"
+# Where the packages are in an image volume.
+MOUNTED = f"{_PATH}{_IN_IMAGE}/packages"
 _READER_PREFIX = "weightcache-path-"
 _SAVED_MOUNT = VolumeMount(name="weightcache-paths", mountPath="/weightcache-paths")
 _SAVED_PATH_VARIABLE = "WEIGHTCACHE_IMAGE_PYTHONPATH"
@@ -38,13 +40,17 @@ def add_copier(spec: PodSpec, operator_image: str, *, for_keeper: bool) -> None:
     add_named(spec.setdefault("volumes", []), Volume(name=VOLUME, emptyDir={}))
     add_named(
         spec.setdefault("initContainers", []),
-        helper(spec, VOLUME, operator_image, ["cp", "-R", *sources, _PATH], _MOUNT),
+        helper(spec, VOLUME, operator_image, ["cp", "-R", *sources, _PATH], MOUNT),
     )
 
 
 def add_image_volume(spec: PodSpec, operator_image: str) -> None:
     """In place of the copier. The whole image, as a subPath needs a newer runtime."""
     add_named(spec.setdefault("volumes", []), Volume(name=VOLUME, image={"reference": operator_image}))
+
+
+def has_image_volume(spec: PodSpec) -> bool:
+    return any(each["name"] == VOLUME and "image" in each for each in spec.get("volumes", ()))
 
 
 def supply(
@@ -54,7 +60,7 @@ def supply(
 
     `image_path` is the PYTHONPATH of `engine_image`, if a daemon pod has reported it.
     """
-    add_once(container.setdefault("volumeMounts", []), _MOUNT | VolumeMount(readOnly=True))
+    add_once(container.setdefault("volumeMounts", []), MOUNT | VolumeMount(readOnly=True))
     own = [variable for variable in container.setdefault("env", []) if variable["name"] == "PYTHONPATH"]
     rest = ""
     if own:
@@ -67,8 +73,7 @@ def supply(
         _save_image_path(spec, container)
     elif container.get("envFrom"):
         rest = ":$(PYTHONPATH)"  # if that is not set it stays as text, which names no folder
-    is_image = any(each["name"] == VOLUME and "image" in each for each in spec["volumes"])
-    root = f"{_PATH}{_IN_IMAGE}/packages" if is_image else _PATH
+    root = MOUNTED if has_image_volume(spec) else _PATH
     container["env"].append({"name": "PYTHONPATH", "value": f"{root}/hook{rest}"})
 
 

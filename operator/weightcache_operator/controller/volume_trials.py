@@ -1,0 +1,102 @@
+"""Tries image volumes once beside each daemon pod, and notes the result on that pod."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+
+from weightcache_operator.api import names
+from weightcache_operator.api.core import PodBody
+from weightcache_operator.api.names import ReadOnly
+from weightcache_operator.decisions.snapshot import is_going
+from weightcache_operator.kube import ApiError, Kube, path, path_of
+from weightcache_operator.pods import packages, volume_trial
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = 8  # an upgrade finds every daemon pod untried
+_POLL_SECONDS = 0.5
+_RETRY_SECONDS = 3.0
+# A kubelet that lacks the feature only leaves the pod pending. After an upgrade the node must pull the image.
+_TRIAL_SECONDS = 120.0
+_LONGEST_REASON = 500
+
+
+class VolumeTrials:
+    def __init__(self, kube: Kube, operator_image: str, permit: Callable[[], Awaitable[None]]) -> None:
+        """`permit` returns while this controller may write."""
+        self._kube = kube
+        self._image = operator_image
+        self._permit = permit
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def see(self, pod: ReadOnly, *, is_gone: bool) -> None:
+        """For every change of one of our pods."""
+        metadata = pod["metadata"]
+        if is_gone or is_going(pod) or volume_trial.verdict_on(pod) is not None:
+            if task := self._tasks.pop(metadata["uid"], None):
+                task.cancel()
+        elif (
+            metadata["labels"].get(names.ROLE_LABEL) == names.DAEMON_ROLE
+            and pod.get("status", {}).get("phase") == "Running"
+            and metadata["uid"] not in self._tasks
+        ):
+            trial = volume_trial.trial_pod(pod, self._image)
+            self._tasks[metadata["uid"]] = asyncio.create_task(self._settle(trial))
+
+    def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    async def _settle(self, trial: PodBody) -> None:
+        namespace, (daemon,) = trial["metadata"]["namespace"], trial["metadata"]["ownerReferences"]
+        while True:
+            try:
+                async with self._turns:
+                    said = (await self._try(trial))[:_LONGEST_REASON]
+                    # With the UID, a successor of the same name is left alone.
+                    patch = {"uid": daemon["uid"], "annotations": {volume_trial.ANNOTATION: said}}
+                    await self._permit()
+                    await self._kube.request(
+                        "PATCH",
+                        path("Pod", namespace, daemon["name"]),
+                        {"metadata": patch},
+                        content_type="application/merge-patch+json",
+                    )
+                return
+            except ApiError as error:
+                log.warning("cannot try image volumes for %s/%s: %s", namespace, daemon["name"], error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _try(self, trial: PodBody) -> str:
+        await self._permit()
+        try:
+            where = path("Pod", trial["metadata"]["namespace"])
+            admitted = await self._kube.request("POST", where, trial, query={"dryRun": "All"})
+            if not packages.has_image_volume(admitted["spec"]):
+                return "the API server drops image volumes"
+            await self._kube.create(trial)
+        except ApiError as error:
+            if error.is_refusal:
+                return f"its trial was refused: {error}"
+            if error.code != HTTPStatus.CONFLICT:  # an earlier try has left it
+                raise
+        said = await self._await_outcome(trial)
+        await self._permit()
+        await self._kube.request("DELETE", path_of(trial), {"gracePeriodSeconds": 0})
+        return said
+
+    async def _await_outcome(self, trial: PodBody) -> str:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TRIAL_SECONDS):
+                while True:
+                    metadata = trial["metadata"]
+                    found = await self._kube.list("Pod", metadata["namespace"], metadata["labels"])
+                    if not found:
+                        raise ApiError(HTTPStatus.NOT_FOUND, "the trial's pod was deleted")
+                    if said := volume_trial.outcome(found[0]):
+                        return said
+                    await asyncio.sleep(_POLL_SECONDS)
+        return f"its trial did not end within {_TRIAL_SECONDS:.0f} s"
