@@ -436,9 +436,10 @@ spec:
                       requests:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
-                        description: The default is 100m of CPU and 256Mi of memory, where neither this nor a limit
-                          is set. The operator raises a memory request that is too small for weights in the host
-                          tier or parked.
+                        description: 'Where neither this nor a limit is set, the default is 100m of CPU, and memory
+                          for the builders: 256Mi, plus 1Gi for each GPU and each further component, or 3Gi with
+                          vLLM or SGLang. The operator raises a memory request that is too small for weights in
+                          the host tier or parked.'
                         type: object
                         x-kubernetes-validations:
                         - message: ask for GPUs with spec.gpus
@@ -611,6 +612,10 @@ spec:
                   pythonVersion:
                     type: string
                     description: Likewise, the version of its `python3`.
+                  imageVolumes:
+                    type: boolean
+                    description: Whether image volumes have passed their trial beside every daemon pod that has
+                      had one.
                 required:
                 - placement
                 type: object
@@ -707,7 +712,8 @@ spec:
                     description: The most that one replica's weights may take, in the host tier or parked.
                     type: integer
                   request:
-                    description: The least memory request that covers those and the keeper.
+                    description: The least memory request that covers those, the keeper and, unless you gave a figure,
+                      the builders.
                     type: string
                   specHash:
                     description: Of the spec that this holds for.

@@ -19,8 +19,18 @@ def pytest_addoption(parser):
     group.addoption(
         "--cluster",
         default="auto",
-        choices=["auto", "kind", "local", "local-with-image-volumes"],
+        choices=[
+            "auto",
+            "kind",
+            "local",
+            "local-with-image-volumes",
+            "local-with-mixed-runtimes",
+            "local-ipv6",
+        ],
         help="which to start",
+    )
+    group.addoption(
+        "--operator-archive", type=Path, help="a local cluster runs this weightcache-operator:dev"
     )
     group.addoption("--kubeconfig", type=Path, help="use this cluster instead of starting one")
     group.addoption("--image-prefix", default="", help="with --kubeconfig: where its nodes pull images from")

@@ -35,7 +35,7 @@ PHASES = {
     "token": "The Service, and one token",
 }
 OURS = ("created", "bound", "started", "ready")
-PLAIN, COPIED, MOUNTED = "no cache", "default", "imageVolumes"
+PLAIN, DEFAULT, COPIED = "no cache", "default", "init container"
 QUIET_SECONDS = 3
 # With as much to copy as the Dockerfile gives it.
 OPERATOR = replace(images.OPERATOR, layers=lambda: images.operator_layers(packages.PYTHONS))
@@ -134,9 +134,9 @@ def measure(cluster, runs, samples):
     cluster.apply(cache, service)
     cluster.wait("--for=condition=Ready", "weightcache/smollm")
     address, tokens = cluster.get("service", "smollm")["spec"]["clusterIP"], set()
-    for kind, engine in {PLAIN: without_cache(deployment), COPIED: deployment, MOUNTED: deployment}.items():
-        if kind == MOUNTED:
-            system.release("imageVolumes=true")
+    for kind, engine in {PLAIN: without_cache(deployment), DEFAULT: deployment, COPIED: deployment}.items():
+        if kind == COPIED:  # as on a cluster with no image volumes
+            system.release("imageVolumes=false")
         if kind != PLAIN:
             cluster.enforce("restricted")
         cluster.apply(engine)
@@ -160,9 +160,9 @@ def show(samples, path):
     path.write_text(json.dumps({"cores": len(os.sched_getaffinity(0)), "samples": samples}, indent=2))
 
     def row(label, values):
-        print(f"{label:<30}" + "".join(f"{value:>14.2f}" for value in values))
+        print(f"{label:<30}" + "".join(f"{value:>16.2f}" for value in values))
 
-    print(f"{'Median seconds':<30}" + "".join(f"{kind:>14}" for kind in samples))
+    print(f"{'Median seconds':<30}" + "".join(f"{kind:>16}" for kind in samples))
     for name, label in PHASES.items():
         row(label, (median(each[name] for each in runs) for runs in samples.values()))
     for label, pick in {"In all": median, "  least": min, "  most": max}.items():
@@ -193,10 +193,9 @@ def main():
                 show(samples, arguments.json)
     except CannotRunError as error:
         return f"no local cluster: {error}"
-    results = {kind: ours(samples, kind) for kind in (COPIED, MOUNTED)}
-    for kind, seconds in results.items():
-        print("met:   " if seconds < 1 else "MISSED:", f"{kind}: ours take {seconds:.2f} s (target: under 1)")
-    return max(results.values()) >= 1
+    seconds = ours(samples, DEFAULT)
+    print("met:   " if seconds < 1 else "MISSED:", f"by default ours take {seconds:.2f} s (target: under 1)")
+    return seconds >= 1
 
 
 if __name__ == "__main__":

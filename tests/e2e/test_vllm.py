@@ -222,7 +222,7 @@ def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(exampl
     def member(rank, *words):
         labels = {"name": "smollm", "group-key": "key", "worker-index": str(rank)}
         labels = {f"leaderworkerset.sigs.k8s.io/{name}": value for name, value in labels.items()}
-        arguments = [*container["args"], "--nnodes=2", f"--node-rank={rank}", *words]
+        arguments = [*container["args"], "--host=::", "--nnodes=2", f"--node-rank={rank}", *words]
         own = {name: value for name, value in container.items() if not (rank and name.endswith("Probe"))}
         spec = {**template["spec"], "containers": [{**own, "env": env, "args": arguments}]}
         cluster.apply(bare_pod(f"member-{rank}", spec, template["metadata"]["labels"] | labels))

@@ -14,6 +14,7 @@ from tests.e2e.objects import (
     name_of,
 )
 from tools.sandbox.cluster import condition, until
+from weightcache_operator.pods.keeper import status_address
 
 CACHES = "/run/weightcache-caches"
 COMPILERS = (
@@ -82,7 +83,7 @@ def test_a_slow_warm_up_holds_traffic_back_and_a_second_replica_is_seeded(models
     )
     first, second = (cluster.get("pod", f"smollm-daemon-{index}") for index in (0, 1))
     assert first["spec"]["nodeName"] != second["spec"]["nodeName"]
-    assert f"Seeded a tuning table from {first['status']['podIP']}:7480" in log
+    assert f"Seeded a tuning table from {status_address(first['status']['podIP'])}" in log
     cluster.execute("smollm-daemon-1", "touch", f"{CACHES}/go")
     cluster.wait("--for=jsonpath={.status.ready}=2/2", "weightcache/smollm")
     status = cluster.execute("smollm-daemon-1", "python3", "-m", "weightcache_daemon", "status", "--json")

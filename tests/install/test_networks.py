@@ -81,3 +81,9 @@ def test_the_keeper(kind, tmp_path):
     command = [*CLI, "serve", *addresses, f"--socket-dir={tmp_path}", "--linger=600", str(tmp_path / "none")]
     with running(kind, command, WEIGHTCACHE_TLS_PEM=pem) as keeper:
         await_answers(keeper, kind, "7480", "7481/metrics", "7482")
+
+
+def test_an_engine_that_listens_with_no_host(kind):
+    code = "import signal, weightcache; listener = weightcache.listen('', 8000); signal.pause()"
+    with running(kind, python(code)) as engine:
+        await_answers(engine, kind, "8000")

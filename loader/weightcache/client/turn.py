@@ -81,9 +81,10 @@ def _own(descriptor: int) -> socket.socket:
 
 
 def open_listener(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    is_dual = host in ("", "::") and socket.has_dualstack_ipv6()  # both mean every address
+    family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=is_dual)
     except (OSError, TypeError, ValueError) as error:
         raise SettingsError(f"cannot listen on {host!r}, port {port}: {error}") from None
 

@@ -47,9 +47,10 @@ async def admit(
     if access is Access.DRA and not spec.in_engine_pod:
         claim = group_claim(name, cache, pod) if cache and spec.nodes > 1 else guess_claim(name, cache)
     wiring = Wiring.of(spec, access)
-    warnings = inject(
-        pod, cache, wiring, installation.operator_image, claim, installation.image_volumes, asked
-    )
+    if (mounts := installation.image_volumes) is None:
+        # A wrong guess costs the pod, which only a workload makes again at no cost.
+        mounts = bool(resolved and resolved.image_volumes and workload_of(pod))
+    warnings = inject(pod, cache, wiring, installation.operator_image, claim, mounts, asked)
     missing = f"there is no WeightCache {name} in this namespace; the pod will wait for it"
     return warnings if cache else [missing, *warnings]
 

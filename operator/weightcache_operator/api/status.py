@@ -136,6 +136,8 @@ class Resolved(Record):
     """The `PYTHONPATH` of `spec.engine.image`, once a daemon pod has said and while all agree."""
     python_version: str | None = None
     """Likewise, the version of its `python3`."""
+    image_volumes: bool | None = None
+    """Whether image volumes have passed their trial beside every daemon pod that has had one."""
 
 
 class Replacing(Record):
@@ -149,7 +151,7 @@ class HostMemory(Record):
     bytes: int
     """The most that one replica's weights may take, in the host tier or parked."""
     request: str
-    """The least memory request that covers those and the keeper."""
+    """The least memory request that covers those, the keeper and, unless you gave a figure, the builders."""
     spec_hash: str
     """Of the spec that this holds for."""
 

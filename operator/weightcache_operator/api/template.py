@@ -23,8 +23,9 @@ class Named(Record):
 
 class Resources(Record):
     requests: Amounts = {}
-    """The default is 100m of CPU and 256Mi of memory, where neither this nor a limit is set. The
-    operator raises a memory request that is too small for weights in the host tier or parked."""
+    """Where neither this nor a limit is set, the default is 100m of CPU, and memory for the builders: 256Mi,
+    plus 1Gi for each GPU and each further component, or 3Gi with vLLM or SGLang. The operator raises a
+    memory request that is too small for weights in the host tier or parked."""
     limits: Amounts = {}
     """With `gpus: 0`, the weights count as memory."""
 

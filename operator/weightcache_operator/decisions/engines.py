@@ -9,6 +9,7 @@ from weightcache_operator.decisions.binding import Binder, is_worker, miswiring,
 from weightcache_operator.decisions.gates import follow, hold
 from weightcache_operator.decisions.groups import place_worker
 from weightcache_operator.decisions.health import lacks_room
+from weightcache_operator.decisions.image_volumes import confirming_image_volumes
 from weightcache_operator.decisions.rollout import move_engines
 from weightcache_operator.decisions.sidecars import start_sidecars, tend_sidecars
 from weightcache_operator.decisions.snapshot import Snapshot
@@ -33,7 +34,8 @@ def decide_engines(snapshot: Snapshot, installation: Installation) -> Iterator[A
         else:
             message = f"the scheduling gate {names.SCHEDULING_GATE} was removed by hand; make the pod again"
             yield from hold(engine, "NotBound", message)
-    yield from _place([each for each in snapshot.engines if each.waiting], snapshot, installation)
+    placing = _place([each for each in snapshot.engines if each.waiting], snapshot, installation)
+    yield from confirming_image_volumes(placing, snapshot, installation)
     yield from tend_sidecars(snapshot)
     if snapshot.cache:
         yield from move_engines(snapshot, snapshot.cache)

@@ -17,6 +17,7 @@ from weightcache_operator.api.status import (
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.conditions import decide_conditions
 from weightcache_operator.decisions.failures import failing_engines
+from weightcache_operator.decisions.image_volumes import image_volumes_work
 from weightcache_operator.decisions.memory import host_memory
 from weightcache_operator.decisions.residency import components_of, placement_of
 from weightcache_operator.decisions.scaling import Scaling
@@ -96,6 +97,7 @@ def _resolved(snapshot: Snapshot, cache: WeightCache) -> Resolved:
         dtype=agreed("dtype"),
         python_path=_only(each.path for each in pythons),
         python_version=_only(each.version for each in pythons),
+        image_volumes=image_volumes_work(snapshot),
     )
 
 

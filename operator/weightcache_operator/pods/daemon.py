@@ -92,7 +92,7 @@ def daemon_pod(
         }
         for key in asked.apart:
             _keep_apart(pod, key, daemons)
-    memory.cover(container, host_bytes)
+    memory.cover(container, spec, host_bytes)
     if spec.nodes > 1:
         _join_group(metadata, pod, container, cache, following)
     if spec.dialect and not (wiring.host_namespaces or shared_memory_mount(container)):
