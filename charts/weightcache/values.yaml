@@ -16,7 +16,7 @@ namespaces: []
 gpu:
   # The DeviceClass of GPUs under dynamic resource allocation.
   deviceClass: gpu.nvidia.com
-  # Set false where the container runtime ignores NVIDIA_VISIBLE_DEVICES.
+  # Set false where the container runtime ignores NVIDIA_VISIBLE_DEVICES. GKE and Bottlerocket need no setting.
   visibleDevices: true
 
 controller:

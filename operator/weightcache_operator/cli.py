@@ -96,6 +96,7 @@ def _parse(words: Sequence[str] | None = None) -> argparse.Namespace:
         default="20Gi",
         help="prune a cache's folder to this size (default: %(default)s)",
     )
+    agent.add_argument("--selinux-label", help="give each cache's folder this label, so that pods may use it")
     return parser.parse_args(words)
 
 
@@ -129,7 +130,8 @@ def _size(text: str) -> int:
 
 def _run(arguments: argparse.Namespace) -> None:
     if arguments.program == "node-agent":
-        asyncio.run(node_agent.run(Path(arguments.node_root), arguments.folder_limit))
+        root = Path(arguments.node_root)
+        asyncio.run(node_agent.run(root, arguments.folder_limit, arguments.selinux_label))
         return
     if job := {"make-key": authority.make_key, "uninstall": uninstall.run}.get(arguments.program):
         asyncio.run(job(*arguments.target.split("/")))

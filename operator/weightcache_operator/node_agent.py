@@ -37,18 +37,20 @@ class _File(NamedTuple):
     worth: tuple[bool, int]
 
 
-def sync_folders(root: Path, volumes: Set[str]) -> None:
+def sync_folders(root: Path, volumes: Set[str], label: str | None = None) -> None:
     root.chmod(0o700)  # pods get in through their mounts; the node's own users stay out
     for folder in root.glob(f"{VOLUME_PREFIX}*"):
         if folder.name not in volumes:
             _remove(folder)
     for name in volumes:
-        _make(root / name)
+        _make(root / name, label)
 
 
-def _make(folder: Path) -> None:
+def _make(folder: Path, label: str | None) -> None:
     folder.mkdir(exist_ok=True)
     folder.chmod(0o1777)
+    if label:  # the runtime relabels no host path
+        os.setxattr(folder, "security.selinux", label.encode())
 
 
 def _remove(folder: Path) -> None:
@@ -89,7 +91,7 @@ def _is_needed(folder: str, name: str) -> bool:
     return name.endswith(".manifest") or f"/{STORE_COPY_PREFIX}" in folder
 
 
-async def run(root: Path, limit: int) -> None:
+async def run(root: Path, limit: int, label: str | None) -> None:
     if not root.is_dir():
         raise SetupError(f"--node-root {root} is no folder: make it, or mount the node's there")
     list_volumes = client.CoreV1Api(await connect()).list_persistent_volume
@@ -98,7 +100,7 @@ async def run(root: Path, limit: int) -> None:
         try:
             listed = await list_volumes(**ours)
             volumes = {volume.metadata.name for volume in listed.items}
-            sync_folders(root, volumes)
+            sync_folders(root, volumes, label)
             for name in volumes:
                 with contextlib.suppress(RecursionError):
                     prune(root / name, limit)
@@ -110,8 +112,11 @@ async def run(root: Path, limit: int) -> None:
             ):
                 if not isinstance(event, dict):  # the client passes on a reply that is no JSON
                     raise client.ApiException(reason=event)
-                change = _remove if event["type"] == "DELETED" else _make
-                change(root / event["object"].metadata.name)
+                folder = root / event["object"].metadata.name
+                if event["type"] == "DELETED":
+                    _remove(folder)
+                else:
+                    _make(folder, label)
         except (client.ApiException, aiohttp.ClientError, TimeoutError) as error:
             log.warning("cannot follow the volumes: %s", error)
             await asyncio.sleep(_RETRY_SECONDS)

@@ -11,6 +11,7 @@ from tests.support.chart import (
     MONITORED,
     SCOPED,
     CommandError,
+    by_name,
     container,
     helm,
     hook,
@@ -340,6 +341,19 @@ def test_the_api_server_can_trust_the_charts_own_certificate(tmp_path):
     assert hook(objects)["clientConfig"]["caBundle"] == secret["data"]["ca.crt"]
     verify(secret, "wc-webhook.system.svc", tmp_path)
     assert not of_kind(objects, "Certificate", "Issuer")
+
+
+def test_on_openshift_only_the_node_agent_names_its_user_or_gets_more_rights():
+    objects = by_name(helm("template", "--api-versions=security.openshift.io/v1", settings=()))
+    specs = [each["spec"]["template"]["spec"] for each in of_kind(objects, "Deployment", "DaemonSet", "Job")]
+    containers = [each for spec in specs for each in (*spec.get("initContainers", ()), *spec["containers"])]
+    assert [each["name"] for each in containers if "runAsUser" in each["securityContext"]] == ["node-agent"]
+    roles = of_kind(objects, "ClusterRole", "Role")
+    assert [each["metadata"]["name"] for each in roles if "openshift" in str(each)] == ["wc-node-agent"]
+    agent = container(objects, "node-agent")
+    assert agent["securityContext"]["seLinuxOptions"] == {"type": "spc_t"}
+    assert "--selinux-label=system_u:object_r:container_file_t:s0" in agent["args"]
+    assert "selinux" not in str(container(render(), "node-agent")).lower()
 
 
 def served_certificate(objects):

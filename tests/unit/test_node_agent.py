@@ -1,6 +1,8 @@
 import os
 import time
 
+import pytest
+
 from weightcache.protocol.sockets import STORE_COPY_PREFIX, SocketDir
 from weightcache_operator.node_agent import prune, sync_folders
 
@@ -21,6 +23,13 @@ def test_a_folder_over_its_limit_loses_its_oldest_files_and_nothing_that_a_link_
     assert sorted(os.listdir(folder)) == ["c", "d", "keeper.lock", "link"]
     sync_folders(tmp_path, set())
     assert (folder.exists(), os.listdir(outside)) == (False, ["kept"])
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may write the label where SELinux is off")
+def test_a_folder_gets_the_label_that_lets_pods_in_under_selinux(tmp_path):
+    label = "system_u:object_r:container_file_t:s0"
+    sync_folders(tmp_path, {"weightcache-a"}, label)
+    assert os.getxattr(tmp_path / "weightcache-a", "security.selinux").rstrip(b"\0") == label.encode()
 
 
 def write(*paths):

@@ -50,7 +50,7 @@ def exit_code(*words):
         ([], ("controller", Installation(IMAGE, ROOT), LEASE)),
         (["controller"], ("controller", Installation(IMAGE, ROOT, namespaces=("team-a",)), LEASE)),
         (["webhook"], ("webhook", Installation(IMAGE), Path("/tls"), 10250)),
-        (["node-agent"], ("node-agent", Path(ROOT), 50 << 30)),
+        (["node-agent"], ("node-agent", Path(ROOT), 50 << 30, None)),
     ],
 )
 def test_each_help_ends_with_an_example_that_starts_its_program(capsys, monkeypatch, words, expected):
@@ -71,7 +71,7 @@ def test_an_image_with_only_the_sources_still_starts(capsys, monkeypatch):
     monkeypatch.setattr(metadata, "version", mock.Mock(side_effect=metadata.PackageNotFoundError))
     assert exit_code("--version") == 0
     assert "run from source" in capsys.readouterr().out
-    assert started(["node-agent", "--node-root=/sockets"]) == ("node-agent", Path("/sockets"), 20 << 30)
+    assert started(["node-agent", "--node-root=/sockets"]) == ("node-agent", Path("/sockets"), 20 << 30, None)
 
 
 @pytest.mark.xdist_group("chart")
@@ -87,7 +87,7 @@ def test_the_charts_arguments_start_each_program_with_its_values():
             Path("/tls"),
             10250,
         ),
-        ("node-agent", Path("/sockets"), 3 << 29),
+        ("node-agent", Path("/sockets"), 3 << 29, None),
     ):
         assert started(container(objects, expected[0])["args"]) == expected
 

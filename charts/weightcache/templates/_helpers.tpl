@@ -32,6 +32,11 @@ namespace: {{ (first .).Release.Namespace | quote }}
 {{ .Values.webhook.port | default 10250 }}
 {{- end }}
 
+{{/* Empty on any other cluster. Takes the root context. */}}
+{{- define "weightcache.onOpenShift" -}}
+{{ if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}true{{ end }}
+{{- end }}
+
 {{- define "weightcache.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag }}
 {{- end }}

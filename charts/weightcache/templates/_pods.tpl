@@ -32,7 +32,10 @@ resources: {{- toYaml . | nindent 2 }}
 {{- define "weightcache.unprivileged" -}}
 securityContext:
   runAsNonRoot: true
+  {{- /* OpenShift gives each namespace its own users, and refuses any other. */}}
+  {{- if not (include "weightcache.onOpenShift" .) }}
   runAsUser: 65532
+  {{- end }}
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}

@@ -13,8 +13,15 @@ spec:
             - node-agent
             - --node-root=/sockets
             - --folder-limit={{ .Values.nodeAgent.folderLimit }}
+            {{- if include "weightcache.onOpenShift" . }}
+            - --selinux-label=system_u:object_r:container_file_t:s0
+            {{- end }}
           securityContext:
             runAsUser: 0
+            {{- if include "weightcache.onOpenShift" . }}
+            # No confined type may write to a folder of the node, or label one.
+            seLinuxOptions: {type: spc_t}
+            {{- end }}
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             # DAC_OVERRIDE lets it remove what keepers made under their own uids.

@@ -53,6 +53,13 @@
 
 {{- define "weightcache.rules.nodeAgent" }}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch]}
+{{- if include "weightcache.onOpenShift" . }}
+# No narrower one of the built-in constraints allows its host folder, capability and SELinux type together.
+- apiGroups: [security.openshift.io]
+  resources: [securitycontextconstraints]
+  resourceNames: [privileged]
+  verbs: [use]
+{{- end }}
 {{- end }}
 
 {{- include "weightcache.account" (list . "controller" (dict
