@@ -28,7 +28,8 @@ NOT_REASONS = {
         "StatefulSet",
     ),  # values in a spec
     *("Age", "Engines", "Model", "Size", "Status"),  # kubectl's columns
-    *("DaemonSet", "Lease", "Secret"),  # kinds that the operator's arguments name
+    *("DaemonSet", "Lease", "Namespace", "Node", "Secret"),  # kinds that the operator names
+    "Karpenter",
     *("AutoModel", "AutoModelForCausalLM"),
     *("ChunkedLocalAttentionManager", "FullAttentionManager", "SlidingWindowManager"),  # vLLM's classes
     *("ContainerCreating", "CrashLoopBackOff", "PodInitializing"),  # the kubelet's, and never passed on
