@@ -28,6 +28,12 @@ rules:
 - apiGroups:
   - resource.k8s.io
   resources:
+  - resourceslices
+  verbs:
+  - list
+- apiGroups:
+  - resource.k8s.io
+  resources:
   - deviceclasses
   resourceNames:
   - gpu.nvidia.com
@@ -39,6 +45,14 @@ rules:
   - clusterpolicies
   verbs:
   - list
+- apiGroups:
+  - node.k8s.io
+  resources:
+  - runtimeclasses
+  resourceNames:
+  - nvidia-cdi
+  verbs:
+  - get
 - apiGroups:
   - rbac.authorization.k8s.io
   resources:
@@ -252,6 +266,14 @@ rules:
   - clusterpolicies
   verbs:
   - list
+- apiGroups:
+  - node.k8s.io
+  resources:
+  - runtimeclasses
+  resourceNames:
+  - nvidia-cdi
+  verbs:
+  - get
 - apiGroups:
   - weightcache.io
   resources:

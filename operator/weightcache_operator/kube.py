@@ -37,6 +37,8 @@ _RESOURCES = {
     "ResourceClaim": (_DRA, "resourceclaims"),
     "ResourceClaimTemplate": (_DRA, "resourceclaimtemplates"),
     "ResourceQuota": (_CORE, "resourcequotas"),
+    "ResourceSlice": (_DRA, "resourceslices"),
+    "RuntimeClass": ("/apis/node.k8s.io/v1", "runtimeclasses"),
     "Secret": (_CORE, "secrets"),
     "StatefulSet": (_APPS, "statefulsets"),
     KIND: (f"/apis/{API_VERSION}", PLURAL),

@@ -11,13 +11,15 @@ from weightcache_operator.kube import Kube
 from weightcache_operator.pods import gpus
 from weightcache_operator.pods.gpus import BY_UUID, Handover
 
+_DRA_DRIVER = "gpu.nvidia.com"
+
 
 class Route(NamedTuple):
     # None for host memory.
     access: Access | None = None
     handover: Handover = BY_UUID
-    # Why `Auto` did not take a DeviceClass that is there.
-    against_claims: str | None = None
+    # Why `Auto` found no way for two pods to share a GPU, and what the user can do.
+    obstacle: str | None = None
 
 
 class _Node(NamedTuple):
@@ -77,12 +79,28 @@ async def _choose(
     against = None
     if device_class := await kube.get("DeviceClass", None, installation.device_class):
         quotas = await kube.list("ResourceQuota", namespace, {}) if namespace else []
-        if not (against := _against_claims(device_class, nodes, quotas)):
+        by_quota = _quota_against_claims(device_class, quotas)
+        if not (against := by_quota or _autoscaler_against_claims(nodes)):
             return Route(Access.DRA)
+        if await _has_only_dra(kube, nodes):
+            obstacle = f"only DRA offers GPUs here, and {against}; add that limit, or set gpuAccess to DRA"
+            return Route(Access.SAME_CONTAINER, obstacle=obstacle) if by_quota else Route(Access.DRA)
     is_ignored = handover.naming is Naming.UUID and _ignore_variable(nodes, may_share_container)
-    if is_too_late or is_ignored or not installation.visible_devices:
-        return Route(Access.SAME_CONTAINER, against_claims=against)
-    return Route(Access.DEVICE_PLUGIN, handover)
+    if not (is_too_late or is_ignored or not installation.visible_devices):
+        return Route(Access.DEVICE_PLUGIN, handover)
+    obstacle = (
+        f"two pods cannot share a GPU, as the runtime ignores {gpus.VISIBLE_GPUS} and "
+        f"{against or 'the cluster has no DRA'}; use placement Sidecar, or set gpuAccess to "
+        f"{'DRA, or to ' * bool(against)}DevicePlugin if your GPU nodes do heed that variable"
+    )
+    return Route(Access.SAME_CONTAINER, obstacle=obstacle)
+
+
+async def _has_only_dra(kube: Kube, nodes: Sequence[_Node]) -> bool:
+    """A pool with a device plugin that is scaled to zero shows no GPUs either, but has no slices."""
+    if any(each.has_gpus for each in nodes):
+        return False
+    return _DRA_DRIVER in {each["spec"]["driver"] async for each in kube.pages("ResourceSlice")}
 
 
 def handover_in(said: Resolved | None) -> Handover | None:
@@ -96,7 +114,10 @@ async def _read_handover(kube: Kube) -> Handover:
     policies = await kube.list("ClusterPolicy", None, {})
     spec = policies[0].get("spec", {}) if policies else {}
     cdi = spec.get("cdi", {})
-    if not (cdi.get("enabled") and spec.get("devicePlugin", {}).get("enabled", True)):
+    if (is_on := cdi.get("enabled")) is None and policies:
+        # The default depends on its release, and it keeps this class only while CDI is on.
+        is_on = await kube.get("RuntimeClass", None, "nvidia-cdi")
+    if not (is_on and spec.get("devicePlugin", {}).get("enabled", True)):
         return BY_UUID
     if cdi.get("nriPluginEnabled"):
         return Handover(Naming.NRI)
@@ -114,21 +135,23 @@ def _summary(node: Object) -> _Node:
     return _Node(has_gpus, gpus.ignores_variable(node), autoscaler)
 
 
-def _against_claims(device_class: Object, nodes: Sequence[_Node], quotas: Sequence[Object]) -> str | None:
-    """Where the class stands for the resource, the cluster treats a request and a claim alike."""
+def _quota_against_claims(device_class: Object, quotas: Sequence[Object]) -> str | None:
+    """Where the class stands for the resource, a quota counts a request and a claim alike."""
     if device_class["spec"].get("extendedResourceName") == GPU_RESOURCE:
         return None
     limited = {name for each in quotas for name in each.get("spec", {}).get("hard", ())}
     of_claims = f"{device_class['metadata']['name']}.deviceclass.resource.k8s.io/devices"
     if f"requests.{GPU_RESOURCE}" in limited and of_claims not in limited:
         return f"a claim would go round this namespace's quota, which does not limit {of_claims}"
+    return None
+
+
+def _autoscaler_against_claims(nodes: Sequence[_Node]) -> str | None:
     autoscaler = next(filter(None, (each.autoscaler for each in nodes)), None)
     return autoscaler and f"{autoscaler} adds no node for a claim by default"
 
 
 def _ignore_variable(nodes: Sequence[_Node], may_share_container: bool) -> bool:
-    """One container works anywhere, so a doubt is enough. A daemon pod is refused only on proof."""
-    with_gpus = [each for each in nodes if each.has_gpus]
-    if may_share_container:
-        return any(each.ignores_variable for each in with_gpus or nodes)
-    return bool(with_gpus) and all(each.ignores_variable for each in with_gpus)
+    """One container works anywhere, so a doubt is enough for it. GPU nodes yet to come are like the rest."""
+    ignoring = [each.ignores_variable for each in [each for each in nodes if each.has_gpus] or nodes]
+    return any(ignoring) and (may_share_container or all(ignoring))

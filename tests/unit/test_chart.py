@@ -201,10 +201,15 @@ def grants(namespaces, rules):
 @pytest.mark.parametrize(("settings", "scope"), [((), ["*"]), ((SCOPED,), ["a", "123"])])
 def test_each_component_may_do_exactly_what_it_needs(settings, scope):
     objects = render(*settings)
-    routes = {"resource.k8s.io/deviceclasses/gpu.nvidia.com": "get", "nvidia.com/clusterpolicies": "list"}
+    routes = {
+        "resource.k8s.io/deviceclasses/gpu.nvidia.com": "get",
+        "nvidia.com/clusterpolicies": "list",
+        "node.k8s.io/runtimeclasses/nvidia-cdi": "get",
+    }
     cluster = {
         "persistentvolumes": "list watch create delete",
         "nodes": "get list",
+        "resource.k8s.io/resourceslices": "list",
         "rbac.authorization.k8s.io/clusterroles/wc-controller": "get",
     }
     namespaced = {

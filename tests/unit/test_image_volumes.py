@@ -104,7 +104,9 @@ class Api:
         self._statuses, self._errors, self._drops = list(statuses), list(errors), drops
         self.writes, self.noted = [], asyncio.get_running_loop().create_future()
 
-    async def request(self, method, where, body, query=None, **_):
+    async def request(self, method, where, body=None, query=None, **_):
+        if method == "GET":
+            return {"metadata": {"annotations": {"openshift.io/sa.scc.uid-range": "1000700000/10000"}}}
         if query:
             return {"spec": {}} if self._drops else body
         self.writes.append(method)
@@ -117,6 +119,7 @@ class Api:
         if self._errors:
             raise self._errors.pop(0)
         assert body["spec"]["nodeName"] == "node0"
+        assert body["spec"]["containers"][0]["securityContext"]["runAsUser"] == 1000700000
         self.writes.append("POST")
 
     async def list(self, *_):

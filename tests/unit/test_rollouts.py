@@ -53,6 +53,12 @@ def test_a_rollout_of_the_users_own_is_left_to_end():
     assert steps(replace(seen, engines=(*seen.engines, engine("next", "daemon-2", owner="web-2")))) == []
 
 
+def test_a_pod_that_is_only_wired_otherwise_is_no_rollout():
+    seen = changing(replica(NEW, 2))
+    seen.engines[1].body["metadata"]["annotations"]["weightcache.io/wiring"] += ", CDI, nvidia"
+    assert steps(seen) == [(Restart, "web")]
+
+
 def test_only_a_pod_like_one_that_has_served_gets_the_old_weights():
     seen = changing(replica(NEW, 2, "Failed"))
     for owner, index in (("web-1", 0), ("web-2", 2), (None, 2)):

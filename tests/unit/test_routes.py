@@ -49,6 +49,12 @@ def operator(**spec):
 
 
 KARPENTER = worker({"karpenter.sh/nodepool": "gpus"})
+FOR_REQUESTS = CLASS | {"spec": {"extendedResourceName": "nvidia.com/gpu"}}
+ONLY_DRA = {
+    "DeviceClass": [CLASS],
+    "ResourceSlice": [{"spec": {"driver": "gpu.nvidia.com"}}],
+    "Node": [worker({"karpenter.sh/nodepool": "cpus"}, count="0")],
+}
 WITH_CDI = operator(cdi={"enabled": True})
 WITH_NRI = operator(cdi={"enabled": True, "nriPluginEnabled": True})
 
@@ -94,7 +100,14 @@ def route(objects, in_use=None, installation=INSTALLATION, **spec):
         ),
         ({"Node": [worker(), worker(system=BOTTLEROCKET, count="0")]}, PLUGIN, PLUGIN, BY_UUID),
         ({"Node": [worker(), worker(system=BOTTLEROCKET)]}, PLUGIN, SHARED, BY_UUID),
-        ({"Node": [worker(system=BOTTLEROCKET, count="0")]}, PLUGIN, SHARED, BY_UUID),
+        ({"Node": [worker(GKE, count="0")]}, SHARED, SHARED, BY_UUID),
+        ({"Node": [worker(count="0"), worker(system=BOTTLEROCKET, count="0")]}, PLUGIN, SHARED, BY_UUID),
+        (operator(), PLUGIN, PLUGIN, BY_UUID),
+        ({**operator(), "RuntimeClass": [{"metadata": {"name": "nvidia-cdi"}}]}, PLUGIN, PLUGIN, CDI),
+        ({**ONLY_DRA, "Node": [KARPENTER]}, PLUGIN, PLUGIN, BY_UUID),
+        ({**ONLY_DRA, "ResourceSlice": [{"spec": {"driver": "dra.net"}}]}, PLUGIN, PLUGIN, BY_UUID),
+        (ONLY_DRA, DRA, DRA, BY_UUID),
+        ({**ONLY_DRA, "ResourceQuota": [QUOTA]}, SHARED, SHARED, BY_UUID),
         ({"DeviceClass": [CLASS], "Node": [worker(GKE)], **WITH_CDI}, DRA, DRA, BY_UUID),
         ({"DeviceClass": [CLASS], "Node": [KARPENTER]}, PLUGIN, PLUGIN, BY_UUID),
         (
@@ -105,16 +118,8 @@ def route(objects, in_use=None, installation=INSTALLATION, **spec):
         ),
         ({"DeviceClass": [CLASS], "ResourceQuota": [QUOTA]}, PLUGIN, PLUGIN, BY_UUID),
         ({"DeviceClass": [CLASS], "ResourceQuota": [QUOTA, OF_CLAIMS]}, DRA, DRA, BY_UUID),
-        (
-            {
-                "DeviceClass": [CLASS | {"spec": {"extendedResourceName": "nvidia.com/gpu"}}],
-                "ResourceQuota": [QUOTA],
-                "Node": [KARPENTER],
-            },
-            DRA,
-            DRA,
-            BY_UUID,
-        ),
+        ({"DeviceClass": [FOR_REQUESTS], "ResourceQuota": [QUOTA]}, DRA, DRA, BY_UUID),
+        ({"DeviceClass": [FOR_REQUESTS], "Node": [KARPENTER]}, PLUGIN, PLUGIN, BY_UUID),
     ],
 )
 def test_auto_follows_the_cluster(objects, as_pod, as_sidecar, handover):
@@ -191,9 +196,16 @@ def test_no_engine_is_sent_to_crash_on_a_node_that_ignores_the_variable():
     assert isinstance(decided(cache(gpus=1, gpuAccess="DevicePlugin"), nodes=nodes), Bind)
 
 
+def test_an_engine_passes_over_a_replica_that_it_could_not_reach():
+    owner, nodes = cache(gpus=1, replicas=2), {"node0": worker(system=BOTTLEROCKET), "node1": node("node1")}
+    replicas = [replica(owner, index, gpus=[f"GPU-{index}"]) for index in (0, 1)]
+    (bound,) = decide_engines(snapshot(owner, replicas, [engine("a", of=owner)], nodes=nodes), INSTALLATION)
+    assert (type(bound), bound.replica.node) == (Bind, "node1")
+
+
 def test_with_no_route_a_pod_waits_and_is_not_made_again_for_ever():
     found = route({"DeviceClass": [CLASS], "ResourceQuota": [QUOTA], "Node": [worker(GKE)]})
-    known = {"access": found.access, "against_claims": found.against_claims}
+    known = {"access": found.access, "route_obstacle": found.obstacle}
     verdict = decided(cache(gpus=1), **known).verdict
     assert (verdict.reason, "this namespace's quota" in verdict.message) == ("NoGPURoute", True)
     assert conditions(snapshot(cache(gpus=1), **known))["Ready"].message == verdict.message

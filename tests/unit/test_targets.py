@@ -28,8 +28,10 @@ from weightcache_operator.decisions.actions import Bind, Create, Delete, Restart
 from weightcache_operator.decisions.auto import decide_auto
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.views import EnginePod, Replica
+from weightcache_operator.pods.daemon import daemon_pod
 from weightcache_operator.pods.parts import UnwirableError
 from weightcache_operator.pods.selectors import selects
+from weightcache_operator.pods.wiring import Wiring
 from weightcache_operator.pods.workloads import auto_name, restart_patch
 
 WEB = {"kind": "Deployment", "name": "web"}
@@ -342,6 +344,7 @@ def test_a_new_replica_goes_where_its_claim_is_or_else_has_that_let_go():
         (None, {}, "Pod"),
         (Access.SAME_CONTAINER, {}, "Sidecar"),
         (Access.SAME_CONTAINER, {"resources": {}}, "Pod"),
+        (Access.SAME_CONTAINER, {"image": "mirror/llm:1", "args": ["--model", "org/llama"]}, "Pod"),
     ],
 )
 def test_auto_puts_the_keeper_beside_the_engine_only_where_pods_cannot_share_its_gpu(
@@ -350,6 +353,15 @@ def test_auto_puts_the_keeper_beside_the_engine_only_where_pods_cannot_share_its
     body = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"namespace": "team", "uid": "web"}}
     (made,) = decide_auto(snapshot(None, [], [admitted(written(**resources))], access=access, target=body))
     assert made.body["spec"]["placement"] == placement
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("32Gi", "17664Mi"), ("16Gi", "16384Mi")])
+def test_the_builders_share_never_keeps_parked_weights_from_being_requested(limit, expected):
+    owner = following(residency={"parking": True})
+    asked = admitted(written(resources={"limits": {"nvidia.com/gpu": "1", "memory": limit}}), owner).asked
+    wiring = Wiring.of(asked.completing(owner.spec), Access.DEVICE_PLUGIN)
+    made = daemon_pod(owner, 0, wiring, "operator", NOW, host_bytes=14 << 30, asked=asked)
+    assert made["spec"]["containers"][0]["resources"]["requests"]["memory"] == expected
 
 
 def test_a_keeper_in_a_targets_pod_runs_that_pods_model_until_the_cache_itself_changes():

@@ -1,6 +1,7 @@
 {{- define "weightcache.rules.controller.cluster" }}
 - {apiGroups: [""], resources: [persistentvolumes], verbs: [list, watch, create, delete]}
 - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
+- {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
 {{- include "weightcache.rules.gpuRoutes" . }}
 # This role owns the socket volumes, so that they go with the release.
 - apiGroups: [rbac.authorization.k8s.io]
@@ -45,6 +46,7 @@
   resourceNames: [{{ quote .Values.gpu.deviceClass }}]
   verbs: [get]
 - {apiGroups: [nvidia.com], resources: [clusterpolicies], verbs: [list]}
+- {apiGroups: [node.k8s.io], resources: [runtimeclasses], resourceNames: [nvidia-cdi], verbs: [get]}
 {{- end }}
 
 {{- define "weightcache.rules.webhook.namespaced" }}

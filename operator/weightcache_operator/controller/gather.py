@@ -72,7 +72,7 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         volumes=tuple(volumes),
         access=route.access,
         handover=route.handover,
-        against_claims=route.against_claims,
+        route_obstacle=route.obstacle,
         gpu_claims={each["metadata"]["name"]: each for each in gpu_claims},
         nodes=nodes,
     )

@@ -11,7 +11,7 @@ from weightcache_operator.api.core import PodBody
 from weightcache_operator.api.names import ReadOnly
 from weightcache_operator.decisions.snapshot import is_going
 from weightcache_operator.kube import ApiError, Kube, path, path_of
-from weightcache_operator.pods import packages, volume_trial
+from weightcache_operator.pods import openshift, packages, volume_trial
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,11 @@ class VolumeTrials:
     async def _try(self, trial: PodBody) -> str:
         await self._permit()
         try:
-            where = path("Pod", trial["metadata"]["namespace"])
+            namespace = trial["metadata"]["namespace"]
+            openshift.fit_daemon_pod(
+                trial["spec"], await self._kube.request("GET", path("Namespace", None, namespace))
+            )
+            where = path("Pod", namespace)
             admitted = await self._kube.request("POST", where, trial, query={"dryRun": "All"})
             if not packages.has_image_volume(admitted["spec"]):
                 return "the API server drops image volumes"

@@ -29,7 +29,8 @@ def host_memory(snapshot: Snapshot, cache: WeightCache) -> HostMemory | None:
     if said := max((each.keeper.host_bytes for each in snapshot.current_replicas if each.keeper), default=0):
         asked = next(filter(None, map(snapshot.asked_for, snapshot.current_replicas)), None)
         spec = asked.completing(cache.spec) if asked else cache.spec
-        return HostMemory(bytes=said, request=memory.needed(spec, said), spec_hash=wanted)
+        resources = _keeper_container(snapshot.current_replicas[0]).get("resources")
+        return HostMemory(bytes=said, request=memory.needed(spec, said, resources), spec_hash=wanted)
     return before if before and before.spec_hash == wanted else None
 
 

@@ -11,6 +11,7 @@ from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.suiting import has_served, miss, suitable
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.wiring import spec_hash
+from weightcache_operator.pods.workloads import revision_of
 
 
 def is_serving(snapshot: Snapshot, replica: Replica) -> bool:
@@ -68,7 +69,7 @@ def move_engines(snapshot: Snapshot, cache: WeightCache) -> Iterator[Action]:
     wanted = spec_hash(cache.spec)
     for workload, engines in due.items():
         pods = [each for each in snapshot.engines if each.live and each.workload == workload]
-        is_rolling = len({each.template for each in pods}) > 1
+        is_rolling = len({revision_of(each.body) for each in pods}) > 1
         # A sidecar's typo stalls its rollout, and the mend must not wait for that to end.
         if is_rolling and not cache.spec.in_engine_pod:
             continue

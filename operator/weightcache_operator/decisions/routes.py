@@ -13,11 +13,7 @@ def no_route(snapshot: Snapshot, spec: Spec) -> str | None:
         return None
     if spec.in_engine_pod:
         return "under NVIDIA's NRI plugin a sidecar cannot pass its GPUs on; set gpuAccess to Auto"
-    claims = snapshot.against_claims or "the cluster has no DRA"
-    return (
-        f"two pods cannot share a GPU, as the runtime ignores {VISIBLE_GPUS} and {claims}; "
-        f"use placement Sidecar{', or set gpuAccess to DRA' * bool(snapshot.against_claims)}"
-    )
+    return snapshot.route_obstacle or "two pods cannot share a GPU here; use placement Sidecar"
 
 
 def no_route_to(snapshot: Snapshot, engine: EnginePod, replica: Replica) -> str | None:

@@ -7,6 +7,7 @@ from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.health import failure_of
 from weightcache_operator.decisions.rollout import surplus
+from weightcache_operator.decisions.routes import no_route_to
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.suiting import suitable
 from weightcache_operator.decisions.views import EnginePod, Replica
@@ -51,9 +52,9 @@ class Slots:
     def best(self, engine: EnginePod) -> list[Replica]:
         """Those with a slot that is free or being freed: the warm ones if there are any, the best first."""
         open_ = [each for each in self.allowed(engine) if self._has_room(engine, each, self.staying(each))]
-        fittest = max(map(self._fitness, open_), default=None)
+        fittest = max((self._fitness(engine, each) for each in open_), default=None)
         return sorted(
-            (each for each in open_ if self._fitness(each) == fittest),
+            (each for each in open_ if self._fitness(engine, each) == fittest),
             key=lambda each: (not self.is_free(engine, each), len(self.staying(each)), each.index),
         )
 
@@ -80,9 +81,10 @@ class Slots:
         is_by_default = self._spec.engines_per_replica is None
         return is_by_default and len(others) == 1 and _starts_beside(engine, others[0])
 
-    def _fitness(self, replica: Replica) -> tuple[bool, ...]:
+    def _fitness(self, engine: EnginePod, replica: Replica) -> tuple[bool, ...]:
         is_current = self._snapshot.is_current(replica)
-        return replica.ready, is_current, failure_of(replica) is None, self.has_started(replica)
+        has_route = not no_route_to(self._snapshot, engine, replica)
+        return has_route, replica.ready, is_current, failure_of(replica) is None, self.has_started(replica)
 
 
 def _starts_beside(successor: EnginePod, predecessor: EnginePod) -> bool:

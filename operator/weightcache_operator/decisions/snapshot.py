@@ -45,8 +45,8 @@ class Snapshot:
     volumes: tuple[Object, ...] = ()
     access: Access | None = None
     handover: Handover = BY_UUID
-    # Why `Auto` did not take a DeviceClass that is there.
-    against_claims: str | None = None
+    # Why two pods cannot share a GPU, if `Auto` found that.
+    route_obstacle: str | None = None
     gpu_claims: Mapping[str, Object] = field(default_factory=dict)
     # The replicas' nodes, while an engine waits for one or one is going.
     nodes: Mapping[str, Object] = field(default_factory=dict)

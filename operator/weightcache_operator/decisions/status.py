@@ -26,6 +26,7 @@ from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.suiting import proven_templates
 from weightcache_operator.decisions.views import Replica
 from weightcache_operator.pods.packages import reported
+from weightcache_operator.pods.workloads import auto_name
 
 
 def decide_status(
@@ -70,7 +71,8 @@ def _reason(conditions: list[Condition], are_engines_ready: bool) -> str:
 
 def _selector(cache: WeightCache) -> str:
     if cache.spec.in_engine_pod:
-        return f"{names.CACHE_LABEL}={cache.metadata.name}"
+        is_auto = (target := cache.spec.target_ref) and auto_name(target) == cache.metadata.name
+        return f"{names.OWNER_LABEL if is_auto else names.CACHE_LABEL}={cache.metadata.name}"
     return f"{names.ROLE_LABEL}={names.DAEMON_ROLE},{names.OWNER_LABEL}={cache.metadata.name}"
 
 

@@ -114,6 +114,11 @@ def ignores_variable(node: Object) -> bool:
     return has_gkes_plugin or str(system.get("osImage")).startswith("Bottlerocket")
 
 
+def is_given_gpus(container: Container) -> bool:
+    """By admission, on either route that two pods can share."""
+    return _is_user(container) or {"name": _CLAIM_IN_POD} in container.get("resources", {}).get("claims", ())
+
+
 def _containers(spec: PodSpec) -> list[Container]:
     return [*spec.get("initContainers", ()), *spec["containers"]]
 

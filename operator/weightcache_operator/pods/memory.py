@@ -18,11 +18,15 @@ _SERVER_MEBIBYTES = 3072
 _BUILDER_MEBIBYTES = 1024
 
 
-def needed(spec: Spec, host_bytes: int = 0) -> str:
+def needed(spec: Spec, host_bytes: int = 0, resources: Mapping[str, Any] | None = None) -> str:
     """A user who gives a figure has sized the builders, so only the weights can then call for more."""
     given = spec.pod_template.resources or Resources()
     builders = 0 if "memory" in given.requests | given.limits else _builders_mebibytes(spec)
-    return f"{_KEEPER_MEBIBYTES + builders - (-host_bytes >> 20)}Mi"
+    least = _KEEPER_MEBIBYTES - (-host_bytes >> 20)
+    # The builders' share is a guess, and must not push the weights past the limit of a target's pod.
+    if limit := (resources or {}).get("limits", {}).get("memory"):
+        builders = min(builders, max((int(_amount(limit)) >> 20) - least, 0))
+    return f"{least + builders}Mi"
 
 
 def _builders_mebibytes(spec: Spec) -> int:
@@ -57,5 +61,6 @@ def should_raise(need: str, resources: Mapping[str, Any]) -> bool:
 
 
 def cover(container: Container, spec: Spec, host_bytes: int) -> None:
-    if host_bytes and should_raise(need := needed(spec, host_bytes), container["resources"]):
-        container["resources"]["requests"]["memory"] = need
+    resources = container["resources"]
+    if host_bytes and should_raise(need := needed(spec, host_bytes, resources), resources):
+        resources["requests"]["memory"] = need

@@ -21,7 +21,7 @@ def fit_engine_pod(pod: PodBody) -> None:
 def fit_daemon_pod(spec: PodSpec, namespace: Object) -> None:
     if first := re.match(r"\d+", namespace["metadata"].get("annotations", {}).get(_RANGE_ANNOTATION, "")):
         _run_ours_as(spec, int(first[0]))
-        _replace(spec["securityContext"], int(first[0]))
+        _replace(spec.get("securityContext", {}), int(first[0]))
 
 
 def _run_ours_as(spec: PodSpec, uid: int) -> None:
