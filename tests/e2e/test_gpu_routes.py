@@ -238,6 +238,31 @@ def test_engines_follow_the_gpu_operators_way_of_naming_gpus_and_their_daemon_st
     assert (annotations, devices(second)) == ({"nvidia.cdi.k8s.io/container.engine": device}, expected)
 
 
+def test_where_only_dra_offers_gpus_a_quota_stops_auto_and_an_autoscaler_does_not(
+    system, workers, offer_dra, gpu_example, request
+):
+    offer_dra()
+    pool = {"name": "none", "generation": 1, "resourceSliceCount": 1}
+    as_nvidias = {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceSlice",
+        "metadata": {"name": "stand-in-nvidia", "labels": {"driver": DRIVER}},
+        "spec": {"driver": "gpu.nvidia.com", "allNodes": True, "pool": pool},
+    }
+    system.apply(as_nvidias)
+    system.kubectl("label", "node", workers[0], "karpenter.sh/nodepool=stand-in")
+    request.addfinalizer(lambda: system.kubectl("label", "node", workers[0], "karpenter.sh/nodepool-"))
+    cluster, cache, deployment = gpu_example()
+    cluster.kubectl("create", "quota", "gpus", "--hard=requests.nvidia.com/gpu=8")
+    cluster.apply(cache)
+    assert "only DRA offers GPUs" in await_cause(cluster, "smollm", "Degraded", "NoGPURoute")
+
+    cluster.kubectl("delete", "quota", "gpus")
+    cluster.apply(deployment)
+    serving(cluster)
+    assert status_of(cluster)["resolved"]["gpuAccess"] == "DRA"
+
+
 def test_with_dra_each_engine_shares_its_daemons_claim_through_a_rollout(offer_dra, gpu_example):
     offer_dra()
     cluster, cache, deployment = gpu_example(engines=2, replicas=2)
