@@ -50,7 +50,6 @@ test-long: ## Run the engines' other formats and layouts, and the longer trials 
 	$(MAKE) --keep-going test-vllm test-sglang e2e WHICH=long
 	$(RUN) -m pytest -m long --cluster=local-with-image-volumes tests/e2e/test_oci.py tests/e2e/test_gpu_routes.py
 	$(RUN) -m pytest -m long --cluster=local-with-mixed-runtimes tests/e2e/test_image_volumes.py
-	$(RUN) -m pytest -m long --cluster=local-with-mixed-runtimes tests/e2e/test_image_volumes.py
 	$(RUN) -m pytest --cluster=local-ipv6 tests/e2e/test_main_job.py tests/e2e/test_warm_up.py \
 		tests/e2e/test_vllm.py::test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank
 
