@@ -168,6 +168,7 @@ def test_with_the_device_plugin_each_engine_is_given_its_daemons_gpu(
     engines, daemons = serving(cluster, 2), {uid_of(pod): pod for pod in cluster.pods(DAEMONS)}
     await_gate(cluster, "NoRoom")
     status = status_of(cluster)
+    status["resolved"].pop("imageVolumes", None)  # it follows from the cluster, once its trial has ended
     assert status["resolved"] == dict(
         placement="Pod",
         gpuAccess="DevicePlugin",
