@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from importlib.util import find_spec
 
 import pytest
@@ -7,13 +8,17 @@ collect_ignore_glob = [] if find_spec("sglang") else ["*"]
 
 
 @pytest.fixture
-def site(socket_dir, cache_dir):
-    """A test that fails shows the end of each log."""
+def sites(socket_dir, cache_dir):
+    """Makes machines. A test that fails shows the end of each log."""
     from tests.sglang.servers import Site
 
-    with Site(
-        socket_dir / "a", cache_dir, SGLANG_HOST_IP="127.0.0.1", SGLANG_CPU_OMP_THREADS_BIND="0|0|0|0"
-    ) as made:
-        yield made
+    local = dict(SGLANG_HOST_IP="127.0.0.1", SGLANG_CPU_OMP_THREADS_BIND="0|0|0|0")
+    with ExitStack() as stack:
+        yield lambda name, **env: stack.enter_context(Site(socket_dir / name, cache_dir, **local, **env))
     for log in sorted(socket_dir.glob("*/*.log")):
         print(f"--- {log}\n{log.read_text(errors='replace')[-3000:]}")
+
+
+@pytest.fixture
+def site(sites):
+    return sites("a")
