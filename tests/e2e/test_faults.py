@@ -20,6 +20,7 @@ from tests.e2e.objects import (
     weights_of,
 )
 from tools.sandbox.cluster import CommandError, until
+from weightcache_operator.pods import volume_trial
 
 
 @pytest.fixture
@@ -68,6 +69,8 @@ def test_a_controller_that_is_killed_after_every_write_still_converges(models, b
         (second,) = serving(cluster, other_than=first)
         assert attached_weights(cluster, second) == weights_of("b.safetensors")
         await_row(cluster, "1/1", "1/1", "Ready")
+        until(lambda: volume_trial.verdict_on(*cluster.pods(DAEMONS)) is not None, "the trial's verdict")
+        until(lambda: not cluster.pods(volume_trial.LABEL), "the trial's pod to go")
         volume = cluster.get("pvc", "smollm-weightcache-sockets")["spec"]["volumeName"]
         cluster.kubectl("delete", "weightcache", "smollm")
         until(lambda: volume not in cluster.kubectl("get", "pv"), "the volume to go")

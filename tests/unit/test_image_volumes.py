@@ -122,12 +122,14 @@ class Api:
         assert body["spec"]["containers"][0]["securityContext"]["runAsUser"] == 1000700000
         self.writes.append("POST")
 
-    async def list(self, *_):
+    async def list(self, _kind, _namespace, labels):
+        if labels != {volume_trial.LABEL: "daemon-0"} or not self._statuses:
+            return []
         return [{"status": self._statuses.pop(0) if self._statuses[1:] else self._statuses[0]}]
 
 
 PASSED = in_state(terminated={"exitCode": 0})
-WHOLE = ["POST", "DELETE", "PATCH"]
+WHOLE = ["POST", "PATCH", "DELETE"]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ WHOLE = ["POST", "DELETE", "PATCH"]
     [
         (dict(statuses=[{}, in_state(running={}), PASSED]), WORKS, WHOLE),
         (dict(statuses=[PASSED], errors=[ApiError(503, "down")]), WORKS, WHOLE),
-        (dict(statuses=[PASSED], errors=[ApiError(409, "exists")]), WORKS, ["DELETE", "PATCH"]),
+        (dict(statuses=[PASSED], errors=[ApiError(409, "exists")]), WORKS, ["PATCH", "DELETE"]),
         (dict(statuses=[], errors=[ApiError(403, "a quota")]), "its trial was refused: a quota", ["PATCH"]),
         (dict(statuses=[], drops=True), "the API server drops image volumes", ["PATCH"]),
         (dict(statuses=[in_state(terminated={"exitCode": 1, "message": "Traceback\nno\n"})]), FAILS, WHOLE),
@@ -148,7 +150,8 @@ WHOLE = ["POST", "DELETE", "PATCH"]
         (dict(statuses=[{"phase": "Pending"}]), "its trial did not end within 0 s", WHOLE),
     ],
 )
-def test_a_trial_runs_once_leaves_no_pod_and_notes_its_result(monkeypatch, api, note, writes):
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_trial_runs_once_leaves_no_pod_and_notes_its_result(monkeypatch, api, note, writes, is_killed):
     monkeypatch.setattr(volume_trials, "_POLL_SECONDS", 0)
     monkeypatch.setattr(volume_trials, "_RETRY_SECONDS", 0)
     if "did not end" in note:
@@ -158,10 +161,15 @@ def test_a_trial_runs_once_leaves_no_pod_and_notes_its_result(monkeypatch, api, 
 
     async def run():
         kube = Api(**api)
-        trials = volume_trials.VolumeTrials(kube, "operator", lambda: asyncio.sleep(0))
+        trials, successor = (
+            volume_trials.VolumeTrials(kube, "operator", lambda: asyncio.sleep(0)) for _ in "ab"
+        )
         untried, tried = daemons(None, WORKS)
         for pod in (untried.body, untried.body, tried.body, engine):
             trials.see(pod, is_gone=False)
-        return await kube.noted, kube.writes
+        (noted,) = daemons(await kube.noted)
+        (successor if is_killed else trials).see(noted.body, is_gone=False)
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+        return kube.noted.result(), kube.writes
 
     assert asyncio.run(run()) == (note, writes)

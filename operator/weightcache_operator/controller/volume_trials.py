@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from weightcache_operator.api import names
 from weightcache_operator.api.core import PodBody
-from weightcache_operator.api.names import ReadOnly
+from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.decisions.snapshot import is_going
 from weightcache_operator.kube import ApiError, Kube, path, path_of
 from weightcache_operator.pods import openshift, packages, volume_trial
@@ -30,45 +30,61 @@ class VolumeTrials:
         self._image = operator_image
         self._permit = permit
         self._turns = asyncio.Semaphore(_AT_ONCE)
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+        # By the daemon pod's UID, and whether it has a verdict.
+        self._tasks: dict[tuple[str, bool], asyncio.Task[None]] = {}
 
     def see(self, pod: ReadOnly, *, is_gone: bool) -> None:
-        """For every change of one of our pods."""
-        metadata = pod["metadata"]
-        if is_gone or is_going(pod) or volume_trial.verdict_on(pod) is not None:
-            if task := self._tasks.pop(metadata["uid"], None):
+        """For every change of one of our pods.
+
+        A trial's pod stays until the verdict shows, so a controller that is killed loses neither.
+        """
+        uid, has_verdict = pod["metadata"]["uid"], volume_trial.verdict_on(pod) is not None
+        is_gone = is_gone or is_going(pod)
+        for outdated in (False, True) if is_gone else (not has_verdict,):
+            if task := self._tasks.pop((uid, outdated), None):
                 task.cancel()
-        elif (
-            metadata["labels"].get(names.ROLE_LABEL) == names.DAEMON_ROLE
+        if (
+            not is_gone
+            and pod["metadata"]["labels"].get(names.ROLE_LABEL) == names.DAEMON_ROLE
             and pod.get("status", {}).get("phase") == "Running"
-            and metadata["uid"] not in self._tasks
+            and (uid, has_verdict) not in self._tasks
         ):
-            trial = volume_trial.trial_pod(pod, self._image)
-            self._tasks[metadata["uid"]] = asyncio.create_task(self._settle(trial))
+            step, trial = (
+                self._remove if has_verdict else self._note,
+                volume_trial.trial_pod(pod, self._image),
+            )
+            self._tasks[uid, has_verdict] = asyncio.create_task(self._until_done(step, trial))
 
     def close(self) -> None:
         for task in self._tasks.values():
             task.cancel()
 
-    async def _settle(self, trial: PodBody) -> None:
-        namespace, (daemon,) = trial["metadata"]["namespace"], trial["metadata"]["ownerReferences"]
+    async def _until_done(self, step: Callable[[PodBody], Awaitable[None]], trial: PodBody) -> None:
         while True:
             try:
-                async with self._turns:
-                    said = (await self._try(trial))[:_LONGEST_REASON]
-                    # With the UID, a successor of the same name is left alone.
-                    patch = {"uid": daemon["uid"], "annotations": {volume_trial.ANNOTATION: said}}
-                    await self._permit()
-                    await self._kube.request(
-                        "PATCH",
-                        path("Pod", namespace, daemon["name"]),
-                        {"metadata": patch},
-                        content_type="application/merge-patch+json",
-                    )
-                return
+                return await step(trial)
             except ApiError as error:
-                log.warning("cannot try image volumes for %s/%s: %s", namespace, daemon["name"], error)
+                log.warning("cannot try image volumes with %s: %s", path_of(trial), error)
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _note(self, trial: PodBody) -> None:
+        namespace, (daemon,) = trial["metadata"]["namespace"], trial["metadata"]["ownerReferences"]
+        async with self._turns:
+            said = (await self._try(trial))[:_LONGEST_REASON]
+            # With the UID, a successor of the same name is left alone.
+            patch = {"uid": daemon["uid"], "annotations": {volume_trial.ANNOTATION: said}}
+            await self._permit()
+            await self._kube.request(
+                "PATCH",
+                path("Pod", namespace, daemon["name"]),
+                {"metadata": patch},
+                content_type="application/merge-patch+json",
+            )
+
+    async def _remove(self, trial: PodBody) -> None:
+        await self._permit()
+        if await self._find(trial):
+            await self._kube.request("DELETE", path_of(trial), {"gracePeriodSeconds": 0})
 
     async def _try(self, trial: PodBody) -> str:
         await self._permit()
@@ -87,20 +103,19 @@ class VolumeTrials:
                 return f"its trial was refused: {error}"
             if error.code != HTTPStatus.CONFLICT:  # an earlier try has left it
                 raise
-        said = await self._await_outcome(trial)
-        await self._permit()
-        await self._kube.request("DELETE", path_of(trial), {"gracePeriodSeconds": 0})
-        return said
+        return await self._await_outcome(trial)
 
     async def _await_outcome(self, trial: PodBody) -> str:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_TRIAL_SECONDS):
                 while True:
-                    metadata = trial["metadata"]
-                    found = await self._kube.list("Pod", metadata["namespace"], metadata["labels"])
-                    if not found:
+                    if not (found := await self._find(trial)):
                         raise ApiError(HTTPStatus.NOT_FOUND, "the trial's pod was deleted")
                     if said := volume_trial.outcome(found[0]):
                         return said
                     await asyncio.sleep(_POLL_SECONDS)
         return f"its trial did not end within {_TRIAL_SECONDS:.0f} s"
+
+    async def _find(self, trial: PodBody) -> list[Object]:
+        """The controller may list pods, but not get one."""
+        return await self._kube.list("Pod", trial["metadata"]["namespace"], trial["metadata"]["labels"])

@@ -12,7 +12,7 @@ request = Kube.request
 
 async def fatal_request(self, method, where, body=None, **options):
     answer = await request(self, method, where, body, **options)
-    if method != "GET" and "/leases" not in where:
+    if method != "GET" and "/leases" not in where and "dryRun" not in (options.get("query") or ()):
         print("killed after", method, where, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
     return answer
