@@ -6,7 +6,8 @@ import pytest
 
 from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import await_reason, change, name_of, serving, tiny_example
-from tests.e2e.test_vllm import answer, attached_cores, await_build, example  # noqa: F401
+from tests.e2e.test_vllm import answer, attached_cores, example  # noqa: F401
+from tests.e2e.wheels import await_build
 from tests.support import registry
 from tools.sandbox.cluster import until
 

@@ -1,14 +1,8 @@
-"""The vLLM example on real pods, with vLLM's official wheel on a CPU.
-
-The wheel's environment is too large for an image that each node would import, so the pods mount it.
-"""
+"""The vLLM example on real pods."""
 
 import copy
 import json
 import re
-import shlex
-import subprocess
-from os.path import basename
 
 import pytest
 
@@ -27,25 +21,18 @@ from tests.e2e.objects import (
     serving,
     uid_of,
 )
+from tests.e2e.wheels import await_build, mounted, packages_of
 from tests.support import platforms
-from tests.vllm.checkpoints import CASES
-from tools.sandbox import ROOT, layers
-from tools.sandbox.cluster import condition, until
+from tools.sandbox.cluster import until
 
 pytestmark = pytest.mark.timeout(1800)
 
-PACKAGES = ROOT / f"build/vllm/lib/python{layers.PYTHON}/site-packages"
 SMALL = ["--max-model-len=256", "--kv-cache-memory-bytes=100000000", "--max-num-seqs=4", "--enforce-eager"]
 ENVIRONMENT = {
-    "PYTHONPATH": "/stand-in-cpu:/packages",
     # The pods have no DNS, and vLLM must not look for its address by connecting outward.
     "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_OFFLINE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-    "TORCHDYNAMO_DISABLE": "1",  # the image has no C++ compiler
 }
 CONSOLE_SCRIPT = """#!/usr/bin/env python3
 if __name__ == "__main__":
@@ -69,28 +56,9 @@ print(os.getuid(), [each for each in found if not os.access(each, os.R_OK | os.W
 
 @pytest.fixture
 def example(local, unavailable, namespace, tmp_path):
-    if not PACKAGES.exists():
+    if not packages_of("vllm").exists():
         unavailable("needs vLLM's wheel in build/vllm, which `make test` installs")
-    CASES["bf16-native-dense"].make(model := tmp_path / "model")
-    # vLLM's CPU worker needs this program, and the image has only BusyBox.
-    cpus = subprocess.check_output(["lscpu", "--json", "--extended=CPU,CORE,NODE", "--online"], text=True)
-    (lscpu := tmp_path / "lscpu").write_text(f"#!/bin/sh\necho {shlex.quote(cpus)}\n")
-    (program := tmp_path / "vllm").write_text(CONSOLE_SCRIPT)
-    for path in (lscpu, program, model, *model.iterdir()):
-        path.chmod(0o755)
-    mounted = {
-        "/packages": PACKAGES.resolve(),
-        "/stand-in-cpu": ROOT / "tests/vllm/stand_in_cpu",
-        "/model": model,
-        "/usr/bin/lscpu": lscpu,
-        "/usr/bin/vllm": program,
-    }
-    volumes = [{"name": basename(at), "hostPath": {"path": str(path)}} for at, path in mounted.items()]
-    as_image = {
-        "volumeMounts": [{"name": basename(at), "mountPath": at, "readOnly": True} for at in mounted],
-        "env": [{"name": name, "value": value} for name, value in ENVIRONMENT.items()],
-    }
-
+    volumes, as_image = mounted("vllm", tmp_path, ENVIRONMENT, vllm=CONSOLE_SCRIPT)
     cluster = namespace("privileged")
     cache, deployment, _ = cluster.example("vllm-cache.yaml")
     cache["metadata"]["name"] = deployment["metadata"]["name"] = "smollm"
@@ -106,15 +74,6 @@ def example(local, unavailable, namespace, tmp_path):
     container["args"] = ["/model", *SMALL, "--host=0.0.0.0"]
     container["readinessProbe"] |= {"periodSeconds": 2, "timeoutSeconds": 10}
     return cluster, cache, deployment
-
-
-def await_build(cluster, name="smollm"):
-    """It is two starts of vLLM, on cores that other tests are using."""
-    until(
-        lambda: condition(cluster.get("weightcache", name), "Ready").get("reason") == "Ready",
-        "a build",
-        900,
-    )
 
 
 def answer(cluster, pod):
