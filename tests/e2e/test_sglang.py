@@ -1,0 +1,70 @@
+"""The SGLang example on real pods."""
+
+import json
+
+import pytest
+
+from tests.e2e.images import STAND_IN_GPU
+from tests.e2e.objects import DAEMONS, name_of, pod_spec, serving, uid_of
+from tests.e2e.wheels import await_build, mounted, packages_of
+from tools.sandbox.cluster import until
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
+
+SMALL = "--max-total-tokens=2048 --context-length=256 --grammar-backend=none --device=cpu"
+ENVIRONMENT = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_CPU_OMP_THREADS_BIND": "0"}
+ASK = """
+import json, os, urllib.request as u
+greedy = dict(max_new_tokens=8, temperature=0, ignore_eos=True)
+body = dict(text="Paris is", sampling_params=greedy, return_logprob=True, cache_salt=os.urandom(8).hex())
+request = u.Request("http://127.0.0.1:30000/generate", json.dumps(body).encode())
+request.add_header("Content-Type", "application/json")
+print(json.dumps(json.load(u.urlopen(request, timeout=60))["meta_info"]["output_token_logprobs"]))
+"""
+KILL = """
+import psutil
+(scheduler,) = (each for each in psutil.process_iter() if "".join(each.cmdline()).startswith("sglang::sched"))
+scheduler.kill()
+"""
+
+
+def answer(cluster, pod):
+    return json.loads(until(lambda: cluster.execute(name_of(pod), "python3", "-c", ASK), "an answer", 300))
+
+
+def attaches(cluster, pod):
+    return cluster.kubectl("logs", name_of(pod), "-c", "engine").count("Attached to")
+
+
+def test_stock_sglang_gains_the_label_and_answers_as_before_through_a_kill(
+    local, unavailable, namespace, tmp_path
+):
+    if not packages_of("sglang").exists():
+        unavailable("needs SGLang's wheel in build/sglang, which `make test-sglang` installs")
+    volumes, as_image = mounted("sglang", tmp_path, ENVIRONMENT)
+    cluster = namespace("privileged")
+    _, deployment, _ = cluster.example("sglang.yaml")
+    template, labels = deployment["spec"]["template"], {"app": "smollm"}
+    deployment["metadata"]["name"], deployment["spec"]["selector"] = "smollm", {"matchLabels": labels}
+    template["metadata"]["labels"], template["spec"]["volumes"] = labels, volumes
+    (container,) = pod_spec(deployment)["containers"]
+    del container["resources"]
+    script = container["args"][0].replace("Qwen/Qwen3-8B", f"/model {SMALL} --disable-overlap-schedule")
+    container |= {"image": STAND_IN_GPU.name, "args": [script], **as_image}
+    cluster.apply(deployment)
+    (plain,) = serving(cluster)
+    expected = answer(cluster, plain)
+
+    template["metadata"]["labels"] = labels | {"weightcache.io/cache": "auto"}
+    template["metadata"]["annotations"] = {"weightcache.io/run": "fork"}
+    cluster.apply(deployment)
+    await_build(cluster, "smollm-deployment")
+    (engine,), (daemon,) = serving(cluster, other_than=[plain]), cluster.pods(DAEMONS)
+    assert (answer(cluster, engine), attaches(cluster, engine)) == (expected, 1)
+
+    cluster.execute(name_of(engine), "python3", "-c", KILL)
+    until(lambda: attaches(cluster, engine) == 2, "another scheduler to attach", 300)
+    assert answer(cluster, engine) == expected
+    (now,) = serving(cluster)
+    assert (uid_of(now), now["status"]["containerStatuses"][0]["restartCount"]) == (uid_of(engine), 0)
+    assert cluster.kubectl("logs", name_of(daemon), "-c", "keeper").count("Loading /model") == 1
