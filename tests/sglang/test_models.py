@@ -7,7 +7,7 @@ from tests.vllm.checkpoints import CASES
 
 pytestmark = pytest.mark.long
 
-# Only this backend can verify a draft's tokens on a CPU, where Triton's interpreter lacks bfloat16.
+# A CPU verifies a draft's tokens in Triton's interpreter.
 DRAFTING = ["--attention-backend=triton", "--dtype=float32", "--speculative-eagle-topk=1"]
 DRAFTING += ["--speculative-num-steps=2", "--speculative-num-draft-tokens=3", "--skip-server-warmup"]
 

@@ -49,10 +49,8 @@ class VolumeTrials:
             and pod.get("status", {}).get("phase") == "Running"
             and (uid, has_verdict) not in self._tasks
         ):
-            step, trial = (
-                self._remove if has_verdict else self._note,
-                volume_trial.trial_pod(pod, self._image),
-            )
+            step = self._remove if has_verdict else self._note
+            trial = volume_trial.trial_pod(pod, self._image)
             self._tasks[uid, has_verdict] = asyncio.create_task(self._until_done(step, trial))
 
     def close(self) -> None:

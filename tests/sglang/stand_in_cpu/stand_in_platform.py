@@ -24,7 +24,7 @@ class StandInForGpu(cpu.CpuSRTPlatform):
         parallel_state._is_cpu = True
         torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
         torch.Tensor.pin_memory = lambda tensor: tensor
-        spec_tree._is_xpu = True  # whose kernels are Triton's, and so can be interpreted
+        spec_tree._is_xpu = True  # Its kernels are Triton's, so a CPU can interpret them.
 
 
 def _with_remote_experts(all_local):
