@@ -14,6 +14,17 @@ from weightcache.protocol.status import ConditionType, condition
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture
+def compiled(cache):
+    """Most of a first start goes to compiling kernels, which these tests share as a node's caches do."""
+    return cache.mkdir("compiled")
+
+
+@pytest.fixture
+def site(sites, compiled):
+    return sites("a", compiled)
+
+
 def ask(case, server, model):
     if case == "multimodal":
         request = image_request(str(model), logprobs=True, ignore_eos=True)
@@ -73,8 +84,8 @@ def fp8_products(folder):
 
 @pytest.mark.skipif(not find_spec("flashinfer"), reason="needs flashinfer-python")
 @pytest.mark.parametrize("make", [state_space, fp8_products])
-def test_after_flashinfer_has_tuned_an_engine_times_nothing(site, tmp_path, cache_dir, make):
-    arguments = [*make(tmp_path), *EAGER]
+def test_after_flashinfer_has_tuned_an_engine_times_nothing(sites, tmp_path, cache_dir, make):
+    site, arguments = sites("a"), [*make(tmp_path), *EAGER]
     status = site.keeper(tmp_path, arguments, "--autotune=required").ready().status()
     verdict = condition(status, ConditionType.AUTOTUNED)
     print(verdict.message)
@@ -93,9 +104,9 @@ def test_after_flashinfer_has_tuned_an_engine_times_nothing(site, tmp_path, cach
 
 
 @pytest.mark.alone
-def test_a_full_gpu_is_named_with_its_holder(sites, tmp_path):
+def test_a_full_gpu_is_named_with_its_holder(sites, compiled, tmp_path):
     CASES["bf16-dense"].make(tmp_path)
-    served, refused = sites("a"), sites("b")
+    served, refused = sites("a", compiled), sites("b", compiled)
     served.keeper(tmp_path, EAGER).ready()
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - (2 << 30), dtype=torch.uint8, device="cuda")
     try:
