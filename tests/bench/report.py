@@ -57,7 +57,7 @@ RATIOS = [
     ("fill.fill_s", "fill.load_file_s", 3),
     ("fill.fill_transformers_s", "fill.from_pretrained_s", 2),
     ("cold.fill_s", "cold.peer_s", 1),
-    ("attach.vmm_ms", "attach.torch_ms", 2),
+    ("attach.vmm_ms", "attach.torch_ms", 3),
     ("many.vmm_ms", "many.torch_ms", 5),
     ("tokens.decode_attached_ms", "tokens.decode_private_ms", 0.99),
     ("restart.fork_s", "restart.disk_s", 15),
