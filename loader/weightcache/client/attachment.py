@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import MappingProxyType
@@ -18,7 +18,7 @@ from weightcache.client import accounting, turn
 from weightcache.client.lease import Lease, count_miss
 from weightcache.client.options import AttachOptions, Mode, OnLoss
 from weightcache.engines.registry import SERVERS
-from weightcache.errors import CacheMissError, ProtocolError, SettingsError, UnavailableError
+from weightcache.errors import CacheMissError, DeviceError, ProtocolError, SettingsError, UnavailableError
 from weightcache.memory import devices, transports
 from weightcache.memory.host_tier import HOOK, Offload
 from weightcache.memory.host_tier import check as check_offload
@@ -239,12 +239,20 @@ def _acquire(
         raise SettingsError(f"the rank must be a whole number, 0 or more, not {rank!r}")
     asking = partial(pb.Acquire, component=component, moved_to=moved_to)
     try:
-        return Lease(folder, asking(rank=rank), timeout, caches.software_key)
+        return Lease(folder, asking(rank=rank), timeout, _get_ready)
     except CacheMissError as error:
         if error.reason != RANK_NEEDED:
             raise
     # Only now, as asking torch for its GPU starts CUDA.
     return Lease(folder, asking(device=devices.current_id()), timeout)
+
+
+def _get_ready() -> None:
+    """While the keeper looks at its files. The first call to the driver looks up all its functions."""
+    caches.software_key()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        with suppress(DeviceError):
+            devices.current_id()
 
 
 def peek(folder: SocketDir, component: str, rank: int, timeout: float | None) -> pb.Manifest:

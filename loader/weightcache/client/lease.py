@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import logging
 import math
 import os
 import socket
-import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -194,7 +194,7 @@ class _Link:
 
     def hold(self, on_loss: Callable[[], object] | None) -> None:
         self._on_loss, self._held = on_loss, True
-        threading.Thread(target=self._follow, name="weightcache-lease", daemon=True).start()
+        _thread.start_new_thread(self._follow, ())  # a Thread would have the attach wait until it runs
 
     def hand_off(self, release: bool) -> bool:
         self._close_descriptors()

@@ -42,10 +42,11 @@ def _make(
 ) -> dict[str, torch.Tensor]:
     import torch
 
+    views = manifest.tensors[:]
     # Tracking views for autograd would take most of the time, and matters only where they are written to.
     with getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext)():
-        tensors = _shared_views(manifest.tensors, segments)
-    private = [view for view in manifest.tensors if copy_all or view.writable]
+        tensors = _shared_views(views, segments)
+    private = [view for view in views if copy_all or view.writable]
     for index, runs in runs_by_segment(private).items():
         for run in runs:
             start, end = run.start - run.start % WIDEST_ITEM, run.start + run.size

@@ -101,7 +101,8 @@ class Session:
     async def _grant(self, wanted: pb.Acquire) -> None:
         shard = self._shard = await self._cache.shard_for(wanted, self._tell)
         with self._state.lease(shard.key) as ticket:
-            grant = pb.Grant(key=shard.manifest.key, ticket=ticket, published=shard.published)
+            # A message here would have the manifest copied twice.
+            grant = dict(key=shard.manifest.key, ticket=ticket, published=shard.published)
             await send(self._frames, pb.LeaseFrame(version=LEASE_VERSION, grant=grant), shard.descriptors)
             await first_of(self._warn_of_drain(), asyncio.wait([self._hand_off]))
         self._send(pb.LeaseFrame(released=self._hand_off.result().release and self._cache.release(shard.key)))
