@@ -248,11 +248,14 @@ def _acquire(
 
 
 def _get_ready() -> None:
-    """While the keeper looks at its files. The first call to the driver looks up all its functions."""
+    """While the keeper looks at its files. The first call of the driver, or of torch's views, is slow."""
     caches.software_key()
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        with suppress(DeviceError):
-            devices.current_id()
+    if torch := sys.modules.get("torch"):
+        one_byte = torch.frombuffer(bytearray(1), dtype=torch.uint8)
+        make_tensors(pb.Manifest(tensors=[pb.TensorView(dtype="uint8")]), [one_byte], False)
+        if torch.cuda.is_initialized():
+            with suppress(DeviceError):
+                devices.current_id()
 
 
 def peek(folder: SocketDir, component: str, rank: int, timeout: float | None) -> pb.Manifest:
