@@ -184,6 +184,25 @@ class TestWithACachedLlama:
         assert not torch.equal(model.lm_head.weight, disk)
         assert torch.equal(weightcache.from_pretrained(AutoModelForCausalLM).lm_head.weight, disk)
 
+    @pytest.mark.parametrize("mode", ["copy", "share"])
+    def test_a_model_that_wraps_it_leaves_its_weights_alone(self, small_llama, mode):
+        class Head(transformers.LlamaPreTrainedModel):
+            def __init__(self, body):
+                super().__init__(body.config)
+                self.body, self.out = body, torch.nn.Linear(2, 2)
+                self.post_init()
+
+            def _init_weights(self, module):
+                for each in module.parameters():  # those of its children too
+                    torch.nn.init.zeros_(each)
+
+        model = weightcache.from_pretrained(AutoModelForCausalLM, mode=mode)
+        assert all(each._is_hf_initialized for each in model.modules())  # or a write may end this process
+        assert not Head(model).out.weight.any()
+        model.init_weights()
+        disk = AutoModelForCausalLM.from_pretrained(small_llama)
+        torch.testing.assert_close(model.state_dict(), disk.state_dict(), rtol=0, atol=0)
+
     def test_a_miss_releases_nothing(self):
         with pytest.raises(weightcache.CacheMissError):
             weightcache.from_pretrained(transformers.BertModel, mode="copy", release=True)

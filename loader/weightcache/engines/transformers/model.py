@@ -42,6 +42,7 @@ def complete(model: Any, request: Request, found: Match, attachment: Attachment,
         fill(model, attachment, offload, partial(_tensors_for, model, attachment, is_same))
     except CacheMissError as error:
         raise CacheMissError(f"{error}; use the cached {cached_class}") from None
+    _mark_loaded(model)
     if model.can_generate():
         model.generation_config = _generation_config(model.generation_config, request, found, attachment)
         if request.options.get("trust_remote_code") and request.wanted.model:
@@ -125,6 +126,14 @@ def _initialised(model: Any, given: Mapping[str, Any], device: torch.device) -> 
     model.initialize_weights()
     made = (slot for slot in slots(model) if slot.name not in given and not slot.tensor.is_meta)
     return {slot.name: slot.tensor.detach().to(device) for slot in made}
+
+
+def _mark_loaded(model: Any) -> None:
+    """As a load from disk does. Otherwise a model that wraps this one would initialise it again."""
+    for module in model.modules():
+        for each in (module, *module._parameters.values(), *module._buffers.values()):
+            if each is not None:
+                vars(each)["_is_hf_initialized"] = True
 
 
 def _code_options(request: Request, revisions: list[str]) -> dict[str, Any]:
