@@ -93,6 +93,14 @@ def test_a_folder_works_whose_path_is_too_long_for_a_socket(serve, file, socket_
     assert [keeper.command(each).returncode for each in ("status", "reload", "doctor")] == [0, 0, 0]
 
 
+def test_keepers_in_two_long_folders_are_told_apart(serve, file, socket_dir):
+    keepers = {name: serve(file, "--name", name, folder=socket_dir / (name * 200)) for name in "ab"}
+    for keeper in keepers.values():
+        keeper.ready()
+    names = [*keepers] * 200
+    assert [keepers[name].status().config.model for name in names] == names
+
+
 @pytest.mark.parametrize(("stop", "timeout"), [(signal.SIGKILL, None), (signal.SIGTERM, 300)])
 def test_a_waiting_engine_attaches_to_the_keepers_successor(
     serve, file, tmp_path, caplog, monkeypatch, stop, timeout
