@@ -6,6 +6,8 @@ import shutil
 import signal
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -136,6 +138,22 @@ def test_each_edit_through_one_mapping_of_the_file_is_seen(serve, file):
         for number in (2, 3):
             memory[-16:] = struct.pack("<4f", *[number] * 4)
             assert value(keeper) == number
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_an_edit_on_tmpfs_that_changes_no_time_is_a_miss(serve, file, is_copy):
+    with TemporaryDirectory(dir="/dev/shm") as folder:
+        own = save_constant(Path(folder, file.name), 1)
+        keeper, wanted = serve(file if is_copy else own).ready(), weightcache.Wanted(model=str(own))
+        assert value(keeper, wanted=wanted) == 1
+        with own.open("r+b") as opened, mmap.mmap(opened.fileno(), 0) as memory:
+            assert memory[-16:] == struct.pack("<4f", *[1] * 4)  # after a read, a write causes no fault
+            memory[-16:] = struct.pack("<4f", *[2] * 4)
+        with pytest.raises(weightcache.CacheMissError, match="digest: wanted"):
+            value(keeper, wanted=wanted)
+        if not is_copy:
+            assert keeper.command("reload").stdout == "model rank 0: reloaded\n"
+            assert value(keeper, wanted=wanted) == 2
 
 
 def test_no_engine_gets_the_shards_of_two_models(serve, tmp_path):

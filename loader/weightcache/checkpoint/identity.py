@@ -9,6 +9,7 @@ from weightcache.checkpoint import hub
 from weightcache.checkpoint.checkpoint import digest_of_files, open_checkpoint
 from weightcache.checkpoint.files import CONFIG_FILE, Files, local_path, read_json, select
 from weightcache.checkpoint.hub import Lookup
+from weightcache.checkpoint.stamps import hides_edits
 from weightcache.errors import InvalidModelError, ModelNotFoundError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, Wanted, compare, differences, phrase, split_hub_name
@@ -175,12 +176,14 @@ class _Comparison:
         return Match(found + self._other_bytes(files), files.folder, is_whole=True, files=files)
 
     def _other_bytes(self, files: Files) -> list[str]:
-        if files.weights_stamp in (self._source.stamp, *self._copies):
+        is_known = files.weights_stamp in (self._source.stamp, *self._copies)
+        if is_known and not any(hides_edits(files.folder / name) for name in {*files.weights, *files.others}):
             return []
         checkpoint, cached_bytes = open_checkpoint(files), self._source.stored_bytes
         if checkpoint.stored_bytes != cached_bytes:
             return [phrase("checkpoint bytes", str(checkpoint.stored_bytes), str(cached_bytes))]
-        if not (found := differences(Traits(digest=checkpoint.digest()), self._fingerprint)):
+        found = differences(Traits(digest=checkpoint.digest()), self._fingerprint)
+        if not (found or is_known):
             self._on_copy(files.weights_stamp)
         return found
 
