@@ -34,6 +34,17 @@ def test_no_keeper_names_the_socket_and_what_to_check(socket_dir):
     assert "check that `weightcache serve` runs" in str(raised.value)
 
 
+def test_an_attach_waits_for_a_torch_that_another_thread_is_importing(keeper):
+    code = """
+        import sys, threading, time, weightcache
+        threading.Thread(target=__import__, args=["torch"]).start()
+        while "torch" not in sys.modules:
+            time.sleep(0.001)
+        print(len(weightcache.attach(sys.argv[1]).tensors))
+    """
+    assert run_engine(code, keeper.folder) == len(weightcache.attach(keeper.folder).tensors)
+
+
 def test_no_socket_folder_names_the_variable_and_the_label():
     with pytest.raises(weightcache.SettingsError, match=r"WEIGHTCACHE_SOCKET_DIR.*weightcache\.io/cache"):
         weightcache.attach()

@@ -250,7 +250,9 @@ def _acquire(
 def _get_ready() -> None:
     """While the keeper looks at its files. The first call of the driver, or of torch's views, is slow."""
     caches.software_key()
-    if torch := sys.modules.get("torch"):
+    if "torch" in sys.modules:
+        import torch  # which waits for another thread's import
+
         one_byte = torch.frombuffer(bytearray(1), dtype=torch.uint8)
         make_tensors(pb.Manifest(tensors=[pb.TensorView(dtype="uint8")]), [one_byte], False)
         if torch.cuda.is_initialized():
