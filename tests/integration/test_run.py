@@ -227,6 +227,17 @@ class TestTrees:
         runner.stop(number)
         eventually(lambda: not any(map(is_running, [engine["pid"], engine["parent"], *engine["tree"]])))
 
+    def test_the_engines_children_end_when_the_runner_and_its_guard_are_killed_at_once(self, run):
+        runner = run("""
+            report("up", child=subprocess.Popen(["sleep", "600"]).pid, parent=os.getppid())
+            stay()
+        """)
+        (engine,) = runner.reports("up")
+        os.kill(runner.process.pid, signal.SIGSTOP)  # so that neither sees the other go
+        os.kill(engine["parent"], signal.SIGKILL)
+        runner.stop(signal.SIGKILL)
+        eventually(lambda: not any(map(is_running, [engine["pid"], engine["child"]])))
+
     def test_shared_memory_goes_with_a_killed_engine(self, run):
         runner = run("""
             from multiprocessing.shared_memory import SharedMemory

@@ -1,6 +1,7 @@
 """What we ask of the kernel: process groups, orphans and signals."""
 
 import ctypes
+import fcntl
 import os
 import select
 import signal
@@ -26,6 +27,14 @@ def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
     if os.getppid() != parent:
         os._exit(1)
+
+
+def end_group_with(pipe: int) -> None:
+    """The kernel kills this process's whole group when the pipe's last writer has gone."""
+    os.set_inheritable(pipe, True)
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def spawn(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
