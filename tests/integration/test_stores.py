@@ -230,6 +230,14 @@ def test_only_what_a_load_reads_is_fetched_and_only_once(fetch, store, relay):
     assert len(relay.ranges) == 4
 
 
+def test_a_dense_layer_is_fetched_whatever_its_size(fetch, store):
+    for name in ("model.safetensors", "2_Dense/model.safetensors", "notes.txt"):
+        store.put(f"embedder/{name}", TINY if name == "model.safetensors" else bytes(65 << 20))
+    folder = fetch("s3://models/embedder", store.env)
+    assert (folder / "2_Dense/model.safetensors").stat().st_size == 65 << 20
+    assert not (folder / "notes.txt").exists()
+
+
 def test_a_url_can_name_one_file_or_have_a_subfolder(fetch, store):
     assert fetch("s3://models/tiny/model.safetensors", store.env).read_bytes() == TINY
     assert weights_in(fetch("s3://models", store.env, subfolder="tiny")) == TINY

@@ -24,6 +24,8 @@ from weightcache_daemon.settings import Settings
 # The folders are those of sentence-transformers' modules and of chat templates.
 _COMPANION = re.compile(r"(\d+_\w+/|additional_chat_templates/)[^/]+|[^./][^/]*(?<!\.safetensors)(?<!\.bin)")
 _MAX_COMPANION_BYTES = 64 << 20
+# vLLM would leave out such a layer in silence if its file were missing.
+_DENSE = re.compile(r"\d+_Dense/")
 _LOCK = ".lock"
 
 
@@ -46,7 +48,7 @@ def _snapshot(settings: Settings, every_file: bool, caches: Path, tell: Callable
     small = {
         name: each
         for name, each in objects.items()
-        if _COMPANION.fullmatch(name) and each.size <= _MAX_COMPANION_BYTES
+        if _COMPANION.fullmatch(name) and (each.size <= _MAX_COMPANION_BYTES or _DENSE.match(name))
     }
     # Each version has its own, so that a keeper's files never change under it.
     own = sorted(each for name, each in objects.items() if name in small or "/" not in name)
