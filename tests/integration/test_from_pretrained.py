@@ -10,6 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import weightcache
 from tests.support.models import PROMPT, SMOLLM, edit_json, greedy, save_small_llama
+from tests.support.plain import assert_as_from_disk
 from tests.support.processes import cli, run_engine
 
 
@@ -120,6 +121,9 @@ class TestWithACachedLlama:
                 'quantization: wanted fp8, cached none; quantization_config: wanted {"quant_method": "fp8"}',
             ),
             (AutoModelForCausalLM, None, {"bos_token_id": None}, "bos_token_id: wanted none, cached 1"),
+            (AutoModelForCausalLM, None, {"foo": None}, "foo: wanted none, cached unset"),
+            (AutoModelForCausalLM, None, {"variant": ""}, "variant is empty"),
+            (AutoModelForCausalLM, None, {"dtype": "auto", "torch_dtype": "bfloat16"}, "wanted bfloat16"),
             (transformers.BertModel, None, {}, "BertModel cannot hold a llama model"),
             (AutoModelForSeq2SeqLM, None, {}, "AutoModelForSeq2SeqLM cannot hold a llama model"),
         ],
@@ -168,6 +172,25 @@ class TestWithACachedLlama:
         model = weightcache.from_pretrained(AutoModelForCausalLM, config=config, hidden_size=64)
         assert_nothing_copied(model)
         assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
+
+    def test_a_value_beside_a_config_is_a_miss_as_a_disk_load_refuses_it(self, small_llama):
+        options = dict(config=transformers.AutoConfig.from_pretrained(small_llama), use_cache=False)
+        with pytest.raises(TypeError, match="use_cache"):
+            AutoModelForCausalLM.from_pretrained(small_llama, **options)
+        with pytest.raises(weightcache.CacheMissError, match="use_cache must be set in the config"):
+            weightcache.from_pretrained(AutoModelForCausalLM, small_llama, **options)
+
+    @pytest.mark.parametrize("model_class", [AutoModelForCausalLM, transformers.LlamaForCausalLM])
+    def test_odd_options_mean_what_they_do_on_disk(self, small_llama, tmp_path, model_class):
+        transformers.AutoConfig.from_pretrained(small_llama, use_cache=False).save_pretrained(tmp_path)
+        for options in (
+            dict(config=str(tmp_path)),
+            dict(dtype="auto", torch_dtype="float32" if model_class is AutoModelForCausalLM else "bfloat16"),
+            dict(return_dict=None),
+            dict.fromkeys(["gguf_file", "max_memory", "offload_folder", "adapter_kwargs", "state_dict"]),
+        ):
+            model = weightcache.from_pretrained(model_class, small_llama, **options)
+            assert_as_from_disk(model, model_class.from_pretrained(small_llama, **options))
 
     def test_an_adapter_that_a_disk_load_would_apply_is_a_miss(self, small_llama, tmp_path):
         folder = shutil.copytree(small_llama, tmp_path / "tuned")

@@ -63,3 +63,15 @@ def test_a_name_brings_its_own_settings_adapter_and_commit(serve, snapshot, tmp_
     assert attach(NAME).lm_head.weight.equal(AutoModelForCausalLM.from_pretrained(NAME).lm_head.weight)
     with pytest.raises(weightcache.CacheMissError, match=r"wanted a{40}, cached main = e{40}; digest"):
         attach(NAME, revision="a" * 40)
+
+
+def test_a_generation_config_that_cannot_be_read_is_passed_over(serve, tmp_path):
+    model = save_small_llama(tmp_path / "model")
+    (file := model / "generation_config.json").write_text("{bad")
+    keeper, copy = serve(model).ready(), shutil.copytree(model, tmp_path / "copy")
+    for content in (b"{bad", b"", b"\xff", '{"eos_token_id": 9}'.encode("utf-8-sig")):
+        (copy / file.name).write_bytes(content)
+        plain = AutoModelForCausalLM.from_pretrained(copy).generation_config
+        for name in (None, model, copy):
+            attached = weightcache.from_pretrained(AutoModelForCausalLM, name, socket_dir=keeper.folder)
+            assert attached.generation_config.to_dict() == plain.to_dict()

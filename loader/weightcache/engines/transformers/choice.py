@@ -1,6 +1,8 @@
 """Asks transformers which of a folder's files it would load."""
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,15 @@ import torch
 import transformers
 from transformers import modeling_utils
 
-from weightcache.checkpoint.files import CONFIG_FILE, Files, files_of, read_json, reading
+from weightcache.checkpoint.files import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    MAX_JSON_BYTES,
+    Files,
+    files_of,
+    read_json,
+    reading,
+)
 from weightcache.checkpoint.header import read_header
 from weightcache.memory.slots import dtype_name
 
@@ -34,6 +44,18 @@ def stored_dtype(files: Files, variant: str) -> str:
             by_name = sorted(read_header(path), key=lambda each: each.name)
             first = {each.name: torch.empty(0, dtype=getattr(torch, each.dtype)) for each in by_name}
     return dtype_name(modeling_utils.get_state_dict_dtype(first))
+
+
+def generation_settings(folder: Path) -> dict[str, Any] | None:
+    """None where a load cannot read the file, and so goes by the model's config."""
+    path = folder / GENERATION_FILE
+    try:
+        if path.stat().st_size <= MAX_JSON_BYTES:
+            with suppress(RecursionError):  # what is over a limit is refused below
+                json.loads(path.read_text("utf-8"))
+    except (OSError, ValueError):
+        return None
+    return read_json(path)
 
 
 def _resolve(folder: Path, variant: str, pickled: bool | None) -> tuple[list[str], dict[str, Any]] | None:

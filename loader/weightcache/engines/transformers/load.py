@@ -22,7 +22,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.modeling_utils import load_state_dict
 
 from weightcache.checkpoint.checkpoint import digest_of_files
-from weightcache.checkpoint.files import ADAPTER_FILE, CONFIG_FILE, GENERATION_FILE, Files
+from weightcache.checkpoint.files import ADAPTER_FILE, CONFIG_FILE, Files
 from weightcache.client.publication import publish
 from weightcache.engines.stored.extents import extents_of
 from weightcache.engines.stored.job import Job, Weights
@@ -64,7 +64,7 @@ def load(job: Job) -> Weights:
     routes |= {key: origins.Origin(key) for key in spare}
     extents = extents_of(replace(own, tensors=tensors | spare), job.writable)
     data |= {"class": type(model).__name__, "origins": origins.encode([*tensors, *spare], routes)}
-    if (generation := files.json(GENERATION_FILE)) is not None:
+    if (generation := choice.generation_settings(files.folder)) is not None:
         data["generation_config"] = json.dumps(generation)
     if (files.folder / ADAPTER_FILE).exists():
         data["has_adapter"] = "true"

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 import transformers
 
-from weightcache.checkpoint.files import GENERATION_FILE, read_json
+from weightcache.checkpoint.files import GENERATION_FILE
 from weightcache.checkpoint.identity import Match
 from weightcache.client.attachment import Attachment, fill
-from weightcache.engines.transformers import origins, ranks
+from weightcache.engines.transformers import choice, origins, ranks
 from weightcache.engines.transformers.request import CONFIG_OPTIONS, FETCH_OPTIONS, KERNEL_OPTIONS, Request
 from weightcache.errors import CacheMissError
 from weightcache.memory.host_tier import Offload
@@ -149,14 +149,14 @@ def _generation_config(default: Any, request: Request, found: Match, attachment:
     kind = type(default)
     if given := request.options.get("generation_config"):
         return kind.from_dict(given.to_dict())
+    settings = None
     if found.folder and (found.folder / GENERATION_FILE).exists():
-        settings = read_json(found.folder / GENERATION_FILE)
+        settings = choice.generation_settings(found.folder)
     elif not found.is_whole and (text := attachment.manifest.engine_data.get("generation_config")):
         settings = json.loads(text)
-    elif kind is transformers.GenerationConfig:
-        return kind.from_model_config(dict(attachment.traits.config or {}))
-    else:
-        return default
+    if settings is None:
+        is_usual = kind is transformers.GenerationConfig
+        return kind.from_model_config(dict(attachment.traits.config or {})) if is_usual else default
     # An Auto class has used them up by then.
     return kind.from_dict(settings, **({} if request.is_auto else request.config_values))
 

@@ -39,6 +39,13 @@ _UNDERSTOOD = frozenset(
     | CONFIG_OPTIONS
 )
 _UNSET = {"force_download": False, "ignore_mismatched_sizes": False, "use_kernels": False}
+# None leaves these unset. Any other option goes to the config or to the model's class.
+_OPTIONAL = (
+    (_UNDERSTOOD - CONFIG_OPTIONS)
+    | {*_UNSET, "adapter_kwargs", "adapter_name", "code_revision", "device_mesh", "disable_mmap", "gguf_file"}
+    | {"kernel_config", "key_mapping", "max_memory", "offload_buffers", "offload_folder"}
+    | {"offload_state_dict", "output_loading_info", "state_dict", "tqdm_class"}
+)
 # A load overwrites these, or they are compared as traits.
 _NOT_COMPARED = CONFIG_OPTIONS | {"architectures", "distributed_config", "dtype"}
 
@@ -55,17 +62,21 @@ class Request:
 
     @classmethod
     def parse(cls, model_class: Any, model: str | None, options: Mapping[str, Any]) -> Request:
-        # None leaves an option of transformers' own unset, but sets a value of the config.
         given = {
             name: value
             for name, value in options.items()
-            if (value != _UNSET.get(name, ...) if value is not None else name not in _UNDERSTOOD)
+            if (value != _UNSET.get(name, ...) if value is not None else name not in _OPTIONAL)
         }
+        is_auto = hasattr(model_class, "_model_mapping")
+        if is_auto and isinstance(given.get("config"), str | os.PathLike):
+            del given["config"]  # an Auto class reads the model's own all the same
         if isinstance(config := given.get("config"), str | os.PathLike):
             place = {name: given[name] for name in given.keys() & {*FETCH_OPTIONS, "revision", "subfolder"}}
             trusted = bool(given.get("trust_remote_code"))
             config = transformers.AutoConfig.from_pretrained(config, trust_remote_code=trusted, **place)
         dtype = given.get("dtype", given.get("torch_dtype", "auto"))
+        if dtype == "auto" and is_auto and config is None:
+            dtype = given.get("torch_dtype", "auto")  # an Auto class writes it into the config
         if dtype == "auto":
             dtype = getattr(config, "dtype", None)
         quantization = _as_dict(given.get("quantization_config"))
@@ -136,6 +147,7 @@ class Request:
             *found.differences,
             *self._dtype_differences(settings, manifest, found),
             *self._config_differences(settings),
+            *self._refusals(),
             *self._code_differences(traits),
             *self._adapter_differences(manifest, found),
             *compare("tp_plan", getattr(self.parallel, "tp_plan", None) or "auto", "auto"),
@@ -154,9 +166,11 @@ class Request:
         self, settings: dict[str, Any], manifest: pb.Manifest, found: identity.Match
     ) -> Iterator[str]:
         """A named model with no `dtype` is wanted as a load from disk would have it."""
-        if self.wanted.model is None or self.wanted.dtype is not None:
-            return
         part, data = self.part_of(settings) or settings, manifest.engine_data
+        # A dtype that only the whole config was given may not reach its part.
+        is_open = self.options.get("dtype") == "auto" and self.config is None and part is not settings
+        if self.wanted.model is None or not (self.wanted.dtype is None or is_open):
+            return
         stated = None if self.config is not None else part.get("dtype")
         dtype = (
             data["own_dtype"]
@@ -176,8 +190,14 @@ class Request:
             yield from compare("config", _compared(given), _compared(cached))
         for name in sorted(self.options.keys() - _UNDERSTOOD):
             value = _setting(settings if self.is_auto else part, name)
-            if value is not ... or self.options[name] is not None:
-                yield from compare(name, as_json_value(self.options[name]), value)
+            yield from compare(name, as_json_value(self.options[name]), value)
+
+    def _refusals(self) -> Iterator[str]:
+        """What a load from disk would not accept."""
+        if self.options.get("variant") == "":
+            yield "variant is empty"
+        if self.wanted.model and self.config is not None and self.config is self.options["config"]:
+            yield from (f"{name} must be set in the config that is given" for name in self.config_values)
 
     def _adapter_differences(self, manifest: pb.Manifest, found: identity.Match) -> Iterator[str]:
         """With peft installed, a load from disk applies an adapter that lies beside the weights."""
