@@ -48,6 +48,17 @@ def test_the_loader_reports_exactly_the_exported_bytes(serve, engine, tmp_path, 
     assert user.run("del both; weightcache.external_bytes()") == size
 
 
+def test_control_characters_stay_out_of_the_metrics(serve, assorted_file):
+    web, text = free_address(), 'a"} 1\nforged 1\x1b[31m'
+    keeper = serve(assorted_file, "--http-address", web, "--name", text).ready()
+    tally(SocketDir(keeper.folder), "fallback", text)
+    with pytest.raises(weightcache.CacheMissError):
+        weightcache.attach(keeper.folder, component=text)
+    eventually(lambda: {"fallbacks_total", "misses_total"} <= {name for name, _ in scrape(web)})
+    lines = http_get(web, "/metrics")[1].removesuffix("\n").split("\n")
+    assert all(line.isprintable() and line.startswith(("# ", "weightcache_")) for line in lines)
+
+
 def test_metrics_count_what_engines_got(serve, small_llama, assorted_file):
     web = free_address()
     keeper = serve(assorted_file, "--http-address", web).ready()

@@ -230,6 +230,21 @@ def test_a_replacement_that_cannot_fit_does_not_cost_the_copy(serve, file):
     assert (value(keeper), generations(keeper)) == (1, before)
 
 
+def test_a_reload_onto_a_full_disk_says_so_and_keeps_the_copy(serve, tmp_path, as_root):
+    (disk := tmp_path / "disk").mkdir()
+    small = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m small "$0" && exec "$@"', disk]
+    with stand_in_hub(tmp_path) as offer:
+        file = save_constant(offer.folder / "model.safetensors", 1)
+        keeper = serve("team/model", env={"HF_HUB_CACHE": str(disk)}, prefix=small).ready()
+        before = generations(keeper)
+        save_file({"weight": torch.zeros(1 << 20)}, file)
+        offer.commit = "b" * 40
+        assert_one_line_failure(keeper.command("reload"), "DownloadFailed", "No space left on device")
+        assert (value(keeper), generations(keeper)) == (1, before)
+    stopped = keeper.stop()
+    assert "Traceback" not in stopped.stdout + stopped.stderr
+
+
 def test_a_changed_config_is_a_change(serve, file):
     file.with_name("config.json").write_text('{"rope_theta": 1}')
     keeper = serve(file.parent).ready()
