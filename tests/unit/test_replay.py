@@ -1,5 +1,9 @@
 """Recording a load and replaying it, with an engine of a few lines that quantizes after it reads."""
 
+from collections import deque
+from fractions import Fraction
+
+import numpy as np
 import pytest
 import torch
 
@@ -89,6 +93,34 @@ def test_code_that_only_the_load_sets_fails_the_proof():
 
     with pytest.raises(UnprovenError, match=r"0\._hooks"):
         cache(Load(also=add_hook))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [np.float32, np.float64, np.array, Fraction, lambda at: frozenset({at}), lambda at: np.bool_(at - 1)],
+)
+def test_data_that_only_the_load_sets_fails_the_proof_in_a_librarys_object(kind, monkeypatch):
+    monkeypatch.setattr(Kernel, "__init__", lambda kernel: vars(kernel).update(factor=kind(1.0)))
+    cache(Load())
+    with pytest.raises(UnprovenError, match=r"0\.kernel\.factor is object"):
+        cache(Load(also=lambda model: vars(model[0].kernel).update(factor=kind(2.0))))
+
+
+def test_a_module_that_is_not_registered_gets_its_weights_and_its_state(monkeypatch):
+    def hide(kernel):
+        kernel.inner = deque([torch.nn.Linear(WIDTH, WIDTH)])
+
+    def fill(model):
+        model[0].kernel.inner[0].weight.data.normal_()
+        model[0].kernel.inner[0].gain = 3
+
+    monkeypatch.setattr(Kernel, "__init__", hide)
+    made, record = cache(Load(also=fill))
+    loaded, attached = (
+        at[0].kernel.inner[0] for at in (made.model, replaying.replay(Load(), record, made.weights))
+    )
+    assert torch.equal(attached(INPUT), loaded(INPUT))
+    assert attached.gain == 3
 
 
 @pytest.mark.parametrize(

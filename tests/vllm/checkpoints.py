@@ -50,6 +50,7 @@ class Case:
 
 
 def write_json(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, indent=2))
 
 

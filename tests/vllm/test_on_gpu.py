@@ -1,6 +1,7 @@
 """Real kernels on cached weights: every format, both transports, FlashInfer's autotuner and a full GPU."""
 
 import os
+import shutil
 from importlib.util import find_spec
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 from tests.vllm.checkpoints import CASES, image_request, write_tokenizer
-from tests.vllm.servers import EAGER
+from tests.vllm.servers import EAGER, SMALL
 from weightcache.protocol.status import ConditionType, condition
 
 pytestmark = pytest.mark.gpu
@@ -58,6 +59,14 @@ def test_a_draft_can_be_a_component_of_its_own(site, tmp_path):
     expected = site.from_disk(tmp_path, [*EAGER, *own])
     assert site.server(tmp_path, [*EAGER, *own], ["launch"]).answer() == expected
     assert keeper.hits() == {"hit": 2}
+
+
+def test_the_first_engine_compiles_no_kernel_even_under_another_name(sites, tmp_path, cache_dir):
+    CASES["bf16-dense"].make(model := tmp_path / "model")
+    (site := sites("a")).keeper(model, SMALL).ready()
+    built = {*cache_dir.rglob("*.cubin")}
+    site.server(shutil.copytree(model, tmp_path / "copy"), SMALL, ["launch"]).answer()
+    assert {*cache_dir.rglob("*.cubin")} == built != set()
 
 
 def state_space(folder):

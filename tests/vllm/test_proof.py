@@ -1,10 +1,12 @@
 """Whatever a model's loading does, an engine answers as it would from disk, or the cache is not offered."""
 
 import json
+import shutil
 
 import pytest
+import torch
 
-from tests.vllm.checkpoints import CASES
+from tests.vllm.checkpoints import CASES, write_json, write_tensors
 from tests.vllm.servers import EAGER
 
 
@@ -20,6 +22,26 @@ def awkward(tmp_path):
 def test_numbers_that_loading_derives_from_the_weights_reach_the_engine(site, awkward, tmp_path):
     site.keeper(tmp_path, arguments := awkward("InAnAttribute")).ready()
     assert site.server(tmp_path, arguments, ["launch"]).answer() == site.from_disk(tmp_path, arguments)
+
+
+def test_an_embedding_model_has_the_dense_layer_of_its_own_folder(site, tmp_path):
+    CASES["bf16-native-dense"].make(cached := tmp_path / "cached")
+    width = json.loads((cached / "config.json").read_text())["hidden_size"]
+    parts = dict(Transformer="", Pooling="1_Pooling", Dense="2_Dense")
+    modules = [dict(type=f"sentence_transformers.models.{kind}", path=path) for kind, path in parts.items()]
+    write_json(cached / "modules.json", modules)
+    write_json(cached / "1_Pooling/config.json", dict(pooling_mode_lasttoken=True))
+    write_json(cached / "2_Dense/config.json", dict(in_features=width, out_features=64, bias=False))
+    own = shutil.copytree(cached, tmp_path / "own")
+    for folder, sign in ((cached, 1), (own, -1)):
+        write_tensors(folder / "2_Dense/model.safetensors", {"weight": sign * torch.eye(64, width)})
+
+    def embed(server):
+        return server.until(lambda: server.post("/v1/embeddings", dict(input=[*range(100, 120)])))["data"]
+
+    keeper = site.keeper(cached, EAGER).ready()
+    assert embed(site.server(own, EAGER, ["launch"])) == site.from_disk(own, EAGER, embed)
+    assert keeper.hits() == {"hit": 1}
 
 
 @pytest.mark.parametrize(

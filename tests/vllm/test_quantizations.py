@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 from safetensors.torch import load_file
 
+from tests.support.models import edit_json
 from tests.vllm.checkpoints import CASES, write_tensors
 from weightcache.errors import InvalidModelError
 from weightcache.protocol import messages as pb
@@ -73,6 +74,20 @@ def test_layers_that_vllm_lists_from_the_files_hit_in_any_order_and_without_the_
     # A new interpreter orders its sets differently.
     differences, layers = in_a_rank("as_an_engine", builder, tmp_path, arguments, method="spawn")
     assert differences == []
+    (tmp_path / "model.safetensors").unlink()
+    assert in_a_rank("as_an_engine", builder, tmp_path, arguments) == ([], layers)
+
+
+@pytest.mark.parametrize("head", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_a_tied_model_whose_checkpoint_has_a_head_hits_without_the_files(head, builder, tmp_path):
+    arguments = CASES["bf16-native-dense"].make(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    write_tensors(tmp_path / "model.safetensors", tensors | {"lm_head.weight": tensors[head].clone()})
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    for _ in ("load", "prove"):
+        in_a_rank("start", builder, tmp_path, arguments)
+    _, layers = in_a_rank("as_an_engine", builder, tmp_path, arguments)
+    assert ("lm_head.weight" in layers) == (head == "lm_head.weight")
     (tmp_path / "model.safetensors").unlink()
     assert in_a_rank("as_an_engine", builder, tmp_path, arguments) == ([], layers)
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
@@ -60,6 +61,9 @@ def test_launch_attaches_to_a_copy_misses_other_weights_and_follows_its_own(site
     first = server.answer()
     assert keeper.hits() == {"hit": 1}
     assert "dtype=torch.float16" in server.log
+    # Only a fork, which imports nothing again, has the addresses that the kernel gave its parent.
+    core, api = (Path(f"/proc/{server.pid_of(name)}/auxv") for name in ("EngineCore", "APIServer"))
+    assert core.read_bytes() == api.read_bytes()
     tree = server.tree()
     server.process.kill()
     await_end(tree)

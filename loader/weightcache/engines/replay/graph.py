@@ -35,8 +35,11 @@ class Graph:
     # Attributes that no forward pass reads.
     ignored: frozenset[str]
 
-    def slots(self) -> dict[str, Reference]:
-        """An object that is met twice is entered once, by its shortest path."""
+    def slots(self, with_hidden: bool = True) -> dict[str, Reference]:
+        """An object that is met twice is entered once, by its shortest path.
+
+        A hidden module is one that is not registered, such as one in a plain dict.
+        """
         queue: deque[tuple[str, Any]] = deque(self.root.named_modules())
         seen, found = {id(module) for _, module in queue}, {}
         while queue:
@@ -46,11 +49,8 @@ class Graph:
                     continue
                 name = str(key).replace(".", "/") if isinstance(key, str | int) else position
                 found[path := f"{prefix}.{name}".lstrip(".")] = Reference(holder, key, value)
-                if (
-                    id(value) not in seen
-                    and not isinstance(value, torch.nn.Module)
-                    and literal(value) is None
-                ):
+                may_enter = with_hidden or not isinstance(value, torch.nn.Module)
+                if id(value) not in seen and may_enter and literal(value) is None:
                     seen.add(id(value))
                     queue.append((path, value))
         return found
@@ -62,7 +62,7 @@ class Graph:
             return {**holder._parameters, **holder._buffers, **holder._modules, **own, **hooks}
         if isinstance(holder, dict):
             return dict(holder)
-        if isinstance(holder, list | tuple):
+        if isinstance(holder, list | tuple | deque):
             return dict(enumerate(holder))
         if isinstance(holder, partial):
             return {"func": holder.func, "args": holder.args, "keywords": holder.keywords}

@@ -13,6 +13,15 @@ from weightcache.engines.replay.steps import Load, Module, layers_of
 from weightcache.engines.replay.tensors import bytes_of, has_data, is_large, is_uniform
 from weightcache.errors import InvalidModelError, SettingsError
 
+_OWN = "weightcache_own"
+
+
+def keep_own(module: Module) -> None:
+    """Keeps out of the cache a module that a model's constructor is about to fill from other files."""
+    for parameter in module.parameters():
+        parameter.data = torch.empty_like(parameter)  # in place of any scratch memory
+        vars(parameter)[_OWN] = True
+
 
 @dataclass(frozen=True)
 class Recording:
@@ -73,7 +82,7 @@ def record(load: Load, may_lack_weights: bool = False) -> Recording:
     private = [
         path for path, each in weights.items() if _storage(each) not in declared and not is_large(each)
     ]
-    made = LoadRecord(request, forms, load.conventions.kernels(slots), loaded, final, unloaded)
+    made = LoadRecord(request, forms, load.conventions.kernels(model), loaded, final, unloaded)
     return Recording(model, made, weights, frozenset(private))
 
 
@@ -110,7 +119,7 @@ def _weights(
 
     def is_weight(path: str, tensor: torch.Tensor) -> bool:
         if isinstance(tensor, torch.nn.Parameter):
-            return True
+            return _OWN not in vars(tensor)
         return path in changed and is_large(tensor) and not is_uniform(tensor)
 
     storages = {_storage(each) for path, each in tensors.items() if is_weight(path, each)}

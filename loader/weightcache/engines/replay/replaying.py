@@ -104,7 +104,7 @@ def _set_up(
         restore(graph, record.loaded, scratch.allocate, load.device)
 
     def on_processed(layer: Module) -> None:
-        for slot in load.conventions.graph(layer).slots().values():
+        for slot in load.conventions.graph(layer).slots(with_hidden=False).values():
             if has_data(slot.value) and Form.of(slot.value) in forms and not scratch.holds(slot.value):
                 scratch.take(slot.value)
 
@@ -121,7 +121,7 @@ def _set_up(
 
 def _finish(load: Load, graph: Graph, record: LoadRecord, weights: Weights, scratch: Scratch) -> None:
     slots = graph.slots()
-    _require(differences("kernels", load.conventions.kernels(slots), record.kernels))
+    _require(differences("kernels", load.conventions.kernels(graph.root), record.kernels))
     bound: dict[int, int] = {}
     for path, cached in weights.items():
         slot, form = slot_at(graph, slots, path), Form.of(cached)

@@ -7,6 +7,8 @@ import base64
 import json
 from collections.abc import Callable, Collection, Mapping
 from enum import Enum
+from numbers import Number
+from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -41,7 +43,7 @@ class Value(NamedTuple):
     kind: str
     # Python source, a tensor's form, a module's path, or a class's name.
     text: str = ""
-    # A tensor's bytes, one element if all are alike, or a digest. Empty where they do not count.
+    # A tensor's bytes, one element if all are alike, a digest, or an object's data. Empty where none counts.
     content: str = ""
 
     def __str__(self) -> str:
@@ -64,6 +66,8 @@ def snapshot(graph: Graph, unread: Collection[str] = (), digested: Collection[st
             state[path] = Value(MODULE, modules[id(value)])
         elif has_data(value) and path not in unread:
             state[path] = state[path]._replace(content=_content(value, digested is None or path in digested))
+        elif state[path].kind == OBJECT:
+            state[path] = state[path]._replace(content=_data_of(value))
     return state
 
 
@@ -134,6 +138,19 @@ def _content(tensor: torch.Tensor, may_digest: bool) -> str:
         if may_digest
         else ""
     )
+
+
+def _data_of(value: Any) -> str:
+    """Of an object that has no attributes to show it, such as numpy's numbers and arrays."""
+    if isinstance(value, Number | str | range | slice | PurePath):
+        return repr(value)
+    if isinstance(value, set | frozenset):
+        return repr(sorted(str(outline_of(each)) + _data_of(each) for each in value))
+    try:
+        with memoryview(value) as view:
+            return f"{_DIGEST}{digests.combine([view.tobytes()]).hex()} {view.format} {view.shape}"
+    except (TypeError, ValueError):  # it has no bytes
+        return ""
 
 
 def _restore_tensor(slot: Reference, value: Value, allocate: Allocate, device: torch.device) -> None:

@@ -1,12 +1,12 @@
 """How an engine's load is shown to a recorder or a replayer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from weightcache.engines.replay.graph import Graph, Reference
+from weightcache.engines.replay.graph import Graph
 from weightcache.engines.replay.state import LITERAL, OBJECT, outline_of
 from weightcache.engines.replay.tensors import Form, is_tensor
 
@@ -44,8 +44,9 @@ class Conventions:
     def graph(self, model: Module) -> Graph:
         return Graph(model, self.foreign, self.ignored)
 
-    def kernels(self, slots: Mapping[str, Reference]) -> dict[str, str]:
-        """Without numbers, which follow the batch's size, or functions, which follow the compiler's use."""
+    def kernels(self, model: Module) -> dict[str, str]:
+        """Without numbers, which follow the batch's size, or callables, which follow the compiler's use."""
+        slots = self.graph(model).slots(with_hidden=False)
         inside = {path: at.value for path, at in slots.items() if self.kernel_attributes & {*path.split(".")}}
         found = {path: outline_of(value) for path, value in inside.items() if not callable(value)}
         return {

@@ -8,6 +8,7 @@ from typing import Any
 from weightcache.engines.hooks import find
 
 _LOADERS = "vllm.model_executor.model_loader"
+_ADAPTERS = "vllm.model_executor.models.adapters"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 # Each with the places that it has had, the newest first.
 _PLACES = {
@@ -27,6 +28,10 @@ _PLACES = {
     "get_tp_group": ["vllm.distributed:get_tp_group"],
     "get_pp_group": ["vllm.distributed:get_pp_group"],
     "rotary_tables": ["vllm.model_executor.layers.rotary_embedding:_ROPE_DICT"],
+    "get_untied_head": [f"{_LOADERS}.weight_tying:_get_untied_lm_head"],
+    "tie_if_alike": [f"{_LOADERS}.weight_tying:maybe_retie_word_embeddings"],
+    "adapters": [f"{_ADAPTERS}:"],
+    "load_dense_weights": [f"{_ADAPTERS}:_load_dense_weights"],
     "worker_class": [_WORKER],
     "determine_available_memory": [f"{_WORKER}.determine_available_memory"],
     "compile_or_warm_up_model": [f"{_WORKER}.compile_or_warm_up_model"],

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 
 from weightcache.engines.base import Recipe
 from weightcache.engines.ranks.load import PROCESS, RankLoad, follow_processing, forgotten_on_error
 from weightcache.engines.replay.graph import literal
+from weightcache.engines.replay.recording import keep_own
 from weightcache.engines.replay.steps import Conventions, Module, OnBuilt
 from weightcache.engines.vllm.hooks import hook
 from weightcache.engines.vllm.server import TUNING_VARIABLE, Vllm, tuning_folder
@@ -21,8 +23,9 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, as_json_value
 
 _PLAIN_KV_CACHES = ("auto", "bfloat16", "float16")
-# The layers to quantize or to skip, which vLLM lists in any order from the headers of the weight files.
-LISTED_LAYERS = "listed_layers"
+# vLLM learns two things from the headers of the weight files: the layers to quantize or to skip, in any
+# order, and whether a model whose config ties its embeddings has a head of its own.
+LISTED_LAYERS, _UNTIED = _FROM_HEADERS = "listed_layers", "word_embeddings_untied_by_checkpoint"
 _LAYER_LISTS = ("modules_to_not_convert", "modules_in_block_to_quantize", "checkpoint_unquantized_modules")
 _CONVENTIONS = Conventions(
     foreign=("vllm.config", "vllm.compilation", "vllm.distributed", "vllm.logger", "vllm.platforms"),
@@ -111,8 +114,12 @@ class VllmLoad(RankLoad):
         model, parallel = self.model_config, self.config.parallel_config
         quantization = dict(self._quantization)
         lists = {name: sorted(layers) for name in _LAYER_LISTS if (layers := quantization.pop(name, None))}
+        config, is_untied = deepcopy(model.hf_config), getattr(model, _UNTIED, False)
+        if is_untied or getattr(config, "tie_word_embeddings", False):
+            _tie(config, True)
         choices = asdict(self.traits()) | {
-            "config": model.hf_config.to_dict(),  # with --hf-overrides
+            "config": config.to_dict(),  # with --hf-overrides
+            _UNTIED: is_untied,
             "quantization_config": {name: literal(value) for name, value in quantization.items()},
             LISTED_LAYERS: lists,
             "convert": model.convert_type,
@@ -123,7 +130,7 @@ class VllmLoad(RankLoad):
         return dict(as_json_value(choices))
 
     def stated_request(self) -> dict[str, Any]:
-        return {name: value for name, value in self.request().items() if value or name != LISTED_LAYERS}
+        return {name: value for name, value in self.request().items() if value or name not in _FROM_HEADERS}
 
     @property
     def _quantization(self) -> dict[str, Any]:
@@ -142,6 +149,7 @@ class VllmLoad(RankLoad):
     def run(self, on_built: OnBuilt, on_processed: Callable[[Module], None]) -> Module:
         loader = self._disk_loader()
         read = loader.load_weights
+        hook("load_dense_weights")  # before it is replaced
         with ExitStack() as patches:
 
             def load_weights(model: Module, model_config: Any) -> None:
@@ -151,9 +159,16 @@ class VllmLoad(RankLoad):
                     if any(getattr(each, "uses_meta_device", False) for each in methods):
                         hook("finalize_layerwise_processing")(model, model_config)
 
-                on_built(model, partial(read, model, model_config), pass_over)
+                def fill() -> None:
+                    read(model, model_config)
+                    _keep_another_head_apart(model, model_config)
+
+                on_built(model, fill, pass_over)
 
             patches.callback(delattr, loader, "load_weights")
+            patches.enter_context(
+                mock.patch.object(hook("adapters"), "_load_dense_weights", _load_dense_layer)
+            )
             loader.load_weights = load_weights
             return self._load_with(loader)
 
@@ -168,8 +183,11 @@ class VllmLoad(RankLoad):
 
     @contextmanager
     def replaying(self, request: Mapping[str, Any]) -> Iterator[None]:
-        # With the weight files gone, vLLM lists no layers, and would build others.
+        # With the weight files gone, vLLM reads no headers, and would build other layers.
         self._quantization.update(request[LISTED_LAYERS])
+        if request[_UNTIED]:
+            _tie(self.model_config.hf_config, False)
+            setattr(self.model_config, _UNTIED, True)
         compilation = self.config.compilation_config
         experts = len(compilation.static_all_moe_layers)
         try:
@@ -190,3 +208,20 @@ class VllmLoad(RankLoad):
             return inner(config) | (built_as if config.model == self.name else {})
 
         hook("ModelConfig").compile_factors = compile_factors
+
+
+def _tie(config: Any, is_tied: bool) -> None:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_tied
+
+
+def _keep_another_head_apart(model: Module, model_config: Any) -> None:
+    """vLLM ties a head that equals the embeddings, as scratch weights would. It looks only once."""
+    pair = getattr(model_config, _UNTIED, False) and hook("get_untied_head")(model)
+    if pair and not torch.equal(pair.lm_head.weight, pair.embed_tokens.weight):
+        hook("tie_if_alike")(model, model_config)
+
+
+def _load_dense_layer(layer: Module, *arguments: Any, **options: Any) -> Any:
+    """Sentence Transformers keeps these in folders of their own, so each engine reads its own."""
+    keep_own(layer)
+    return hook("load_dense_weights")(layer, *arguments, **options)
