@@ -18,7 +18,8 @@ READINESS = "readiness"
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # a manifest grows with its tensor count
     ("grpc.enable_http_proxy", 0),  # keepers are on this node or in this cluster
-    ("grpc.use_local_subchannel_pool", 1),  # one address, such as /proc/self/fd/N, may mean another keeper
+    # A new channel would inherit the last one's back-off, or its keeper, as /proc/self/fd/N can mean any.
+    ("grpc.use_local_subchannel_pool", 1),
 )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 
+from weightcache.protocol.status import printable
 from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.spec import Workload
 from weightcache_operator.kube import ApiError, Kube, path_of
@@ -25,6 +26,7 @@ class Recorder:
         warning: bool = False,
         also_on: Workload | None = None,
     ) -> None:
+        message = printable(message)
         log.info("%s: %s: %s", path_of(body), reason, message)
         metadata = body["metadata"]
         if "namespace" not in metadata:

@@ -25,7 +25,6 @@ _OPTIONS = tuple(
     {
         **dict(CHANNEL_OPTIONS),
         "grpc.max_receive_message_length": 1 << 20,  # any tenant's pod can be at the other end
-        "grpc.use_local_subchannel_pool": 1,  # or a new channel would inherit the last one's back-off
         "grpc.keepalive_time_ms": 20_000,  # a lost node closes no connection
         "grpc.http2.max_pings_without_data": 0,
     }.items()
