@@ -7,7 +7,10 @@ from tests.support.processes import CLI
 from tests.vllm import servers
 
 SMALL = ["--max-total-tokens=2048", "--context-length=256", "--grammar-backend=none"]
-SMALL += ["--mem-fraction-static=0.9"] if servers.ON_GPU else ["--device=cpu", "--disable-overlap-schedule"]
+# These kernels need neither FlashInfer nor FlashAttention.
+_ON_GPU = ["--attention-backend=triton", "--sampling-backend=pytorch", "--mem-fraction-static=0.9"]
+_ON_GPU += ["--cuda-graph-max-bs-decode=4", "--cuda-graph-max-bs-prefill=64"]
+SMALL += _ON_GPU if servers.ON_GPU else ["--device=cpu", "--disable-overlap-schedule"]
 
 
 class Server(servers.Server):
