@@ -1,8 +1,12 @@
+import asyncio
+from unittest import mock
+
 import pytest
 
 from tests.support.snapshots import cache, replica, snapshot
 from weightcache.protocol.status import condition
 from weightcache_operator.api.types import Status
+from weightcache_operator.controller.events import Recorder
 from weightcache_operator.decisions.events import decide_events
 from weightcache_operator.decisions.status import decide_status
 
@@ -64,3 +68,13 @@ def test_each_restart_of_an_engine_is_counted_and_told_once_even_through_a_keepe
         ("CoreKilled", "1 in all", True),
         ("CoreKilled", "2 in all", True),
     ]
+
+
+def test_a_users_text_stays_text_in_an_event_and_in_the_log(caplog):
+    caplog.set_level("INFO")
+    metadata = dict(namespace="team", name="llama", uid="1")
+    recorder = Recorder(kube := mock.AsyncMock(), "2027-01-01T00:00:00Z")
+    recorder.add(dict(apiVersion="v1", kind="Pod", metadata=metadata), "CacheMiss", "a\nb\x1b[31m")
+    asyncio.run(recorder.flush())
+    assert kube.create.call_args.args[0]["message"] == r"a\nb\x1b[31m"
+    assert caplog.messages[-1].endswith(r"CacheMiss: a\nb\x1b[31m")
