@@ -62,6 +62,22 @@ def test_load_state_dict_changes_this_engines_weights_alone(model, plain, socket
     torch.testing.assert_close(later(PROMPT)[0], plain(PROMPT)[0])
 
 
+def test_an_optimizer_trains_copies(model, plain):
+    for each in (model, plain):
+        each.model.norm.requires_grad_()
+        each(PROMPT)[0].sum().backward()
+        torch.optim.SGD(each.model.norm.parameters(), 0.1).step()
+    torch.testing.assert_close(model(PROMPT)[0], plain(PROMPT)[0])
+    assert private(model, weightcache.attachment_of(model)) == {"model.norm.weight"}
+
+
+def test_an_adapter_that_starts_from_its_layer_changes_a_copy(model, plain):
+    import peft
+
+    lora = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights="olora")
+    torch.testing.assert_close(*(peft.get_peft_model(each, lora)(PROMPT)[0] for each in (model, plain)))
+
+
 def test_peft_merges_into_copies_of_the_adapted_layers(model, plain):
     import peft  # here, as a GPU machine collects this file and may lack it
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import reduce_tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import weightcache
 from weightcache.client.accounting import Mapped, shard_of
@@ -36,6 +37,7 @@ def guard_process(device: torch.device) -> None:
     nn.Module._load_from_state_dict = _load_privately  # type: ignore[method-assign, assignment]
     torch.Tensor.share_memory_ = _share_once  # type: ignore[method-assign]
     nn.modules.module.register_module_module_registration_hook(_on_wrapping)
+    register_optimizer_step_pre_hook(_before_step)
     if device.type == "cpu" and not faulthandler.is_enabled():
         faulthandler.enable(_STANDARD_ERROR)  # any other write then shows its line; a GPU raises by itself
 
@@ -68,16 +70,24 @@ def _share_once(tensor: torch.Tensor) -> Any:
 
 
 def _on_wrapping(wrapper: nn.Module, name: str, _: nn.Module | None) -> None:
-    """peft puts each adapted layer in a wrapper, whose `merge` adds to that layer's weights."""
-    if name == "base_layer" and hasattr(type(wrapper), "merge"):
-        vars(wrapper)["merge"] = functools.partial(_merge, wrapper)
+    """peft puts each adapted layer in a wrapper, two of whose methods write to that layer's weights."""
+    for method in ("merge", "olora_init"):
+        if name == "base_layer" and hasattr(type(wrapper), method):
+            vars(wrapper)[method] = functools.partial(_call_on_copies, wrapper, method)
 
 
-def _merge(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_on_copies(wrapper: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     for name, tensor in wrapper.base_layer.named_parameters():
         if shard := _shard_of(tensor):
-            _make_private(tensor, f"a merged layer's {name}", may_move=not shard.on_host_tier)
-    return type(wrapper).merge(wrapper, *args, **kwargs)
+            _make_private(tensor, f"an adapted layer's {name}", may_move=not shard.on_host_tier)
+    return getattr(type(wrapper), method)(wrapper, *args, **kwargs)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for tensor in group["params"]:
+            if tensor.requires_grad and (shard := _shard_of(tensor)):
+                _make_private(tensor, "a trained weight", may_move=tensor.is_cpu and not shard.on_host_tier)
 
 
 def _make_private(tensor: torch.Tensor, name: str, may_move: bool) -> None:
