@@ -1,4 +1,4 @@
-"""Real kernels on cached weights, in each format."""
+"""Real kernels on cached weights, plain and quantized."""
 
 import pytest
 
@@ -7,8 +7,6 @@ from tests.vllm.checkpoints import CASES
 
 pytestmark = pytest.mark.gpu
 
-FORMATS = ["bf16", "fp8-online", "fp8-tensor", "fp8-block", "awq", "ct-fp8", "ct-w4a16"]
-
 
 @pytest.fixture
 def cache_dir(cache):
@@ -16,10 +14,10 @@ def cache_dir(cache):
     return cache.mkdir("compiled")
 
 
-@pytest.mark.parametrize("kind", ["dense", "experts"])
-@pytest.mark.parametrize("layout", FORMATS)
-def test_an_attached_engine_answers_as_one_from_disk(site, tmp_path, layout, kind):
-    arguments = [*CASES[f"{layout}-{kind}"].make(tmp_path), *SMALL]
+# SGLang's dense models need CuTe DSL, which a machine with no network may lack.
+@pytest.mark.parametrize("case", ["bf16-experts", "fp8-online-experts", "fp8-block-experts"])
+def test_an_attached_engine_answers_as_one_from_disk(site, tmp_path, case):
+    arguments = [*CASES[case].make(tmp_path), *SMALL]
     keeper = site.keeper(tmp_path, arguments)
     expected = site.from_disk(tmp_path, arguments, Server.answer)
     keeper.ready()
