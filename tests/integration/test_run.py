@@ -227,16 +227,20 @@ class TestTrees:
         runner.stop(number)
         eventually(lambda: not any(map(is_running, [engine["pid"], engine["parent"], *engine["tree"]])))
 
-    def test_the_engines_children_end_when_the_runner_and_its_guard_are_killed_at_once(self, run):
+    def test_the_engines_children_end_when_it_is_killed_with_its_runner_and_its_guard(self, run):
         runner = run("""
             report("up", child=subprocess.Popen(["sleep", "600"]).pid, parent=os.getppid())
             stay()
         """)
         (engine,) = runner.reports("up")
-        os.kill(runner.process.pid, signal.SIGSTOP)  # so that neither sees the other go
+        for pid in (runner.process.pid, engine["parent"]):
+            os.kill(pid, signal.SIGSTOP)  # so that none sees another go
+        os.kill(engine["pid"], signal.SIGKILL)
+        eventually(lambda: not is_running(engine["pid"]))
+        assert is_running(engine["child"])
         os.kill(engine["parent"], signal.SIGKILL)
         runner.stop(signal.SIGKILL)
-        eventually(lambda: not any(map(is_running, [engine["pid"], engine["child"]])))
+        eventually(lambda: not is_running(engine["child"]))
 
     def test_shared_memory_goes_with_a_killed_engine(self, run):
         runner = run("""

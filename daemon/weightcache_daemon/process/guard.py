@@ -39,14 +39,12 @@ def _become_guard(runner: int) -> None:
         system.adopt_orphans()
         system.die_with_parent(runner, KILL)
         guard = os.getpid()
-        lifeline, held = os.pipe()
         if engine := os.fork():
-            os.closerange(3, held)  # or it would keep the runner's sockets open
-            os.closerange(held + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+            last = max(map(int, os.listdir("/proc/self/fd")))
+            os.closerange(3, last + 1)  # or it would keep the runner's sockets open
+            system.kill_group_at_exit(engine)  # as a kill by name takes the runner and the guard at once
             os._exit(_wait_for_end(engine))
         os.setsid()
-        os.close(held)
-        system.end_group_with(lifeline)  # as a kill by name takes the runner and the guard at once
         system.die_with_parent(guard)
     except BaseException:
         traceback.print_exc()

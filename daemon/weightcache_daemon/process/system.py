@@ -29,12 +29,12 @@ def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
         os._exit(1)
 
 
-def end_group_with(pipe: int) -> None:
-    """The kernel kills this process's whole group when the pipe's last writer has gone."""
-    os.set_inheritable(pipe, True)
-    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+def kill_group_at_exit(group: int) -> None:
+    """Even after SIGKILL: the kernel closes one end of this pipe first, and signals the other's owner."""
+    for end in os.pipe():
+        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def spawn(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
