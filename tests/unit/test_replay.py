@@ -108,19 +108,17 @@ def test_data_that_only_the_load_sets_fails_the_proof_in_a_librarys_object(kind,
 
 def test_a_module_that_is_not_registered_gets_its_weights_and_its_state(monkeypatch):
     def hide(kernel):
-        kernel.inner = deque([torch.nn.Linear(WIDTH, WIDTH)])
+        kernel.inner = deque([torch.nn.Linear(WIDTH, WIDTH), 0])
 
     def fill(model):
         model[0].kernel.inner[0].weight.data.normal_()
-        model[0].kernel.inner[0].gain = 3
+        model[0].kernel.inner[0].gain = model[0].kernel.inner[1] = 3
 
     monkeypatch.setattr(Kernel, "__init__", hide)
     made, record = cache(Load(also=fill))
-    loaded, attached = (
-        at[0].kernel.inner[0] for at in (made.model, replaying.replay(Load(), record, made.weights))
-    )
-    assert torch.equal(attached(INPUT), loaded(INPUT))
-    assert attached.gain == 3
+    attached, number = replaying.replay(Load(), record, made.weights)[0].kernel.inner
+    assert torch.equal(attached(INPUT), made.model[0].kernel.inner[0](INPUT))
+    assert attached.gain == number == 3
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ class Graph:
 
 def put(holder: Any, key: Any, value: object) -> None:
     """Raises TypeError or AttributeError where the holder cannot change."""
-    if isinstance(holder, dict | list | tuple):
+    if isinstance(holder, dict | list | tuple | deque):
         holder[key] = value  # type: ignore[index]
     elif isinstance(holder, torch.nn.Module):
         if key in holder._parameters and not isinstance(value, torch.nn.Parameter | None):
@@ -99,7 +99,7 @@ def put(holder: Any, key: Any, value: object) -> None:
 
 
 def remove(holder: Any, key: Any) -> None:
-    if isinstance(holder, dict | list | tuple):
+    if isinstance(holder, dict | list | tuple | deque):
         del holder[key]  # type: ignore[union-attr]
     else:
         delattr(holder, key)
