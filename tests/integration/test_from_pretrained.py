@@ -188,6 +188,7 @@ class TestWithACachedLlama:
             dict(dtype="auto", torch_dtype="float32" if model_class is AutoModelForCausalLM else "bfloat16"),
             dict(return_dict=None),
             dict.fromkeys(["gguf_file", "max_memory", "offload_folder", "adapter_kwargs", "state_dict"]),
+            dict.fromkeys(["fusion_config", "kernels_mode", "allow_all_kernels", "from_tf", "_commit_hash"]),
         ):
             model = weightcache.from_pretrained(model_class, small_llama, **options)
             assert_as_from_disk(model, model_class.from_pretrained(small_llama, **options))

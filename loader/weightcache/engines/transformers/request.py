@@ -45,6 +45,8 @@ _OPTIONAL = (
     | {*_UNSET, "adapter_kwargs", "adapter_name", "code_revision", "device_mesh", "disable_mmap", "gguf_file"}
     | {"kernel_config", "key_mapping", "max_memory", "offload_buffers", "offload_folder"}
     | {"offload_state_dict", "output_loading_info", "state_dict", "tqdm_class"}
+    | {"allow_all_kernels", "from_flax", "from_tf", "fusion_config", "kernels_mode", "mirror"}
+    | {"_commit_hash", "_fast_init", "_from_pipeline"}
 )
 # A load overwrites these, or they are compared as traits.
 _NOT_COMPARED = CONFIG_OPTIONS | {"architectures", "distributed_config", "dtype"}
