@@ -38,8 +38,8 @@ def main() -> None:
     counts = {name: dict.fromkeys(("sent", "answered", "failed", "longest_pause"), 0.0) for name in urls}
     for name, url in urls.items():
         threading.Thread(target=keep_asking, args=(url, counts[name]), daemon=True).start()
-    for _ in range(2 * _LONGEST_SECONDS):
-        print(json.dumps(counts), flush=True)
+    for line in range(2 * _LONGEST_SECONDS):
+        print(json.dumps({name: dict(each, line=line) for name, each in counts.items()}), flush=True)
         time.sleep(0.5)
 
 

@@ -46,7 +46,9 @@ def counting(last_line: Callable[[], str]) -> Iterator[dict[str, Outcome]]:
     """Reads a requester's output. The outcomes are filled in on exit, once everything has answered again."""
 
     def after_more_answers() -> Any:
-        before = json.loads(until(last_line, "the requester"))
+        # The last line may lack answers that came before this call, so the next one is the start.
+        old = until(last_line, "the requester")
+        before = json.loads(until(lambda: new if (new := last_line()) != old else "", "its next line"))
 
         def all_answered() -> Any:
             now = json.loads(last_line())
