@@ -69,7 +69,7 @@ class Request:
             for name, value in options.items()
             if (value != _UNSET.get(name, ...) if value is not None else name not in _OPTIONAL)
         }
-        is_auto = hasattr(model_class, "_model_mapping")
+        is_auto = _is_auto(model_class)
         if is_auto and isinstance(given.get("config"), str | os.PathLike):
             del given["config"]  # an Auto class reads the model's own all the same
         if isinstance(config := given.get("config"), str | os.PathLike):
@@ -111,7 +111,7 @@ class Request:
 
     @property
     def is_auto(self) -> bool:
-        return hasattr(self.model_class, "_model_mapping")
+        return _is_auto(self.model_class)
 
     @property
     def config_values(self) -> dict[str, Any]:
@@ -233,3 +233,7 @@ def _compared(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
     return {key: _compared(value) for key, value in config.items() if key not in _NOT_COMPARED}
+
+
+def _is_auto(model_class: Any) -> bool:
+    return hasattr(model_class, "_model_mapping")
