@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,15 +41,6 @@ _UNDERSTOOD = frozenset(
     | CONFIG_OPTIONS
 )
 _UNSET = {"force_download": False, "ignore_mismatched_sizes": False, "use_kernels": False}
-# None leaves these unset. Any other option goes to the config or to the model's class.
-_OPTIONAL = (
-    (_UNDERSTOOD - CONFIG_OPTIONS)
-    | {*_UNSET, "adapter_kwargs", "adapter_name", "code_revision", "device_mesh", "disable_mmap", "gguf_file"}
-    | {"kernel_config", "key_mapping", "max_memory", "offload_buffers", "offload_folder"}
-    | {"offload_state_dict", "output_loading_info", "state_dict", "tqdm_class"}
-    | {"allow_all_kernels", "from_flax", "from_tf", "fusion_config", "kernels_mode", "mirror"}
-    | {"_commit_hash", "_fast_init", "_from_pipeline"}
-)
 # A load overwrites these, or they are compared as traits.
 _NOT_COMPARED = CONFIG_OPTIONS | {"architectures", "distributed_config", "dtype"}
 
@@ -67,7 +60,7 @@ class Request:
         given = {
             name: value
             for name, value in options.items()
-            if (value != _UNSET.get(name, ...) if value is not None else name not in _OPTIONAL)
+            if (value != _UNSET.get(name, ...) if value is not None else not _is_own(model_class, name))
         }
         is_auto = _is_auto(model_class)
         if is_auto and isinstance(given.get("config"), str | os.PathLike):
@@ -215,6 +208,19 @@ class Request:
         has_code = bool((traits.config or {}).get("auto_map"))
         if has_code and self.options.get("trust_remote_code") and not traits.code_digest:
             yield phrase("trust_remote_code", "true", "false")
+
+
+def _is_own(model_class: Any, option: str) -> bool:
+    """None leaves such an option unset. Any other goes on to the config, or to the model's class."""
+    if option in _UNDERSTOOD | {*_UNSET}:
+        return option not in CONFIG_OPTIONS
+    # It declares only some of its options, and takes the rest out of `kwargs`.
+    taken = rf'(kwargs\.pop\(|for name in \[.*)"{re.escape(option)}"'
+    classes = transformers.PreTrainedModel, *[transformers.AutoModel] * _is_auto(model_class)
+    return any(
+        option in inspect.signature(load).parameters or re.search(taken, inspect.getsource(load))
+        for load in (each.from_pretrained for each in classes)
+    )
 
 
 def _setting(settings: dict[str, Any], name: str) -> Any:
