@@ -71,10 +71,11 @@ def test_an_optimizer_trains_copies(model, plain):
     assert private(model, weightcache.attachment_of(model)) == {"model.norm.weight"}
 
 
-def test_an_adapter_that_starts_from_its_layer_changes_a_copy(model, plain):
+@pytest.mark.parametrize("start", ["olora", "pissa"])
+def test_an_adapter_that_starts_from_its_layer_changes_a_copy(model, plain, start):
     import peft
 
-    lora = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights="olora")
+    lora = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=start)
     torch.testing.assert_close(*(peft.get_peft_model(each, lora)(PROMPT)[0] for each in (model, plain)))
 
 
