@@ -67,8 +67,8 @@ class Harness:
         for row, values in rows:
             self.samples[f"{self._part}.{row}"] += values
 
-    def _note_overhead(self, model, way):
-        self._note(f"overhead_{way}_mib", (used_bytes() - self.idle_bytes - model.size) / MIB)
+    def _note_overhead(self, model, way, before=None):
+        self._note(f"overhead_{way}_mib", (used_bytes() - (before or self.idle_bytes) - model.size) / MIB)
 
     def _settle(self):
         eventually(lambda: used_bytes() <= self.idle_bytes + 2 * MIB)

@@ -185,27 +185,27 @@ class Bench(Harness):
         self._note("builder_mib", peak)
 
     def _attaches(self, model, *ways):
-        processes = NewProcesses(len(ways) * self.runs)
-
-        def measure(way, probe, address):
-            self._note_overhead(model, way)
+        processes, sources = NewProcesses(len(ways) * self.runs), {}
+        with ExitStack() as stack:
+            for way in ways:
+                before = used_bytes()
+                sources[way] = self._offer(model, way, stack)
+                self._note_overhead(model, way, before)
             for _ in range(self.runs):
-                self._note(f"{way}_ms", 1e3 * model.check(*processes.run(probe, address)))
-
-        for way in ways:
-            self._settle()
-            if way != "torch":
-                with self._keeper(model, "safetensors", transport=way) as keeper:
-                    measure(way, probes.attach, keeper.ready().folder)
-                    self._note("keeper_mib", memory_mib(keeper.process.pid, "VmRSS"))
-                continue
-            address = os.path.join(tempfile.mkdtemp(dir=self.scratch), "peer.sock")
-            exporter = FORK.Process(target=probes.torch_export, args=(model.path, address, self.runs))
-            exporter.start()
-            try:
-                eventually(lambda address=address: os.path.exists(address))
-                measure(way, probes.torch_import, address)
-            finally:
-                exporter.kill()
-                exporter.join()
+                for way, source in sources.items():
+                    self._note(f"{way}_ms", 1e3 * model.check(*processes.run(*source)))
         self._settle()
+
+    def _offer(self, model, way, stack):
+        """Gives the probe that takes the model, and where it does so."""
+        if way != "torch":
+            keeper = stack.enter_context(self._keeper(model, "safetensors", transport=way)).ready()
+            self._note("keeper_mib", memory_mib(keeper.process.pid, "VmRSS"))
+            return probes.attach, keeper.folder
+        address = os.path.join(tempfile.mkdtemp(dir=self.scratch), "peer.sock")
+        exporter = FORK.Process(target=probes.torch_export, args=(model.path, address, self.runs))
+        exporter.start()
+        stack.callback(exporter.join)
+        stack.callback(exporter.kill)
+        eventually(lambda: os.path.exists(address))
+        return probes.torch_import, address

@@ -12,7 +12,15 @@ from weightcache.checkpoint.hub import Lookup
 from weightcache.checkpoint.stamps import hides_edits
 from weightcache.errors import InvalidModelError, ModelNotFoundError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.fingerprint import Traits, Wanted, compare, differences, phrase, split_hub_name
+from weightcache.protocol.fingerprint import (
+    Traits,
+    Wanted,
+    compare,
+    differences,
+    engine_of,
+    phrase,
+    split_hub_name,
+)
 from weightcache.protocol.status import printable
 
 # Gets the stamp of other files that hold the cached checkpoint, so that they need not be read again.
@@ -170,7 +178,7 @@ class _Comparison:
 
     def _by_files(self, files: Files) -> Match:
         fingerprint = self._fingerprint
-        runs_code = "code_digest" in fingerprint.traits and Traits.of(fingerprint).engine == "transformers"
+        runs_code = "code_digest" in fingerprint.traits and engine_of(fingerprint) == "transformers"
         code = digest_of_files(files.folder, files.code) if runs_code else None
         found = differences(Traits(config=files.json(CONFIG_FILE), code_digest=code), fingerprint)
         return Match(found + self._other_bytes(files), files.folder, is_whole=True, files=files)

@@ -26,7 +26,7 @@ from weightcache.memory.host_tier.shard import HostShard, Pages
 from weightcache.memory.views import make_tensors
 from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
-from weightcache.protocol.fingerprint import Traits, Wanted
+from weightcache.protocol.fingerprint import Traits, Wanted, engine_of
 from weightcache.protocol.framing import RANK_NEEDED
 from weightcache.protocol.sockets import SocketDir
 from weightcache.tuning import caches, tables
@@ -186,10 +186,11 @@ def attaching(
         raise
     lease.note_hit()
     turn.note_attached(folder, reply.manifest.key)
-    dies_with_keeper = not lease.descriptors
+    caches.follow(reply.manifest.preparation)
+    dies_with_keeper, is_server = not lease.descriptors, engine_of(reply.manifest.fingerprint) in SERVERS
     if not holding.copy:
         accounting.note(lease, folder, reply.manifest, attachment.segments)
-        if attachment.traits.engine not in SERVERS:
+        if not is_server:
             from weightcache.client import frozen
 
             frozen.guard_process(attachment.device)
@@ -198,8 +199,7 @@ def attaching(
         raise UnavailableError(f"the keeper at {folder.path} died while its weights were copied; try again")
     elif holding.release and not released:
         log.warning("the keeper at %s keeps its weights: they are leased, or it never releases", folder.path)
-    caches.follow(reply.manifest.preparation)
-    if "flashinfer" in sys.modules and attachment.traits.engine not in SERVERS:  # those load their own
+    if "flashinfer" in sys.modules and not is_server:  # those load their own
         attachment.load_tuning()
 
 

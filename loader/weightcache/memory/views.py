@@ -90,7 +90,7 @@ def _shared_views(
         shape, strides = view.shape[:], view.strides[:]
         if odd or len(shape) != len(strides):
             raise ValueError("a fault that torch would let pass")
-        tensors[view.name] = blank.detach().set_(storage, start, shape, strides)
+        tensors[view.name] = blank.data.set_(storage, start, shape, strides)
     return tensors
 
 

@@ -63,6 +63,11 @@ class Traits:
         return {name: _as_json(value) for name, value in values.items() if value is not None}
 
 
+def engine_of(fingerprint: pb.Fingerprint) -> str:
+    """Without the cost of parsing the other traits."""
+    return str(json.loads(fingerprint.traits.get("engine", '""')))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Wanted(Traits):
     """What an engine asks for. A field left at None accepts whatever is cached."""

@@ -14,7 +14,7 @@ from weightcache.engines.registry import SERVERS
 from weightcache.errors import DeviceError, WeightCacheError
 from weightcache.memory.devices import gpu_ids
 from weightcache.protocol import messages as pb
-from weightcache.protocol.fingerprint import HUB_SCHEME, Traits, split_hub_name
+from weightcache.protocol.fingerprint import HUB_SCHEME, engine_of, split_hub_name
 from weightcache.protocol.manifest import home
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, Tier
@@ -68,7 +68,7 @@ class Loads:
             return
         first = shards[0].manifest
         engine, devices = (
-            str(Traits.of(first.fingerprint).engine),
+            engine_of(first.fingerprint),
             [home(shard.manifest) for shard in shards],
         )
         transport = choose_transport("cuda", settings.transport)[1] if first.runs_on else first.transport

@@ -11,7 +11,7 @@ from weightcache.engines.registry import SERVERS
 from weightcache.errors import WeightCacheError
 from weightcache.memory.devices import gpu_ids
 from weightcache.protocol import messages as pb
-from weightcache.protocol.fingerprint import Traits
+from weightcache.protocol.fingerprint import engine_of
 from weightcache.protocol.status import Stage, Untuned, shard_name, untuned
 from weightcache.tasks import all_of, in_time
 from weightcache.tuning.caches import entries_in, key_of, software_key
@@ -32,7 +32,7 @@ _HOST_TIER = untuned(Untuned.HOST_TIER, "the weights are in the host tier, which
 
 
 def _is_tuned_by_its_engine(shard: Shard) -> bool:
-    return Traits.of(shard.manifest.fingerprint).engine in SERVERS
+    return engine_of(shard.manifest.fingerprint) in SERVERS
 
 
 class Preparer:
