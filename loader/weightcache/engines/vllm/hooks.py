@@ -83,6 +83,7 @@ _FOR_RESTARTS = {
     "BY_DESCRIPTOR": ["vllm.utils.vmm_driver:MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR"],
     "insert_block_hash": [f"{_POOL}._insert_block_hash"],
     "remove_block_hashes": [f"{_POOL}._remove_cached_block_hashes"],
+    "evict_blocks": [f"{_POOL}.evict_blocks"],
     "platform": ["vllm.platforms:current_platform"],
     "nvml": ["vllm.third_party.pynvml:"],
 }

@@ -112,9 +112,11 @@ class Estate:
         if not self._journal:
             return False
         if self.inherited:
-            began, tags = time.monotonic(), self._journal.tags()
-            is_whole = np.logical_and.reduce(self._in_ranks(ranks.adopt, args=(tags,)))
-            self._journal.restore(scheduler.kv_cache_manager.block_pool, is_whole)
+            began, tags, pool = time.monotonic(), self._journal.tags(), scheduler.kv_cache_manager.block_pool
+            self._in_ranks(ranks.adopt, args=(tags,))
+            self._journal.restore(pool)  # while the GPUs check the blocks
+            is_whole = np.logical_and.reduce(self._in_ranks(ranks.keep_whole))
+            self._journal.forget(pool, ~is_whole)
             counts = is_whole.sum(), np.count_nonzero(tags), time.monotonic() - began
             log.info("Took over the KV memory, with %d of its %d cached blocks whole, in %.3f s", *counts)
         self._journal.follow(scheduler)

@@ -39,10 +39,9 @@ class Journal:
         """Zero for a block with no entry."""
         return np.asarray(self._entries.sum(1))
 
-    def restore(self, pool: Any, is_whole: NDArray[np.bool_]) -> None:
+    def restore(self, pool: Any) -> None:
         """The ends of the longest contexts are the first to be evicted, as they cost the least."""
-        self._entries[~is_whole] = 0
-        ids = np.flatnonzero(is_whole)
+        ids = np.flatnonzero(self.tags())
         ids = ids[np.argsort(-self._entries[ids, 1])]
         blocks = [pool.blocks[each] for each in ids.tolist()]
         pool.touch(blocks)
@@ -51,6 +50,10 @@ class Journal:
         ):
             pool._insert_block_hash(key, block, tokens)
         pool.free_blocks(blocks)
+
+    def forget(self, pool: Any, is_damaged: NDArray[np.bool_]) -> None:
+        pool.evict_blocks(set(np.flatnonzero(self.tags() * is_damaged).tolist()))
+        self._entries[is_damaged] = 0
 
     def follow(self, scheduler: Any) -> None:
         manager = scheduler.kv_cache_manager

@@ -52,13 +52,16 @@ class Share:
         ids, values = rows.to(self.device, non_blocking=True)
         self.seals.index_copy_(0, ids, self.blocks.checksums(ids) + values)
 
-    def keep_whole(self, tags: torch.Tensor) -> torch.Tensor:
-        """The others are cleared, as attention reads past a context's end, and a NaN there would spread."""
+    def check(self, tags: torch.Tensor) -> None:
+        """Does not wait for the GPU."""
         tags = tags.to(self.device)
-        is_whole, ids = torch.zeros_like(tags, dtype=torch.bool), tags.nonzero().flatten()
-        is_whole[ids] = self.blocks.checksums(ids) + tags[ids] == self.seals[ids]
-        verdicts = is_whole.cpu()
-        self.blocks.clear((~is_whole).nonzero().flatten())
+        self._is_whole, ids = torch.zeros_like(tags, dtype=torch.bool), tags.nonzero().flatten()
+        self._is_whole[ids] = self.blocks.checksums(ids) + tags[ids] == self.seals[ids]
+
+    def keep_whole(self) -> torch.Tensor:
+        """The others are cleared, as attention reads past a context's end, and a NaN there would spread."""
+        verdicts = self._is_whole.cpu()
+        self.blocks.clear((~self._is_whole).nonzero().flatten())
         return verdicts
 
 
@@ -74,7 +77,8 @@ def prepare(worker: Any, is_heir: bool) -> None:
     # The null block is all that has memory so far.
     with mock.patch.object(share, "seals", torch.zeros(2, dtype=torch.int64, device=share.device)):
         share.seal({0: 0})
-        share.keep_whole(torch.ones(1, dtype=torch.int64))
+        share.check(torch.ones(1, dtype=torch.int64))
+        share.keep_whole()
     if is_heir:
         room.warm_up_in_little(share.cache)
 
@@ -113,8 +117,8 @@ def release(worker: Any) -> None:
     worker.weightcache_share.cache.release_physical()
 
 
-def adopt(worker: Any, tags: Sequence[int]) -> Any:
-    """Only once the last writer has gone. Says which blocks are whole."""
+def adopt(worker: Any, tags: Sequence[int]) -> None:
+    """Only once the last writer has gone."""
     share, driver = worker.weightcache_share, hook("get_vmm_driver")()
     (layout, limit), files = vault.get(share.name)
     with ExitStack() as opened:
@@ -123,7 +127,12 @@ def adopt(worker: Any, tags: Sequence[int]) -> Any:
             raise RuntimeError("this core lays out its KV cache in another way than the last")
         share.back(len(tags), lambda *_: int(driver.import_fd(next(unused).fileno())), False)
     _serve(worker, len(tags), limit)
-    return share.keep_whole(torch.as_tensor(tags)).numpy()
+    share.check(torch.as_tensor(tags))
+
+
+def keep_whole(worker: Any) -> Any:
+    """After `adopt`. Says which blocks are."""
+    return worker.weightcache_share.keep_whole().numpy()
 
 
 def _serve(worker: Any, count: int, torch_limit: int) -> None:
