@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from tests.support.processes import cli, eventually, http_get
 from tests.vllm.checkpoints import CASES, image_request, write_tensors
 from tests.vllm.faults import POISON, Brake
-from tests.vllm.servers import EAGER, ON_GPU, await_end
+from tests.vllm.servers import EAGER, EXTENSIBLE, ON_GPU, await_end
 from weightcache.protocol.status import restarts_in
 
 pytestmark = pytest.mark.timeout(1200)
@@ -188,12 +188,14 @@ def test_a_crash_costs_only_the_request_that_caused_it_and_a_crash_loop_ends_the
 
 
 @pytest.mark.long
-def test_twenty_kills_under_load_leak_nothing_and_no_answer_mixes_two_models(site, tmp_path, pool):
-    arguments = [*CASES["bf16-dense"].make(tmp_path), *FLAGS]
-    keeper = site.keeper(tmp_path, arguments).ready()
+@pytest.mark.alone
+def test_twenty_kills_under_load_fail_nothing_and_leak_nothing(site, tmp_path, pool):
+    own = CASES["bf16-dense"].make(tmp_path)
+    keeper = site.keeper(tmp_path, [*own, *FLAGS]).ready()
+    arguments = [*own, *EXTENSIBLE, *FLAGS[len(EAGER) :]]
     (sockets := site.folder / "z").mkdir()
     site.env["VLLM_RPC_BASE_PATH"] = str(sockets)
-    brake, server = Brake(site), site.server(tmp_path, arguments, ["run", "--standby", "--max-crashes=99"])
+    server = site.server(tmp_path, arguments, ["run", "--standby", "--max-crashes=99"])
     server.complete(1)
     requests = [dict(prompt=[100 + at] * 9, stream=bool(at % 2), max_tokens=40) for at in range(4)]
     expected, is_loaded = [ask(server, each) for each in requests], True
@@ -213,15 +215,28 @@ def test_twenty_kills_under_load_leak_nothing_and_no_answer_mixes_two_models(sit
     before, chance = holdings(), random.Random(0)
     load = [pool.submit(keep_asking, at) for at in range(len(requests))]
     for _ in range(20):
+        if chance.random() < 0.5:  # or it dies before the next standby is ready
+            server.await_standby()
         tokens = server.metric("vllm:generation_tokens_total") + chance.randrange(20, 200)
         server.until(lambda: server.metric("vllm:generation_tokens_total") > tokens)  # noqa: B023
         end_core(server, psutil.Process.kill)
     is_loaded = False
     assert [each.result() for each in load] == [None] * len(load)
     eventually(lambda: holdings() == before)
+    assert server.log.count("Took over the KV memory") == 21
+
+
+@pytest.mark.long
+def test_no_answer_mixes_two_models(site, tmp_path, pool):
+    arguments = [*CASES["bf16-dense"].make(tmp_path), *FLAGS]
+    keeper = site.keeper(tmp_path, arguments).ready()
+    brake, server = Brake(site), site.server(tmp_path, arguments, ["run", "--standby"])
+    server.complete(1)
+    server.await_standby()
+    expected = ask(server, request := dict(prompt=[100] * 9, max_tokens=40))
 
     brake.hold_at(4)
-    cut_short = pool.submit(ask, server, requests[0])
+    cut_short = pool.submit(ask, server, request)
     server.until(lambda: brake.holds(1))
     tensors = load_file(tmp_path / "model.safetensors")
     tensors["model.norm.weight"] *= -1
@@ -232,7 +247,7 @@ def test_twenty_kills_under_load_leak_nothing_and_no_answer_mixes_two_models(sit
     with pytest.raises(openai.InternalServerError, match="the next core has other weights"):
         cut_short.result()
     server.until(lambda: "forking another" in server.log)
-    assert ask(server, requests[0])[0][0]["tokens"][0] != expected[0][0][0]["tokens"][0]
+    assert ask(server, request)[0][0]["tokens"][0] != expected[0][0]["tokens"][0]
 
 
 @pytest.mark.long
