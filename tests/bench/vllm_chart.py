@@ -14,23 +14,20 @@ from tests.bench.chart import INK, OURS, PEER, STYLE
 def draw(source, target):
     samples = json.loads(source.read_text())
     with rc_context(STYLE):
-        figure = Figure((7.5, 2), layout="constrained")
+        figure = Figure((7.5, 2.6), layout="constrained")
         axes = figure.subplots()
-        streams = [samples[f"small.{name}_arrivals_s"][0] for name in ("fork", "standby")]
-        axes.eventplot(streams, lineoffsets=[1, 2], linelengths=0.6, linewidths=0.5, colors=OURS)
-        back = median(samples["small.disk_s"])
-        axes.barh(0, back, 0.6, color=PEER, alpha=0.3)
-        axes.text(
-            back / 2, 0, f"the stream fails, and vLLM is back after {back:.0f} s", ha="center", va="center"
-        )
-        for row, name in enumerate(("fork", "standby"), 1):
-            pause = median(samples[f"small.{name}_longest_pause_s"])
-            axes.text(streams[row - 1][-1] + 1, row, f"complete, with a pause of {pause:.3g} s", va="center")
+        pause, back = samples["small.standby_longest_pause_s"][0], median(samples["small.disk_s"])
+        for name, color, words in (
+            ("standby", OURS, f"WeightCache: complete,\nwith pauses of at most {pause:.2f} s"),
+            ("disk", PEER, f"Plain vLLM: the stream fails,\nand a restart takes {back:.0f} s"),
+        ):
+            times = samples[f"small.{name}_arrivals_s"][0]
+            axes.step(times, range(1, len(times) + 1), where="post", color=color, linewidth=2)
+            axes.annotate(words, (times[-1], len(times)), (8, 4), textcoords="offset points", va="top")
+        axes.plot(times[-1], len(times), "x", color=PEER, markersize=8, markeredgewidth=2)
         axes.axvline(0, color=INK, linewidth=0.8)
-        axes.set_yticks(range(3), ["From disk", "WeightCache, fork", "WeightCache, standby"])
-        axes.set(xlabel="Seconds after kill -9. Each mark is a piece of one of 64 streams", xlim=(-1, back))
-        axes.tick_params("y", length=0)
-        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.set(xlabel="Seconds after kill -9", ylabel="Tokens of one stream")
+        axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(target, metadata={"Date": None, "Creator": None})
 
 

@@ -1,7 +1,10 @@
 """What a crash of vLLM's core costs an OpenAI client, beside a restart from disk."""
 
+import re
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
@@ -11,15 +14,27 @@ from tests.vllm import stray_writes
 from tests.vllm.servers import ON_GPU
 
 STREAMS, CONTEXT, TOKENS = (64, 2048, 256) if ON_GPU else (4, 64, 96)
+BATCH, BATCH_TOKENS = (128, 192) if ON_GPU else (2, 8)
 PAUSED = "weightcache_core_pause_seconds_sum"
+
+
+def client_of(server):
+    """With the model's name."""
+    client = openai.OpenAI(base_url=f"http://{server.address}/v1", api_key="none", max_retries=0)
+    return client, client.models.list().data[0].id
+
+
+def throughput(server, count=BATCH):
+    began = time.monotonic()
+    server.complete(BATCH_TOKENS, [list(range(100 + at, 164 + at)) for at in range(count)])
+    return count * BATCH_TOKENS / (time.monotonic() - began)
 
 
 class Streams:
     """Each with a prompt of its own. They note when each token arrives."""
 
     def __init__(self, server):
-        self._client = openai.OpenAI(base_url=f"http://{server.address}/v1", api_key="none", max_retries=0)
-        self._model, self._salt = self._client.models.list().data[0].id, str(time.time())
+        (self._client, self._model), self._salt = client_of(server), str(time.time())
         self.tokens, self.times = ([[] for _ in range(STREAMS)] for _ in range(2))
         self._began, self._pool = time.monotonic(), ThreadPoolExecutor(STREAMS)
         self._work = [self._pool.submit(self._read, at) for at in range(STREAMS)]
@@ -31,7 +46,7 @@ class Streams:
             model=self._model, prompt=prompt, max_tokens=TOKENS, temperature=0, stream=True, extra_body=more
         ):
             self.tokens[at] += chunk.choices[0].token_ids
-            self.times[at].append(time.monotonic())
+            self.times[at] += [time.monotonic()] * len(chunk.choices[0].token_ids)
 
     def finish(self):
         self.failed = sum(
@@ -45,7 +60,11 @@ class Streams:
 
 
 def at_rest(bench, name, server, runs):
+    """The streams are bound by their client, so a batch and a lone request show what the server costs."""
+    throughput(server)  # which loads kernels
     for _ in range(runs):
+        bench.note(f"{name}_batch_per_s", throughput(server))
+        bench.note(f"{name}_lone_token_s", 1 / throughput(server, 1))
         streams = Streams(server).finish()
         bench.note(f"{name}_streamed_per_s", STREAMS * TOKENS / streams.seconds)
         # A busy client reads in bursts, so single gaps say little.
@@ -54,13 +73,15 @@ def at_rest(bench, name, server, runs):
     return streams.tokens
 
 
-def through_a_crash(bench, name, server, crash, undisturbed=()):
+def through_a_crash(bench, name, server, crash=signal.SIGKILL, undisturbed=()):
     core, streams = server.living()[0], Streams(server)
     server.until(lambda: min(map(len, streams.tokens)) >= TOKENS // 8)
     crashed = time.monotonic()
-    crash(core)
-    bench.note(f"{name}_open", sum(len(each) < TOKENS for each in streams.tokens))
+    core.send_signal(crash)
     bench.note(f"{name}_failed", streams.finish().failed)
+    # The server's count, as its client may lag behind.
+    for count in re.findall(r"Open requests: (\d+)", server.log)[-1:]:
+        bench.note(f"{name}_open", int(count))
     bench.note(f"{name}_longest_pause_s", streams.pause)
     if undisturbed:
         bench.note(f"{name}_identical", sum(map(list.__eq__, streams.tokens, undisturbed)))
@@ -78,42 +99,40 @@ def with_a_standby(bench, runs):
     while not has_standby():
         bench.note("while_standby_starts_failed", Streams(server).finish().failed)
     # This fills the prefix cache, all of which a takeover checks.
-    undisturbed = at_rest(bench, "standby", server, runs)
+    undisturbed, (client, model) = at_rest(bench, "standby", server, runs), client_of(server)
+    ask = partial(client.completions.create, model=model, prompt=[*range(100, 132)], max_tokens=1)
+    ask(temperature=0)
     bench.note("undisturbed_identical", sum(map(list.__eq__, Streams(server).finish().tokens, undisturbed)))
     for _ in range(runs):
         paused = server.metric(PAUSED)
         core, began = server.living()[0], time.monotonic()
         core.kill()
-        server.complete(1)
+        ask(temperature=0)
         bench.note("standby_first_token_s", time.monotonic() - began)
         bench.note("standby_takeover_s", server.metric(PAUSED) - paused)
         server.until(has_standby)
-        through_a_crash(bench, "standby", server, lambda core: core.kill(), undisturbed)
+        through_a_crash(bench, "standby", server, signal.SIGKILL, undisturbed)
         server.until(has_standby)
-    through_a_crash(bench, "fault", server, lambda core: core.send_signal(stray_writes.FAULT), undisturbed)
+    through_a_crash(bench, "fault", server, stray_writes.FAULT, undisturbed)
     return server
 
 
 def targets(of):
     """As rows of a name, a value, and its least or its most."""
+
+    def against_disk(row):
+        return of(f"standby_{row}") / of(f"disk_{row}")
+
     first = of("standby_first_token_s")
-    trials = ("fork", "standby", "fault", "while_standby_starts")
+    trials = ("standby", "fault", "while_standby_starts")
     return [
         ("kill -9 to a first token, with a standby (s)", first, None, 0.25),
         ("The same, against disk", of("disk_s") / first, 100, None),
         ("Streams that failed", sum(of(f"{name}_failed", sum) for name in trials), None, 0),
         ("KV memory given up for the standby (GiB)", of("disk_kv_gib") - of("standby_kv_gib"), None, 4.5),
         ("Their longest pause, with a standby (s)", of("standby_longest_pause_s"), None, 0.5),
-        (
-            "Throughput at rest, against disk",
-            of("standby_streamed_per_s") / of("disk_streamed_per_s"),
-            0.98,
-            None,
-        ),
-        (
-            "Time between tokens at rest, against disk",
-            of("standby_between_tokens_s") / of("disk_between_tokens_s"),
-            None,
-            1.02,
-        ),
+        ("A batch's throughput at rest, against disk", against_disk("batch_per_s"), 0.98, None),
+        ("The streams' throughput at rest, against disk", against_disk("streamed_per_s"), 0.98, None),
+        ("Time between a lone request's tokens, against disk", against_disk("lone_token_s"), None, 1.02),
+        ("Time between a stream's tokens, against disk", against_disk("between_tokens_s"), None, 1.02),
     ]

@@ -21,13 +21,17 @@ from tests.bench import vllm_crashes
 from tests.support import gpu, models
 from tests.support.kinds import evict
 from tests.support.processes import eventually, free_address, http_get, memory_mib
-from tests.vllm.checkpoints import write_tokenizer
+from tests.vllm.checkpoints import save_packed_experts, write_tokenizer
 from tests.vllm.servers import EXTENSIBLE, ON_GPU, Process, Site
 from weightcache.protocol.status import served_bytes, stage_seconds
 
-LARGE = partial(models.save_random_llama, **models.LLAMA_60GB)
+MODELS = dict(
+    small=models.save_llama_8b,
+    large=partial(models.save_random_llama, **models.LLAMA_60GB),
+    experts=save_packed_experts,
+)
 # On a CPU, with a tiny --model, this only tries the benchmark itself.
-FLAGS, BATCH, BATCH_TOKENS = ([], 128, 192) if ON_GPU else (EXTENSIBLE, 2, 8)
+FLAGS = [] if ON_GPU else EXTENSIBLE
 used_bytes = gpu.used_bytes if ON_GPU else int
 
 
@@ -38,7 +42,7 @@ class Bench:
         if model:
             return
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # so that no CUDA context stays
-            pool.submit(LARGE if part == "large" else models.save_llama_8b, self.model).result()
+            pool.submit(MODELS[part], self.model).result()
         models.edit_json(self.model / "config.json", max_position_embeddings=8192)
         write_tokenizer(self.model)
 
@@ -72,7 +76,7 @@ class Bench:
         )
         self.note(f"{name}_kv_gib", float(re.findall(r"KV cache to \d+ blocks \((\S+)", server.log)[0]))
         if under_load:
-            _, *later = (_throughput(server) for _ in range(4))  # the first loads kernels
+            _, *later = (vllm_crashes.throughput(server) for _ in range(4))  # the first loads kernels
             for each in later:
                 self.note(f"{name}_tokens_per_s", each)
         return server
@@ -134,35 +138,39 @@ class Bench:
         self.note(name, max(totals))
 
 
-def _throughput(server):
-    began = time.monotonic()
-    server.complete(BATCH_TOKENS, [list(range(100 + at, 164 + at)) for at in range(BATCH)])
-    return BATCH * BATCH_TOKENS / (time.monotonic() - began)
-
-
 def small(bench, runs, parts):
     """Both parts share one build, and the same starts from disk."""
     idle, keeper = used_bytes() + gpu.MIB * 1024, bench.build()
     cached = used_bytes() + gpu.MIB * 1024
-    for _ in range(runs * ("starts" in parts)):
-        stop(bench.start("launch", through=["launch"], under_load=True), below=cached)
-    server = bench.start("run", through=["run", f"--max-crashes={runs + 2}"])
-    for _ in range(runs * ("starts" in parts)):
-        bench.kill_core(server)
-    if "crashes" in parts:
-        vllm_crashes.through_a_crash(bench, "fork", server, lambda core: core.kill())
+    if "starts" in parts:
+        for _ in range(runs):
+            stop(bench.start("launch", through=["launch"], under_load=True), below=cached)
+        server = bench.start("run", through=["run", f"--max-crashes={runs + 2}"])
+        for _ in range(runs):
+            bench.kill_core(server)
+        vllm_crashes.through_a_crash(bench, "fork", server)
         stop(server, below=cached)
-        server = vllm_crashes.with_a_standby(bench, runs)
-    stop(server, keeper, below=idle)
+    if "crashes" in parts:
+        stop(vllm_crashes.with_a_standby(bench, runs), below=cached)
+    stop(keeper, below=idle)
     for _ in range(runs):
-        server = bench.start("disk", under_load=True)
-        if "crashes" in parts:
-            vllm_crashes.at_rest(bench, "disk", server, 2)
-        stop(server, below=idle)
+        from_disk(bench, parts, idle)
     if "starts" in parts:
         with bench.preloaded() as arguments:
             for _ in range(runs):
                 bench.start("preload", arguments).kill()
+
+
+def from_disk(bench, parts, idle):
+    server = bench.start("disk", under_load="starts" in parts)
+    if "crashes" in parts:
+        vllm_crashes.at_rest(bench, "disk", server, 2)
+        vllm_crashes.through_a_crash(bench, "disk", server)
+    stop(server, below=idle)
+
+
+def experts(bench, runs, _):
+    small(bench, runs, ["crashes"])
 
 
 def large(bench, *_):
@@ -183,7 +191,7 @@ def stop(*processes, below):
     eventually(lambda: used_bytes() < below)
 
 
-PARTS = dict(starts=small, crashes=small, large=large)
+PARTS = dict(starts=small, crashes=small, experts=experts, large=large)
 
 
 def start_targets(of):
@@ -193,6 +201,7 @@ def start_targets(of):
         ("A new process, against vllm preload", of("preload_s") / of("launch_s"), 1, None),
         ("kill -9 under run, against disk", of("disk_s") / of("restart_s"), 2.2, None),
         ("The first engine, against later ones", first / median(later), None, 1.15),
+        ("Streams that failed, with no standby", of("fork_failed", sum), None, 0),
         ("Answers that are identical", of("identical", min), 1, None),
         ("GPU memory beyond the weights (MiB)", of("overhead_mib"), None, 16),
         ("KV capacity, against disk", of("launch_kv_tokens") / of("disk_kv_tokens"), 0.99, None),
@@ -206,7 +215,7 @@ def large_targets(of):
 
 
 def judge(samples, part):
-    targets = dict(starts=start_targets, crashes=vllm_crashes.targets, large=large_targets)[part]
+    targets = dict(starts=start_targets, large=large_targets).get(part, vllm_crashes.targets)
     rows = targets(lambda name, summary=median: summary(samples[f"{PARTS[part].__name__}.{name}"]))
     verdicts = [value >= least if most is None else value <= most for _, value, least, most in rows]
     for (name, value, least, most), is_met in zip(rows, verdicts, strict=True):

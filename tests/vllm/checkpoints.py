@@ -9,9 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import Qwen3MoeConfig
 
 from tests.vllm import architectures
 from tests.vllm.architectures import IMAGE_SIDE, LAYERS, PATCH_SIDE, SPECIAL_TOKENS, VOCABULARY
@@ -47,6 +49,44 @@ class Case:
         write_json(folder / "config.json", config)
         write_tokenizer(folder)
         return [*self.arguments, *self.companion(folder)]
+
+
+def save_packed_experts(folder, device="cuda", **sizes):
+    """Qwen3-30B-A3B's shapes with random weights, packed to four bits as compressed-tensors does: 17 GB."""
+    shape = dict(num_hidden_layers=48, head_dim=128, norm_topk_prob=True) | sizes
+    packing = FORMATS["ct-w4a16"]
+    config = Qwen3MoeConfig(
+        architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16", quantization_config=packing.config, **shape
+    )
+    config.save_pretrained(folder)
+    wide, inner, head = config.hidden_size, config.moe_intermediate_size, config.head_dim
+    queries, keys = head * config.num_attention_heads, head * config.num_key_value_heads
+    layer = {
+        "input_layernorm": [wide],
+        "post_attention_layernorm": [wide],
+        "mlp.gate": [config.num_experts, wide],
+    }
+    parts = dict(q_proj=[queries, wide], k_proj=[keys, wide], v_proj=[keys, wide], o_proj=[wide, queries])
+    layer |= {f"self_attn.{name}": each for name, each in dict(parts, q_norm=[head], k_norm=[head]).items()}
+    for name, each in dict(gate_proj=[inner, wide], up_proj=[inner, wide], down_proj=[wide, inner]).items():
+        layer |= {f"mlp.experts.{at}.{name}": each for at in range(config.num_experts)}
+    table = [config.vocab_size, wide]
+    files = [{"model.embed_tokens": table, "model.norm": [wide], "lm_head": table}]
+    for at in range(config.num_hidden_layers):
+        files.append({f"model.layers.{at}.{name}": each for name, each in layer.items()})
+
+    torch.manual_seed(0)
+    places = {}
+    for number, shapes in enumerate(files, 1):
+        tensors, file = {}, f"model-{number:05}-of-{len(files):05}.safetensors"
+        for name, each in shapes.items():
+            with torch.device(device):
+                weight = torch.empty(each, dtype=torch.bfloat16).normal_(float("norm" in name), 0.02)
+                parts = packing.quantize(name, weight) if name.endswith("_proj") else dict(weight=weight)
+            tensors |= {f"{name}.{suffix}": value for suffix, value in parts.items()}
+        write_tensors(folder / file, tensors)
+        places |= dict.fromkeys(tensors, file)
+    write_json(folder / "model.safetensors.index.json", dict(metadata={}, weight_map=places))
 
 
 def write_json(path, content):
