@@ -159,6 +159,8 @@ READY, WANTED = (operator_series("cache_replicas", f'{CACHE},state="{each}"') fo
 WAITING = operator_series("waiting_engines", CACHE)
 FALLBACKS = f'weightcache_fallbacks_total{{{CACHE},reason="NotCached"}}'
 RESTARTS = f'weightcache_engine_restarts_total{{{CACHE},reason="CoreKilled"}}'
+ENGINE = 'namespace="n",pod="p"'
+HAS_STANDBY = f"weightcache_standby_ready{{{ENGINE}}}"
 
 # Each says whether the alert is firing at minute 80.
 ALERT_CASES = [
@@ -189,6 +191,8 @@ ALERT_CASES = [
     ("EngineRestarts", {RESTARTS: "1x75 2x10"}, True),
     ("EngineRestarts", {RESTARTS: "_x75 1x10"}, True),
     ("EngineRestarts", {RESTARTS: ON}, False),
+    ("NoStandby", {HAS_STANDBY: "1x50 0x40"}, True),
+    ("NoStandby", {HAS_STANDBY: "1x75 0x10"}, False),
 ]
 
 
@@ -205,6 +209,8 @@ def test_every_dashboard_query_finds_data(tmp_path):
     names = [
         *(LEADER, WEBHOOK, REFUSED, OK, DEGRADED, READY, WANTED, WAITING, FALLBACKS, RESTARTS),
         *(f"weightcache_{name}{{{CACHE}}}" for name in keepers),
+        HAS_STANDBY,
+        *(f"weightcache_core_pause_seconds_{each}{{{ENGINE}}}" for each in ("sum", "count")),
         operator_series("api_requests_total"),
         operator_series("reconcile_seconds_bucket", 'le="+Inf"'),
         operator_series("admission_seconds_bucket", 'le="+Inf"'),

@@ -1,18 +1,25 @@
 """The search for a request that crashes its core, against a model of a core."""
 
 import random
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from weightcache.engines.vllm.takeover.crash_budget import FAILED_START, CrashBudget
-from weightcache.engines.vllm.takeover.ledger import Ledger
+from weightcache.engines.vllm.takeover.ledger import BAN_SECONDS, Ledger
 
 LENGTH = 12
 
 
-def request(name, resumable=False):
-    return SimpleNamespace(request_id=name, resumable=resumable, sampling_params=None)
+def request(name, resumable=False, **settings):
+    """Those whose names differ only after a dot are the choices, or the retries, of one request."""
+    params = SimpleNamespace(__struct_fields__=["seed", *settings], seed=name, **settings)
+    rest = dict.fromkeys(["prompt_embeds", "mm_features", "lora_request"])
+    prompt = [*name.partition(".")[0].encode()]
+    return SimpleNamespace(
+        request_id=name, resumable=resumable, params=params, prompt_token_ids=prompt, **rest
+    )
 
 
 def ledger_of(*requests, can_resume_output=True):
@@ -68,6 +75,37 @@ def test_only_the_poisoned_request_fails_within_four_crashes(seed):
 def test_crashes_with_progress_between_them_fail_nothing():
     answers, failed, crashes = serve(ledger_of(request("a")), lambda running: running["a"][1] == 4)
     assert (answers, failed, crashes) == ({"a": list(range(LENGTH))}, [], 2)
+
+
+def test_the_like_of_a_poisoned_request_fail_with_it_and_for_a_while_after_it(monkeypatch):
+    choices = [f"x.{at}" for at in range(8)]
+    ledger = ledger_of(*map(request, [*choices, "a"]))
+    answers, failed, crashes = serve(ledger, lambda running: running.keys() & choices)
+    assert (answers, failed, crashes) == ({"a": list(range(LENGTH))}, choices, 3)
+    later = request("x.again"), request("x", temperature=2), request("a")
+    assert [*map(ledger.is_banned, later)] == [True, False, False]
+    then = time.monotonic() + BAN_SECONDS
+    monkeypatch.setattr(time, "monotonic", lambda: then)
+    assert not ledger.is_banned(later[0])
+
+
+@pytest.mark.parametrize("crashes", [2, 3, 4])
+def test_a_backlog_that_has_waited_through_crashes_holds_up_no_stream(crashes):
+    ledger = ledger_of(*map(request, ["live", *map(str, range(200))]))
+    for _ in range(crashes):
+        while "live" not in send(ledger):  # the one that was on trial may come first
+            for _ in range(4):
+                ledger.note(
+                    next(name for name, each in ledger.entries.items() if each.is_in_core), [1], False
+                )
+        for _ in range(9):
+            ledger.note("live", [1], is_last=False)
+        ledger.crash()
+    assert sum(bool(each.tokens) for each in ledger.entries.values()) <= 2
+    first = send(ledger)
+    for name in [*first] * 4:
+        ledger.note(name, [1], is_last=False)
+    assert "live" in first | send(ledger)
 
 
 def test_a_suspect_that_is_aborted_holds_nothing_up():

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from tests.support.processes import cli, eventually, http_get
 from tests.vllm.checkpoints import CASES, image_request, write_tensors
 from tests.vllm.faults import POISON, Brake
 from tests.vllm.servers import EAGER, EXTENSIBLE, ON_GPU, await_end
+from weightcache.client.restarts import LONG_RUN_SECONDS
 from weightcache.protocol.status import restarts_in
 
 pytestmark = pytest.mark.timeout(1200)
@@ -29,6 +31,12 @@ CHAT = [dict(role="user", content="Hello")]
 LIST = dict(type="array", items=dict(enum=["north", "east", "south", "west"]), minItems=6, maxItems=6)
 SCHEMA = dict(type="object", properties=dict(way=LIST), required=["way"], additionalProperties=False)
 TOOL = dict(type="function", function=dict(name="walk", parameters=SCHEMA, strict=True))
+LATE_FAILURE = f"""
+def register():
+    import time
+    from vllm.v1.core.sched.scheduler import Scheduler
+    Scheduler.__init__ = lambda *_, **__: time.sleep({LONG_RUN_SECONDS}) or 1 / 0
+"""
 
 
 def ask(server, body):
@@ -83,6 +91,7 @@ def test_every_kind_of_request_goes_on_through_every_kind_of_death(site, tmp_pat
     keeper = site.keeper(tmp_path, arguments).ready()
     brake, tools = Brake(site), ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     site.env.update(VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS="30", VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS="60")
+    site.env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     server = site.server(tmp_path, [*arguments, *adapter, *tools], ["run", "--standby", "--max-crashes=9"])
     server.complete(1)
 
@@ -123,7 +132,13 @@ def test_every_kind_of_request_goes_on_through_every_kind_of_death(site, tmp_pat
             each.suspend()
         first.kill()
 
-    deaths = [psutil.Process.kill, psutil.Process.terminate, psutil.Process.suspend]
+    def hang_before_a_slow_call(core):
+        core.suspend()
+        pool.submit(
+            server.post, "/v1/load_lora_adapter", dict(lora_name="two", lora_path=f"{tmp_path}/adapter")
+        )
+
+    deaths = [psutil.Process.kill, psutil.Process.terminate, hang_before_a_slow_call]
     brake.hold_at(5)
     answers = [pool.submit(ask, server, each) for each in requests]
     for count, death in enumerate([*deaths, kill_a_rank, kill_the_standby_first], 1):
@@ -159,12 +174,17 @@ def test_a_crash_costs_only_the_request_that_caused_it_and_a_crash_loop_ends_the
     brake.hold_at(4)
     answers = [pool.submit(ask, server, each) for each in requests]
     server.until(lambda: brake.holds(2))
-    poisoned = pool.submit(ask, server, dict(prompt=POISON))
+    poisoned = pool.submit(ask, server, dict(prompt=POISON, n=4, temperature=1))
     server.until(lambda: "The core has died" in server.log)
     brake.release()
     with pytest.raises(openai.InternalServerError, match="this request makes vLLM's core crash"):
         poisoned.result()
     assert [each.result() for each in answers] == [*map(like, expected)]
+    # By default a client tries twice more.
+    deaths = server.log.count("The core has died")
+    with pytest.raises(openai.InternalServerError, match="this request makes vLLM's core crash"):
+        ask(server, dict(prompt=POISON, n=4, temperature=1))
+    assert server.log.count("The core has died") == deaths <= 4
 
     # A connection that is made while there is no server waits for the next.
     server.complete(1)
@@ -192,12 +212,12 @@ def test_a_crash_costs_only_the_request_that_caused_it_and_a_crash_loop_ends_the
 def test_twenty_kills_under_load_fail_nothing_and_leak_nothing(site, tmp_path, pool):
     own = CASES["bf16-dense"].make(tmp_path)
     keeper = site.keeper(tmp_path, [*own, *FLAGS]).ready()
-    arguments = [*own, *EXTENSIBLE, *FLAGS[len(EAGER) :]]
+    arguments = [*own, *EXTENSIBLE, *FLAGS[len(EAGER) :], "--block-size=32"]
     (sockets := site.folder / "z").mkdir()
     site.env["VLLM_RPC_BASE_PATH"] = str(sockets)
     server = site.server(tmp_path, arguments, ["run", "--standby", "--max-crashes=99"])
     server.complete(1)
-    requests = [dict(prompt=[100 + at] * 9, stream=bool(at % 2), max_tokens=40) for at in range(4)]
+    requests = [dict(prompt=[100 + at] * 40, stream=bool(at % 2), max_tokens=40) for at in range(4)]
     expected, is_loaded = [ask(server, each) for each in requests], True
 
     def keep_asking(at):
@@ -212,18 +232,31 @@ def test_twenty_kills_under_load_fail_nothing_and_leak_nothing(site, tmp_path, p
 
     # vLLM freezes the first core's client with its other objects, so that is never collected.
     end_core(server, psutil.Process.kill)
-    before, chance = holdings(), random.Random(0)
-    load = [pool.submit(keep_asking, at) for at in range(len(requests))]
+    began, before, chance = time.monotonic(), holdings(), random.Random(0)
+    load, standby_seconds = (
+        [pool.submit(keep_asking, at) for at in range(len(requests))],
+        time.monotonic() - began,
+    )
     for _ in range(20):
-        if chance.random() < 0.5:  # or it dies before the next standby is ready
-            server.await_standby()
-        tokens = server.metric("vllm:generation_tokens_total") + chance.randrange(20, 200)
+        tokens = server.metric("vllm:generation_tokens_total") + 40
+        time.sleep(chance.uniform(0, 1.5 * standby_seconds))  # so that many kills meet a standby as it starts
         server.until(lambda: server.metric("vllm:generation_tokens_total") > tokens)  # noqa: B023
         end_core(server, psutil.Process.kill)
     is_loaded = False
     assert [each.result() for each in load] == [None] * len(load)
     eventually(lambda: holdings() == before)
-    assert server.log.count("Took over the KV memory") == 21
+    assert len(re.findall(r"Took over the KV memory, with [1-9]", server.log)) == 21
+
+
+@pytest.mark.long
+def test_a_server_that_fails_late_in_its_start_ends_the_run(site, tmp_path):
+    arguments = [*CASES["bf16-dense"].make(tmp_path), *FLAGS]
+    site.keeper(tmp_path, arguments).ready()
+    site.add_plugin("late", LATE_FAILURE)
+    assert (
+        "giving up after 1 short runs"
+        in site.server(tmp_path, arguments, ["run", "--max-crashes=1"]).failure()
+    )
 
 
 @pytest.mark.long

@@ -118,7 +118,13 @@ def _server(command: Command, arguments: argparse.Namespace) -> tuple[Script, Ru
     count_restart = partial(tally, SocketDir.locate(arguments.socket_dir), Result.RESTART, Cause.SERVER)
     script = Script("-m", module, [*["serve"] * (command.program[-1] == "serve"), *attached.arguments])
     return script, Runner(
-        restart, arguments.max_crashes, False, watch.start, attached.explain_failure, count_restart
+        restart,
+        arguments.max_crashes,
+        False,
+        watch.start,
+        attached.explain_failure,
+        count_restart,
+        reports_start=True,
     )
 
 

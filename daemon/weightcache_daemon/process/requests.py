@@ -3,6 +3,7 @@
 import json
 import select
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -49,6 +50,7 @@ class Channel:
         self._is_open = True
         self._witness: socket.socket | None = None  # the engine holds its other end until it dies
         self.has_awaited_turn = self.has_given_up = False
+        self.started: float | None = None
 
     def descriptors(self) -> list[int]:
         """Those to wait for."""
@@ -87,6 +89,9 @@ class Channel:
     def _answer(
         self, request: dict[str, Any], asker: socket.socket, given: list[int]
     ) -> tuple[dict[str, str], list[int]]:
+        if "started" in request:
+            self.started = self.started or time.monotonic()
+            return {}, []
         if "keep" in request:
             for descriptor in given:
                 self._listeners.keep(request["keep"], socket.socket(fileno=descriptor))

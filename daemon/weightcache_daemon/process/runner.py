@@ -44,6 +44,7 @@ class Runner:
         on_start: Callable[[], None] = lambda: None,
         on_failure: Callable[[], None] = lambda: None,
         on_restart: Callable[[], None] = lambda: None,
+        reports_start: bool = False,
     ) -> None:
         """`on_start` is called after the first fork, and `on_failure` once a failed engine has gone."""
         self._on_restart = on_restart
@@ -52,6 +53,7 @@ class Runner:
         self._policy = policy
         self._max_crashes = max_crashes
         self._wants_standby = wants_standby
+        self._reports_start = reports_start
         self._signals = system.Signals(guard.PASSED_ON)
         self._listeners = Listeners()
         self._helpers = set(tree.children())  # started by preloaded modules
@@ -136,6 +138,8 @@ class Runner:
         engine.channel.close()
         seconds = time.monotonic() - engine.since
         if engine is self._active:
+            if self._reports_start:
+                seconds = time.monotonic() - engine.channel.started if engine.channel.started else 0.0
             if engine.channel.has_given_up:
                 self._policy, status = Restart.NEVER, status or 1
             self._end_active(status, seconds)

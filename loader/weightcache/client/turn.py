@@ -70,6 +70,12 @@ def kept(name: str, make: Callable[[], Made]) -> socket.socket | Made:
     return made
 
 
+def note_started() -> None:
+    """A server's run counts from now, as its start alone can take longer than a short run."""
+    if _channel:
+        _ask({"started": True})
+
+
 def give_up() -> None:
     """When this engine ends, `weightcache run` fails too."""
     _ask({"give_up": True})

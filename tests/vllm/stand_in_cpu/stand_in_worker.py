@@ -1,6 +1,7 @@
 """vLLM's CPU worker, with kernels in plain torch."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import stand_in_kernels
 import stand_in_vmm
@@ -32,6 +33,7 @@ class ExtensibleWorker(StandInWorker):
     """Its KV cache gets its memory last, as on a GPU."""
 
     requested_memory, init_free_memory = 4 << 20, stand_in_vmm.MEMORY_BYTES
+    init_snapshot = SimpleNamespace(free_memory=init_free_memory, total_memory=init_free_memory)
 
     def init_device(self):
         stand_in_vmm.install()

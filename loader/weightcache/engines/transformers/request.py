@@ -216,7 +216,7 @@ def _is_own(model_class: Any, option: str) -> bool:
         return option not in CONFIG_OPTIONS
     # It declares only some of its options, and takes the rest out of `kwargs`.
     taken = rf'(kwargs\.pop\(|for name in \[.*)"{re.escape(option)}"'
-    classes = transformers.PreTrainedModel, *[transformers.AutoModel] * _is_auto(model_class)
+    classes: list[Any] = [transformers.PreTrainedModel, *[transformers.AutoModel] * _is_auto(model_class)]
     return any(
         option in inspect.signature(load).parameters or re.search(taken, inspect.getsource(load))
         for load in (each.from_pretrained for each in classes)

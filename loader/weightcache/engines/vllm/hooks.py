@@ -84,6 +84,7 @@ _FOR_RESTARTS = {
     "insert_block_hash": [f"{_POOL}._insert_block_hash"],
     "remove_block_hashes": [f"{_POOL}._remove_cached_block_hashes"],
     "evict_blocks": [f"{_POOL}.evict_blocks"],
+    "adapter_folder": ["vllm.lora.utils:get_adapter_absolute_path"],
     "platform": ["vllm.platforms:current_platform"],
     "nvml": ["vllm.third_party.pynvml:"],
 }

@@ -21,5 +21,5 @@ class CrashBudget:
             self.bad_runs = self._verdicts = 0
         is_bad = ran_seconds < LONG_RUN_SECONDS or (crash.had_requests and not crash.has_served)
         self.bad_runs = self.bad_runs + 1 if is_bad else 0
-        self._verdicts += len(crash.guilty)
+        self._verdicts += bool(crash.guilty)
         return self.bad_runs < self._limit or (bool(crash.guilty) and self._verdicts <= _EXCUSES)

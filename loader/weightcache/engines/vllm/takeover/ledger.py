@@ -2,10 +2,12 @@
 
 A request that is in two crashes with hardly a step between them is a suspect. Suspects go to the next core
 one at a time, each until it has shown that it can go on. One that is alone in a third crash is the cause.
+Its like fail with it, and for a while after it, as clients try again.
 """
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple
 _SUSPECT, _GUILTY = 2, 3
 # One step shows nothing, as a resumed request's first token comes from a prefill, with other kernels.
 _STEPS_THAT_ACQUIT = 4
+BAN_SECONDS = 600.0
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Entry:
     # Each piece of a streamed input has an end of its own, and a last piece says that no more will come.
     ends_to_come: int = 0
     has_more_input: bool = False
+    adapter_version: str = ""
 
 
 class Crash(NamedTuple):
@@ -46,6 +50,11 @@ class Ledger:
         self._waiting: deque[Any] = deque()
         self._on_trial: Entry | None = None
         self._has_served = False
+        self._banned_until: dict[int, float] = {}
+
+    def is_banned(self, request: Any) -> bool:
+        self._banned_until = {key: end for key, end in self._banned_until.items() if end > time.monotonic()}
+        return bool(self._banned_until) and _likeness(request) in self._banned_until
 
     def add(self, request: Any) -> None:
         self.entries.setdefault(request.request_id, Entry(request))
@@ -84,13 +93,15 @@ class Ledger:
         return due
 
     def crash(self) -> Crash:
-        """Every request that goes on waits again, the most suspect first."""
+        """Every request that goes on waits again. Only one that was on trial comes before the innocent."""
         present = {name: entry for name, entry in self.entries.items() if entry.is_in_core}
         for entry in present.values():
             entry.strikes, entry.steps, entry.ends_to_come = entry.strikes + 1, 0, 0
             entry.is_in_core, entry.is_resumed = False, bool(entry.tokens)
+            if len(present) == 1 and entry.strikes >= _GUILTY:
+                self._banned_until[_likeness(entry.request)] = time.monotonic() + BAN_SECONDS
         crash = Crash(
-            [name for name, entry in present.items() if len(present) == 1 and entry.strikes >= _GUILTY],
+            [name for name, entry in self.entries.items() if self.is_banned(entry.request)],
             [
                 name
                 for name, entry in self.entries.items()
@@ -101,7 +112,7 @@ class Ledger:
         )
         for name in (*crash.guilty, *crash.unresumable):
             self.close(name)
-        self._waiting = deque(entry.request for entry in sorted(self.entries.values(), key=_precedence))
+        self._waiting = deque(entry.request for entry in sorted(self.entries.values(), key=self._precedence))
         self._on_trial, self._has_served = None, False
         return crash
 
@@ -113,8 +124,21 @@ class Ledger:
         if entry is self._on_trial:
             self._on_trial = None
 
+    def _precedence(self, entry: Entry) -> tuple[bool, bool, bool]:
+        """A core takes no other request while it compiles a resumed one's grammar."""
+        is_structured = getattr(entry.request.params, "structured_outputs", None) is not None
+        return entry is not self._on_trial, entry.strikes >= _SUSPECT, is_structured
 
-def _precedence(entry: Entry) -> tuple[int, bool]:
-    """A core takes no other request while it compiles a resumed one's grammar."""
-    is_structured = getattr(entry.request.sampling_params, "structured_outputs", None) is not None
-    return -entry.strikes * (entry.strikes >= _SUSPECT), is_structured
+
+def _likeness(request: Any) -> int:
+    """The choices of one request differ in their seeds."""
+    params, embeddings = request.params, request.prompt_embeds
+    return hash(
+        (
+            None if request.prompt_token_ids is None else tuple(request.prompt_token_ids),
+            None if embeddings is None else embeddings.double().sum().item(),
+            tuple(each.identifier for each in request.mm_features or ()),
+            request.lora_request,
+            repr([getattr(params, name) for name in params.__struct_fields__ if name != "seed"]),
+        )
+    )

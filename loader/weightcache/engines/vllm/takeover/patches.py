@@ -52,6 +52,7 @@ def _leave_when_a_core_dies() -> None:
     monitor = hook("monitor_engine_liveness")
 
     def monitor_and_leave(manager: Any) -> None:
+        turn.note_started()
         monitor(manager)
         if manager.failed_proc_name:
             print(f"weightcache: {manager.failed_proc_name} has died", file=sys.stderr, flush=True)
@@ -97,7 +98,9 @@ def _client(supervision: Supervision, usual: Callable[..., Any], **given: Any) -
             turn.give_up()
             raise SettingsError(f"vLLM has no standby with {obstacle}; drop one of the two")
         log.warning("With %s, a crash restarts vLLM as a whole, and fails its open requests", obstacle)
-        return usual(**given)
+        client = usual(**given)
+        turn.note_started()
+        return client
 
     # This is where vLLM forks its own core, before the server has threads and connections.
     hook("get_mp_context")()  # which readies OpenMP for a fork
@@ -120,6 +123,7 @@ def _client(supervision: Supervision, usual: Callable[..., Any], **given: Any) -
     concurrent.futures.wait([first.ready, first.gone], return_when=concurrent.futures.FIRST_COMPLETED)
     if not first.ready.done():
         raise RuntimeError(f"vLLM's core has ended as it started: {first.dead.result()}; see above")
+    turn.note_started()
     length = config.model_config.max_model_len
     return Relay(
         config, first, Succession(lambda role: start(_copy(config), role), supervision, length, vault)

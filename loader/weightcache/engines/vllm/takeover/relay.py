@@ -8,20 +8,20 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from prometheus_client import Histogram
-
 from weightcache.client import turn
 from weightcache.client.lease import tally
 from weightcache.engines.vllm.hooks import hook
+from weightcache.engines.vllm.takeover.adapters import Adapters
 from weightcache.engines.vllm.takeover.cores import Core, CoreDiedError
 from weightcache.engines.vllm.takeover.inside import EXPECT
 from weightcache.engines.vllm.takeover.ledger import Ledger
+from weightcache.engines.vllm.takeover.metrics import PAUSES
 from weightcache.engines.vllm.takeover.succession import CrashLoopError, NoSuccessorError, Succession
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Cause, Result
@@ -29,17 +29,14 @@ from weightcache.tasks import within
 
 log = logging.getLogger("vllm.weightcache")
 
-_PAUSES = Histogram(
-    "weightcache_core_pause_seconds",
-    "From the news of a core's death until the next takes requests",
-    buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160),
-)
-_QUICK = ("get_", "is_", "list_", "check_")
+_QUICK = ("get_", "is_", "list_", "check_", "checkpoint_state")
 # Calls that leave nothing in a core which the next would lack. Requests name their adapters themselves.
 _HARMLESS = (*_QUICK, "compute_", "reset_", "profile", "save_")
 _HARMLESS_ENDING = "_lora_async"
 _PING_SECONDS = 1.0
 _STOP_SECONDS = 5.0
+_SLOW_CALL_TIMEOUTS = 6
+_POISON = "this request makes vLLM's core crash"
 
 
 class Relay:
@@ -48,6 +45,7 @@ class Relay:
         self._core, self._client = first, first.ready.result()
         # Routed experts come back in rows that follow the core's own steps.
         self._ledger = Ledger(can_resume_output=not config.aux_output_config.enabled)
+        self._adapters = Adapters()
         self._outputs: asyncio.Queue[Any] = asyncio.Queue()
         self._has_core, self._has_news = asyncio.Event(), asyncio.Event()
         self._changed_by: str | None = None
@@ -61,8 +59,16 @@ class Relay:
 
     async def add_request_async(self, request: Any) -> None:
         self._check_alive()
-        self._ledger.add(request)
-        self._has_news.set()
+        if self._ledger.is_banned(request):
+            self._fail([request.request_id], _POISON, False)
+        else:
+            self._ledger.add(request)
+            self._has_news.set()
+
+    async def add_lora_async(self, adapter: Any) -> Any:
+        if is_loaded := await self._call("add_lora_async", adapter):
+            await self._adapters.note_load(adapter)
+        return is_loaded
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
         for each in request_ids:
@@ -98,19 +104,24 @@ class Relay:
             while not self._has_core.is_set() or self._core.dead.done():
                 self._check_alive()
                 await (asyncio.sleep(0.01) if self._has_core.is_set() else self._has_core.wait())
-            self._slow_calls += (is_slow := not name.startswith(_QUICK))
-            try:
-                with suppress(CoreDiedError):
-                    return await self._core.while_alive(getattr(self._client, name)(*arguments, **options))
-            finally:
-                self._slow_calls -= is_slow
+            with suppress(CoreDiedError):
+                call = partial(getattr(self._client, name), *arguments, **options)
+                return await self._core.while_alive(call() if name.startswith(_QUICK) else self._slowly(call))
         raise RuntimeError(f"two of vLLM's cores have died in {name}")
+
+    async def _slowly(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        await self._client.is_scheduler_paused_async()  # or the call would excuse a core that already hangs
+        self._slow_calls += 1
+        try:
+            return await call()
+        finally:
+            self._slow_calls -= 1
 
     async def _run(self) -> None:
         try:
             await self._succession.begin(self._core)
             while await self._serve():
-                with _PAUSES.time():
+                with PAUSES.time():
                     await self._replace()
         except NoSuccessorError as error:
             is_final = isinstance(error, CrashLoopError)
@@ -150,7 +161,8 @@ class Relay:
         if self._changed_by:
             raise NoSuccessorError(f"the next would lack what {self._changed_by} did")
         crash = self._ledger.crash()
-        self._fail(crash.guilty, "this request makes vLLM's core crash", False)
+        self._adapters.forget_core()
+        self._fail(crash.guilty, _POISON, False)
         self._fail(crash.unresumable, "vLLM's core has died, and this kind of request cannot go on", True)
         seconds = hook("environment").VLLM_ENGINE_READY_TIMEOUT_S
         try:
@@ -167,6 +179,8 @@ class Relay:
             if resumed := {request.request_id: entry.tokens for entry, request in due if entry.is_resumed}:
                 await self._client.call_utility_async(EXPECT, resumed)
             for entry, request in due:
+                if request.lora_request and (obstacle := await self._adapters.admit(entry)):
+                    self._fail([request.request_id], obstacle, True)
                 if self._ledger.entries.get(request.request_id) is entry:  # it may have been aborted since
                     self._ledger.note_sent(entry, request)
                     await self._send_one(request)
@@ -202,14 +216,16 @@ class Relay:
         return is_unasked and not (self._changed_by or self.resources.stop_requested)
 
     async def _watch(self) -> None:
-        """A core answers between its steps. A call, such as one that writes a profile, can take any time."""
-        seconds = hook("environment").VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
+        """A core answers between its steps. A call, such as one that writes a profile, can take longer."""
+        seconds, timeouts = hook("environment").VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, 0
         while True:
             await asyncio.sleep(_PING_SECONDS)
             try:
                 await within(self._client.is_scheduler_paused_async(), seconds)
+                timeouts = 0
             except asyncio.TimeoutError:
-                if not self._slow_calls:
+                timeouts += 1
+                if not self._slow_calls or timeouts == _SLOW_CALL_TIMEOUTS:
                     self._core.end(Cause.HUNG)
             except Exception as error:
                 log.debug("The core is shutting down: %s", error)

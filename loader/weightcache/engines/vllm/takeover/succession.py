@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from prometheus_client import Gauge
+from prometheus_client import REGISTRY
 
 from weightcache.client.lease import is_replaced
 from weightcache.client.restarts import HEAD_START_SECONDS, next_delay
@@ -20,6 +20,7 @@ from weightcache.engines.vllm.takeover.crash_budget import FAILED_START, CrashBu
 from weightcache.engines.vllm.takeover.inside import BEGIN, IS_HEIR, WEIGHTS
 from weightcache.engines.vllm.takeover.kv.vault import Vault
 from weightcache.engines.vllm.takeover.ledger import Crash
+from weightcache.engines.vllm.takeover.metrics import STANDBY_READY
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Cause
@@ -27,7 +28,6 @@ from weightcache.tasks import within
 
 log = logging.getLogger("vllm.weightcache")
 
-_STANDBY_READY = Gauge("weightcache_standby_ready", "Whether a standby core is ready to take over")
 _PING_SECONDS = 5.0
 _ANSWER_SECONDS = 30.0  # for a core that has no requests
 
@@ -47,6 +47,8 @@ class Succession:
         """`start` is told whether the core is to be a standby."""
         self._start, self._supervision, self._model_length = start, supervision, model_length
         self._vault, self._wants_standby = vault, supervision.wants_standby
+        if self._wants_standby:
+            REGISTRY.register(STANDBY_READY)
         self._origins: list[str | None] = [None]
         # The standby, or the core that is starting.
         self._next: Core | None = None
@@ -152,7 +154,7 @@ class Succession:
             began = time.monotonic()
             if not core.dead.done():
                 log.info("A standby is ready")
-                with _STANDBY_READY.track_inprogress(), suppress(CoreDiedError):
+                with STANDBY_READY.track_inprogress(), suppress(CoreDiedError):
                     while True:
                         await core.while_alive(asyncio.sleep(_PING_SECONDS))
                         await _weights_of(core)

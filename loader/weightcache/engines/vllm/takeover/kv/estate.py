@@ -73,9 +73,10 @@ class Estate:
 
     def measure(self) -> list[int]:
         if self.inherited:
-            self._in_ranks(ranks.keep_within_first)
+            self._in_ranks(ranks.profile_as_heir)
+            return list(self.inherited.available_bytes)
         self._available_bytes = self._measure()
-        return list(self.inherited.available_bytes if self.inherited else self._available_bytes)
+        return list(self._available_bytes)
 
     def warm_up(self) -> list[Any]:
         # vLLM has turned this off by now if the driver or the model cannot do it.

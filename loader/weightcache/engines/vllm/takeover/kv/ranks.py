@@ -83,12 +83,13 @@ def prepare(worker: Any, is_heir: bool) -> None:
         room.warm_up_in_little(share.cache)
 
 
-def keep_within_first(worker: Any) -> None:
-    """So that a standby's start never takes what the active core counts on."""
+def profile_as_heir(worker: Any) -> None:
+    """Within the first core's limit, so that a standby's start never takes what the active one counts on."""
     (_, limit), files = vault.get(f"rank {worker.rank}")
     for file in files:
         file.close()
     room.limit_torch(worker.device, limit)
+    room.profile_while_others_leave(worker)
 
 
 def blocks_beside_a_standby(worker: Any) -> int:

@@ -63,6 +63,16 @@ def blocks_without(worker: Any, cache: Any, size: int) -> int:
     return int(blocks)
 
 
+def profile_while_others_leave(worker: Any) -> None:
+    """vLLM would fail if more is free than at the start, as it is once the active core has died."""
+    start = worker.init_snapshot
+    with (
+        mock.patch.object(start, "free_memory", start.free_memory + start.total_memory),
+        mock.patch.object(worker, "requested_memory", worker.requested_memory + start.total_memory),
+    ):
+        worker.determine_available_memory()
+
+
 def warm_up_in_little(cache: Any) -> None:
     """vLLM would take what is free, which differs between ranks and is the active core's to grow into."""
     fitting = max(_WARM_UP_BYTES // cache.bytes_per_block, 4)
