@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import weightcache
 from tools.sandbox.chart import SOURCE as CHART
+from weightcache.engines.vllm.takeover.metrics import STANDBY_READY
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import Result
 from weightcache_daemon.cli.main import COMMANDS
@@ -126,6 +127,7 @@ def metric_families() -> Iterator[Metric]:
     operator_metrics.CACHES.seen["", ""] = Status(conditions=[ready])
     operator_metrics.API_REQUESTS.labels("GET")
     yield from REGISTRY.collect()
+    yield from STANDBY_READY.collect()
 
 
 def command_parts(command: Any) -> Iterator[str]:

@@ -101,3 +101,12 @@ groups:
           description: >-
             An engine of {{ $labels.cache_namespace }}/{{ $labels.cache }} has restarted ({{ $labels.reason }}),
             which Kubernetes does not count. Read its log.
+
+      # This comes from vLLM's own metrics, and only where a standby is asked for.
+      - alert: WeightCacheNoStandby
+        expr: max by (namespace, pod) (weightcache_standby_ready) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: vLLM has no standby
+          description: A crash of {{ $labels.namespace }}/{{ $labels.pod }} would pause its requests for a whole start. Read its log.
