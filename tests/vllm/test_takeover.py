@@ -16,7 +16,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
-from tests.support.processes import cli, eventually, http_get
+from tests.support.processes import cli, http_get
 from tests.vllm.checkpoints import CASES, image_request, write_tensors
 from tests.vllm.faults import POISON, Brake
 from tests.vllm.servers import EAGER, EXTENSIBLE, ON_GPU, await_end
@@ -225,7 +225,15 @@ def test_twenty_kills_under_load_fail_nothing_and_leak_nothing(site, tmp_path, p
             assert ask(server, requests[at]) == expected[at]
 
     def holdings():
+        """Once they have settled, as a connection may close between two of the counts."""
         server.await_standby()
+        readings = []
+        while len(readings) < 3 or len({*readings[-3:]}) > 1:
+            time.sleep(0.3)
+            readings.append(read_holdings())
+        return readings[-1]
+
+    def read_holdings():
         process = psutil.Process(server.pid_of("APIServer"))
         files = process.num_fds() - len(process.net_connections("tcp"))
         return len(server.tree()), files, len([*sockets.iterdir()]), keeper.status().leases
@@ -244,7 +252,7 @@ def test_twenty_kills_under_load_fail_nothing_and_leak_nothing(site, tmp_path, p
         end_core(server, psutil.Process.kill)
     is_loaded = False
     assert [each.result() for each in load] == [None] * len(load)
-    eventually(lambda: holdings() == before)
+    assert holdings() == before
     assert len(re.findall(r"Took over the KV memory, with [1-9]", server.log)) == 21
 
 
