@@ -87,7 +87,9 @@ def pool():
 
 
 def test_every_kind_of_request_goes_on_through_every_kind_of_death(site, tmp_path, pool):
-    adapter, arguments = CASES["lora"].make(tmp_path), [*FLAGS, *([] if ON_GPU else ["-tp=2"])]
+    adapter, arguments = CASES["lora"].make(tmp_path), [*FLAGS, "--dtype=bfloat16" if ON_GPU else "-tp=2"]
+    if ON_GPU:  # whose kernels for adapters take no float32
+        site.env["VLLM_BATCH_INVARIANT"] = "1"
     keeper = site.keeper(tmp_path, arguments).ready()
     brake, tools = Brake(site), ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     site.env.update(VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS="30", VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS="60")

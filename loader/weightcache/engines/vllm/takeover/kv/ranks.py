@@ -89,7 +89,7 @@ def profile_as_heir(worker: Any) -> None:
     for file in files:
         file.close()
     room.limit_torch(worker.device, limit)
-    room.profile_while_others_leave(worker)
+    room.profile_while_others_leave(worker.worker)  # and not its wrapper
 
 
 def blocks_beside_a_standby(worker: Any) -> int:
