@@ -3,9 +3,11 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.vllm.servers import Site
 from weightcache.engines.vllm.takeover.kv import estate, journal, room
+from weightcache.memory import devices
 
 
 def test_a_block_whose_request_is_preempted_as_it_is_planned_has_no_entry(monkeypatch):
@@ -42,3 +44,15 @@ def test_weights_that_are_still_loading_do_not_count_as_a_cores_own(monkeypatch)
     monkeypatch.setattr(room, "await_build", lambda: used.update(gpu=16))
     room.note_use(worker := SimpleNamespace())
     assert worker.weightcache_used_before == {"gpu": 16}
+
+
+@pytest.mark.parametrize(("peak", "needed"), [(2, 4), (9, 10)])
+def test_a_standby_has_room_for_its_warm_up_and_for_its_attach(monkeypatch, peak, needed):
+    monkeypatch.setattr(room, "_load_peaks", [])
+    monkeypatch.setattr(room, "used_bytes", lambda: {devices.current_id(): 19})
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: peak)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 2)
+    room.note_load()
+    worker = SimpleNamespace(weightcache_used_before={devices.current_id(): 16})
+    cache = SimpleNamespace(physical_bytes=0, reserved_headroom_bytes=1, torch_reserve_growth_bytes=0)
+    assert room.for_a_standby(worker, cache) == needed

@@ -36,6 +36,7 @@ def register() -> None:
 def _loader_class() -> type:
     from weightcache.engines.ranks.source import source_for
     from weightcache.engines.vllm.load import VllmLoad
+    from weightcache.engines.vllm.takeover.kv import room
 
     class WeightCacheLoader(hook("BaseModelLoader")):  # type: ignore[misc]
         def __init__(self, load_config: Any) -> None:
@@ -57,7 +58,9 @@ def _loader_class() -> type:
                 # By a builder's second start, vLLM has fetched all that it will ever ask for.
                 tokenizer = model_config.tokenizer, model_config.tokenizer_revision
                 hub_copy.save(str(target.revision), [(model_config.model, model_config.revision), tokenizer])
-            return source_for(load.rank, self._fallback).model(load, _is_draft(vllm_config, model_config))
+            model = source_for(load.rank, self._fallback).model(load, _is_draft(vllm_config, model_config))
+            room.note_load()
+            return model
 
         def download_model(self, model_config: Any) -> None:
             """The keeper has the weights, and a fallback fetches its own."""

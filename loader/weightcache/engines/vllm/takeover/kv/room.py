@@ -15,6 +15,7 @@ from weightcache.memory import devices
 # Set where the first core is to leave room for a standby.
 VARIABLE = "WEIGHTCACHE_VLLM_STANDBY"
 _WARM_UP_BYTES = 128 << 20
+_load_peaks = [0]
 
 
 def used_bytes() -> dict[str, int]:
@@ -41,11 +42,17 @@ def note_use_before_start() -> None:
     hook("worker_class").init_device = note_and_init
 
 
+def note_load() -> None:
+    """For a moment an attach takes twice the largest tensor. vLLM is about to reset torch's peak."""
+    _load_peaks.append(torch.cuda.max_memory_reserved())
+
+
 def for_a_standby(worker: Any, cache: Any) -> int:
-    """What this core holds after its warm-up, and what that took for a while."""
+    """What this core holds after its warm-up, and what that or its attach took for a while."""
     gpu = devices.current_id()
     held = used_bytes()[gpu] - worker.weightcache_used_before[gpu] - cache.physical_bytes
-    return int(max(held, 0) + max(cache.reserved_headroom_bytes, cache.torch_reserve_growth_bytes))
+    attaching = max(_load_peaks) - torch.cuda.memory_reserved()
+    return int(max(held, 0) + max(cache.reserved_headroom_bytes, cache.torch_reserve_growth_bytes, attaching))
 
 
 def blocks_without(worker: Any, cache: Any, size: int) -> int:
