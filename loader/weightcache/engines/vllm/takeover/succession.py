@@ -73,20 +73,17 @@ class Succession:
         if None in self._origins:
             raise NoSuccessorError("its weights were not the cache's")
         self._count(crash, time.monotonic() - self._since)
-        if not await self._standby_is_current():
-            await dead.await_end()  # the next needs its memory
+        if self._next and await self._takes_over(dead, self._next):
+            return self._serve_with_next(dead)
         while True:
-            core = self._next = self._next or self._start(False)
-            with suppress(CoreDiedError):
-                self._check(await core.client(), await _weights_of(core))
-                await self._hand_over(dead, core)
-                self._next = None
-                self._serve_with(dead)
-                return core
-            log.warning("The next core has ended as it started: %s", core.dead.result())
             await self._discard_next()
-            await dead.await_end()
-            self._vault.empty()  # it may have failed for want of that memory
+            await dead.await_end()  # the next needs its memory
+            core = self._next = self._start(False)
+            if await self._takes_over(dead, core):
+                return self._serve_with_next(dead)
+            if core.dead.done():
+                log.warning("The next core has ended as it started: %s", core.dead.result())
+                self._vault.empty()  # it may have failed for want of that memory
             self._count(FAILED_START, 0)
 
     def close(self) -> None:
@@ -119,16 +116,22 @@ class Succession:
         if client.vllm_config.model_config.max_model_len < self._model_length:
             raise NoSuccessorError("the next core has room only for a shorter context")
 
-    async def _standby_is_current(self) -> bool:
-        """One that has waited through a reload is discarded."""
-        if not (core := self._next):
-            return False
+    async def _takes_over(self, dead: Core, core: Core) -> bool:
+        """Not if it dies, or has waited through a reload."""
         with suppress(CoreDiedError):
-            key = pb.ShardKey.FromString((await _weights_of(core))[0][1])
-            if not await asyncio.to_thread(is_replaced, SocketDir.locate(None), key):
-                return True
-        await self._discard_next()
+            self._check(await core.client(), weights := await _weights_of(core))
+            key = pb.ShardKey.FromString(weights[0][1])
+            is_outdated, _ = await asyncio.gather(
+                asyncio.to_thread(is_replaced, SocketDir.locate(None), key), self._hand_over(dead, core)
+            )
+            return not is_outdated
         return False
+
+    def _serve_with_next(self, dead: Core) -> Core:
+        assert self._next
+        core, self._next = self._next, None
+        self._serve_with(dead)
+        return core
 
     async def _discard_next(self) -> None:
         if core := self._next:

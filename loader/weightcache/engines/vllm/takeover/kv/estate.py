@@ -1,4 +1,4 @@
-"""The first core sizes and makes the KV memory. An heir starts with none, and takes it at its turn."""
+"""The first core sizes and makes the KV memory. An heir starts with none, and uses it from its turn on."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ class Estate:
         if self.inherited:
             if blocks != self.inherited.blocks:
                 raise RuntimeError("this core's KV cache has other blocks than the last one's")
-            self._in_ranks(ranks.release)
+            self._in_ranks(ranks.inherit, args=(blocks,))
         elif self._is_shared:
             self._in_ranks(ranks.create, args=(blocks,))
             with journal.new_file(blocks) as file:

@@ -32,7 +32,7 @@ class Share:
 
         self.cache = worker.model_runner.extensible_kv_cache
         self.name, self.device = f"rank {worker.rank}", worker.device
-        self.blocks = Blocks(self.cache)
+        self.blocks, self.torch_limit = Blocks(self.cache), 0
         self._seal_memory = type(self.cache.buffer)(_SEAL_BYTES * self.cache.capacity_blocks, self.device)
         self.seals = self._seal_memory.full_view().view(torch.int64)
 
@@ -108,26 +108,28 @@ def create(worker: Any, count: int) -> None:
             files.append(opened.enter_context(FileIO(driver.export_fd(handle))))
             return handle
 
-        release(worker)
+        share.cache.release_physical()
         share.back(count, create_and_export, True)
         vault.put(share.name, (share.layout, limit), files)
     _serve(worker, count, limit)
 
 
-def release(worker: Any) -> None:
-    worker.weightcache_share.cache.release_physical()
-
-
-def adopt(worker: Any, tags: Sequence[int]) -> None:
-    """Only once the last writer has gone."""
+def inherit(worker: Any, count: int) -> None:
+    """Maps the active core's memory ahead. After its warm-up, a standby runs no kernel until its turn."""
     share, driver = worker.weightcache_share, hook("get_vmm_driver")()
-    (layout, limit), files = vault.get(share.name)
+    (layout, share.torch_limit), files = vault.get(share.name)
     with ExitStack() as opened:
         unused = iter([opened.enter_context(each) for each in files])
         if layout != share.layout:
             raise RuntimeError("this core lays out its KV cache in another way than the last")
-        share.back(len(tags), lambda *_: int(driver.import_fd(next(unused).fileno())), False)
-    _serve(worker, len(tags), limit)
+        share.cache.release_physical()
+        share.back(count, lambda *_: int(driver.import_fd(next(unused).fileno())), False)
+
+
+def adopt(worker: Any, tags: Sequence[int]) -> None:
+    """Only once the last writer has gone."""
+    share = worker.weightcache_share
+    _serve(worker, len(tags), share.torch_limit)
     share.check(torch.as_tensor(tags))
 
 
