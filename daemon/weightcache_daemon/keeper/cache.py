@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from weightcache.checkpoint.changes import changed_file, is_being_copied
@@ -118,6 +118,20 @@ class Cache:
                 await self._await_loads([component], tell)
             self._check_open()
             return self._pick(wanted, ranks)
+
+    def at_hand(self, wanted: pb.Acquire) -> Shard | None:
+        """What `shard_for` would give, if only a change of its files could still stand in the way."""
+        state, name = self.state, wanted.component
+        if wanted.moved_to or state.stage != Stage.READY or not state.current(name) or state.is_parked(name):
+            return None
+        with suppress(WeightCacheError):
+            return self._pick(wanted, self._settings[name].ranks)
+        return None
+
+    async def is_current(self, shard: Shard) -> bool:
+        return not await self._has_changed(shard.key.component) and shard is self.at_hand(
+            pb.Acquire(component=shard.key.component, rank=shard.key.rank)
+        )
 
     async def park(self, names: Sequence[str], tell: Tell) -> list[pb.Outcome]:
         return await for_each(await self._chosen(names, tell), self._parker.park)

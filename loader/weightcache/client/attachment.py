@@ -41,6 +41,10 @@ ModuleT = TypeVar("ModuleT", bound="torch.nn.Module")
 Check = Callable[[pb.ManifestReply, identity.OnCopy], list[str]]
 
 
+class _OutdatedError(Exception):
+    """The keeper has not confirmed an unchecked grant."""
+
+
 @dataclass(frozen=True, eq=False)
 class Attachment:
     """One rank of one component. Its tensors stay valid after this object is gone, also in a forked child."""
@@ -158,7 +162,11 @@ def attach(
     """
     holding = AttachOptions.resolve(mode, release, on_loss, timeout)
     check = partial(identity.differences_from, wanted) if wanted else None
-    with attaching(socket_dir, component, rank, holding, check) as attachment:
+    start = partial(attaching, socket_dir, component, rank, holding, check)
+    if not (check or holding.copy):  # then it can be mapped while the keeper looks at its files
+        with suppress(_OutdatedError), start(may_be_unchecked=True) as attachment:
+            return attachment
+    with start() as attachment:
         return attachment
 
 
@@ -170,16 +178,20 @@ def attaching(
     holding: AttachOptions,
     check: Check | None,
     prepare: Callable[[pb.Manifest], None] | None = None,
+    may_be_unchecked: bool = False,
 ) -> Iterator[Attachment]:
     """`prepare` runs while the device starts. The cache is released only if the block ends well."""
     folder = SocketDir.locate(socket_dir)
-    lease, reply = _checked_lease(folder, component, rank, holding.timeout, check)
+    acquire = partial(_acquire, folder, component, rank, holding.timeout, may_be_unchecked)
+    lease, reply = _checked_lease(folder, component, acquire, check)
     try:
         with _counting_misses(folder, "Incompatible"):
             if prepare:
                 with devices.starting(manifests.home(reply.manifest)):
                     prepare(reply.manifest)
             attachment = map_shard(reply, lease.descriptors, lease, holding.copy)
+            if not lease.is_current():
+                raise _OutdatedError
             yield attachment
     except BaseException:
         lease.close()  # now, not whenever the traceback is let go
@@ -213,12 +225,12 @@ def _counting_misses(folder: SocketDir, reason: str) -> Iterator[None]:
 
 
 def _checked_lease(
-    folder: SocketDir, component: str, rank: int | None, timeout: float | None, check: Check | None
+    folder: SocketDir, component: str, acquire: Callable[[str], Lease], check: Check | None
 ) -> tuple[Lease, pb.ManifestReply]:
     moved_to = ""
     while True:
         with _counting_misses(folder, "NotCached"):
-            lease = _acquire(folder, component, rank, timeout, moved_to)
+            lease = acquire(moved_to)
         with ExitStack() as unless_hit, _counting_misses(folder, "OtherWeights"):
             unless_hit.callback(lease.close)
             reply = manifest_of(lease)
@@ -233,11 +245,16 @@ def _checked_lease(
 
 
 def _acquire(
-    folder: SocketDir, component: str, rank: int | None, timeout: float | None, moved_to: str
+    folder: SocketDir,
+    component: str,
+    rank: int | None,
+    timeout: float | None,
+    may_be_unchecked: bool,
+    moved_to: str,
 ) -> Lease:
     if rank is not None and not (isinstance(rank, int) and 0 <= rank < 1 << 32):
         raise SettingsError(f"the rank must be a whole number, 0 or more, not {rank!r}")
-    asking = partial(pb.Acquire, component=component, moved_to=moved_to)
+    asking = partial(pb.Acquire, component=component, may_be_unchecked=may_be_unchecked, moved_to=moved_to)
     try:
         return Lease(folder, asking(rank=rank), timeout, _get_ready)
     except CacheMissError as error:
@@ -248,13 +265,11 @@ def _acquire(
 
 
 def _get_ready() -> None:
-    """While the keeper looks at its files. The first call of the driver, or of torch's views, is slow."""
+    """While the keeper wakes. The first call of the driver is slow."""
     caches.software_key()
     if "torch" in sys.modules:
         import torch  # which waits for another thread's import
 
-        one_byte = torch.frombuffer(bytearray(1), dtype=torch.uint8)
-        make_tensors(pb.Manifest(tensors=[pb.TensorView(dtype="uint8")]), [one_byte], False)
         if torch.cuda.is_initialized():
             with suppress(DeviceError):
                 devices.current_id()

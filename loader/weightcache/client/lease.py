@@ -114,6 +114,13 @@ class Lease:
         self.ticket = grant.ticket
         self.published = grant.published
         self.descriptors = link.descriptors
+        self._is_unchecked = grant.is_unchecked
+
+    def is_current(self) -> bool:
+        """Waits for the keeper's word on an unchecked grant. Ask once."""
+        with contextlib.suppress(OSError):
+            return not self._is_unchecked or self._link.receive().is_current
+        return False
 
     def note_copy(self, stamp: str) -> None:
         with contextlib.suppress(OSError):
@@ -192,18 +199,21 @@ class _Link:
         self._frames.send(frame, descriptors)
         return self._frames
 
+    def receive(self) -> pb.LeaseFrame:
+        assert self._frames
+        frame, descriptors = self._frames.receive()
+        close_all(descriptors)
+        return frame
+
     def hold(self, on_loss: Callable[[], object] | None) -> None:
         self._on_loss, self._held = on_loss, True
         _thread.start_new_thread(self._follow, ())  # a Thread would have the attach wait until it runs
 
     def hand_off(self, release: bool) -> bool:
         self._close_descriptors()
-        frames = self.send(pb.LeaseFrame(hand_off=pb.HandOff(release=release)))
-        frames.socket.settimeout(_ANSWER_SECONDS)
+        self.send(pb.LeaseFrame(hand_off=pb.HandOff(release=release))).socket.settimeout(_ANSWER_SECONDS)
         while True:
-            frame, descriptors = frames.receive()
-            close_all(descriptors)
-            if frame.HasField("released"):
+            if (frame := self.receive()).HasField("released"):
                 return frame.released
 
     def hang_up(self) -> None:
@@ -298,9 +308,7 @@ class _Link:
     def _listen(self, frames: FrameSocket[pb.LeaseFrame]) -> None:
         frames.socket.settimeout(None)
         while True:
-            frame, descriptors = frames.receive()
-            close_all(descriptors)
-            if frame.recall:
+            if (frame := self.receive()).recall:
                 self.send(pb.LeaseFrame(offer=self._key), self.descriptors)
             elif frame.draining:
                 log.warning("the keeper at %s is shutting down", self._folder.lease)

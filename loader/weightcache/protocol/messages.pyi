@@ -438,7 +438,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class LeaseFrame(_message.Message):
-    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done", "tally", "park", "wake")
+    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done", "tally", "park", "wake", "is_current")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ACQUIRE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -458,6 +458,7 @@ class LeaseFrame(_message.Message):
     TALLY_FIELD_NUMBER: _ClassVar[int]
     PARK_FIELD_NUMBER: _ClassVar[int]
     WAKE_FIELD_NUMBER: _ClassVar[int]
+    IS_CURRENT_FIELD_NUMBER: _ClassVar[int]
     version: int
     acquire: Acquire
     resume: ShardKey
@@ -477,7 +478,8 @@ class LeaseFrame(_message.Message):
     tally: Tally
     park: Components
     wake: Components
-    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., park: _Optional[_Union[Components, _Mapping]] = ..., wake: _Optional[_Union[Components, _Mapping]] = ...) -> None: ...
+    is_current: bool
+    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., park: _Optional[_Union[Components, _Mapping]] = ..., wake: _Optional[_Union[Components, _Mapping]] = ..., is_current: _Optional[bool] = ...) -> None: ...
 
 class Components(_message.Message):
     __slots__ = ("names",)
@@ -486,28 +488,32 @@ class Components(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Acquire(_message.Message):
-    __slots__ = ("component", "rank", "device", "with_manifest", "moved_to")
+    __slots__ = ("component", "rank", "device", "with_manifest", "moved_to", "may_be_unchecked")
     COMPONENT_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     WITH_MANIFEST_FIELD_NUMBER: _ClassVar[int]
     MOVED_TO_FIELD_NUMBER: _ClassVar[int]
+    MAY_BE_UNCHECKED_FIELD_NUMBER: _ClassVar[int]
     component: str
     rank: int
     device: str
     with_manifest: bool
     moved_to: str
-    def __init__(self, component: _Optional[str] = ..., rank: _Optional[int] = ..., device: _Optional[str] = ..., with_manifest: _Optional[bool] = ..., moved_to: _Optional[str] = ...) -> None: ...
+    may_be_unchecked: bool
+    def __init__(self, component: _Optional[str] = ..., rank: _Optional[int] = ..., device: _Optional[str] = ..., with_manifest: _Optional[bool] = ..., moved_to: _Optional[str] = ..., may_be_unchecked: _Optional[bool] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("key", "ticket", "published")
+    __slots__ = ("key", "ticket", "published", "is_unchecked")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
+    IS_UNCHECKED_FIELD_NUMBER: _ClassVar[int]
     key: ShardKey
     ticket: str
     published: ManifestReply
-    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., ticket: _Optional[str] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ...) -> None: ...
+    is_unchecked: bool
+    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., ticket: _Optional[str] = ..., published: _Optional[_Union[ManifestReply, _Mapping]] = ..., is_unchecked: _Optional[bool] = ...) -> None: ...
 
 class HandOff(_message.Message):
     __slots__ = ("release",)

@@ -99,11 +99,16 @@ class Session:
         return self._grant(greeting.acquire) if asks == "acquire" else self._resume(greeting.resume)
 
     async def _grant(self, wanted: pb.Acquire) -> None:
-        shard = self._shard = await self._cache.shard_for(wanted, self._tell)
+        unchecked = self._cache.at_hand(wanted) if wanted.may_be_unchecked else None
+        shard = self._shard = unchecked or await self._cache.shard_for(wanted, self._tell)
         with self._state.lease(shard.key) as ticket:
             # A message here would have the manifest copied twice.
-            grant = dict(key=shard.manifest.key, ticket=ticket, published=shard.published)
+            grant = dict(
+                key=shard.manifest.key, ticket=ticket, published=shard.published, is_unchecked=bool(unchecked)
+            )
             await send(self._frames, pb.LeaseFrame(version=LEASE_VERSION, grant=grant), shard.descriptors)
+            if unchecked:
+                self._send(pb.LeaseFrame(is_current=await self._cache.is_current(shard)))
             await first_of(self._warn_of_drain(), asyncio.wait([self._hand_off]))
         self._send(pb.LeaseFrame(released=self._hand_off.result().release and self._cache.release(shard.key)))
 
