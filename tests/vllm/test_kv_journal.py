@@ -1,5 +1,6 @@
 """What the next core is told of the last one's blocks, with vLLM's own block pool."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -46,13 +47,17 @@ def test_weights_that_are_still_loading_do_not_count_as_a_cores_own(monkeypatch)
     assert worker.weightcache_used_before == {"gpu": 16}
 
 
-@pytest.mark.parametrize(("peak", "needed"), [(2, 4), (9, 10)])
-def test_a_standby_has_room_for_its_warm_up_and_for_its_attach(monkeypatch, peak, needed):
+@pytest.mark.parametrize(("attach", "step", "graphs"), itertools.permutations([1, 2, 5]))
+def test_a_standby_has_room_for_the_greatest_of_its_peaks(monkeypatch, attach, step, graphs):
+    used = {(gpu := devices.current_id()): 16}
+    monkeypatch.setenv(room.VARIABLE, "1")
     monkeypatch.setattr(room, "_load_peaks", [])
-    monkeypatch.setattr(room, "used_bytes", lambda: {devices.current_id(): 19})
-    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: peak)
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 2)
+    monkeypatch.setattr(room, "used_bytes", used.copy)
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda: attach)
+    worker = SimpleNamespace(weightcache_used_before=used.copy())
+    used[gpu] += 3
     room.note_load()
-    worker = SimpleNamespace(weightcache_used_before={devices.current_id(): 16})
-    cache = SimpleNamespace(physical_bytes=0, reserved_headroom_bytes=1, torch_reserve_growth_bytes=0)
-    assert room.for_a_standby(worker, cache) == needed
+    room.note_profile(worker)
+    used[gpu] += graphs + 7
+    cache = SimpleNamespace(physical_bytes=7, reserved_headroom_bytes=step)
+    assert room.for_a_standby(worker, cache) == 3 + 5 + room._SPARE_BYTES

@@ -73,6 +73,7 @@ def install():
     extensible_kv_cache.ExtensibleTensor = Tensor
     gpu_worker.vmm_unavailable_reason = lambda *_: None
     gpu_worker.extend_kv_cache = _extend
+    room._SPARE_BYTES = 0
     room.used_bytes = lambda: {devices.current_id(): driver.mapped}
     torch.cuda.set_per_process_memory_fraction = lambda *_: None
     mock.patch.multiple(

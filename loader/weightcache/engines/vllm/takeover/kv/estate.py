@@ -76,6 +76,8 @@ class Estate:
             self._in_ranks(ranks.profile_as_heir)
             return list(self.inherited.available_bytes)
         self._available_bytes = self._measure()
+        if room.VARIABLE in os.environ:
+            self._in_ranks(room.note_profile)
         return list(self._available_bytes)
 
     def warm_up(self) -> list[Any]:

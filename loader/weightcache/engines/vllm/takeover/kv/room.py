@@ -15,7 +15,9 @@ from weightcache.memory import devices
 # Set where the first core is to leave room for a standby.
 VARIABLE = "WEIGHTCACHE_VLLM_STANDBY"
 _WARM_UP_BYTES = 128 << 20
-_load_peaks = [0]
+# For a standby's warm-up, with that KV memory.
+_SPARE_BYTES = 2 * _WARM_UP_BYTES
+_load_peaks: list[int] = []
 
 
 def used_bytes() -> dict[str, int]:
@@ -44,15 +46,26 @@ def note_use_before_start() -> None:
 
 def note_load() -> None:
     """For a moment an attach takes twice the largest tensor. vLLM is about to reset torch's peak."""
-    _load_peaks.append(torch.cuda.max_memory_reserved())
+    if VARIABLE in os.environ:
+        _load_peaks.append(_used_here() + torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved())
+
+
+def note_profile(worker: Any) -> None:
+    worker.weightcache_used_at_profile = _used_here()
 
 
 def for_a_standby(worker: Any, cache: Any) -> int:
-    """What this core holds after its warm-up, and what that or its attach took for a while."""
-    gpu = devices.current_id()
-    held = used_bytes()[gpu] - worker.weightcache_used_before[gpu] - cache.physical_bytes
-    attaching = max(_load_peaks) - torch.cuda.memory_reserved()
-    return int(max(held, 0) + max(cache.reserved_headroom_bytes, cache.torch_reserve_growth_bytes, attaching))
+    """The most that this core has held: as it attached, in its largest step, or with its graphs.
+
+    A standby takes that step before it captures any graph, and warms up with small ones.
+    """
+    in_largest_step = worker.weightcache_used_at_profile + cache.reserved_headroom_bytes
+    peak = max(*_load_peaks, in_largest_step, _used_here() - cache.physical_bytes)
+    return int(max(peak - worker.weightcache_used_before[devices.current_id()], 0)) + _SPARE_BYTES
+
+
+def _used_here() -> int:
+    return used_bytes()[devices.current_id()]
 
 
 def blocks_without(worker: Any, cache: Any, size: int) -> int:
