@@ -56,7 +56,7 @@ class FrameSocket(Generic[FrameT]):
             raise ConnectionError(f"a frame of {length} bytes is over the limit of {self._max_bytes}")
         self._read_to(_LENGTH.size + length)
         try:
-            frame = self._kind.FromString(bytes(self._partial[_LENGTH.size :]))
+            frame = self._kind.FromString(bytes(memoryview(self._partial)[_LENGTH.size :]))
         except DecodeError as error:
             raise ConnectionError(f"a frame is not a {self._kind.__name__}") from error
         self._partial.clear()

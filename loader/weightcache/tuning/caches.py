@@ -25,7 +25,7 @@ log = logging.getLogger("weightcache")
 OFF = "off"
 _KEY = re.compile(r"[0-9a-f]{32}")
 _COMPILERS = ("flashinfer", "torch", "triton", "vllm")
-_RECORDS = tuple(f"{name}{joint}" for name in _COMPILERS for joint in "-_")
+_RECORD = re.compile(rf"({'|'.join(_COMPILERS)})[-_].*\.dist-info$")
 _FLASHINFER = "FLASHINFER_WORKSPACE_BASE"
 _INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
 _FOLDERS = {
@@ -74,16 +74,14 @@ def software_key() -> str:
     The tools key their entries by GPU themselves. Names are listed, as reading metadata would slow an attach.
     """
     sites = {
-        name: site
-        for site in reversed(sys.path)
+        next((site for site in sys.path if os.access(f"{site or '.'}/{name}/__init__.py", os.F_OK)), None)
         for name in _COMPILERS
-        if os.access(f"{site or '.'}/{name}/__init__.py", os.F_OK)
     }
     installed = []
-    for site in sorted(Path(each).absolute() for each in {*sites.values()}):
+    for site in sorted(Path(each).absolute() for each in sites if each is not None):
         with suppress(OSError):
-            records = sorted(name for name in os.listdir(site) if name.startswith(_RECORDS))
-            installed += [str(site / name) for name in records if name.endswith(".dist-info")]
+            records = sorted(filter(_RECORD.match, os.listdir(site)))
+            installed += [os.path.join(site, name) for name in records]
     return key_of([sys.implementation.cache_tag, platform.machine(), installed])
 
 
@@ -111,19 +109,23 @@ def point_at(folder: CacheDir) -> None:
     if not unset:
         return
     base = folder.compiled / software_key()
-    with suppress(OSError):
-        base.mkdir(parents=_is_ours_alone(folder.path), exist_ok=True)
-    if not os.access(base, os.W_OK | os.X_OK):
+    if not (os.access(base, os.W_OK | os.X_OK) or _make(base, folder)):
         is_bare = os.access(folder.path, os.W_OK | os.X_OK) and not os.path.lexists(folder.compiled)
         cause = "no keeper has made" if is_bare else "this user cannot write to"
         log.warning("not sharing compile caches: %s %s", cause, folder.compiled if is_bare else base)
         return
     for variable in unset:
-        os.environ[variable] = str(base / _FOLDERS[variable])
+        os.environ[variable] = f"{base}/{_FOLDERS[variable]}"
     if _FLASHINFER in unset and "flashinfer" in sys.modules:
         from weightcache.tuning import flashinfer
 
         flashinfer.move_workspace(Path(os.environ[_FLASHINFER]))
+
+
+def _make(base: Path, folder: CacheDir) -> bool:
+    with suppress(OSError):
+        base.mkdir(parents=_is_ours_alone(folder.path), exist_ok=True)
+    return os.access(base, os.W_OK | os.X_OK)
 
 
 def _is_ours_alone(path: Path) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import os
 import uuid
@@ -43,6 +44,7 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     return outputs[0] if outputs else None
 
 
+@functools.cache
 def visible_gpus() -> list[str]:
     """UUIDs, in the order that CUDA and torch number them."""
     try:
