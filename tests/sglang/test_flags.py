@@ -46,7 +46,7 @@ def test_an_alias_means_what_we_say(actions):
 
 
 def test_we_know_every_spelling_of_the_flags_that_we_read(actions):
-    read = {*SGLANG.shaping, *SGLANG.unsupported, *SGLANG.aliases.values(), *WATCHED}
+    read = {*SGLANG.shaping, *SGLANG.unsupported, *SGLANG.aliases.values(), *WATCHED, *server._NO_STANDBY}
     spellings = [(flag, each) for flag in read & {*actions} for each in actions[flag].option_strings]
     assert [each for flag, each in spellings if options(each).get(flag) is None] == []
     assert {*read, *server._CHOSEN_BY_KEEPER} - actions.keys() == set()

@@ -1,11 +1,18 @@
 """Real kernels on cached weights, plain and quantized."""
 
-import pytest
+import re
+import time
 
-from tests.sglang.servers import SMALL, Server
+import pytest
+import torch
+
+from tests.sglang.servers import SMALL, Server, bytes_per_token
 from tests.vllm.checkpoints import CASES
 
 pytestmark = pytest.mark.gpu
+
+# SGLang logs every 40th step of decoding.
+LONG = dict(max_new_tokens=100, ignore_eos=True)
 
 
 @pytest.fixture
@@ -23,3 +30,32 @@ def test_an_attached_engine_answers_as_one_from_disk(site, tmp_path, case):
     keeper.ready()
     assert site.server(tmp_path, arguments, ["launch"]).answer() == expected
     assert keeper.hits() == {"hit": 1}
+
+
+@pytest.mark.alone
+@pytest.mark.timeout(1200)
+def test_a_standby_with_cuda_graphs_takes_over_and_holds_no_second_kv_cache(site, tmp_path):
+    arguments = [*CASES["bf16-experts"].make(tmp_path), *SMALL]
+    site.keeper(tmp_path, arguments).ready()
+    # On a whole GPU, so small a model would have a hundred million tokens of KV cache.
+    _ballast = torch.empty(torch.cuda.mem_get_info()[0] - (28 << 30), dtype=torch.uint8, device="cuda")
+    free = torch.cuda.mem_get_info()[0]
+    filling = [each for each in arguments if not each.startswith("--max-total-tokens")]
+    server = site.server(tmp_path, [*filling, "--mem-fraction-static=0.8"], ["run", "--standby"])
+    expected, capacity = server.answer(), server.capacity()
+    kv_bytes = capacity * bytes_per_token(tmp_path)
+    assert kv_bytes > free / 2
+
+    for count, victim in enumerate(["scheduler", "server"], 1):
+        server.await_standby(count)
+        beside_kv = free - torch.cuda.mem_get_info()[0] - kv_bytes
+        print(f"Beside {kv_bytes / 2**30:.1f} GiB of KV cache, both servers hold {beside_kv / 2**30:.1f} GiB")
+        assert 0 < beside_kv < kv_bytes / 2
+        active, standby = server.schedulers()
+        began = time.monotonic()
+        (active if victim == "scheduler" else active.parent()).kill()
+        server.first_token()
+        print(f"A first token {time.monotonic() - began:.3f} s after a kill of the {victim}")
+        assert (server.answer(), server.capacity(), server.schedulers()[0]) == (expected, capacity, standby)
+        server.post("/generate", dict(input_ids=[100], sampling_params=LONG))
+        assert re.search(rf"PID{standby.pid}\] Decode batch.*cuda graph: True", server.log)

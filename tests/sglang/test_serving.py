@@ -27,13 +27,16 @@ def test_an_attached_engine_answers_as_one_from_disk_through_a_kill_of_it_and_of
     server = site.server(tmp_path, SMALL, ["run"], [sys.executable, "-m", "sglang.launch_server"])
     assert server.answer() == expected
 
-    tree = server.tree()
-    server.schedulers()[0].kill()
-    await_end(tree[2:])
+    spares = server.await_spare(2)
+    (scheduler,) = server.schedulers()
+    tree = [scheduler.parent(), *scheduler.parent().children(recursive=True)]
+    scheduler.kill()
+    await_end(tree)
     host, _, port = server.address.rpartition(":")
     socket.create_connection((host, int(port))).close()
     assert server.answer() == expected
     assert keeper.hits()["hit"] == 2
+    assert server.schedulers()[0] in spares
 
     keeper.kill()
     assert server.answer() == expected

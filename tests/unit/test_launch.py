@@ -331,6 +331,10 @@ class TestFork:
         pod = pod_with({"run": "standby"}, command=[*SERVE, share])
         assert build_parser().parse_args(words(admit(pod))[3:]).standby
 
+    def test_sglang_takes_a_standby_too(self):
+        pod = pod_with({"run": "standby"}, command=[*SGLANG, "--tp=1", "--dp-size=1"])
+        assert build_parser().parse_args(words(admit(pod, owner(name="sglang")))[3:]).standby
+
     def test_runs_own_parser_reads_the_preloads_and_the_restart_policy(self):
         pod = pod_with(FORK | {"preload": "my.plugin, numpy"}, command=SERVE)
         pod["spec"]["restartPolicy"] = "OnFailure"
@@ -362,7 +366,12 @@ class TestFork:
                 {},
                 "no standby with --api-server",
             ),
-            ({"run": "standby"}, {"command": SGLANG}, {"name": "sglang"}, "SGLang has no standby"),
+            (
+                {"run": "standby"},
+                {"command": [*SGLANG, "--enable-http2"]},
+                {"name": "sglang"},
+                "SGLang has no standby with --enable-http2",
+            ),
             ({"run": "true"}, {}, {}, "must be fork or standby"),
             ({"preload": "numpy"}, {}, {}, "needs the annotation weightcache.io/run"),
             (

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--standby",
         action="store_true",
-        help="keep a second core of vLLM ready, or a script in weightcache.await_turn()",
+        help="keep a second vLLM core or SGLang ready, or a script in weightcache.await_turn()",
     )
     add(
         "--restart",
@@ -117,10 +117,12 @@ def _server(command: Command, arguments: argparse.Namespace) -> tuple[Script, Ru
     preload.check_forkable(engine.dialect.name)
     count_restart = partial(tally, SocketDir.locate(arguments.socket_dir), Result.RESTART, Cause.SERVER)
     script = Script("-m", module, [*["serve"] * (command.program[-1] == "serve"), *attached.arguments])
+    # A server that wants its successor forked ahead says so by awaiting its turn.
+    may_fork_ahead = restart == Restart.ALWAYS
     return script, Runner(
         restart,
         arguments.max_crashes,
-        False,
+        may_fork_ahead,
         watch.start,
         attached.explain_failure,
         count_restart,

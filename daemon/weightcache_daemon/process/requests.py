@@ -101,7 +101,7 @@ class Channel:
         if "early" in request and not self._witness:
             self._witness = asker.dup()
         if "listen" not in request:
-            self.has_awaited_turn = True
+            self.has_awaited_turn = not self.has_given_up
             return {}, []
         try:
             return {}, [self._listeners.get(*request["listen"]).fileno()]

@@ -46,7 +46,7 @@ class Runner:
         on_restart: Callable[[], None] = lambda: None,
         reports_start: bool = False,
     ) -> None:
-        """`on_start` is called after the first fork, and `on_failure` once a failed engine has gone."""
+        """`on_start` is called after the first fork, and `on_failure` once a failure leaves no engine."""
         self._on_restart = on_restart
         self._on_start: Callable[[], None] | None = on_start
         self._on_failure = on_failure
@@ -149,7 +149,7 @@ class Runner:
     def _end_active(self, status: int, seconds: float) -> None:
         self._active, self._status = None, status
         self._listeners.reset()
-        if status and not self._is_stopping:
+        if status and not (self._is_stopping or self._standby):
             self._on_failure()
         self._crashes = self._crashes + 1 if seconds < LONG_RUN_SECONDS else 0
         if self._is_stopping or not starts_again(self._policy, status):
@@ -161,6 +161,7 @@ class Runner:
             self._active, self._standby = self._standby, None
             self._active.since = time.monotonic()
             log.info("The engine ended with status %d; the standby takes over", status)
+            self._on_restart()
         else:
             log.info("The engine ended with status %d; forking another", status)
             self._on_restart()

@@ -107,7 +107,7 @@ def note_attached(folder: SocketDir, key: pb.ShardKey) -> None:
     _attached[folder, key.component, key.rank] = pb.ShardKey.FromString(key.SerializeToString())
 
 
-def _leave_if_outdated() -> None:
+def leave_if_outdated() -> None:
     """A standby may have waited through a reload, and `run` forks another in its place."""
     for (folder, component, _), key in list(_attached.items()):
         if is_replaced(folder, key):
@@ -141,7 +141,7 @@ def _ask(request: dict[str, Any], given: Sequence[int] = ()) -> tuple[dict[str, 
     if not answer:
         raise UnavailableError("`weightcache run` has stopped, so this engine gets no turn")
     if STANDBY_VARIABLE in os.environ:  # only the active engine is answered
-        _leave_if_outdated()
+        leave_if_outdated()
         os.environ.pop(STANDBY_VARIABLE, None)
     return json.loads(answer), descriptors
 

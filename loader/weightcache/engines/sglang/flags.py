@@ -27,6 +27,8 @@ SGLANG = Dialect(
         "--dp-size": DATA,
         "--ep": "--expert-parallel-size",
         "--ep-size": "--expert-parallel-size",
+        "--enable-hicache": "--enable-hierarchical-cache",
+        "--nccl-init-addr": "--dist-init-addr",
         "--attention-data-parallel-size": "--attn-dp-size",
         "--attention-context-parallel-size": "--attn-cp-size",
         "--decode-context-parallel-size": "--dcp-size",

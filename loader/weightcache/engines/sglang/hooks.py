@@ -39,6 +39,8 @@ _FOR_RANKS = {
     "build_load_spec": "srt.weight_cache.config:build_load_spec",
     "weight_files": "srt.weight_cache.config:_weight_files",
     "layout_switches": "srt.weight_cache.config:_raw_only_settings",
+    "tuning": "srt.model_executor.runner.flashinfer_autotune:",
+    "tuned_model": "srt.model_executor.runner.flashinfer_autotune:get_model",
     "rotary_tables": "srt.layers.rotary_embedding.factory:_ROPE_DICT",
     **{
         f"get_{bag}": f"srt.runtime_context:get_{bag}"
@@ -46,13 +48,43 @@ _FOR_RANKS = {
     },
     "version": "version:__version__",
 }
+_SAVER = "srt.utils.torch_memory_saver_adapter:_TorchMemorySaverAdapterNoop"
+_SIZING = "srt.mem_cache.kv_cache_configurator"
+# Only `weightcache run` needs these.
+_FOR_RESTARTS = {
+    **{
+        name.lstrip("_"): f"srt.entrypoints.http_server:{name}"
+        for name in (
+            *("launch_server", "_setup_and_run_http_server", "init_tokenizer_manager"),
+            *("run_scheduler_process", "run_detokenizer_process"),
+        )
+    },
+    **{
+        name: f"srt.managers.io_struct:{name}"
+        for name in ("AbortReq", "ReleaseMemoryOccupationReqInput", "ResumeMemoryOccupationReqInput")
+    },
+    "abort": "srt.managers.tokenizer_manager:TokenizerManager._handle_abort_req",
+    "SignalHandler": "srt.managers.tokenizer_manager:SignalHandler",
+    "on_sigquit": "srt.managers.tokenizer_manager:SignalHandler.running_phase_sigquit_handler",
+    "environment": "srt.environ:envs",
+    "idle_memory_saver": _SAVER,
+    "sizing": f"{_SIZING}:",
+    "free_gib": f"{_SIZING}:get_available_gpu_memory",
+    "kv_budget": f"{_SIZING}:KVCacheConfigurator._profile_available_bytes",
+    "get_schedule": "srt.runtime_context:get_schedule",
+}
 
 
 @functools.cache
 def hook(name: str) -> Any:
-    return find("SGLang", [f"sglang.{(_PLACES | _FOR_RANKS)[name]}"], "1.0.1")
+    return find("SGLang", [f"sglang.{(_PLACES | _FOR_RANKS | _FOR_RESTARTS)[name]}"], "1.0.1")
 
 
 def check_for_ranks() -> None:
     for name in _FOR_RANKS:
+        hook(name)
+
+
+def check_for_restarts() -> None:
+    for name in _FOR_RESTARTS:
         hook(name)

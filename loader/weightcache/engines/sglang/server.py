@@ -11,18 +11,26 @@ from typing import Any
 from weightcache.engines import arguments
 from weightcache.engines.arguments import FORMAT, PROMPTS, RENDEZVOUS_PORT
 from weightcache.engines.base import BuilderStart, Launch, Post, Recipe, Supervision
-from weightcache.engines.dialect import DATA, LOAD_FORMAT
+from weightcache.engines.dialect import DATA, LOAD_FORMAT, OFF
+from weightcache.engines.matching import is_known
 from weightcache.engines.options import Options
 from weightcache.engines.sglang.flags import SGLANG
+from weightcache.engines.sglang.takeover import lineage
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import FALLBACK_VARIABLE
 
 SOCKET_VARIABLE = "WEIGHTCACHE_SGLANG_SOCKET"
 _MAIN = "weightcache.engines.sglang.main"
-_CHOSEN_BY_KEEPER = ("--dist-init-addr", "--nccl-init-addr", "--base-gpu-id", "--gpu-id-step", "--use-ray")
+_CHOSEN_BY_KEEPER = ("--dist-init-addr", "--base-gpu-id", "--gpu-id-step", "--use-ray")
 _FOR_CLIENTS = (
     *("--host", "--port", "--api-key", "--admin-api-key", "--ssl-", "--enable-ssl-", "--grpc", "--sidecar"),
     *("--enable-http", "--fastapi-root-path", "--tokenizer-worker-num", "--delete-ckpt-after-loading"),
+)
+# A second server would want the same ports, would register its KV memory, or would not run in uvicorn.
+_NO_STANDBY = (
+    *(DATA, "--attn-dp-size", "--nnodes", "--nccl-port", "--dist-init-addr", "--use-ray"),
+    *("--tokenizer-worker-num", "--enable-http2", "--grpc-port", "--encoder-only", "--disaggregation-mode"),
+    *("--kv-events-config", "--enable-hierarchical-cache", "--enable-lmcache", "--enable-flexkv"),
 )
 _DISK_FORMATS = ("auto", "safetensors", "mistral", "fastsafetensors", "instanttensor")
 
@@ -31,7 +39,10 @@ class Sglang:
     dialect = SGLANG
 
     def preloads(self) -> list[str]:
-        """SGLang's own modules ask for the GPU as they are imported, after which no fork could use it."""
+        """SGLang's own modules ask for the GPU as they are imported, after which no fork could use it.
+
+        So the next server is forked ahead, and imports them while this one serves.
+        """
         return ["torch"]
 
     def settle(self, given: Options) -> Options:
@@ -77,20 +88,30 @@ class Sglang:
         return False
 
     def why_no_standby(self, options: Options) -> str | None:
-        return "SGLang has no standby"
+        for flag in _NO_STANDBY:
+            if (value := options.get(flag)) not in (None, "1", "null", OFF) and is_known(value or ""):
+                return f"SGLang has no standby with {flag}"
+        return None
 
     def forked_module(self, program: Sequence[str]) -> str:
         arguments.check_unwrapped(program, SGLANG)
         return _MAIN
 
     def ready_to_fork(self, supervision: Supervision | None) -> None:
-        """SGLang's server ends with its scheduler."""
+        if supervision:
+            lineage.begin(supervision.wants_standby)
+
+
+def kernel_folder() -> dict[str, str]:
+    """The kernels that SGLang compiles with nvcc do not follow its other caches by themselves."""
+    name, caches = "SGLANG_JIT_CACHE_DIR", os.environ.get("SGLANG_CACHE_DIR")
+    return {name: os.environ.get(name) or os.path.join(caches, "jit")} if caches else {}
 
 
 def _environment() -> dict[str, str]:
     """Uneven pipeline stages in the cache would look like other programs on some of the GPUs."""
     balance, plugins = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", os.environ.get("SGLANG_PLUGINS")
-    return {balance: os.environ.get(balance, "0")} | (
+    return {balance: os.environ.get(balance, "0"), **kernel_folder()} | (
         {"SGLANG_PLUGINS": f"{plugins},{FORMAT}"} if plugins else {}
     )
 

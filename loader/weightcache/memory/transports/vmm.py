@@ -1,5 +1,6 @@
 """GPU memory from CUDA's virtual memory calls, shared as a descriptor that owns it."""
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -24,7 +25,7 @@ class Vmm:
             self._properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_HOST_NUMA
             self._properties.location.id = max(node, 0)  # -1 where there is only one
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        self._granule: int = call(driver.cuMemGetAllocationGranularity, self._properties, minimum)
+        self.granule: int = call(driver.cuMemGetAllocationGranularity, self._properties, minimum)
 
     def allocate(self, size: int) -> Allocation:
         with self._gpu.current():
@@ -43,16 +44,34 @@ class Vmm:
             memory = call(driver.cuMemImportFromShareableHandle, handle, _DESCRIPTOR)
             return self._map(memory, size, driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ)
 
-    def _rounded(self, size: int) -> int:
-        return size + -size % self._granule
+    def reserve(self, size: int) -> int:
+        with self._gpu.current():
+            return int(call(driver.cuMemAddressReserve, size, 0, 0, 0))
 
-    def _map(self, memory: Any, size: int, flags: Any) -> Mapping:
-        """Takes over the memory's CUDA handle."""
-        size = self._rounded(size)
+    def back(self, addresses: Sequence[int], size: int) -> Callable[[], None]:
+        access = self._access(driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
+        with self._gpu.current(), ExitStack() as undo:
+            memory = call(driver.cuMemCreate, size, self._properties, 0)
+            undo.callback(call, driver.cuMemRelease, memory)
+            for address in addresses:
+                call(driver.cuMemMap, address, size, 0, memory, 0)
+                undo.callback(call, driver.cuMemUnmap, address, size)
+                call(driver.cuMemSetAccess, address, size, [access], 1)
+            return self._gpu.when_idle(undo.pop_all().close)
+
+    def _access(self, flags: Any) -> Any:
         access = driver.CUmemAccessDesc()
         access.location.type = _ON_DEVICE
         access.location.id = self._gpu.index
         access.flags = flags
+        return access
+
+    def _rounded(self, size: int) -> int:
+        return size + -size % self.granule
+
+    def _map(self, memory: Any, size: int, flags: Any) -> Mapping:
+        """Takes over the memory's CUDA handle."""
+        size, access = self._rounded(size), self._access(flags)
         with ExitStack() as undo:
             undo.callback(call, driver.cuMemRelease, memory)
             address = call(driver.cuMemAddressReserve, size, 0, 0, 0)

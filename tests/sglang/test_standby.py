@@ -1,0 +1,126 @@
+"""A standby takes over from an SGLang that has crashed, and holds no KV memory until then."""
+
+import json
+import socket
+import time
+from contextlib import closing
+from http.client import HTTPConnection
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+from tests.sglang.servers import SMALL, bytes_per_token
+from tests.support.processes import CLI
+from tests.vllm.checkpoints import CASES, write_tensors
+from tests.vllm.servers import Process, await_end
+
+pytestmark = pytest.mark.timeout(1200)
+
+KV_BYTES = 256 << 20
+STANDBY = ["run", "--standby"]
+WARM_UP_PROMPT = "The capital city of France is"
+
+
+def kv_bytes(scheduler):
+    return sum(each.rss for each in scheduler.memory_maps() if "weightcache-reserved" in each.path)
+
+
+def after_warm_up_prompt(server):
+    """With no salt, so that it would hit whatever a warm-up has left in the prefix cache."""
+    greedy = dict(max_new_tokens=8, temperature=0, ignore_eos=True)
+    body = dict(text=f"{WARM_UP_PROMPT} not known", sampling_params=greedy)
+    return server.until(lambda: server.post("/generate", body))
+
+
+def test_a_standby_answers_as_the_first_and_gets_its_kv_memory_only_at_its_turn(site, tmp_path):
+    CASES["bf16-dense"].make(tmp_path)
+    keeper = site.keeper(tmp_path, SMALL).ready()
+    tokens = KV_BYTES // bytes_per_token(tmp_path)
+    server = site.server(tmp_path, [*SMALL, f"--max-total-tokens={tokens}"], STANDBY)
+    expected, capacity = server.answer(), server.capacity()
+    server.await_standby()
+    active, standby = server.schedulers()
+    assert kv_bytes(standby) == 0
+    assert active.memory_info().rss - standby.memory_info().rss > KV_BYTES / 2
+    assert [each for each in standby.parent().net_connections() if each.status == psutil.CONN_LISTEN] == []
+
+    # The scheduler is stopped first, so that both requests are sure to be open at the kill.
+    active.suspend()
+    with closing(_sent(server, stream=False)) as plain, closing(_sent(server, stream=True)) as streamed:
+        stream = streamed.getresponse()
+        began = time.monotonic()
+        active.kill()
+        refusal = plain.getresponse()
+        assert (refusal.status, b"send the request again" in refusal.read()) == (503, True)
+        assert b"send the request again" in stream.read()
+    server.first_token()
+    print(f"A first token {time.monotonic() - began:.3f} s after a kill of the scheduler")
+    assert after_warm_up_prompt(server)["meta_info"]["cached_tokens"] == 0
+    assert (server.answer(), server.capacity(), server.schedulers()[0]) == (expected, capacity, standby)
+    assert kv_bytes(standby) >= KV_BYTES
+
+    server.await_standby(2)
+    standby, following = server.schedulers()
+    began = time.monotonic()
+    standby.parent().kill()
+    await_end([standby])
+    host, _, port = server.address.rpartition(":")
+    socket.create_connection((host, int(port))).close()
+    server.first_token()
+    print(f"A first token {time.monotonic() - began:.3f} s after a kill of the server")
+    assert (server.answer(), server.schedulers()[0]) == (expected, following)
+    assert keeper.hits()["restart"] == 2
+
+    tree = server.tree()
+    server.process.terminate()
+    assert server.process.wait(120) == 0
+    await_end(tree)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["--tp=2", "--pp-size=2"])
+def test_each_rank_of_a_standby_takes_over(site, tmp_path, layout):
+    arguments = [*CASES["bf16-experts"].make(tmp_path), *SMALL, layout, "--max-total-tokens=65536"]
+    site.keeper(tmp_path, arguments).ready()
+    server = site.server(tmp_path, arguments, STANDBY)
+    expected = server.answer()
+    server.await_standby()
+    _, second, *standbys = server.schedulers()
+    second.kill()
+    assert (server.answer(), server.schedulers()[:2]) == (expected, standbys)
+    assert all(map(kv_bytes, standbys))
+
+
+@pytest.mark.long
+def test_a_standby_that_has_waited_through_a_reload_never_serves(site, tmp_path):
+    CASES["bf16-dense"].make(tmp_path)
+    site.keeper(tmp_path, SMALL).ready()
+    server = site.server(tmp_path, SMALL, STANDBY)
+    old = server.answer()
+    server.await_standby()
+    tensors = load_file(tmp_path / "model.safetensors")
+    write_tensors(tmp_path / "new", tensors | {"model.norm.weight": -tensors["model.norm.weight"]})
+    (tmp_path / "new").rename(tmp_path / "model.safetensors")
+    assert site.start(Process, [*CLI, "reload"]).process.wait(600) == 0
+    server.schedulers()[0].kill()
+    assert server.answer()[0][1] != old[0][1]
+    assert "has been replaced" in server.log
+
+
+@pytest.mark.long
+def test_a_server_that_has_loaded_from_disk_gets_a_spare_and_no_standby(site, tmp_path):
+    CASES["bf16-dense"].make(tmp_path)
+    server = site.server(tmp_path, SMALL, [*STANDBY, "--fallback", "--timeout=0"])
+    expected, spares = server.answer(), server.await_spare(2)
+    assert "There is no standby" in server.log
+    server.schedulers()[0].kill()
+    assert server.answer() == expected
+    assert server.schedulers()[0] in spares
+
+
+def _sent(server, stream):
+    body = dict(input_ids=[100, 101], sampling_params=dict(max_new_tokens=8), stream=stream)
+    connection = HTTPConnection(server.address, timeout=120)
+    connection.request("POST", "/generate", json.dumps(body), {"Content-Type": "application/json"})
+    return connection
