@@ -42,6 +42,7 @@ def test_a_standby_with_cuda_graphs_takes_over_and_holds_no_second_kv_cache(site
     free = torch.cuda.mem_get_info()[0]
     filling = [each for each in arguments if not each.startswith("--max-total-tokens")]
     server = site.server(tmp_path, [*filling, "--mem-fraction-static=0.8"], ["run", "--standby"])
+    server.await_standby()
     expected, capacity = server.answer(), server.capacity()
     kv_bytes = capacity * bytes_per_token(tmp_path)
     assert kv_bytes > free / 2

@@ -332,7 +332,7 @@ class TestFork:
         assert build_parser().parse_args(words(admit(pod))[3:]).standby
 
     def test_sglang_takes_a_standby_too(self):
-        pod = pod_with({"run": "standby"}, command=[*SGLANG, "--tp=1", "--dp-size=1"])
+        pod = pod_with({"run": "standby"}, command=["sglang", "serve", "org/llama", "--tp=1", "--dp-size=1"])
         assert build_parser().parse_args(words(admit(pod, owner(name="sglang")))[3:]).standby
 
     def test_runs_own_parser_reads_the_preloads_and_the_restart_policy(self):

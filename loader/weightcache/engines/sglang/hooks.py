@@ -40,7 +40,7 @@ _FOR_RANKS = {
     "weight_files": "srt.weight_cache.config:_weight_files",
     "layout_switches": "srt.weight_cache.config:_raw_only_settings",
     "tuning": "srt.model_executor.runner.flashinfer_autotune:",
-    "tuned_model": "srt.model_executor.runner.flashinfer_autotune:get_model",
+    "tuning_get_model": "srt.model_executor.runner.flashinfer_autotune:get_model",
     "rotary_tables": "srt.layers.rotary_embedding.factory:_ROPE_DICT",
     **{
         f"get_{bag}": f"srt.runtime_context:get_{bag}"
@@ -64,8 +64,7 @@ _FOR_RESTARTS = {
         for name in ("AbortReq", "ReleaseMemoryOccupationReqInput", "ResumeMemoryOccupationReqInput")
     },
     "abort": "srt.managers.tokenizer_manager:TokenizerManager._handle_abort_req",
-    "SignalHandler": "srt.managers.tokenizer_manager:SignalHandler",
-    "on_sigquit": "srt.managers.tokenizer_manager:SignalHandler.running_phase_sigquit_handler",
+    "scheduler_pids": "srt.managers.data_parallel_controller:SCHEDULER_PIDS_ARG",
     "environment": "srt.environ:envs",
     "idle_memory_saver": _SAVER,
     "sizing": f"{_SIZING}:",

@@ -7,16 +7,21 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 
+from weightcache.engines.base import Recipe
+from weightcache.engines.dialect import DTYPE
+from weightcache.engines.options import Options
 from weightcache.engines.ranks.load import PROCESS, RankLoad, follow_processing, forgotten_on_error
 from weightcache.engines.replay.steps import Conventions, Module, OnBuilt
 from weightcache.engines.sglang.hooks import hook
-from weightcache.engines.sglang.server import Sglang
+from weightcache.engines.sglang.server import Sglang, kernel_folder
 from weightcache.errors import SettingsError
+from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, as_json_value
 
 _CONVENTIONS = Conventions(
@@ -145,6 +150,13 @@ class SglangLoad(RankLoad):
 
     def replaying(self, request: Mapping[str, Any]) -> AbstractContextManager[None]:
         return forgotten_on_error(hook("rotary_tables"))
+
+    def share_caches(self, manifest: pb.Manifest) -> None:
+        """SGLang keys its tuning by the model's name and `--dtype` as written, which may differ here."""
+        os.environ.update(kernel_folder())
+        if recipe := Recipe.of(manifest):
+            dtype = Options.parse(Sglang.dialect, recipe.arguments).get(DTYPE) or "auto"
+            hook("tuning").get_model = partial(SimpleNamespace, model_path=recipe.model, dtype=dtype)
 
     def _disk_loader(self) -> Any:
         """SGLang looks for Mistral's own format only where no other is named, and ours is."""

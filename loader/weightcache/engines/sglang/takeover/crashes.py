@@ -7,8 +7,11 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Sequence
+from contextlib import suppress
 from http import HTTPStatus
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any, NoReturn
 
 from weightcache.engines.sglang.hooks import hook
@@ -18,15 +21,18 @@ _REASON = {
     "status_code": HTTPStatus.SERVICE_UNAVAILABLE,
     "message": "SGLang has crashed and is restarting; send the request again",
 }
+_POLL_SECONDS = 0.1
 # A client that does not read must not hold the next server up.
 _FLUSHES, _FLUSH_SECONDS = 20, 0.005
 
 
-def notice_at_once(watchdog: Any) -> None:
-    """SGLang's watchdog looks once a second, and takes requests meanwhile."""
+def notice_at_once(watchdog: Any, grandchildren: Sequence[int]) -> None:
+    """SGLang's watchdog looks once a second, and never at the schedulers of its data-parallel controller."""
+    sentinels = [each.sentinel for each in watchdog._processes]
 
     def watch() -> None:
-        wait([each.sentinel for each in watchdog._processes])
+        while not wait(sentinels, _POLL_SECONDS) and all(map(_is_alive, grandchildren)):
+            pass
         if not watchdog._stop_event.is_set():
             os.kill(os.getpid(), signal.SIGQUIT)
 
@@ -35,10 +41,17 @@ def notice_at_once(watchdog: Any) -> None:
 
 def answer_before_exit(server: Any, manager: Any) -> None:
     """`server` is uvicorn's. SGLang's own handler would cut its connections with no word."""
-    hook("SignalHandler").running_phase_sigquit_handler = lambda *_: manager.asyncio_tasks.add(
-        asyncio.create_task(_leave(server, manager))
+    manager.auto_create_handle_loop()  # which would later replace ours
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGQUIT, lambda: manager.asyncio_tasks.add(asyncio.create_task(_leave(server, manager)))
     )
-    manager.auto_create_handle_loop()
+
+
+def _is_alive(pid: int) -> bool:
+    """A zombie has no command line."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
+    return False
 
 
 async def _leave(server: Any, manager: Any) -> NoReturn:

@@ -62,12 +62,14 @@ def size_as_the_active(lineage: Lineage) -> None:
 def hold_back(await_turn: Callable[[], object]) -> None:
     """Takes the place of SGLang's memory saver, for which it marks all that may lose its contents."""
     reservations: list[Reservation] = []
+    usual = (saver := hook("idle_memory_saver")).resume
 
     def pause(_: Any, tag: str) -> None:
         for each in reservations:
             each.release()
 
     def resume(_: Any, tag: str) -> None:
+        saver.resume = usual  # a client can ask for it too
         await_turn()
         turn.leave_if_outdated()
         with torch.inference_mode():  # in which they may have been made
@@ -75,7 +77,6 @@ def hold_back(await_turn: Callable[[], object]) -> None:
                 reservations.pop().fill()
         torch.get_device_module(hook("get_device")().device).synchronize()  # for SGLang's other streams
 
-    saver = hook("idle_memory_saver")
     saver.region = lambda _, tag, *__, **___: _Reserving(reservations) if tag == TAG else nullcontext()
     saver.pause, saver.resume = pause, resume
 

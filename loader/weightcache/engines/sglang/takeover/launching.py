@@ -118,7 +118,7 @@ def _launch(
     def serve(
         _: Any, manager: Any, templates: Any, ports: Any, infos: Any, watchdog: Any, **more: Any
     ) -> None:
-        crashes.notice_at_once(watchdog)
+        crashes.notice_at_once(watchdog, infos[0].get(hook("scheduler_pids"), ()))
         main_loop = uvicorn.Server.main_loop
 
         async def prepare_and_loop(server: Any) -> None:
