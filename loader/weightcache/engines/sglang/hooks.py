@@ -59,10 +59,9 @@ _FOR_RESTARTS = {
             *("run_scheduler_process", "run_detokenizer_process"),
         )
     },
-    **{
-        name: f"srt.managers.io_struct:{name}"
-        for name in ("AbortReq", "ReleaseMemoryOccupationReqInput", "ResumeMemoryOccupationReqInput")
-    },
+    "abort_request": "srt.managers.io_struct:AbortReq",
+    "release_request": "srt.managers.io_struct:ReleaseMemoryOccupationReqInput",
+    "resume_request": "srt.managers.io_struct:ResumeMemoryOccupationReqInput",
     "abort": "srt.managers.tokenizer_manager:TokenizerManager._handle_abort_req",
     "scheduler_pids": "srt.managers.data_parallel_controller:SCHEDULER_PIDS_ARG",
     "environment": "srt.environ:envs",

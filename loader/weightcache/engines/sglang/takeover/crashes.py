@@ -63,7 +63,7 @@ async def _leave(server: Any, manager: Any) -> NoReturn:
             child.kill()
         for _ in range(_FLUSHES):
             for name in list(manager.rid_to_state):
-                hook("abort")(manager, hook("AbortReq")(rid=name, finished_reason=_REASON))
+                hook("abort")(manager, hook("abort_request")(rid=name, finished_reason=_REASON))
             await asyncio.sleep(_FLUSH_SECONDS)
             for connection in list(server.server_state.connections):
                 connection.shutdown()  # once it has sent its answer

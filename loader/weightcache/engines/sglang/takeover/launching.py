@@ -95,11 +95,9 @@ def _as_standby(lineage: Lineage, arguments: Any) -> None:
 
 async def _await_turn(server: Any, manager: Any, arguments: Any, opener: Connection) -> None:
     await manager.flush_cache(_IDLE_SECONDS)  # which waits for the warm-up's last step
-    await manager.release_memory_occupation(hook("ReleaseMemoryOccupationReqInput")(tags=[kv.TAG]))
+    await manager.release_memory_occupation(hook("release_request")(tags=[kv.TAG]))
     # The schedulers sleep in this call, where they would otherwise spin.
-    resuming = asyncio.create_task(
-        manager.resume_memory_occupation(hook("ResumeMemoryOccupationReqInput")(tags=[kv.TAG]))
-    )
+    resuming = asyncio.create_task(manager.resume_memory_occupation(hook("resume_request")(tags=[kv.TAG])))
     log.info("A standby is ready")
     with mock.patch.object(server.lifespan, "startup"):  # it has run
         listener = await asyncio.to_thread(_kept_socket, arguments)
