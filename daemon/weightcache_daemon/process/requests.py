@@ -89,9 +89,6 @@ class Channel:
     def _answer(
         self, request: dict[str, Any], asker: socket.socket, given: list[int]
     ) -> tuple[dict[str, str], list[int]]:
-        if "started" in request:
-            self.started = self.started or time.monotonic()
-            return {}, []
         if "keep" in request:
             for descriptor in given:
                 self._listeners.keep(request["keep"], socket.socket(fileno=descriptor))
@@ -101,7 +98,8 @@ class Channel:
         if "early" in request and not self._witness:
             self._witness = asker.dup()
         if "listen" not in request:
-            self.has_awaited_turn = not self.has_given_up
+            self.started = self.started or time.monotonic()
+            self.has_awaited_turn |= not (self.has_given_up or "started" in request)
             return {}, []
         try:
             return {}, [self._listeners.get(*request["listen"]).fileno()]
