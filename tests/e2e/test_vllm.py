@@ -45,6 +45,10 @@ body = json.dumps(dict(prompt="The capital of France is", max_tokens=8, temperat
 request = u.Request("http://127.0.0.1:8000/v1/completions", body, {"Content-Type": "application/json"})
 print(json.dumps(json.load(u.urlopen(request, timeout=60))["choices"][0]["logprobs"]))
 """
+SCRAPE = """
+import sys, urllib.request
+print(urllib.request.urlopen(f"http://127.0.0.1:{sys.argv[1]}/metrics").read().decode())
+"""
 SHARE_CACHES = """
 import glob, os
 (root,) = glob.glob("/run/weightcache-caches/compiled/*/vllm")
@@ -124,6 +128,47 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer_with_the_label_a
     assert (answer(cluster, second), len(attached_cores(cluster, second))) == (expected, 1)
     assert second["status"]["containerStatuses"][0]["restartCount"] == 0
     assert cluster.execute(name_of(second), "id", "-u") == "0\n"
+
+
+@pytest.mark.long
+def test_a_standby_keeps_the_pod_ready_and_a_crash_loop_fails_it(example):
+    cluster, _, deployment = example
+    template = deployment["spec"]["template"]
+    template["metadata"]["labels"]["weightcache.io/cache"] = "auto"
+    template["metadata"]["annotations"] = {"weightcache.io/run": "standby"}
+    template["spec"]["containers"][0]["args"].append("--gpu-memory-utilization=0.1")
+    cluster.apply(deployment)
+    until(lambda: cluster.pods(DAEMONS), "a daemon pod")
+    await_build(cluster, "smollm-deployment")
+    (engine,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
+    expected = answer(cluster, engine)
+
+    def metrics(pod, port):
+        return cluster.execute(name_of(pod), "python3", "-c", SCRAPE, str(port))
+
+    def container():
+        return cluster.get("pod", name_of(engine))["status"]["containerStatuses"][0]
+
+    def restarts():
+        (replica,) = cluster.get("weightcache", "smollm-deployment")["status"]["replicaStatuses"]
+        return replica.get("engineRestarts")
+
+    until(lambda: "weightcache_standby_ready 1.0" in metrics(engine, 8000), "a standby")
+    active, _ = attached_cores(cluster, engine)
+    cluster.execute(name_of(engine), "kill", "-9", active)
+    assert answer(cluster, engine) == expected
+    until(lambda: restarts() == {"CoreKilled": 1}, "the count in the status")
+    assert 'weightcache_engine_restarts_total{reason="CoreKilled"} 1.0' in metrics(daemon, 7481)
+    assert "weightcache_core_pause_seconds_count 1.0" in metrics(engine, 8000)
+    assert never_unready(cluster, engine)
+    assert container()["restartCount"] == 0
+
+    def crash_again():
+        if not (ended := container()["lastState"].get("terminated")):
+            cluster.execute(name_of(engine), "kill", "-9", *attached_cores(cluster, engine))
+        return ended
+
+    assert until(crash_again, "the container to fail")["exitCode"] == 1
 
 
 @pytest.mark.long

@@ -60,6 +60,10 @@ def test_whole_blocks_survive_and_damaged_ones_are_computed_again(site, tmp_path
     assert server.post("/reset_prefix_cache", {}) == {"success": True}
     assert found_cached(server, prompt(9)) == 0
 
+    def damage(process):
+        process.send_signal(stray_writes.DAMAGE_AND_FAULT)
+        brake.hold_at(28)  # as a GPU may report its fault only to later work
+
     with ThreadPoolExecutor() as pool:
         try:
             brake.hold_at(16)
@@ -73,7 +77,7 @@ def test_whole_blocks_survive_and_damaged_ones_are_computed_again(site, tmp_path
             brake.hold_at(20)
             server.until(lambda: brake.holds(3))
             settle()
-            whole, cached = replace_core(server, lambda each: each.send_signal(stray_writes.DAMAGE_AND_FAULT))
+            whole, cached = replace_core(server, damage)
             assert 0 < whole < cached == 15
         finally:
             brake.release()
