@@ -23,7 +23,7 @@ def draw(source, target):
         ):
             times = samples[f"small.{name}_arrivals_s"][0]
             axes.step(times, range(1, len(times) + 1), where="post", color=color, linewidth=2)
-            axes.annotate(words, (times[-1], len(times)), (8, 4), textcoords="offset points", va="top")
+            axes.annotate(words, (times[-1], len(times)), (8, -8), textcoords="offset points", va="top")
         axes.plot(times[-1], len(times), "x", color=PEER, markersize=8, markeredgewidth=2)
         axes.axvline(0, color=INK, linewidth=0.8)
         axes.set(xlabel="Seconds after kill -9", ylabel="Tokens of one stream")
