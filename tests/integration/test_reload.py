@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +19,20 @@ from tests.support.hub import stand_in_hub
 from tests.support.models import save_constant, save_sparse
 from tests.support.pauses import Pause, python_path
 from tests.support.processes import assert_one_line_failure, eventually
+from tests.support.residency import stand_in_gpu
 from tests.support.transports import every_transport
+
+MAPS_LATE = """
+import os, time
+from weightcache.client import attachment
+
+def map_late(*given, usual=attachment.map_shard):
+    while not os.path.exists({go!r}):
+        time.sleep(0.02)
+    return usual(*given)
+
+attachment.map_shard = map_late
+"""
 
 
 @pytest.fixture
@@ -291,3 +305,18 @@ def test_an_engine_that_joins_a_load_which_is_already_out_of_date_waits_for_the_
         attaching = pool.submit(value, keeper)
         pause.resume()
         assert attaching.result() == 2
+
+
+@stand_in_gpu
+def test_an_engine_that_is_still_mapping_outdated_weights_costs_no_reload_its_room(gpu):
+    keeper, slow, fast = gpu.serve(dict(model=8), "--gpu-memory=12MiB").ready(), gpu.engine(), gpu.engine()
+    go, values = gpu.folder / "go", "weightcache.attach().tensors['weight'].unique().tolist()"
+    slow.run(MAPS_LATE.format(go=str(go)))
+    gpu.save("model", 8, 2)
+    slow.begin(values)
+    eventually(lambda: keeper.status().leases)
+    fast.begin(values)
+    eventually(lambda: keeper.status().stage != "Ready")
+    time.sleep(5)  # in which a builder that did not wait would find no room
+    go.touch()
+    assert slow.result() == fast.result() == [2]

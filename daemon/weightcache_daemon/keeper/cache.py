@@ -13,7 +13,7 @@ from weightcache.protocol.framing import RANK_NEEDED
 from weightcache.protocol.manifest import home
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, as_failure
-from weightcache.tasks import cancel
+from weightcache.tasks import cancel, within
 from weightcache_daemon.keeper.builds.loads import Loads
 from weightcache_daemon.keeper.builds.nodes import Nodes
 from weightcache_daemon.keeper.folder import forget_manifest
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 # Is told the stage, again and again, while a caller waits.
 Tell = Callable[[str], None]
 _RETRY_SECONDS = 30.0
+_HANG_UP_SECONDS = 60.0  # a loader may be importing torch, and starting CUDA
 _COPY_POLL_SECONDS = 0.25
 
 
@@ -254,6 +255,12 @@ class Cache:
                 while await asyncio.to_thread(is_being_copied, source):
                     await asyncio.sleep(_COPY_POLL_SECONDS)
 
+    async def _await_unconfirmed(self) -> None:
+        """Such a loader is about to let go of the old weights, whose room the new may need."""
+        async for _ in self.state.changes():
+            if not self.state.unconfirmed_grants:
+                return
+
     async def _reload(
         self, components: Sequence[str], tell: Tell, failures: Mapping[str, pb.Failure]
     ) -> None:
@@ -286,6 +293,8 @@ class Cache:
             problem = None
             try:
                 await self._await_copy(component)
+                with suppress(asyncio.TimeoutError):
+                    await within(self._await_unconfirmed(), _HANG_UP_SECONDS)
                 await self._loads.load([settings])
             except WeightCacheError as error:
                 log.info("Cannot reload %s: %s", component, error)

@@ -39,7 +39,7 @@ class State:
         # Each open lease's shard, by its ticket.
         self.tickets: dict[str, Key] = {}
         # Open Hold calls, each for engines that use the GPU with no lease.
-        self.holds = 0
+        self.holds = self.unconfirmed_grants = 0
         # The conditions that the load in progress has settled so far, by type.
         self.reached: dict[str, pb.Condition] = {}
         # What engines have got, by result and reason.
@@ -176,6 +176,15 @@ class State:
             yield
         finally:
             self.holds -= 1
+            self._notify()
+
+    @contextmanager
+    def unconfirmed(self) -> Iterator[None]:
+        self.unconfirmed_grants += 1
+        try:
+            yield
+        finally:
+            self.unconfirmed_grants -= 1
             self._notify()
 
     def next_change(self) -> asyncio.Event:
