@@ -20,6 +20,8 @@ from weightcache_daemon.process.requests import Channel, Listeners
 
 log = logging.getLogger(__name__)
 
+_LONGEST_START_SECONDS = 3600.0  # some layouts, such as Ray's with several API servers, report none
+
 
 class Forked(NamedTuple):
     """What `Runner.run` returns in an engine."""
@@ -139,7 +141,7 @@ class Runner:
         seconds = time.monotonic() - engine.since
         if engine is self._active:
             if self._reports_start:
-                seconds = time.monotonic() - engine.channel.started if engine.channel.started else 0.0
+                seconds = time.monotonic() - (engine.channel.started or engine.since + _LONGEST_START_SECONDS)
             if engine.channel.has_given_up:
                 self._policy, status = Restart.NEVER, status or 1
             self._end_active(status, seconds)
@@ -149,9 +151,10 @@ class Runner:
     def _end_active(self, status: int, seconds: float) -> None:
         self._active, self._status = None, status
         self._listeners.reset()
-        if status and not (self._is_stopping or self._standby):
-            self._on_failure()
         self._crashes = self._crashes + 1 if seconds < LONG_RUN_SECONDS else 0
+        goes_on = starts_again(self._policy, status) and self._crashes < self._max_crashes
+        if status and not (self._is_stopping or (goes_on and self._standby)):
+            self._on_failure()
         if self._is_stopping or not starts_again(self._policy, status):
             self._stop()
         elif self._crashes >= self._max_crashes:
