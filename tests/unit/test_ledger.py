@@ -171,6 +171,19 @@ def test_poisoned_requests_among_others_never_end_the_run(batch):
     assert crashes_until_it_gives_up([batch] * 20, set("xyz"), 1) is None
 
 
+@pytest.mark.parametrize("names", ["axy", "xay", "axyz"])
+def test_poisoned_requests_beside_a_long_stream_never_end_the_run(names):
+    ledger, patience, failed = ledger_of(*map(request, names)), CrashBudget(5), []
+    while len(ledger.entries) > 1:
+        send(ledger)
+        if any(each.is_in_core for name, each in ledger.entries.items() if name != "a"):
+            failed += (crash := ledger.crash()).guilty
+            assert patience.outlasts(crash, 1)
+        else:
+            ledger.note("a", [1], is_last=False)
+    assert sorted(failed) == sorted(names.replace("a", ""))
+
+
 def test_a_long_run_forgives_failed_starts():
     patience = CrashBudget(3)
     runs = [0, 0, 30, 0, 0, 0]

@@ -103,7 +103,7 @@ class Server(Process):
             [*command, "--host=127.0.0.1", f"--port={self.address.rpartition(':')[2]}"], log, env
         )
 
-    def post(self, path, body, **headers):
+    def post(self, path, body, parse=json.loads, **headers):
         """None while it cannot answer."""
         with suppress(OSError), closing(HTTPConnection(self.address, timeout=_SECONDS)) as connection:
             connection.request(
@@ -112,7 +112,7 @@ class Server(Process):
             reply = connection.getresponse()
             content = reply.read()
             assert reply.status == 200 or reply.status >= 500, content
-            return json.loads(content) if reply.status == 200 else None
+            return parse(content) if reply.status == 200 else None
 
     def complete(self, tokens, prompt=range(100, 132), **more):
         body = dict(prompt=list(prompt), max_tokens=tokens, temperature=0, ignore_eos=True, **more)

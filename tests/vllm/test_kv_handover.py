@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.vllm import stray_writes
-from tests.vllm.checkpoints import CASES, write_tensors
+from tests.vllm.checkpoints import CASES, write_adapter, write_tensors
 from tests.vllm.faults import Brake
 from tests.vllm.servers import EAGER, EXTENSIBLE, ON_GPU
 from tests.vllm.test_takeover import ask, like
@@ -85,7 +85,9 @@ def test_whole_blocks_survive_and_damaged_ones_are_computed_again(site, tmp_path
     assert "The standby has ended" not in server.log
 
 
-def test_no_answer_mixes_two_versions_of_an_adapter(site, tmp_path):
+def test_no_answer_mixes_two_versions_of_an_adapter(site, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    site.env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     own, file = CASES["lora"].make(tmp_path), tmp_path / "adapter" / "adapter_model.safetensors"
     site.keeper(tmp_path, [*FLAGS, *FIXED_KV]).ready()
     brake, server = Brake(site), site.server(tmp_path, [*FLAGS, *own], ["run"])
@@ -111,8 +113,16 @@ def test_no_answer_mixes_two_versions_of_an_adapter(site, tmp_path):
     through_a_crash(4, lambda: write_tensors(file, other), "the adapter 'adapter' has changed")
     new = ask(server, adapted)
     assert like(old) != new == like(ask(server, dict(adapted, cache_salt="from no prefix cache")))
-    through_a_crash(5, lambda: shutil.rmtree(file.parent), "the files of the adapter 'adapter' have gone")
-    assert server.log.count("The core has died") == 2
+
+    # vLLM would look for a relative path on the hub, once it has gone.
+    write_adapter(tmp_path / "first")
+    moved = dict(lora_name="adapter", lora_path="first/adapter", load_inplace=True)
+    through_a_crash(5, lambda: server.post("/v1/load_lora_adapter", moved, parse=bytes), "has changed")
+    assert ask(server, adapted) == like(old)
+    through_a_crash(
+        6, lambda: shutil.rmtree(tmp_path / "first"), "the files of the adapter 'adapter' have gone"
+    )
+    assert server.log.count("The core has died") == 3
 
 
 @pytest.mark.gpu

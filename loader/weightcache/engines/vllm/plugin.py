@@ -59,7 +59,8 @@ def _loader_class() -> type:
                 tokenizer = model_config.tokenizer, model_config.tokenizer_revision
                 hub_copy.save(str(target.revision), [(model_config.model, model_config.revision), tokenizer])
             model = source_for(load.rank, self._fallback).model(load, _is_draft(vllm_config, model_config))
-            room.note_load()
+            if vllm_config.cache_config.enable_extensible_kv_cache:
+                room.note_load()
             return model
 
         def download_model(self, model_config: Any) -> None:

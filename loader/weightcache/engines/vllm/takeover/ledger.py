@@ -10,6 +10,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 _SUSPECT, _GUILTY = 2, 3
@@ -93,7 +94,7 @@ class Ledger:
         return due
 
     def crash(self) -> Crash:
-        """Every request that goes on waits again. Only one that was on trial comes before the innocent."""
+        """Every request that goes on waits again."""
         present = {name: entry for name, entry in self.entries.items() if entry.is_in_core}
         for entry in present.values():
             entry.strikes, entry.steps, entry.ends_to_come = entry.strikes + 1, 0, 0
@@ -112,7 +113,8 @@ class Ledger:
         )
         for name in (*crash.guilty, *crash.unresumable):
             self.close(name)
-        self._waiting = deque(entry.request for entry in sorted(self.entries.values(), key=self._precedence))
+        order = partial(self._precedence, bool(crash.guilty))
+        self._waiting = deque(entry.request for entry in sorted(self.entries.values(), key=order))
         self._on_trial, self._has_served = None, False
         return crash
 
@@ -124,10 +126,11 @@ class Ledger:
         if entry is self._on_trial:
             self._on_trial = None
 
-    def _precedence(self, entry: Entry) -> tuple[bool, bool, bool]:
-        """A core takes no other request while it compiles a resumed one's grammar."""
+    def _precedence(self, has_verdict: bool, entry: Entry) -> tuple[bool, bool, bool]:
+        """Suspects may be a mere backlog, so they come first only once one has proved guilty."""
+        # A core takes no other request while it compiles a resumed one's grammar.
         is_structured = getattr(entry.request.params, "structured_outputs", None) is not None
-        return entry is not self._on_trial, entry.strikes >= _SUSPECT, is_structured
+        return entry is not self._on_trial, (entry.strikes >= _SUSPECT) != has_verdict, is_structured
 
 
 def _likeness(request: Any) -> int:
@@ -136,7 +139,7 @@ def _likeness(request: Any) -> int:
     return hash(
         (
             None if request.prompt_token_ids is None else tuple(request.prompt_token_ids),
-            None if embeddings is None else embeddings.double().sum().item(),
+            None if embeddings is None else repr(embeddings.double().sum().item()),
             tuple(each.identifier for each in request.mm_features or ()),
             request.lora_request,
             repr([getattr(params, name) for name in params.__struct_fields__ if name != "seed"]),
