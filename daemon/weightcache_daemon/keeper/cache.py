@@ -258,7 +258,7 @@ class Cache:
     async def _await_unconfirmed(self) -> None:
         """Such a loader is about to let go of the old weights, whose room the new may need."""
         async for _ in self.state.changes():
-            if not self.state.unconfirmed_grants:
+            if not self.state.unconfirmed:
                 return
 
     async def _reload(

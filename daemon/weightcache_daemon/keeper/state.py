@@ -39,7 +39,9 @@ class State:
         # Each open lease's shard, by its ticket.
         self.tickets: dict[str, Key] = {}
         # Open Hold calls, each for engines that use the GPU with no lease.
-        self.holds = self.unconfirmed_grants = 0
+        self.holds = 0
+        # The tickets of grants that went out before a look at the files, and have not proved right.
+        self.unconfirmed: set[str] = set()
         # The conditions that the load in progress has settled so far, by type.
         self.reached: dict[str, pb.Condition] = {}
         # What engines have got, by result and reason.
@@ -164,6 +166,7 @@ class State:
             yield ticket
         finally:
             del self.tickets[ticket]
+            self.unconfirmed.discard(ticket)
             self._leases -= Counter([key])
             if key in self.shards:
                 self.touch(key.component)
@@ -178,14 +181,9 @@ class State:
             self.holds -= 1
             self._notify()
 
-    @contextmanager
-    def unconfirmed(self) -> Iterator[None]:
-        self.unconfirmed_grants += 1
-        try:
-            yield
-        finally:
-            self.unconfirmed_grants -= 1
-            self._notify()
+    def confirm(self, ticket: str) -> None:
+        self.unconfirmed.remove(ticket)
+        self._notify()
 
     def next_change(self) -> asyncio.Event:
         return self._changed

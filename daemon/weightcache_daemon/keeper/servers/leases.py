@@ -108,15 +108,15 @@ class Session:
             )
             await send(self._frames, pb.LeaseFrame(version=LEASE_VERSION, grant=grant), shard.descriptors)
             if unchecked:
-                await self._confirm(shard)
+                await self._confirm(shard, ticket)
             await first_of(self._warn_of_drain(), asyncio.wait([self._hand_off]))
         self._send(pb.LeaseFrame(released=self._hand_off.result().release and self._cache.release(shard.key)))
 
-    async def _confirm(self, shard: Shard) -> None:
-        with self._state.unconfirmed():
-            self._send(pb.LeaseFrame(is_current=(is_current := await self._cache.is_current(shard))))
-            if not is_current:
-                await asyncio.Future()  # until the loader hangs up
+    async def _confirm(self, shard: Shard, ticket: str) -> None:
+        self._state.unconfirmed.add(ticket)
+        if is_current := await self._cache.is_current(shard):
+            self._state.confirm(ticket)
+        self._send(pb.LeaseFrame(is_current=is_current))
 
     async def _resume(self, key: pb.ShardKey) -> None:
         # This may be an earlier keeper's memory. That still occupies the GPU, so it counts.
