@@ -61,3 +61,14 @@ def test_a_standby_has_room_for_the_greatest_of_its_peaks(monkeypatch, attach, s
     used[gpu] += graphs + 7
     cache = SimpleNamespace(physical_bytes=7, reserved_headroom_bytes=step)
     assert room.for_a_standby(worker, cache) == 3 + 5 + room._SPARE_BYTES
+
+
+def test_an_heirs_profile_allows_for_memory_that_a_dying_core_frees():
+    start, seen = SimpleNamespace(free_memory=5, total_memory=80), []
+    worker = SimpleNamespace(init_snapshot=start, requested_memory=60)
+    worker.determine_available_memory = lambda: seen.extend([start.free_memory, worker.requested_memory])
+    room.profile_while_others_leave(worker)
+    free, budget = seen
+    # vLLM asserts that no more is free than at the start, and takes the difference from its budget.
+    assert (free >= start.total_memory, budget - free) == (True, 60 - 5)
+    assert (start.free_memory, worker.requested_memory) == (5, 60)
