@@ -123,7 +123,7 @@ class Cache:
     def at_hand(self, wanted: pb.Acquire) -> Shard | None:
         """What `shard_for` would give, if only a change of its files could still stand in the way."""
         state, name = self.state, wanted.component
-        if wanted.moved_to or state.stage != Stage.READY or not state.current(name) or state.is_parked(name):
+        if wanted.moved_to or not state.ready or not state.current(name) or state.is_parked(name):
             return None
         with suppress(WeightCacheError):
             return self._pick(wanted, self._settings[name].ranks)
