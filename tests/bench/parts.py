@@ -200,7 +200,7 @@ class Bench(Harness):
         """Gives the probe that takes the model, and where it does so."""
         if way != "torch":
             keeper = stack.enter_context(self._keeper(model, "safetensors", transport=way)).ready()
-            self._note("keeper_mib", memory_mib(keeper.process.pid, "VmRSS"))
+            stack.callback(lambda: self._note("keeper_mib", memory_mib(keeper.process.pid, "VmRSS")))
             return probes.attach, keeper.folder
         address = os.path.join(tempfile.mkdtemp(dir=self.scratch), "peer.sock")
         exporter = FORK.Process(target=probes.torch_export, args=(model.path, address, self.runs))
