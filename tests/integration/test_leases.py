@@ -216,3 +216,14 @@ def test_nonsense_costs_only_that_connection(raw, keeper):
     with pytest.raises(ConnectionError):
         raw.receive()
     assert "large" in weightcache.attach(keeper.folder).tensors
+
+
+def test_a_peer_that_never_greets_is_dropped_and_one_that_did_is_not(keeper, raw, caplog):
+    held = weightcache.attach(keeper.folder)
+    with socket.socket(socket.AF_UNIX) as later:
+        later.connect(str(keeper.folder / "lease.sock"))
+        raw.socket.sendall(b"\0")
+        assert (raw.socket.recv(1), later.recv(1)) == (b"", b"")
+    assert held.tensors
+    assert "lost the keeper" not in caplog.text
+    assert keeper.status().leases == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import logging
 import os
 import sys
@@ -266,7 +267,7 @@ def _acquire(
 
 def _get_ready() -> None:
     """While the keeper wakes. The first call of the driver is slow."""
-    caches.software_key()
+    _thread.start_new_thread(caches.software_key, ())  # which goes on while the driver maps
     if "torch" in sys.modules:
         import torch  # which waits for another thread's import
 

@@ -14,7 +14,7 @@ from weightcache.errors import ProtocolError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSocket, close_all
 from weightcache.protocol.status import as_failure
-from weightcache.tasks import cancel, first_of, within
+from weightcache.tasks import cancel, first_of
 from weightcache_daemon.keeper.cache import Cache, Tell
 from weightcache_daemon.keeper.frames import other_version, receive, send
 from weightcache_daemon.keeper.outcomes import PartlyDoneError
@@ -69,7 +69,7 @@ class Session:
     async def run(self) -> None:
         # A peer that is silent, gone or too slow to take a frame loses its connection, and no more.
         with contextlib.closing(self._frames), contextlib.suppress(OSError, asyncio.TimeoutError):
-            greeting = await within(self._greeting(), GREETING_SECONDS)
+            greeting = await self._greeting()
             try:
                 if greeting.HasField("tally"):
                     self._access.check(Peer.of(self._frames.socket))
@@ -140,7 +140,13 @@ class Session:
         await asyncio.Future()
 
     async def _greeting(self) -> pb.LeaseFrame:
-        frame, descriptors = await receive(self._frames)
+        """With a timer, as the task of `within` would slow every attach."""
+        hang_up = partial(self._frames.socket.shutdown, socket.SHUT_RDWR)
+        timer = asyncio.get_running_loop().call_later(GREETING_SECONDS, hang_up)
+        try:
+            frame, descriptors = await receive(self._frames)
+        finally:
+            timer.cancel()
         close_all(descriptors)
         return frame
 
