@@ -51,9 +51,9 @@ class Case:
         return [*self.arguments, *self.companion(folder)]
 
 
-def save_packed_experts(folder, device="cuda", **sizes):
+def save_packed_experts(folder):
     """Qwen3-30B-A3B's shapes with random weights, packed to four bits as compressed-tensors does: 17 GB."""
-    shape = dict(num_hidden_layers=48, head_dim=128, norm_topk_prob=True) | sizes
+    shape = dict(num_hidden_layers=48, head_dim=128, norm_topk_prob=True)
     packing = FORMATS["ct-w4a16"]
     config = Qwen3MoeConfig(
         architectures=["Qwen3MoeForCausalLM"], dtype="bfloat16", quantization_config=packing.config, **shape
@@ -80,7 +80,7 @@ def save_packed_experts(folder, device="cuda", **sizes):
     for number, shapes in enumerate(files, 1):
         tensors, file = {}, f"model-{number:05}-of-{len(files):05}.safetensors"
         for name, each in shapes.items():
-            with torch.device(device):
+            with torch.device("cuda"):
                 weight = torch.empty(each, dtype=torch.bfloat16).normal_(float("norm" in name), 0.02)
                 parts = packing.quantize(name, weight) if name.endswith("_proj") else dict(weight=weight)
             tensors |= {f"{name}.{suffix}": value for suffix, value in parts.items()}

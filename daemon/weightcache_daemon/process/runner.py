@@ -152,10 +152,11 @@ class Runner:
         self._active, self._status = None, status
         self._listeners.reset()
         self._crashes = self._crashes + 1 if seconds < LONG_RUN_SECONDS else 0
-        goes_on = starts_again(self._policy, status) and self._crashes < self._max_crashes
+        is_wanted = starts_again(self._policy, status)
+        goes_on = is_wanted and self._crashes < self._max_crashes
         if status and not (self._is_stopping or (goes_on and self._standby)):
             self._on_failure()
-        if self._is_stopping or not starts_again(self._policy, status):
+        if self._is_stopping or not is_wanted:
             self._stop()
         elif self._crashes >= self._max_crashes:
             log.error("The engine ended with status %d; giving up after %d short runs", status, self._crashes)

@@ -109,6 +109,8 @@ class Estate:
                 vault.put(_PLAN, Plan(self._available_bytes, blocks), [file])
         else:
             self._extend(blocks)
+        if room.VARIABLE in os.environ:
+            self._in_ranks(ranks.prepare_to_die)
 
     def begin(self, scheduler: Any) -> bool:
         """Before the first request. False if the KV memory is this core's alone."""

@@ -19,6 +19,7 @@ from weightcache.engines.ranks.attaching import attached_to
 from weightcache.engines.vllm.hooks import hook
 from weightcache.engines.vllm.takeover.kv import room, vault
 from weightcache.engines.vllm.takeover.kv.journal import UNSEALED
+from weightcache.memory import huge_pages
 from weightcache.protocol.status import format_bytes
 
 log = logging.getLogger("vllm.weightcache")
@@ -124,6 +125,11 @@ def inherit(worker: Any, count: int) -> None:
             raise RuntimeError("this core lays out its KV cache in another way than the last")
         share.cache.release_physical()
         share.back(count, lambda *_: int(driver.import_fd(next(unused).fileno())), False)
+
+
+def prepare_to_die(_worker: Any) -> None:
+    """A standby has to wait for this process's end."""
+    huge_pages.gather_meanwhile()
 
 
 def adopt(worker: Any, tags: Sequence[int]) -> None:
