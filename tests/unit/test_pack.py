@@ -7,9 +7,9 @@ import tarfile
 
 import pytest
 
-from tools.pack_vllm import kernels, wheels
-from tools.pack_vllm.__main__ import HERE, write_parts
-from tools.pack_vllm.kernels import CUBIN, PTX
+from tools.pack import kernels, wheels
+from tools.pack.__main__ import HERE, write_parts
+from tools.pack.kernels import CUBIN, PTX
 
 
 def fatbin(*images):

@@ -50,9 +50,8 @@ def unpacked(site: Path) -> dict[str, PathDistribution]:
     return {canonicalize_name(each.name): each for each in map(PathDistribution, site.glob("*.dist-info"))}
 
 
-def unpack_with_needs(root: Requirement, python: str, present: dict[str, str], site: Path) -> None:
-    """pip's resolver would insist on vLLM's own torch, so this descends a level at a time."""
-    level = [root]
+def unpack_with_needs(level: list[Requirement], python: str, present: dict[str, str], site: Path) -> None:
+    """pip's resolver would insist on the engine's own torch, so this descends a level at a time."""
     while level:
         unpack(level, python, site)
         done = unpacked(site)

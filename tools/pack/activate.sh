@@ -17,6 +17,8 @@ activate_pack() {
   export VLLM_USE_FLASHINFER_SAMPLER=${VLLM_USE_FLASHINFER_SAMPLER:-0} FLASHINFER_NO_DOWNLOAD=1
   # Otherwise torch 2.11 times its wide sums again in each process, and answers differ from start to start.
   export TORCHINDUCTOR_DYNAMIC_SCALE_RBLOCK=${TORCHINDUCTOR_DYNAMIC_SCALE_RBLOCK:-0}
+  # SGLang's kernels are those for the machine's torch, and its Rust libraries are left out.
+  export SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1 SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND=python
   # FlashInfer and DeepGEMM look for the toolkit beside the nvcc on PATH, which may be only a wrapper.
   toolkit=$(nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's|^#\$ _HERE_=\(.*\)/bin$|\1|p') || true
   [ -z "$toolkit" ] || export CUDA_HOME=${CUDA_HOME:-$toolkit}

@@ -1,1 +1,0 @@
-"""Packs vLLM's official wheel for a GPU machine that has torch, and no network."""
