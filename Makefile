@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo up down test test-long test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm bench bench-vllm bench-download bench-growth bench-restart bench-replacement bench-operator generate dist image
+.PHONY: help setup demo up down test test-long test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm pack-sglang bench bench-vllm bench-sglang bench-download bench-growth bench-restart bench-replacement bench-operator generate dist image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -119,7 +119,10 @@ build/sglang/.$(SGLANG): | setup
 	touch $@
 
 pack-vllm: setup ## Pack vLLM for a GPU machine with no network; ARGS=--help says how
-	$(RUN) -m tools.pack_vllm $(VLLM) $(ARGS)
+	$(RUN) -m tools.pack vllm $(VLLM) $(ARGS)
+
+pack-sglang: setup ## Pack SGLang likewise
+	$(RUN) -m tools.pack sglang $(SGLANG) $(ARGS)
 
 bench: setup ## Measure fill, attach, restarts and memory on a GPU, and draw the chart
 	$(if $(filter $(VENV_PYTHON),$(PYTHON)),$(PYTHON) -m pip install --quiet --editable '.[bench]')
@@ -127,6 +130,9 @@ bench: setup ## Measure fill, attach, restarts and memory on a GPU, and draw the
 
 bench-vllm: setup ## Measure vLLM's starts and crashes on a GPU, beside a disk load and `vllm preload`; PYTHON needs vLLM
 	$(RUN) -m tests.bench.vllm_starts $(ARGS)
+
+bench-sglang: setup ## Measure SGLang's restarts and its standby on a GPU, beside a disk load; PYTHON needs SGLang
+	$(RUN) -m tests.bench.sglang_starts $(ARGS)
 
 bench-download: setup ## Measure a download from an S3 server on loopback, beside rclone
 	$(RUN) -m tests.bench.download $(ARGS)

@@ -15,6 +15,7 @@ UNRUN = {
     ("docs/concepts.md", "operator ──"): _DIAGRAM,
     ("docs/contributing.md", "make quick"): _SELF,
     ("docs/contributing.md", "make pack-vllm"): "needs the CUDA toolkit, and a GPU machine",
+    ("docs/contributing.md", "make bench-sglang"): "needs a GPU machine",
     ("docs/engines.md", "--engine sglang"): "needs SGLang; tests/sglang runs these on smaller models",
     ("docs/operating.md", "certificate.sh"): "tests/e2e/test_release.py runs the script; kubectl is dry-run",
     ("docs/quick-start.md", "make image"): "the image needs Docker and a registry; helm is dry-run",

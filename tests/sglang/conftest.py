@@ -10,11 +10,10 @@ collect_ignore_glob = [] if find_spec("sglang") else ["*"]
 @pytest.fixture
 def sites(socket_dir, cache_dir):
     """Makes machines. A test that fails shows the end of each log."""
-    from tests.sglang.servers import Site
+    from tests.sglang.servers import LOCAL, Site
 
-    local = dict(SGLANG_HOST_IP="127.0.0.1", SGLANG_CPU_OMP_THREADS_BIND="0|0|0|0")
     with ExitStack() as stack:
-        yield lambda name, **env: stack.enter_context(Site(socket_dir / name, cache_dir, **local, **env))
+        yield lambda name, **env: stack.enter_context(Site(socket_dir / name, cache_dir, **LOCAL, **env))
     for log in sorted(socket_dir.glob("*/*.log")):
         print(f"--- {log}\n{log.read_text(errors='replace')[-3000:]}")
 

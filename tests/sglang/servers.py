@@ -10,11 +10,13 @@ import psutil
 from tests.support.processes import CLI, http_get
 from tests.vllm import servers
 
-SMALL = ["--max-total-tokens=2048", "--context-length=256", "--grammar-backend=none"]
+LOCAL = dict(SGLANG_HOST_IP="127.0.0.1", SGLANG_CPU_OMP_THREADS_BIND="0|0|0|0")
 # These kernels need neither FlashInfer nor FlashAttention.
-_ON_GPU = ["--attention-backend=triton", "--sampling-backend=pytorch", "--mem-fraction-static=0.9"]
+PORTABLE = ["--attention-backend=triton", "--sampling-backend=pytorch", "--grammar-backend=none"]
+_ON_GPU = [*PORTABLE, "--mem-fraction-static=0.9"]
 _ON_GPU += ["--cuda-graph-max-bs-decode=4", "--cuda-graph-max-bs-prefill=64"]
-SMALL += _ON_GPU if servers.ON_GPU else ["--device=cpu", "--disable-overlap-schedule"]
+_ON_CPU = ["--device=cpu", "--disable-overlap-schedule", "--grammar-backend=none"]
+SMALL = ["--max-total-tokens=2048", "--context-length=256", *(_ON_GPU if servers.ON_GPU else _ON_CPU)]
 
 
 class Server(servers.Server):
