@@ -2,12 +2,15 @@
 
 import re
 import time
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 from tests.sglang.servers import SMALL, Server, bytes_per_token
+from tests.support.models import edit_json
 from tests.vllm.checkpoints import CASES
+from weightcache.protocol.status import ConditionType, condition
 
 pytestmark = pytest.mark.gpu
 
@@ -21,8 +24,7 @@ def cache_dir(cache):
     return cache.mkdir("compiled")
 
 
-# SGLang's dense models need CuTe DSL, which a machine with no network may lack.
-@pytest.mark.parametrize("case", ["bf16-experts", "fp8-online-experts", "fp8-block-experts"])
+@pytest.mark.parametrize("case", ["bf16-dense", "bf16-experts", "fp8-online-experts", "fp8-block-experts"])
 def test_an_attached_engine_answers_as_one_from_disk(site, tmp_path, case):
     arguments = [*CASES[case].make(tmp_path), *SMALL]
     keeper = site.keeper(tmp_path, arguments)
@@ -30,6 +32,27 @@ def test_an_attached_engine_answers_as_one_from_disk(site, tmp_path, case):
     keeper.ready()
     assert site.server(tmp_path, arguments, ["launch"]).answer() == expected
     assert keeper.hits() == {"hit": 1}
+
+
+@pytest.mark.skipif(not find_spec("flashinfer"), reason="needs flashinfer-python")
+def test_after_flashinfer_has_tuned_an_engine_times_nothing(sites, tmp_path):
+    """ModelOpt's FP8 products are all that SGLang has FlashInfer tune on an H100, short of its experts."""
+    site = sites("a", SGLANG_CACHE_DIR=str(tmp_path / "caches"))
+    CASES["fp8-tensor-dense"].make(model := tmp_path / "model")
+    modelopt = dict(quant_method="modelopt", quant_algo="FP8", ignore=["lm_head"])
+    edit_json(model / "config.json", quantization_config=modelopt)
+    status = site.keeper(model, SMALL, "--autotune=required").ready().status()
+    verdict = condition(status, ConditionType.AUTOTUNED)
+    print(verdict.message)
+    assert (verdict.status, verdict.reason) == (True, "Tuned")
+
+    def tables():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("caches/flashinfer/**/*.json")}
+
+    before, server = tables(), site.server(model, SMALL, ["launch"])
+    server.answer()
+    assert "FlashInfer autotune completed" in server.log
+    assert tables() == before != {}
 
 
 @pytest.mark.alone
