@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Protocol
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
 _MOST_PIECES = 128
+_WAIT_SECONDS, _RETRY_SECONDS = 5.0, 0.005
 _FIXED, _NO_ACCESS = 0x10, 0  # mmap's MAP_FIXED and PROT_NONE, which Python lacks
 
 
@@ -39,7 +41,8 @@ class Reservation:
         piece = _rounded(-(-size // _MOST_PIECES), self._addresses.granule)
         self._start = self._addresses.reserve(_rounded(size, piece))
         self._free = self._addresses.back(range(self._start, self._start + size, piece), piece)
-        self.bytes: torch.Tensor = device.wrap(self._start, size, lambda: None).zero_()
+        self.bytes: torch.Tensor = device.wrap(self._start, size, lambda: None)
+        self.bytes[:piece].zero_()
 
     def release(self) -> None:
         """Any access is then a fault."""
@@ -47,8 +50,19 @@ class Reservation:
 
     def fill(self) -> None:
         """Gives it zeroed memory of its whole size. Call it after `release`."""
-        self._free = self._addresses.back([self._start], self._size)
+        self._free = self._back_whole()
         self.bytes.zero_()
+
+    def _back_whole(self) -> Callable[[], None]:
+        """The driver can put off freeing a dead process's memory until after that has been reaped."""
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while True:
+            try:
+                return self._addresses.back([self._start], self._size)
+            except DeviceError as error:
+                if error.reason != DeviceError.OUT_OF_MEMORY or time.monotonic() > deadline:
+                    raise
+            time.sleep(_RETRY_SECONDS)
 
 
 class _HostAddresses:
