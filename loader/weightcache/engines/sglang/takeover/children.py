@@ -16,7 +16,7 @@ Run = Callable[..., None]
 
 
 def after_turn(gate: Connection, run: Run, *given: Any, **named: Any) -> None:
-    """The server closes the other end of `gate` at its turn."""
+    """The server writes to `gate` at its turn. Closing it would not do, as an image processor forks."""
     wait([gate])
     run(*given, **named)
 

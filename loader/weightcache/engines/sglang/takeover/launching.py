@@ -46,7 +46,7 @@ def _as_next(lineage: Lineage, arguments: Any) -> None:
         if not listeners:
             listeners.append(_kept_socket(arguments))
             lineage.forget_room()
-            opener.close()
+            opener.send_bytes(b"")
 
     def tokenize_after_turn(*given: Any) -> Any:
         take_turn()
@@ -101,7 +101,7 @@ async def _await_turn(server: Any, manager: Any, arguments: Any, opener: Connect
     log.info("A standby is ready")
     with mock.patch.object(server.lifespan, "startup"):  # it has run
         listener = await asyncio.to_thread(_kept_socket, arguments)
-        opener.close()
+        opener.send_bytes(b"")
         await resuming
         await server.startup([listener] if listener else None)
     turn.await_turn()
