@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -71,18 +72,23 @@ def hold_back(await_turn: Callable[[], object]) -> None:
     def resume(_: Any, tag: str) -> None:
         saver.resume = usual  # a client can ask for it too
         await_turn()
+        began, size = time.monotonic(), format_bytes(sum(each.bytes.nbytes for each in reservations))
         turn.leave_if_outdated()
         with torch.inference_mode():  # in which they may have been made
             while reservations:
                 reservations.pop().fill()
         torch.get_device_module(hook("get_device")().device).synchronize()  # for SGLang's other streams
+        log.info("Took %s of KV memory in %.3f s", size, time.monotonic() - began)
 
     saver.region = lambda _, tag, *__, **___: _Reserving(reservations) if tag == TAG else nullcontext()
     saver.pause, saver.resume = pause, resume
 
 
 class _Reserving(torch.overrides.TorchFunctionMode):
-    """Tables of indices keep memory of their own, since a warm-up follows what it has written there."""
+    """Tables of indices keep memory of their own, since a warm-up follows what it has written there.
+
+    So do floats from `empty`, in which DeepSeek V4's compressor keeps a row that is not zero.
+    """
 
     def __init__(self, reservations: list[Reservation]) -> None:
         super().__init__()
@@ -96,7 +102,8 @@ class _Reserving(torch.overrides.TorchFunctionMode):
             and (kind := torch.device(named.get("device") or "cpu").type) == hook("get_device")().device
         ):
             like = make(*given, **named | {"device": "meta"})
-            if like.nbytes >= _LEAST_BYTES and (like.is_floating_point() or like.itemsize == 1):
+            holds_values = like.itemsize == 1 or (like.is_floating_point() and make.__name__ != "empty")
+            if holds_values and like.nbytes >= _LEAST_BYTES:
                 device = devices.find(devices.current_id() if kind == "cuda" else kind)
                 self._reservations.append(Reservation(device, like.nbytes))
                 return self._reservations[-1].bytes.view(like.dtype).view(like.shape)
