@@ -7,10 +7,10 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,18 +21,18 @@ _REASON = {
     "status_code": HTTPStatus.SERVICE_UNAVAILABLE,
     "message": "SGLang has crashed and is restarting; send the request again",
 }
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.02
 # A client that does not read must not hold the next server up.
 _FLUSHES, _FLUSH_SECONDS = 20, 0.005
 
 
 def notice_at_once(watchdog: Any, grandchildren: Sequence[int]) -> None:
     """SGLang's watchdog looks once a second, and never at the schedulers of its data-parallel controller."""
-    sentinels = [each.sentinel for each in watchdog._processes]
+    pids = [*(each.pid for each in watchdog._processes), *grandchildren]
 
     def watch() -> None:
-        while not wait(sentinels, _POLL_SECONDS) and all(map(_is_alive, grandchildren)):
-            pass
+        while all(map(_is_alive, pids)):
+            time.sleep(_POLL_SECONDS)
         if not watchdog._stop_event.is_set():
             os.kill(os.getpid(), signal.SIGQUIT)
 
@@ -48,7 +48,7 @@ def answer_before_exit(server: Any, manager: Any) -> None:
 
 
 def _is_alive(pid: int) -> bool:
-    """A zombie has no command line."""
+    """A process loses its command line first, and its pipes only once its GPU memory has been freed."""
     with suppress(FileNotFoundError, ProcessLookupError):
         return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
     return False
