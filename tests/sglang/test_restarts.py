@@ -23,6 +23,7 @@ def test_a_restart_beside_a_start_from_disk(site, tmp_path):
     from_disk.kill()
 
     server = site.server(tmp_path, arguments, ["run"])
+    assert server.answer() == expected  # until then, the active server's own children can look like spares
     spares, began = server.await_spare(2), time.monotonic()
     server.schedulers()[0].kill()
     server.first_token()

@@ -1,25 +1,49 @@
 """A standby takes over from an SGLang that has crashed, and holds no KV memory until then."""
 
 import json
+import os
+import signal
 import socket
+import subprocess
+import threading
 import time
 from contextlib import closing
 from http.client import HTTPConnection
+from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from tests.sglang.servers import SMALL, bytes_per_token
-from tests.support.processes import CLI
+from tests.support.processes import CLI, eventually
 from tests.vllm.checkpoints import CASES, write_tensors
 from tests.vllm.servers import Process, await_end
+from weightcache.engines.sglang.takeover import crashes, kv
+from weightcache.errors import DeviceError
+from weightcache.memory import reservations
+from weightcache.memory.devices.host import Host
 
 pytestmark = pytest.mark.timeout(1200)
 
 KV_BYTES = 256 << 20
 STANDBY = ["run", "--standby"]
 WARM_UP_PROMPT = "The capital city of France is"
+# As LLaVA's image processor does during the warm-up.
+FORKS_A_WORKER = """
+import multiprocessing, signal
+
+def register():
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+    def fork_and_freeze(manager, freeze=TokenizerManager.freeze_gc):
+        multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True).start()
+        return freeze(manager)
+
+    TokenizerManager.freeze_gc = fork_and_freeze
+"""
 
 
 def kv_bytes(scheduler):
@@ -117,6 +141,64 @@ def test_a_server_that_has_loaded_from_disk_gets_a_spare_and_no_standby(site, tm
     server.schedulers()[0].kill()
     assert server.answer() == expected
     assert server.schedulers()[0] in spares
+
+
+@pytest.mark.long
+def test_a_standby_whose_server_has_forked_takes_over(site, tmp_path):
+    CASES["bf16-dense"].make(tmp_path)
+    site.keeper(tmp_path, SMALL).ready()
+    site.add_plugin("forks_a_worker", FORKS_A_WORKER)
+    server = site.server(tmp_path, SMALL, STANDBY)
+    expected = server.answer()
+    server.await_standby()
+    active, standby = server.schedulers()
+    assert standby.parent().cmdline() in [each.cmdline() for each in standby.parent().children()]
+    active.kill()
+    assert (server.answer(), server.schedulers()[0]) == (expected, standby)
+
+
+def test_a_compressors_empty_row_outlasts_the_wait_for_a_turn():
+    from sglang.srt.mem_cache.deepseek_v4_compress_state import CompressStatePool
+
+    held = []
+    with (
+        mock.patch.object(kv, "hook", lambda _: lambda: SimpleNamespace(device="cpu")),
+        kv._Reserving(held),
+    ):
+        keys = torch.zeros(1 << 20, device="cpu")
+        pool = CompressStatePool(4096, 8, True, 64, torch.float32, "cpu", False, 4)
+    for each in held:
+        each.release()
+        each.fill()
+    assert pool.kv_score_buffer[-1].score.isneginf().all()
+    assert [each.bytes.data_ptr() for each in held] == [keys.data_ptr()]
+
+
+def test_a_reservation_waits_a_while_for_a_dead_servers_memory(monkeypatch):
+    reservation, full = reservations.Reservation(Host(), 1 << 20), DeviceError("full", reason="OutOfMemory")
+    reservation.release()
+    back = mock.Mock(wraps=reservation._addresses.back, side_effect=[full, full, mock.DEFAULT, full])
+    monkeypatch.setattr(reservation._addresses, "back", back)
+    reservation.fill()
+    assert not reservation.bytes.any()
+
+    reservation.release()
+    monkeypatch.setattr(reservations, "_WAIT_SECONDS", 0)
+    with pytest.raises(DeviceError, match="full"):
+        reservation.fill()
+
+
+def test_a_death_is_noticed_while_the_childs_pipe_is_still_open(monkeypatch):
+    monkeypatch.setattr(crashes, "os", system := mock.Mock(getpid=os.getpid))
+    ours, theirs = socket.socketpair()
+    with ours, theirs, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        eventually(lambda: psutil.Process(child.pid).cmdline())
+        watched = [SimpleNamespace(pid=child.pid, sentinel=ours)]
+        crashes.notice_at_once(SimpleNamespace(_processes=watched, _stop_event=threading.Event()), ())
+        assert not system.kill.called
+        child.kill()
+        eventually(lambda: system.kill.called, 10)
+    system.kill.assert_called_once_with(os.getpid(), signal.SIGQUIT)
 
 
 def _sent(server, stream):
