@@ -162,7 +162,7 @@ def test_a_compressors_empty_row_outlasts_the_wait_for_a_turn():
 
     held = []
     with (
-        mock.patch.object(kv, "hook", lambda _: lambda: SimpleNamespace(device="cpu")),
+        mock.patch.object(kv, "hook", return_value=lambda: SimpleNamespace(device="cpu")),
         kv._Reserving(held),
     ):
         keys = torch.zeros(1 << 20, device="cpu")
