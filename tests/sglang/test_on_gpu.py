@@ -24,7 +24,10 @@ def cache_dir(cache):
     return cache.mkdir("compiled")
 
 
-@pytest.mark.parametrize("case", ["bf16-dense", "bf16-experts", "fp8-online-experts", "fp8-block-experts"])
+@pytest.mark.parametrize(
+    "case",
+    ["bf16-dense", "bf16-experts", "fp8-online-experts", "fp8-block-experts", "awq-dense", "ct-fp8-dense"],
+)
 def test_an_attached_engine_answers_as_one_from_disk(site, tmp_path, case):
     arguments = [*CASES[case].make(tmp_path), *SMALL]
     keeper = site.keeper(tmp_path, arguments)

@@ -15,7 +15,7 @@ from weightcache.client import turn
 from weightcache.engines.ranks.attaching import attached_to
 from weightcache.engines.sglang.hooks import hook
 from weightcache.engines.sglang.takeover.lineage import Lineage
-from weightcache.memory import devices
+from weightcache.memory import devices, huge_pages
 from weightcache.memory.reservations import Reservation
 from weightcache.protocol.status import format_bytes
 
@@ -36,6 +36,7 @@ def leave_room(lineage: Lineage) -> None:
             return budget(sizing, before_load)
         room = before_load * (1 - hook("get_schedule")().mem_fraction_static) + _CONTEXT_GIB
         log.info("Keeping %s free for a standby", format_bytes(int(room * 2**30)))
+        huge_pages.gather_meanwhile()  # as that has to wait for this process's end
 
         def measure_and_note(*given: Any, **named: Any) -> Any:
             lineage.free_before_load[sizing.gpu_id] = before_load
@@ -68,6 +69,7 @@ def hold_back(await_turn: Callable[[], object]) -> None:
     def pause(_: Any, tag: str) -> None:
         for each in reservations:
             each.release()
+        huge_pages.gather_meanwhile()
 
     def resume(_: Any, tag: str) -> None:
         saver.resume = usual  # a client can ask for it too
