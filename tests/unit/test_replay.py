@@ -1,5 +1,6 @@
 """Recording a load and replaying it, with an engine of a few lines that quantizes after it reads."""
 
+import os
 from collections import deque
 from fractions import Fraction
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.processes import run_engine
 from weightcache.engines.replay import recording, replaying
 from weightcache.engines.replay.record import LoadRecord
 from weightcache.engines.replay.steps import Conventions
@@ -154,3 +156,16 @@ def test_another_class_with_the_same_weights_is_a_miss(monkeypatch):
     monkeypatch.setitem(globals(), "Layer", type("OtherLayer", (Layer,), {}))
     with pytest.raises(CacheMissError, match="OtherLayer"):
         replaying.replay(Load(), record, made.weights)
+
+
+@pytest.mark.parametrize("own", ["", "max_split_size_mb:100", "large_segment_size_mb:64"])
+def test_the_users_settings_for_torchs_allocator_come_back_after_a_replay(own):
+    code = """
+        import json, torch
+        from weightcache.engines.replay.scratch import large_blocks_kept_whole
+        with large_blocks_kept_whole():
+            during = torch._C._accelerator_getAllocatorSettings()
+        print(json.dumps([during, torch._C._accelerator_getAllocatorSettings()]))
+    """
+    during, after = run_engine(code, env=os.environ | dict(PYTORCH_ALLOC_CONF=own))
+    assert (during, after) == (f"max_split_size_mb:32,{own}".rstrip(","), own)

@@ -15,6 +15,8 @@ activate_pack() {
   export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PATH=$site/bin:$PATH
   # vLLM's default sampler needs FlashInfer, and a long compilation.
   export VLLM_USE_FLASHINFER_SAMPLER=${VLLM_USE_FLASHINFER_SAMPLER:-0} FLASHINFER_NO_DOWNLOAD=1
+  # The packed CuTe DSL can be imported but cannot run, so FlashInfer takes its other norms.
+  export FLASHINFER_USE_CUDA_NORM=1
   # Otherwise torch 2.11 times its wide sums again in each process, and answers differ from start to start.
   export TORCHINDUCTOR_DYNAMIC_SCALE_RBLOCK=${TORCHINDUCTOR_DYNAMIC_SCALE_RBLOCK:-0}
   # SGLang's kernels are those for the machine's torch, and its Rust libraries are left out.

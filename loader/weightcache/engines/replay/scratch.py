@@ -1,7 +1,8 @@
 """Memory for weights whose values do not matter. All those of one size share it."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -47,3 +48,15 @@ class Scratch:
             memory.view(dtype).fill_(1)
         else:
             memory.zero_()
+
+
+@contextmanager
+def large_blocks_kept_whole() -> Iterator[None]:
+    """Or a small tensor that stays would be cut from a freed weight's block, and hold all of it."""
+    usual = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    try:
+        with suppress(ValueError):  # the user has asked for larger segments
+            torch._C._accelerator_setAllocatorSettings(f"max_split_size_mb:32,{usual}".rstrip(","))
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(usual)

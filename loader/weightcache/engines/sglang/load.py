@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from types import SimpleNamespace
@@ -17,6 +17,7 @@ from weightcache.engines.base import Recipe
 from weightcache.engines.dialect import DTYPE
 from weightcache.engines.options import Options
 from weightcache.engines.ranks.load import PROCESS, RankLoad, follow_processing, forgotten_on_error
+from weightcache.engines.replay.scratch import large_blocks_kept_whole
 from weightcache.engines.replay.steps import Conventions, Module, OnBuilt
 from weightcache.engines.sglang.hooks import hook
 from weightcache.engines.sglang.server import Sglang, kernel_folder
@@ -148,8 +149,10 @@ class SglangLoad(RankLoad):
             )
         return model
 
-    def replaying(self, request: Mapping[str, Any]) -> AbstractContextManager[None]:
-        return forgotten_on_error(hook("rotary_tables"))
+    @contextmanager
+    def replaying(self, request: Mapping[str, Any]) -> Iterator[None]:
+        with forgotten_on_error(hook("rotary_tables")), large_blocks_kept_whole():
+            yield
 
     def share_caches(self, manifest: pb.Manifest) -> None:
         """SGLang keys its tuning by the model's name and `--dtype` as written, which may differ here."""
