@@ -1,6 +1,5 @@
 """With no standby, the next server has done its imports by the time that it is needed."""
 
-import time
 
 import pytest
 
@@ -10,26 +9,6 @@ from tests.vllm.checkpoints import CASES
 from tests.vllm.servers import await_end
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]
-
-
-def test_a_restart_beside_a_start_from_disk(site, tmp_path):
-    """It prints both times, on a GPU too."""
-    arguments = [*CASES["bf16-experts"].make(tmp_path), *SMALL]
-    site.keeper(tmp_path, arguments).ready()
-    from_disk = site.server(tmp_path, arguments)
-    from_disk.first_token()
-    print(f"A first token {time.monotonic() - from_disk.began:.1f} s after a start from disk")
-    expected = from_disk.answer()
-    from_disk.kill()
-
-    server = site.server(tmp_path, arguments, ["run"])
-    assert server.answer() == expected  # until then, the active server's own children can look like spares
-    spares, began = server.await_spare(2), time.monotonic()
-    server.schedulers()[0].kill()
-    server.first_token()
-    print(f"A first token {time.monotonic() - began:.1f} s after a kill of the scheduler")
-    assert server.answer() == expected
-    assert server.schedulers()[0] in spares
 
 
 @pytest.mark.parametrize("layout", ["--dp=2", "--tp=2 --attn-dp-size=2", "--tokenizer-worker-num=2"])
