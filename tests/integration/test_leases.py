@@ -3,7 +3,9 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from safetensors.torch import save_file
 
 import weightcache
 from tests.support.processes import eventually, python, run_engine
+from weightcache.client.lease import Lease
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import MAX_LEASE_FRAME, FrameSocket, close_all
 
@@ -72,6 +75,15 @@ def test_an_engine_waits_for_the_build_and_holds_no_lease_meanwhile(stalled_keep
         assert stalled_keeper.status().leases == 0
         stalled_keeper.resume()
         assert attaching.result().tensors["weight"].tolist() == [0, 1, 2, 3]
+
+
+def test_an_attach_whose_grant_was_outdated_has_only_the_rest_of_its_timeout(keeper, monkeypatch):
+    verdicts = [True, False]
+    monkeypatch.setattr(Lease, "is_current", lambda _: time.sleep(0.1) or verdicts.pop())
+    with mock.patch("weightcache.client.attachment.Lease", wraps=Lease) as taken:
+        weightcache.attach(keeper.folder, timeout=500)
+    first, second = (each.args[2] for each in taken.call_args_list)
+    assert second <= first - 0.1
 
 
 def test_a_timeout_that_no_socket_can_hold_means_for_ever(stalled_keeper, caplog):

@@ -6,9 +6,10 @@ import _thread
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeVar
@@ -163,11 +164,12 @@ def attach(
     """
     holding = AttachOptions.resolve(mode, release, on_loss, timeout)
     check = partial(identity.differences_from, wanted) if wanted else None
-    start = partial(attaching, socket_dir, component, rank, holding, check)
+    start, began = partial(attaching, socket_dir, component, rank), time.monotonic()
     if not (check or holding.copy):  # then it can be mapped while the keeper looks at its files
-        with suppress(_OutdatedError), start(may_be_unchecked=True) as attachment:
+        with suppress(_OutdatedError), start(holding, check, may_be_unchecked=True) as attachment:
             return attachment
-    with start() as attachment:
+    left = holding.timeout and max(holding.timeout - (time.monotonic() - began), 0)
+    with start(replace(holding, timeout=left), check) as attachment:
         return attachment
 
 
