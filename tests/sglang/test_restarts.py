@@ -1,6 +1,5 @@
 """With no standby, the next server has done its imports by the time that it is needed."""
 
-
 import pytest
 
 from tests.sglang.servers import SMALL

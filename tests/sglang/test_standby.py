@@ -1,5 +1,6 @@
 """A standby takes over from an SGLang that has crashed, and holds no KV memory until then."""
 
+import errno
 import json
 import os
 import signal
@@ -206,3 +207,8 @@ def _sent(server, stream):
     connection = HTTPConnection(server.address, timeout=120)
     connection.request("POST", "/generate", json.dumps(body), {"Content-Type": "application/json"})
     return connection
+
+
+def test_a_want_of_descriptors_is_no_death():
+    with mock.patch("pathlib.Path.read_bytes", side_effect=OSError(errno.EMFILE, "Too many open files")):
+        assert crashes._is_alive(os.getpid())

@@ -29,4 +29,5 @@ def gather() -> None:
 
 
 def gather_meanwhile() -> None:
-    threading.Thread(target=gather, name="weightcache-pages", daemon=True).start()
+    if _HUGE == 2 << 20:  # larger pages are few enough, and their huge ones take 32 MiB or more
+        threading.Thread(target=gather, name="weightcache-pages", daemon=True).start()

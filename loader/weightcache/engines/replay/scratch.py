@@ -59,4 +59,5 @@ def large_blocks_kept_whole() -> Iterator[None]:
             torch._C._accelerator_setAllocatorSettings(f"max_split_size_mb:32,{usual}".rstrip(","))
         yield
     finally:
+        torch.cuda.empty_cache()
         torch._C._accelerator_setAllocatorSettings(usual)

@@ -9,7 +9,6 @@ import signal
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NoReturn
@@ -49,9 +48,10 @@ def answer_before_exit(server: Any, manager: Any) -> None:
 
 def _is_alive(pid: int) -> bool:
     """A process loses its command line first, and its pipes only once its GPU memory has been freed."""
-    with suppress(FileNotFoundError, ProcessLookupError):
+    try:
         return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
-    return False
+    except OSError as error:  # a busy server can run out of descriptors
+        return not isinstance(error, FileNotFoundError | ProcessLookupError)
 
 
 async def _leave(server: Any, manager: Any) -> NoReturn:
