@@ -23,8 +23,8 @@ print(json.dumps(json.load(u.urlopen(request, timeout=60))["meta_info"]["output_
 """
 KILL = """
 import psutil
-(scheduler,) = (each for each in psutil.process_iter() if "".join(each.cmdline()).startswith("sglang::sched"))
-scheduler.kill()
+found = (each for each in psutil.process_iter() if "".join(each.cmdline()).startswith("sglang::sched"))
+min(found, key=psutil.Process.create_time).kill()
 """
 
 
@@ -32,12 +32,13 @@ def answer(cluster, pod):
     return json.loads(until(lambda: cluster.execute(name_of(pod), "python3", "-c", ASK), "an answer", 300))
 
 
-def attaches(cluster, pod):
-    return cluster.kubectl("logs", name_of(pod), "-c", "engine").count("Attached to")
+def logged(cluster, pod, words):
+    return cluster.kubectl("logs", name_of(pod), "-c", "engine").count(words)
 
 
+@pytest.mark.parametrize("how", ["fork", "standby"])
 def test_stock_sglang_gains_the_label_and_answers_as_before_through_a_kill(
-    local, unavailable, namespace, tmp_path
+    local, unavailable, namespace, tmp_path, how
 ):
     if not packages_of("sglang").exists():
         unavailable("needs SGLang's wheel in build/sglang, which `make test-sglang` installs")
@@ -56,14 +57,19 @@ def test_stock_sglang_gains_the_label_and_answers_as_before_through_a_kill(
     expected = answer(cluster, plain)
 
     template["metadata"]["labels"] = labels | {"weightcache.io/cache": "auto"}
-    template["metadata"]["annotations"] = {"weightcache.io/run": "fork"}
+    template["metadata"]["annotations"] = {"weightcache.io/run": how}
     cluster.apply(deployment)
     await_build(cluster, "smollm-deployment")
     (engine,), (daemon,) = serving(cluster, other_than=[plain]), cluster.pods(DAEMONS)
-    assert (answer(cluster, engine), attaches(cluster, engine)) == (expected, 1)
+    resolved = cluster.get("weightcache", "smollm-deployment")["status"]["resolved"]
+    assert (resolved["engine"], resolved["dtype"], resolved["model"]) == ("sglang", "bfloat16", "/model")
+    if ahead := how == "standby":
+        until(lambda: logged(cluster, engine, "A standby is ready"), "a standby", 300)
+    assert (answer(cluster, engine), logged(cluster, engine, "Attached to")) == (expected, 1 + ahead)
 
     cluster.execute(name_of(engine), "python3", "-c", KILL)
-    until(lambda: attaches(cluster, engine) == 2, "another scheduler to attach", 300)
+    until(lambda: logged(cluster, engine, "Attached to") == 2 + ahead, "another scheduler to attach", 300)
+    assert logged(cluster, engine, "of KV memory in") == ahead
     assert answer(cluster, engine) == expected
     (now,) = serving(cluster)
     assert (uid_of(now), now["status"]["containerStatuses"][0]["restartCount"]) == (uid_of(engine), 0)
