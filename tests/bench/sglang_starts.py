@@ -1,7 +1,6 @@
 """SGLang's restarts in place and its standby on a GPU, beside SGLang from disk."""
 
 import argparse
-import json
 import os
 import signal
 import sys
@@ -13,11 +12,10 @@ from pathlib import Path
 from statistics import median
 
 from tests.bench import vllm_starts
-from tests.bench.vllm_starts import stop, used_bytes
+from tests.bench.vllm_starts import report, stop, used_bytes
 from tests.sglang.servers import LOCAL, PORTABLE, SMALL, Site, bytes_per_token
 from tests.vllm.servers import ON_GPU
 from weightcache.protocol.sockets import CACHE_DIR_VARIABLE
-from weightcache.protocol.status import stage_seconds
 
 # On a CPU, with a tiny --model, this only tries the benchmark itself.
 FLAGS = PORTABLE if ON_GPU else SMALL
@@ -33,9 +31,7 @@ class Bench(vllm_starts.Bench):
 
     def build(self):
         keeper = self.site.keeper(self.model, self.flags).ready()
-        for stage, seconds in stage_seconds(keeper.status()).items():
-            self.note(f"stage_{stage.lower()}_s", seconds)
-        self.note("overhead_mib", self._beyond_the_weights(self.idle))
+        self.note_build(keeper, self.idle)
         self.cached = used_bytes()
         return keeper
 
@@ -112,11 +108,7 @@ def judge(samples):
         ("GPU memory beyond the weights (MiB)", of("overhead_mib"), None, 16),
         ("Answers that are identical", of("identical", min), 1, None),
     ]
-    verdicts = [value >= least if most is None else value <= most for _, value, least, most in rows]
-    for (name, value, least, most), is_met in zip(rows, verdicts, strict=True):
-        target = f"at least {least}" if most is None else f"at most {most}"
-        print(f"{'met   ' if is_met else 'MISSED'} {name}: {value:.3f} ({target})")
-    return all(verdicts)
+    return report(rows)
 
 
 def give_up(*_):
@@ -143,9 +135,7 @@ def main():
             try:
                 measure(bench, arguments.limit)
             finally:
-                arguments.json.write_text(json.dumps(samples, indent=1))
-                logs = sorted(bench.site.folder.glob("*.log"), key=lambda path: int(path.stem))
-                arguments.json.with_suffix(".log").write_bytes(b"\n".join(map(Path.read_bytes, logs)))
+                bench.save(arguments.json, arguments.json.with_suffix(".log"))
     return not judge(samples)
 
 

@@ -57,12 +57,20 @@ class Bench:
         idle, keeper = used_bytes(), self.site.keeper(self.model, FLAGS)
         with self._peak("builder_host_mib", keeper):
             keeper.ready()
+        self.note_build(keeper, idle)
+        return keeper
+
+    def note_build(self, keeper, idle):
         status = keeper.status()
         for stage, seconds in stage_seconds(status).items():
             self.note(f"stage_{stage.lower()}_s", seconds)
         self.note("weights_gb", served_bytes(status) / 1e9)
         self.note("overhead_mib", self._beyond_the_weights(idle))
-        return keeper
+
+    def save(self, samples_file, log_file):
+        samples_file.write_text(json.dumps(self._samples, indent=1))
+        logs = sorted(self.site.folder.glob("*.log"), key=lambda path: int(path.stem))
+        log_file.write_bytes(b"\n".join(map(Path.read_bytes, logs)))
 
     def start(self, name, arguments=(), through=(), under_load=False):
         """Leaves it running."""
@@ -216,7 +224,11 @@ def large_targets(of):
 
 def judge(samples, part):
     targets = dict(starts=start_targets, large=large_targets).get(part, vllm_crashes.targets)
-    rows = targets(lambda name, summary=median: summary(samples[f"{PARTS[part].__name__}.{name}"]))
+    return report(targets(lambda name, summary=median: summary(samples[f"{PARTS[part].__name__}.{name}"])))
+
+
+def report(rows):
+    """Each has a name, a value, and its least or its most. Says whether all are met."""
     verdicts = [value >= least if most is None else value <= most for _, value, least, most in rows]
     for (name, value, least, most), is_met in zip(rows, verdicts, strict=True):
         target = f"at least {least}" if most is None else f"at most {most}"
@@ -243,9 +255,7 @@ def main():
                 with bench.site:
                     measure(bench, arguments.runs, arguments.parts)
             finally:
-                arguments.json.write_text(json.dumps(samples, indent=1))
-                logs = sorted(bench.site.folder.glob("*.log"), key=lambda path: int(path.stem))
-                arguments.json.with_suffix(f".{part}.log").write_bytes(b"\n".join(map(Path.read_bytes, logs)))
+                bench.save(arguments.json, arguments.json.with_suffix(f".{part}.log"))
     return not all([judge(samples, part) for part in arguments.parts])  # noqa: C419
 
 
