@@ -59,8 +59,10 @@ class Bench(vllm_starts.Bench):
         signal.alarm(seconds)
         try:
             part()
+            self.keep("finished", 1)
         except Exception:
             traceback.print_exc()
+            self.keep("finished", 0)
         finally:
             signal.alarm(0)
         stop(*filter(None, [self._server]), below=below + GIB)
@@ -107,6 +109,7 @@ def judge(samples):
         ("KV capacity that a takeover keeps", of("standby_kv_tokens", min) / of("active_kv_tokens"), 1, None),
         ("GPU memory beyond the weights (MiB)", of("overhead_mib"), None, 16),
         ("Answers that are identical", of("identical", min), 1, None),
+        ("Parts that ran to their end", of("finished", min), 1, None),
     ]
     return report(rows)
 
