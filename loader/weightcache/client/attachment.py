@@ -269,7 +269,8 @@ def _acquire(
 
 def _get_ready() -> None:
     """While the keeper wakes. The first call of the driver is slow."""
-    _thread.start_new_thread(caches.software_key, ())  # which goes on while the driver maps
+    if not caches.software_key.cache_info().currsize:
+        _thread.start_new_thread(caches.software_key, ())  # which goes on while the driver maps
     if "torch" in sys.modules:
         import torch  # which waits for another thread's import
 

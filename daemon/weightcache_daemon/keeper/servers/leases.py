@@ -68,7 +68,7 @@ class Session:
 
     async def run(self) -> None:
         # A peer that is silent, gone or too slow to take a frame loses its connection, and no more.
-        with contextlib.closing(self._frames), contextlib.suppress(OSError, asyncio.TimeoutError):
+        with contextlib.closing(self._frames), contextlib.suppress(OSError):
             greeting = await self._greeting()
             try:
                 if greeting.HasField("tally"):
