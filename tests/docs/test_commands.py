@@ -10,7 +10,6 @@ import tomllib
 from tests.docs.pages import BLOCKS, PAGES, code_in, commands, prose
 from tests.support.chart import run
 from tools.sandbox import ROOT, programs
-from weightcache.engines import matching
 from weightcache.engines.command import Command
 from weightcache_daemon.cli import components
 from weightcache_daemon.cli.main import build_parser, parse
@@ -43,7 +42,7 @@ def test_our_parsers_take_it(words):
         if words[1] != "launch" and words[1:4] != ["run", "--", "vllm"]:
             return
         words = words[words.index("--") + 1 :]
-    assert list(matching.unsupported(Command.find(words).options)) == []
+    assert list(Command.find(words).options.unsupported()) == []
 
 
 @each("make")

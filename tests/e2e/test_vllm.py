@@ -114,10 +114,10 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer_with_the_label_a
     assert cluster.kubectl("logs", name_of(daemon), "-c", "keeper").count("Loading /model") == 1
     await_event(cluster, "weightcache/smollm", "CoreKilled: an engine of smollm-daemon-0 has restarted")
 
-    # A pod that names another model waits, and the Deployment is told what differs.
-    container["args"][0] = "/other"
+    # A pod that would load other weights fails, and the Deployment is told what differs.
+    container["args"].append('--hf-overrides={"rms_norm_eps": 0.5}')
     cluster.apply(deployment)
-    await_event(cluster, "deployment/smollm", "asks for the model /other and the cache holds /model")
+    await_event(cluster, "deployment/smollm", "rms_norm_eps: wanted 0.5")
 
     as_root["spec"]["template"]["metadata"]["labels"]["weightcache.io/cache"] = "auto"
     cluster.apply(as_root)

@@ -67,6 +67,17 @@ def test_an_engine_gets_our_format_and_the_keepers_caches(launch, serve, assorte
         assert environment[name].startswith(str(cache_dir))
 
 
+def test_a_load_format_that_reads_other_files_is_a_miss_and_is_kept_by_a_fallback(
+    launch, serve, assorted_file
+):
+    serve(assorted_file).ready()
+    missed = cli(*launch((), "--load-format=gguf"))
+    assert_one_line_failure(missed, "CacheMiss", "--load-format: wanted gguf, cached auto")
+    for own, given, passed in [(["--fallback"], "gguf", "gguf"), ((), "fastsafetensors", "weightcache")]:
+        words, _ = json.loads(cli(*launch(own, f"--load-format={given}")).stdout)
+        assert words == ["serve", "m", f"--load-format={passed}"]
+
+
 def test_with_no_keeper_it_gives_up_at_its_timeout_or_falls_back(launch):
     given_up = cli(*launch(["--timeout=0.2"]))
     assert (given_up.returncode, given_up.stdout, "no keeper answers" in given_up.stderr) == (1, "", True)

@@ -1,7 +1,6 @@
 """Our tables of SGLang's flags, and the command lines that we write, held to SGLang's own parser."""
 
 import argparse
-import json
 from pathlib import Path
 
 import pytest
@@ -52,11 +51,8 @@ def test_we_know_every_spelling_of_the_flags_that_we_read(actions):
     assert {*read, *server._CHOSEN_BY_KEEPER} - actions.keys() == set()
 
 
-def test_the_defaults_are_what_we_say(actions):
-    defaults = {flag: actions[flag].default for flag in SGLANG.shaping}
-    defaults["--moe-a2a-backend"] = defaults["--moe-a2a-backend"] or "none"  # which it settles on later
-    as_text = {flag: "" if each is None else json.dumps(each).strip('"') for flag, each in defaults.items()}
-    assert (as_text, actions["--port"].default) == (SGLANG.shaping, SGLANG.port)
+def test_the_port_is_sglangs(actions):
+    assert actions["--port"].default == SGLANG.port
 
 
 def test_builders_on_two_nodes_meet_at_the_leader_and_take_no_clients_settings(parser, tmp_path):

@@ -1,7 +1,6 @@
 """What admission does to pods that run vLLM or SGLang."""
 
 import copy
-import json
 import shlex
 import subprocess
 
@@ -14,7 +13,6 @@ from weightcache_operator.api.spec import Access
 from weightcache_operator.api.status import Resolved, Status
 from weightcache_operator.pods.daemon import daemon_pod
 from weightcache_operator.pods.engine import inject
-from weightcache_operator.pods.misses import objection
 from weightcache_operator.pods.parts import UnwirableError
 
 LAUNCH = ["python3", "-m", "weightcache_daemon", "launch", "--"]
@@ -26,8 +24,7 @@ SGLANG = ["python3", "-u", "-m", "sglang.launch_server", "--model-path", "org/ll
 
 def owner(name="vllm", args=(), **spec):
     made = cache(engine={"name": name, "image": "vllm/vllm-openai:1", "args": [*args]}, **{"gpus": 1, **spec})
-    dtype = "bfloat16" if name == "sglang" else None  # only its keeper says
-    resolved = Resolved(placement=made.spec.placement, dtype=dtype, revision="c" * 40)
+    resolved = Resolved(placement=made.spec.placement)
     return made.model_copy(update={"status": Status(observed_generation=3, resolved=resolved)})
 
 
@@ -42,12 +39,6 @@ def admit(pod, of=None, access=None):
     of = of or owner()
     inject(pod, of, wiring_of(of, access), "operator")
     return pod["spec"]["containers"][0]
-
-
-def missed(pod, of=None):
-    """What keeps the controller from binding it, once it has been admitted."""
-    admit(pod, of := of or owner())
-    return objection(pod, of.spec, of.resolved) or ""
 
 
 def probed_port(container):
@@ -127,7 +118,7 @@ def test_a_script_that_launches_by_itself_is_only_probed(name):
 def test_another_images_entrypoint_is_never_guessed():
     of = cache(engine={"name": "vllm", "image": "acme/own:1"}, gpus=1)
     pod = pod_with(image="acme/own:1", args=["org/other"])
-    assert (missed(pod, of), words(pod["spec"]["containers"][0])) == ("", ["org/other"])
+    assert words(admit(pod, of)) == ["org/other"]
 
 
 @pytest.mark.parametrize("launcher", ["launch", "run"])
@@ -144,36 +135,11 @@ def test_pods_on_the_nodes_network_do_not_all_take_one_port():
     assert len({probed_port(admit(pod)) for pod in pods}) > 1
 
 
-def test_a_variable_that_the_pod_spells_out_is_checked():
-    written = {"args": ["$(MODEL)"], "env": [{"name": "MODEL", "value": "org/other"}]}
-    assert "the model org/other" in missed(pod_with(**written))
-
-
 @pytest.mark.parametrize(("name", "command"), [("vllm", SERVE), ("sglang", SGLANG)])
 def test_an_engine_keeps_its_own_user(name, command):
     assert "runAsUser" not in admit(pod_with(command=command), owner(name)).get("securityContext", {})
     container = admit(pod_with(command=command, securityContext={"runAsUser": 7}), owner(name))
     assert container["securityContext"] == {"runAsUser": 7}
-
-
-@pytest.mark.parametrize(
-    ("name", "command", "why"),
-    [
-        ("vllm", ["vllm", "serve", "org/other"], "the model org/other and the cache holds hf://org/llama"),
-        ("vllm", ["vllm", "serve", "--port=1"], "give the model"),
-        ("vllm", [*SERVE, "--revision=v2"], "revision v2"),
-        ("vllm", [*SERVE, "-tp", "2"], "--tensor-parallel-size 2 and the cache 1"),
-        ("vllm", [*SERVE, "--pipeline_parallel_size=2"], "--pipeline-parallel-size 2"),
-        ("vllm", ["sh", "-c", "vllm serve org/llama -q fp8"], "--quantization fp8"),
-        ("vllm", [*SERVE, '--limit-mm-per-prompt={"image": 0}'], "--limit-mm-per-prompt"),
-        ("vllm", [*SERVE, "--limit-mm-per-prompt.video.count", "0"], "--limit-mm-per-prompt"),
-        ("vllm", [*SERVE, "--load-format=gguf"], "would go past the cache"),
-        ("sglang", [*SGLANG, "--dtype", "half"], "--dtype half and the cache bfloat16"),
-        ("sglang", [*SGLANG, "--tp=2"], "--tensor-parallel-size 2"),
-    ],
-)
-def test_what_would_miss_is_found(name, command, why):
-    assert why in missed(pod_with(command=command), owner(name))
 
 
 @pytest.mark.parametrize(
@@ -186,33 +152,6 @@ def test_what_would_miss_is_found(name, command, why):
 def test_what_no_cache_could_serve_is_refused(name, command, why):
     with pytest.raises(UnwirableError, match=why):
         admit(pod_with(command=command), owner(name))
-
-
-@pytest.mark.parametrize(
-    "more",
-    [
-        ["--dtype=bfloat16"],
-        ["--dtype=auto"],
-        ["--limit-mm-per-prompt.image=4"],
-        ["-tp", "$(SIZE)"],
-        ["--revision", "c" * 40],
-        ["-sc", json.dumps({"method": "eagle", "model": "org/draft"})],
-        [],
-    ],
-)
-def test_what_agrees_or_is_left_out_or_not_yet_known_is_let_in(more):
-    assert missed(pod := pod_with(command=[*SERVE, *more]), owner(gpus=2)) == ""
-    assert words(pod["spec"]["containers"][0])[:5] == LAUNCH
-
-
-def test_turning_off_what_the_daemon_has_on_is_a_miss():
-    found = missed(pod_with(command=[*SERVE, "--disable-expert-parallel"]), owner(args=["-ep"]))
-    assert "--enable-expert-parallel false and the cache true" in found
-
-
-def test_a_dtype_that_the_cache_names_is_checked():
-    found = missed(pod_with(command=[*SERVE, "--dtype=half"]), owner(args=["--dtype=bfloat16"]))
-    assert "--dtype half and the cache bfloat16" in found
 
 
 @pytest.mark.parametrize("context", [{}, {"runAsUser": 0}, {"runAsUser": 1234}])
@@ -233,7 +172,8 @@ def test_vllms_other_name_gives_the_same_pods():
         pod, of = pod_with(FORK, command=SERVE), owner(name, gpus=2)
         admit(pod, of)
         daemon = daemon_pod(of, 0, wiring_of(of), "operator", NOW)
-        del daemon["metadata"]["annotations"]["weightcache.io/spec-hash"]
+        for digest in "spec-hash", "serves":
+            del daemon["metadata"]["annotations"][f"weightcache.io/{digest}"]
         (keeper,) = daemon["spec"]["containers"]
         return pod, settings_from(build_parser().parse_args(["serve", *keeper.pop("args")])), daemon
 
@@ -248,17 +188,6 @@ def test_a_daemon_pod_has_the_shared_memory_and_the_home_that_an_engine_needs(na
     mounted = {each["mountPath"]: volumes[each["name"]] for each in keeper["volumeMounts"]}
     home = next(each["value"] for each in keeper["env"] if each["name"] == "HOME")
     assert (mounted["/dev/shm"], mounted[home]) == ({"medium": "Memory"}, {})
-
-
-@pytest.mark.parametrize(
-    ("path", "fits"), [("/data/llama/", True), ("/data/other", False), ("/llama", False)]
-)
-def test_a_model_on_a_claim_is_known_wherever_the_engine_mounts_it(path, fits):
-    mount = {"name": "own", "mountPath": "/data", "subPath": "all"}
-    pod = pod_with(command=["vllm", "serve", path], volumeMounts=[mount])
-    pod["spec"]["volumes"] = [{"name": "own", "persistentVolumeClaim": {"claimName": "store"}}]
-    assert ("asks for the model" in missed(pod, owner(model="pvc://store/all/llama"))) != fits
-    assert pod["spec"]["containers"][0]["volumeMounts"][1]["name"] == "own"
 
 
 @pytest.mark.parametrize(("name", "command"), [("vllm", SERVE), ("sglang", SGLANG)])
@@ -283,10 +212,6 @@ def test_a_proxy_and_the_pods_own_startup_probe_are_left_alone():
     pod["spec"]["containers"].append(proxy := {"name": "proxy", "image": "envoy", "args": ["org/llama"]})
     assert admit(pod)["startupProbe"] == probe
     assert proxy.keys().isdisjoint({"command", "securityContext", "startupProbe"})
-
-
-def test_a_deployment_cannot_use_a_cache_that_spans_nodes():
-    assert "use a LeaderWorkerSet" in missed(pod_with(command=SERVE), owner(nodes=2))
 
 
 @pytest.mark.parametrize(
@@ -391,18 +316,8 @@ class TestFork:
         with pytest.raises(UnwirableError, match=why):
             admit(pod_with(annotations, **{"command": SERVE, **container}), owner(**cached))
 
-    def test_a_miss_is_found_behind_run_too(self):
-        pod = pod_with(FORK, command=SERVE, args=["-tp=2"])
-        assert "--tensor-parallel-size 2 and the cache 1" in missed(pod)
-
     @pytest.mark.parametrize("written", [{"args": ["org/llama"]}, {"command": SERVE}])
     def test_a_pod_that_comes_before_its_cache_is_let_in_to_be_made_again(self, written):
         pod = pod_with(FORK, **written)
         inject(pod, None, wiring_of(cache(gpus=1)), "operator")
         assert pod["metadata"]["annotations"]["weightcache.io/wiring"] != str(wiring_of(owner()))
-
-
-@pytest.mark.parametrize(("url", "fits"), [("s3://a/b/", True), ("s3://a/c", False), ("gs://a/b", False)])
-def test_a_model_in_a_store_is_known_by_its_url(url, fits):
-    pod = pod_with(command=["vllm", "serve", url])
-    assert ("asks for the model" in missed(pod, owner(model="s3://a/b"))) != fits

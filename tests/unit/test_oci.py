@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.unit.test_launch import admit, missed, owner, pod_with
+from tests.unit.test_launch import admit, owner, pod_with
 from tests.unit.test_specs import daemon_spec
 from weightcache.errors import ModelNotFoundError
 from weightcache_daemon.builder.sources.locate import locate
@@ -25,22 +25,6 @@ def test_the_engine_finds_the_image_where_the_daemon_does():
         mount = mount_of(pod["containers"][0], settings.model)
         assert {"name": mount["name"], "image": {"reference": IMAGE}} in pod["volumes"]
         assert pod["imagePullSecrets"] == SECRETS
-
-
-@pytest.mark.parametrize(
-    ("asked", "mounted", "is_hit"),
-    [
-        (URL, IMAGE, True),
-        ("oci://registry.example/other:1", IMAGE, False),
-        ("/own/models", IMAGE, True),
-        ("/own/models", "registry.example/other:1", False),
-        ("/own/elsewhere", IMAGE, False),
-    ],
-)
-def test_an_engine_names_the_url_or_its_own_mount_of_the_same_image(asked, mounted, is_hit):
-    pod = pod_with(args=[asked], volumeMounts=[{"name": "own", "mountPath": "/own"}])
-    pod["spec"]["volumes"] = [{"name": "own", "image": {"reference": mounted}}]
-    assert (missed(pod, owner(model=URL)) == "") == is_hit
 
 
 @pytest.mark.parametrize(

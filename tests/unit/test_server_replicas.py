@@ -39,8 +39,8 @@ LWS = "leaderworkerset.sigs.k8s.io"
 SERVING = ("Ready", "weightcache.io/ready")
 
 
-def vllm(name="vllm", image="engine", **spec):
-    return cache(engine={"name": name, "image": image}, **{"gpus": 1, **spec})
+def vllm(name="vllm", image="engine", args=(), **spec):
+    return cache(engine={"name": name, "image": image, "args": [*args]}, **{"gpus": 1, **spec})
 
 
 def client(name, of, bound_to=None, holds=(), group=None, rank=0, words=()):
@@ -87,14 +87,16 @@ def test_the_gate_waits_for_the_engines_own_warm_up(holds, reason):
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        ({"model": "hf://org/next"}, "asks for the model org/llama"),
-        ({"model": "hf://org/llama@v2"}, "asks for revision main"),
-        ({"image": "engine:2"}, "the image is not engine:2"),
-        ({"name": "sglang"}, "no container runs SGLang"),
-        ({"nodes": 2}, "use a LeaderWorkerSet"),
+        ({"model": "hf://org/next"}, "you to update or restart Deployment web"),
+        ({"model": "hf://org/llama@v2"}, "you to update or restart"),
+        ({"image": "engine:2"}, "you to update or restart"),
+        ({"args": ["--dtype=half"]}, "you to update or restart"),
+        ({"gpus": 2}, "you to update or restart"),
+        ({"name": "sglang"}, "you to update or restart"),
+        ({"nodes": 2}, "a LeaderWorkerSet to take the place of a"),
     ],
 )
-def test_a_new_spec_restarts_no_engine_that_would_miss_it_and_its_replacement_has_the_old_replica(
+def test_a_new_spec_restarts_no_engine_that_might_miss_it_and_its_replacement_has_the_old_replica(
     change, why
 ):
     old, new = vllm(), vllm(**change)
@@ -105,6 +107,23 @@ def test_a_new_spec_restarts_no_engine_that_would_miss_it_and_its_replacement_ha
     if "name" not in change:  # or the webhook would refuse it
         assert (Bind, "a", 0) in steps(later(seen, engines=[client("a", old)]))
     assert (Bind, "b", 1) in steps(later(seen, engines=[serving, client("b", new, group="g")]))
+
+
+def test_a_change_that_no_engine_could_repeat_restarts_the_workload():
+    old, new = vllm(), vllm(autotune="Off")
+    seen = snapshot(new, [leader(old), extra(leader(new, 1))], [client("a", old, "daemon-0", SERVING)])
+    assert [str(each.workload) for each in of_kind(Restart, seen)] == ["Deployment web"]
+
+
+def test_a_pod_that_came_before_the_caches_change_and_missed_frees_the_only_gpu():
+    old, new = vllm(), vllm(model="hf://org/next")
+    early = client("b", new, "daemon-0")
+    ended = {"exitCode": 1, "message": "weightcache: CacheMiss: model: wanted org/next"}
+    early.body["status"]["containerStatuses"] = [{"name": "engine", "state": {"terminated": ended}}]
+    assert of_kind(Remake, snapshot(old, [leader(old)], [early])) == []
+    seen = snapshot(new, [leader(old), unplaced(extra(leader(new, 1)))], [early])
+    assert [each.engine for each in of_kind(Remake, seen)] == [early]
+    assert named(Delete, later(seen, engines=[client("b", new)])) == ["llama-daemon-0"]
 
 
 def test_a_pod_of_a_new_image_that_came_before_the_caches_change_is_made_again_for_the_new_replica():
@@ -130,6 +149,14 @@ def test_vllm_starts_beside_its_predecessor_only_where_both_fit_and_otherwise_ge
 
 class TestGroups:
     owner = vllm(nodes=2)
+
+    def test_a_deployment_cannot_use_it(self):
+        seen = snapshot(self.owner, [leader(self.owner)], [client("a", self.owner)])
+        (gate,) = of_kind(SetGate, seen)
+        assert (gate.verdict.reason, "use a LeaderWorkerSet" in gate.verdict.message) == (
+            "NoMatchingReplica",
+            True,
+        )
 
     def test_a_follower_comes_once_its_leader_has_an_address(self):
         assert named(Create, snapshot(self.owner, [replica(self.owner, 0, None)])) == []

@@ -11,12 +11,14 @@ import pytest
 
 from tests.support import platforms
 from tests.support.snapshots import NOW, wiring_of
-from tests.unit.test_launch import FORK, SERVE, SGLANG, admit, missed, owner, pod_with, words
+from tests.unit.test_launch import FORK, SERVE, SGLANG, admit, owner, pod_with, words
 from tests.unit.test_targets import admitted, daemon_for, following, written
 from tools.sandbox import ROOT
 from weightcache.engines.dialect import TRIPPED
+from weightcache.engines.vllm.flags import VLLM
 from weightcache_operator.pods.daemon import daemon_pod
 from weightcache_operator.pods.engine import inject
+from weightcache_operator.pods.invocations import evaluated
 from weightcache_operator.pods.parts import UnwirableError
 
 HUB_CLAIM = {"name": "hub", "persistentVolumeClaim": {"claimName": "hub"}}
@@ -76,8 +78,7 @@ def test_a_real_python_hands_only_the_engines_command_to_the_launcher(started, a
 def test_a_pod_that_hides_vllm_is_taken_as_it_is_and_only_its_engine_is_changed(written_as):
     pod = pod_with(resources=platforms.GPU, **written_as)
     pod["spec"]["containers"].append(proxy := {"name": "proxy", "image": "envoy"})
-    assert missed(pod) == ""
-    container = pod["spec"]["containers"][0]
+    container = admit(pod)
     assert (words(container), "startupProbe" in container) == (words(written_as), False)
     assert variables(container)["VLLM_ENABLE_V1_MULTIPROCESSING"] == TRIPPED
     assert ["vllm", "serve"] in json.loads(variables(container)["WEIGHTCACHE_INTERCEPT"])["starts"]
@@ -106,19 +107,18 @@ def test_a_liveness_probe_does_not_end_a_hidden_engines_wait_for_its_daemon():
 
 
 @pytest.mark.parametrize(
-    ("script", "why"),
+    ("script", "seen"),
     [
-        ('eval "vllm serve org/other"', "the model org/other"),
-        ('eval "vllm serve org/llama $MORE"', "--quantization fp8"),
-        ('eval "vllm serve org/llama $@"', "--tensor-parallel-size 2"),
-        ('MORE=; eval "vllm serve org/llama -tp 1 $MORE"', ""),
-        ('eval "vllm serve $UNSET -tp $SIZE"', ""),
+        ('eval "vllm serve org/llama $MORE"', "org/llama -q fp8"),
+        ('eval "vllm serve org/llama $@"', "org/llama -tp 2"),
+        ('MORE=; eval "vllm serve org/llama -tp 1 $MORE"', "org/llama -tp 1"),
+        ('eval "vllm serve $UNSET -tp $SIZE"', "$UNSET -tp $SIZE"),
     ],
 )
-def test_a_miss_is_found_behind_eval_as_far_as_the_pod_shows_it(script, why):
+def test_arguments_are_read_behind_eval_as_far_as_the_pod_shows_them(script, seen):
     env = [{"name": "MORE", "value": "-q fp8"}]
-    found = missed(pod_with(command=["sh", "-c", script, "--"], args=["-tp", "2"], env=env))
-    assert (why in found, bool(found)) == (True, bool(why))
+    (found,) = evaluated({"command": ["sh", "-c", script, "--"], "args": ["-tp", "2"], "env": env}, VLLM)
+    assert found.words == seen.split()
 
 
 def test_what_no_cache_could_serve_is_refused_behind_eval():

@@ -1,6 +1,5 @@
 """Our tables of vLLM's flags, and the command lines that we write, held to vLLM's own parser."""
 
-import json
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -73,14 +72,6 @@ def test_disable_is_the_opposite_of_enable(parser):
     words = "--enable-expert-parallel", "--disable-expert-parallel"
     assert parser.parse_args(["serve", "org/small", *words]).enable_expert_parallel is False
     assert options(*words).get(words[0]) == "false"
-
-
-def test_shaping_flags_have_the_defaults_that_we_say(actions):
-    defaults = {flag: actions[flag].default for flag in VLLM.shaping}
-    as_text = {
-        flag: "" if each in (None, []) else json.dumps(each).strip('"') for flag, each in defaults.items()
-    }
-    assert as_text == VLLM.shaping
 
 
 def test_the_port_and_the_modules_are_vllms(actions):

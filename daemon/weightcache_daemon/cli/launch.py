@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from weightcache.client import options
 from weightcache.client.restarts import Restart
-from weightcache.engines import matching, starting
+from weightcache.engines import starting
 from weightcache.engines.command import Command
 from weightcache.engines.dialect import INTERCEPT_VARIABLE
 from weightcache.errors import SettingsError
@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def attach(command: Command, arguments: argparse.Namespace) -> starting.AttachedStart:
-    for problem in matching.unsupported(command.options):
+    for problem in command.options.unsupported():
         raise SettingsError(problem)
     fallback = (
         arguments.fallback

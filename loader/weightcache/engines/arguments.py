@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Sequence
 
-from weightcache.engines import matching
 from weightcache.engines.base import BuilderStart, Recipe
 from weightcache.engines.dialect import LOAD_FORMAT, MODEL, Dialect
 from weightcache.engines.options import Options
@@ -27,7 +26,7 @@ def check_for_builder(given: Options, reserved: Collection[str], disk_formats: C
             raise SettingsError(f"the keeper chooses {option.flag} itself; remove {option.words[0]}")
     if (disk := given.get(LOAD_FORMAT) or "auto") not in disk_formats:
         raise SettingsError(f"{LOAD_FORMAT} {disk} cannot fill a cache; use {', '.join(disk_formats)}")
-    for problem in matching.unsupported(given):
+    for problem in given.unsupported():
         raise SettingsError(problem)
 
 

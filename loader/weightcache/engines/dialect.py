@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 TENSOR = "--tensor-parallel-size"
 PIPELINE = "--pipeline-parallel-size"
@@ -23,7 +22,7 @@ TRIPPED = (
 
 _PYTHON = re.compile(r"python[\d.]*")
 MOVES_WEIGHTS = "it moves weights that the cache owns"
-SIZES = {TENSOR: "1", PIPELINE: "1", DATA: "1"}
+SIZES = (TENSOR, PIPELINE, DATA)
 
 
 @dataclass(frozen=True)
@@ -36,12 +35,10 @@ class Dialect:
     # The flag for the part of a GPU that it fills.
     gpu_share: str
     aliases: Mapping[str, str]
-    # With their defaults. The engine misses the cache unless it agrees with the daemon on each.
-    shaping: Mapping[str, str]
+    # The flags that decide the weights. An engine that leaves one out takes the cache's.
+    shaping: tuple[str, ...]
     # Why the cache cannot serve an engine that has the flag, and the values that are harmless all the same.
     unsupported: Mapping[str, tuple[str, tuple[str, ...]]]
-    # For a shaping flag of whose value only a part decides the weights, that part.
-    essences: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     # Whether `--disable-NAME` turns `--enable-NAME` off.
     has_disable_flags: bool = False
     # Part of the name of an image whose entrypoint is `NAME serve`.

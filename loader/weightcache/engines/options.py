@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +73,11 @@ class Options:
             )
         return self.ranks // nodes
 
+    def unsupported(self) -> Iterator[str]:
+        for flag, (why, harmless) in self.dialect.unsupported.items():
+            if (value := self.get(flag)) is not None and is_known(value) and value not in harmless:
+                yield f"{self.dialect.title}'s weight cache does not support {flag}, as {why}"
+
     def completed(self, ranks: int, dtype: str, trusts_code: bool) -> Options:
         """With the settings that were given in the keeper's words alone."""
         implied = {
@@ -87,6 +92,11 @@ class Options:
 
     def plus(self, *words: str) -> Options:
         return Options(self.dialect, (*self.given, *Options.parse(self.dialect, words).given))
+
+
+def is_known(value: str) -> bool:
+    """A shell or the kubelet may have yet to fill it in."""
+    return "$" not in value and "`" not in value
 
 
 def json_or_text(text: str) -> Any:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from weightcache.client.attachment import peek
-from weightcache.client.lease import tally
+from weightcache.client.lease import count_miss, tally
 from weightcache.engines import hub_copy
 from weightcache.engines.base import Recipe
 from weightcache.engines.command import Command
-from weightcache.engines.dialect import MODEL, TRIPPED, Dialect
+from weightcache.engines.dialect import LOAD_FORMAT, MODEL, TRIPPED, Dialect
 from weightcache.engines.options import Options
-from weightcache.errors import UnavailableError
+from weightcache.errors import CacheMissError, UnavailableError
 from weightcache.memory.devices import usage
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import OCI_SCHEME, STORE_SCHEMES
@@ -26,6 +26,10 @@ log = logging.getLogger("weightcache")
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _SERVED_NAME = "--served-model-name"
+_READ_THE_CHECKPOINT = (
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    *("ipc_cache", "weightcache"),
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,10 @@ def prepare(command: Command, folder: SocketDir, timeout: float | None, fallback
     seconds = math.inf if timeout is None else timeout
     try:
         manifest = peek(folder, DEFAULT_COMPONENT, 0, seconds)
-    except UnavailableError as error:
+        recipe, source = Recipe.of(manifest), manifest.fingerprint.source
+        built_with = Options.parse(command.engine.dialect, recipe.arguments if recipe else ())
+        _check_load_format(command.options, built_with, folder)
+    except (UnavailableError, CacheMissError) as error:
         if not fallback:
             raise
         log.warning("weightcache: loading from disk, since %s", error)
@@ -53,9 +60,7 @@ def prepare(command: Command, folder: SocketDir, timeout: float | None, fallback
         os.environ.update((launch := command.engine.loading(command.written)).environment)
         return AttachedStart(launch.words)
     caches.follow(manifest.preparation)
-    recipe, source = Recipe.of(manifest), manifest.fingerprint.source
     if recipe and source.revisions and command.options.get(MODEL) == source.names[-1]:
-        built_with = Options.parse(command.engine.dialect, recipe.arguments)
         os.environ.update(hub_copy.environment_for(command.options, built_with, source))
     launch = command.engine.attaching(_off_the_store(command, manifest), command.options, manifest, fallback)
     os.environ.update(
@@ -76,6 +81,15 @@ def disarm(dialect: Dialect) -> None:
     """Call it once this engine is sure to attach, or to say why not."""
     if dialect.tripwire and os.environ.get(dialect.tripwire) == TRIPPED:
         del os.environ[dialect.tripwire]
+
+
+def _check_load_format(engine: Options, built_with: Options, folder: SocketDir) -> None:
+    """Ours takes its place, so the engine itself could not see that it would have read other files."""
+    asked, cached = (each.get(LOAD_FORMAT) or "auto" for each in (engine, built_with))
+    if asked not in (cached, *_READ_THE_CHECKPOINT):
+        miss = CacheMissError(f"{LOAD_FORMAT}: wanted {asked}, cached {cached}")
+        count_miss(folder, "Incompatible", miss)
+        raise miss
 
 
 def _off_the_store(command: Command, manifest: pb.Manifest) -> Options:

@@ -59,6 +59,8 @@ NAMING_ANNOTATION = f"{GROUP}/gpu-naming"
 PEERS_ANNOTATION = f"{GROUP}/seed-from"
 WIRING_ANNOTATION = f"{GROUP}/wiring"
 SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
+# On a pod with a keeper: a digest of the fields of its spec that an engine's own command may repeat.
+SERVES_ANNOTATION = f"{GROUP}/serves"
 # What admission took from an engine pod or replaced in it, a line each.
 CHANGES_ANNOTATION = f"{GROUP}/changes"
 # On a workload's template to restart it, and on the pods for whose sake that was done.

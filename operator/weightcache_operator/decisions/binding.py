@@ -13,7 +13,7 @@ from weightcache_operator.decisions.rollout import headroom
 from weightcache_operator.decisions.routes import NO_ROUTE, no_route_to
 from weightcache_operator.decisions.slots import Slots
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import told_of_miss
+from weightcache_operator.decisions.suiting import lacks_group
 from weightcache_operator.decisions.views import EnginePod, Replica
 
 _NODE_POLL_SECONDS = 10
@@ -103,8 +103,8 @@ class Binder:
 
     def _why_not(self, engine: EnginePod) -> tuple[str, str]:
         slots, name = self.slots, self._cache.metadata.name
-        if missed := told_of_miss(self._snapshot, engine):
-            return missed
+        if lacks_group(self._snapshot, engine):
+            return "NoMatchingReplica", f"{name} spans several nodes, so use a LeaderWorkerSet of that size"
         if self._earns_a_replica(engine):
             self.homeless.append(engine)
             return "NoReplica", f"it waits for a new replica; see `kubectl describe weightcache {name}`"

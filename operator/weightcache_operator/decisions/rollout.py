@@ -6,9 +6,9 @@ from weightcache_operator.api import names
 from weightcache_operator.api.spec import Workload
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Action, Remake, Restart
-from weightcache_operator.decisions.health import lacks_room
+from weightcache_operator.decisions.health import engine_failure, lacks_room
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import has_served, miss, suitable
+from weightcache_operator.decisions.suiting import has_served, lacks_group, serves_otherwise, suitable
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.wiring import spec_hash
 from weightcache_operator.pods.workloads import revision_of
@@ -58,13 +58,16 @@ def move_engines(snapshot: Snapshot, cache: WeightCache) -> Iterator[Action]:
     due: dict[Workload, list[EnginePod]] = {}
     for replica in snapshot.outdated_replicas:
         for engine in snapshot.engines_of(replica):
-            if cache.spec.in_engine_pod and engine.will_be_made_again and not is_serving(snapshot, replica):
+            is_on_trial = is_unproven(snapshot, engine, replica) and not cache.spec.in_engine_pod
+            if is_on_trial and engine_failure(engine):
+                yield Remake(engine, "it fails on its replica, and its WeightCache's spec has changed")
+            elif cache.spec.in_engine_pod and engine.will_be_made_again and not is_serving(snapshot, replica):
                 yield Remake(engine, "its WeightCache's spec has changed")
             elif not engine.workload or _obstacle(snapshot, cache, engine):
                 continue
-            elif is_unproven(snapshot, engine, replica) and not cache.spec.in_engine_pod:
+            elif is_on_trial:
                 yield Remake(engine, "it has not started on its replica, and one of the new spec is ready")
-            else:
+            elif not serves_otherwise(snapshot, engine, replica):
                 due.setdefault(engine.workload, []).append(engine)
     wanted = spec_hash(cache.spec)
     for workload, engines in due.items():
@@ -83,6 +86,8 @@ def awaited(snapshot: Snapshot, cache: WeightCache) -> str | None:
         for engine in snapshot.engines_of(replica):
             if obstacle := _obstacle(snapshot, cache, engine):
                 return obstacle
+            if engine.workload and serves_otherwise(snapshot, engine, replica):
+                return f"you to update or restart {engine.workload}, as it may name the old model or engine"
             if engine.workload:
                 return f"a rollout of {engine.workload} to replace {engine.name}"
             return f"{engine.name} to end or to be deleted, as it has no workload that could be restarted"
@@ -91,8 +96,8 @@ def awaited(snapshot: Snapshot, cache: WeightCache) -> str | None:
 
 def _obstacle(snapshot: Snapshot, cache: WeightCache, engine: EnginePod) -> str | None:
     """To a restart, for which the new spec must have proved itself."""
-    if problem := miss(snapshot, engine):
-        return f"engine pods that fit the spec, as for {engine.name} {problem}"
+    if lacks_group(snapshot, engine):
+        return f"a LeaderWorkerSet to take the place of {engine.name}, as the cache spans several nodes"
     if cache.spec.target_ref not in (None, engine.workload):
         return f"{engine.name} to go, as it is not of {cache.spec.target_ref}"
     if snapshot.spec_for(engine) is None:

@@ -11,7 +11,6 @@ from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.binding import Binder
 from weightcache_operator.decisions.rollout import headroom, is_serving
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import miss
 from weightcache_operator.decisions.views import Replica
 
 
@@ -70,7 +69,7 @@ class Scaling:
         new = [each for each in seen.own_replicas if seen.has_current_spec(each) and not each.terminating]
         for engine in (each for replica in seen.outdated_replicas for each in seen.engines_of(replica)):
             asked = engine.asked
-            if asked and asked.weights not in tried and seen.spec_for(engine) and not miss(seen, engine):
+            if asked and asked.weights not in tried and seen.spec_for(engine):
                 tried.add(asked.weights)
                 alike = [each.uid for each in new if each.annotation(WEIGHTS_ANNOTATION) == asked.weights]
                 self._trials.update(alike[:1])

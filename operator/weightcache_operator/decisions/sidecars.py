@@ -6,10 +6,8 @@ from weightcache_operator.api import names
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Action, Annotate, Ensure, EnsureKey, Start
-from weightcache_operator.decisions.gates import hold
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import told_of_miss
 from weightcache_operator.decisions.views import EnginePod
 from weightcache_operator.pods import gpus
 
@@ -21,11 +19,7 @@ def start_sidecars(
         yield EnsureKey(cache)
         if snapshot.access is Access.DRA:
             yield Ensure(gpus.template(cache, device_class))
-    for engine in waiting:
-        if missed := told_of_miss(snapshot, engine):
-            yield from hold(engine, *missed)
-        else:
-            yield Start(engine, seed_peers(snapshot))
+    yield from (Start(engine, seed_peers(snapshot)) for engine in waiting)
 
 
 def tend_sidecars(snapshot: Snapshot) -> Iterator[Action]:

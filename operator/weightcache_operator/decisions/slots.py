@@ -9,7 +9,7 @@ from weightcache_operator.decisions.health import failure_of
 from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.routes import no_route_to
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import suitable
+from weightcache_operator.decisions.suiting import serves_otherwise, suitable
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.invocations import gpu_share
 
@@ -82,9 +82,15 @@ class Slots:
         return is_by_default and len(others) == 1 and _starts_beside(engine, others[0])
 
     def _fitness(self, engine: EnginePod, replica: Replica) -> tuple[bool, ...]:
-        is_current = self._snapshot.is_current(replica)
-        has_route = not no_route_to(self._snapshot, engine, replica)
-        return has_route, replica.ready, is_current, failure_of(replica) is None, self.has_started(replica)
+        return (
+            not no_route_to(self._snapshot, engine, replica),
+            replica.ready,
+            # Its like has served there, and might miss on a replica of the new spec.
+            serves_otherwise(self._snapshot, engine, replica),
+            self._snapshot.is_current(replica),
+            failure_of(replica) is None,
+            self.has_started(replica),
+        )
 
 
 def _starts_beside(successor: EnginePod, predecessor: EnginePod) -> bool:

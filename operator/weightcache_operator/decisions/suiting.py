@@ -3,35 +3,29 @@
 from weightcache_operator.api import names
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod, Replica
-from weightcache_operator.pods.misses import objection
+from weightcache_operator.pods.wiring import served
 
 _REMEMBERED_TEMPLATES = 4
 
 
-def miss(snapshot: Snapshot, engine: EnginePod) -> str | None:
-    """Why it could not attach to a replica of the current spec, as far as the pod shows."""
-    cache, spec = snapshot.cache, snapshot.spec_for(engine)
-    if not (cache and spec and spec.dialect):
-        return None
-    images = {each.get("image") for each in engine.body["spec"]["containers"]}
-    earlier = {each.image for each in snapshot.outdated_replicas}
-    if spec.engine.image not in images and images & earlier and not spec.in_engine_pod:
-        return f"the image is not {spec.engine.image}, and the versions must agree"
-    return objection(engine.body, spec, None if spec.target_ref else cache.resolved)
-
-
-def told_of_miss(snapshot: Snapshot, engine: EnginePod) -> tuple[str, str] | None:
-    """The reason and the message for its gate."""
-    differences = miss(snapshot, engine)
-    return (
-        ("CacheMiss", f"it would miss WeightCache {snapshot.key.name}: {differences}")
-        if differences
-        else None
+def serves_otherwise(snapshot: Snapshot, engine: EnginePod, replica: Replica) -> bool:
+    """Than the spec now says. A server's pod may repeat the old values, and only its start could tell."""
+    cache = snapshot.cache
+    spec = snapshot.spec_for(engine) if replica.has_own_keeper else cache and cache.spec
+    if not (spec and (spec.dialect or engine.annotation(names.ENGINE_ANNOTATION))):
+        return False
+    return not snapshot.has_current_spec(replica) and replica.annotation(names.SERVES_ANNOTATION) != served(
+        spec
     )
 
 
+def lacks_group(snapshot: Snapshot, engine: EnginePod) -> bool:
+    is_in_a_set = engine.label(names.SET_LABEL) or engine.label(names.WORKER_LABEL)
+    return bool((spec := snapshot.spec_for(engine)) and spec.nodes > 1 and not is_in_a_set)
+
+
 def suitable(snapshot: Snapshot, engine: EnginePod) -> list[Replica]:
-    current = [] if miss(snapshot, engine) else snapshot.current_replicas
+    current = [] if lacks_group(snapshot, engine) else snapshot.current_replicas
     return [
         *(each for each in current if _is_what_it_asks(snapshot, engine, each)),
         *(each for each in snapshot.outdated_replicas if each.ready and has_served(snapshot, engine, each)),

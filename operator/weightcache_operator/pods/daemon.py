@@ -23,7 +23,7 @@ from weightcache_operator.pods.parts import (
 )
 from weightcache_operator.pods.selectors import PREFERRED, REQUIRED
 from weightcache_operator.pods.serve import serve_arguments
-from weightcache_operator.pods.wiring import Wiring, spec_hash
+from weightcache_operator.pods.wiring import Wiring, served, spec_hash
 
 # No longer, as the deletion of a namespace can sleep for half of its pods' grace period.
 _DRAIN_SECONDS = 600
@@ -142,7 +142,7 @@ def _join_group(
 def tags(spec: Spec) -> dict[str, dict[str, str]]:
     """The labels and annotations of a daemon pod that follow its spec in place."""
     given = {"labels": spec.pod_template.labels, "annotations": spec.pod_template.annotations}
-    own = {names.SPEC_HASH_ANNOTATION: spec_hash(spec)}
+    own = {names.SPEC_HASH_ANNOTATION: spec_hash(spec), names.SERVES_ANNOTATION: served(spec)}
     if any(given.values()):
         own[names.TAGS_ANNOTATION] = json.dumps({kind: sorted(each) for kind, each in given.items()})
     return given | {"annotations": given["annotations"] | own}

@@ -15,7 +15,7 @@ from weightcache_operator.pods.parts import (
     literal,
     shared_memory_mount,
 )
-from weightcache_operator.pods.wiring import Wiring
+from weightcache_operator.pods.wiring import Wiring, served
 from weightcache_operator.pods.workloads import cache_named_by
 
 _ATTACH_SECONDS = 3600  # an engine may start long before its keeper listens
@@ -27,6 +27,7 @@ _OPERATORS_OWN = (
     names.GPUS_ANNOTATION,
     names.NAMING_ANNOTATION,
     names.REPLICA_ANNOTATION,
+    names.SERVES_ANNOTATION,
     names.SPEC_HASH_ANNOTATION,
 )
 _NAMESPACES = ("hostIPC", "hostPID", "shareProcessNamespace")
@@ -103,6 +104,7 @@ def inject(
 
     if own_keeper:
         annotations |= {names.SPEC_HASH_ANNOTATION: str(wiring.sidecar), names.REPLICA_ANNOTATION: "own"}
+        annotations[names.SERVES_ANNOTATION] = served(own_keeper.spec)
         if not host:
             _add_sidecar(spec, own_keeper, users, servers, wiring, operator_image)
     elif claim:

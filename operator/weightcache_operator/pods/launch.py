@@ -5,7 +5,6 @@ import posixpath
 import random
 from typing import cast
 
-from weightcache.engines import matching
 from weightcache.engines.dialect import INTERCEPT_VARIABLE, MODEL, TRIPPED, Dialect
 from weightcache.engines.options import Options
 from weightcache.engines.registry import SERVERS
@@ -141,7 +140,7 @@ def _obstacle_to_run(pod: PodBody, spec: Spec) -> str | None:
 
 
 def _check(options: Options, mode: str | None) -> None:
-    for refusal in matching.unsupported(options):
+    for refusal in options.unsupported():
         raise UnwirableError(refusal)
     if mode == "standby" and (problem := SERVERS[options.dialect.name].why_no_standby(options)):
         raise UnwirableError(f"{problem}: change that, or set {names.RUN_ANNOTATION} to fork")

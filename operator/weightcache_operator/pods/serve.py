@@ -18,7 +18,7 @@ from weightcache_operator.api.spec import Component, Spec
 from weightcache_operator.pods.parts import literal
 
 _MODELS_PATH = "/mnt/weightcache-model"
-IN_IMAGE = "models"  # where KServe looks
+_IN_IMAGE = "models"  # where KServe looks
 _MOUNTED = (PVC_SCHEME, OCI_SCHEME)
 _MOUNT_POINT = re.compile(rf"(?<![\w/]){_MODELS_PATH}[\w-]*")
 
@@ -68,7 +68,7 @@ def locate(spec: Spec, model: str) -> str:
     return f"{volume_paths(spec)[url]}/{path}"
 
 
-def url_of(volume: Volume) -> str | None:
+def _url_of(volume: Volume) -> str | None:
     if claim := volume.get("persistentVolumeClaim"):
         return f"{PVC_SCHEME}{claim.get('claimName')}"
     return f"{OCI_SCHEME}{image.get('reference')}" if (image := volume.get("image")) else None
@@ -76,7 +76,7 @@ def url_of(volume: Volume) -> str | None:
 
 def with_volumes_named(message: str, pod: PodSpec) -> str:
     """A keeper knows only where a volume is mounted, which the spec's author never wrote."""
-    urls = {each["name"]: url_of(each) for each in pod.get("volumes", ())}
+    urls = {each["name"]: _url_of(each) for each in pod.get("volumes", ())}
     mounted = {
         mount["mountPath"]: url
         for container in (*pod.get("initContainers", ()), *pod.get("containers", ()))
@@ -89,7 +89,7 @@ def with_volumes_named(message: str, pod: PodSpec) -> str:
 def _split(model: str) -> tuple[str, str]:
     """The volume's URL, and the path in it."""
     if model.startswith(OCI_SCHEME):
-        return model, IN_IMAGE
+        return model, _IN_IMAGE
     claim, _, path = model.removeprefix(PVC_SCHEME).partition("/")
     return PVC_SCHEME + claim, path
 

@@ -3,9 +3,8 @@
 import posixpath
 from contextlib import suppress
 
-from weightcache.engines import matching
 from weightcache.engines.dialect import MODEL, TENSOR
-from weightcache.engines.options import Options
+from weightcache.engines.options import Options, is_known
 from weightcache.engines.registry import AUTO, SERVERS
 from weightcache.errors import SettingsError
 from weightcache.protocol.fingerprint import HUB_NAME, HUB_SCHEME, OCI_SCHEME, STORE_SCHEMES
@@ -70,9 +69,9 @@ def _model(pod: PodBody, container: Container, options: Options | None) -> str:
     if options is None:
         raise UnwirableError(f"no container's command shows vLLM or SGLang and its model: {_GIVE_IT}")
     model, revision = options.get(MODEL) or "", options.get("--revision")
-    if model.startswith((*STORE_SCHEMES, OCI_SCHEME)) and matching.is_known(model):
+    if model.startswith((*STORE_SCHEMES, OCI_SCHEME)) and is_known(model):
         return model.rstrip("/")
-    if not (matching.is_known(f"{model}{revision}") and (model.startswith("/") or HUB_NAME.fullmatch(model))):
+    if not (is_known(f"{model}{revision}") and (model.startswith("/") or HUB_NAME.fullmatch(model))):
         raise UnwirableError(
             f"the model {model!r} is no hub name or path that admission can read: {_GIVE_IT}"
         )
@@ -92,7 +91,7 @@ def _for_builder(options: Options) -> list[str]:
     """Without what the keeper chooses itself, and what only the running container will know."""
     engine, kept = SERVERS[options.dialect.name], []
     for option in options.given:
-        if all(map(matching.is_known, option.words)):
+        if all(map(is_known, option.words)):
             with suppress(SettingsError):
                 kept += engine.settle(Options(options.dialect, (option,))).words
         elif option.flag in options.dialect.shaping:

@@ -10,12 +10,17 @@ from weightcache_operator.pods.gpus import BY_UUID, Handover
 from weightcache_operator.pods.parts import add_once
 
 _CHANGED_IN_PLACE = {"replicas", "engines_per_replica", "retain_seconds"}
+_REPEATED_BY_ENGINES = {"model", "engine", "gpus", "nodes"}
 
 
 def spec_hash(spec: Spec) -> str:
     """Of the user's choices alone, so that neither a new operator nor a new default restarts a daemon."""
     untagged = spec.pod_template.model_copy(update={"labels": {}, "annotations": {}})
     return _hash(spec.model_copy(update={"pod_template": untagged}))
+
+
+def served(spec: Spec) -> str:
+    return digest_of(spec.model_dump(mode="json", include=_REPEATED_BY_ENGINES, exclude_defaults=True))
 
 
 def current_hashes(spec: Spec) -> set[str]:

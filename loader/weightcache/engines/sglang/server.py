@@ -12,8 +12,7 @@ from weightcache.engines import arguments
 from weightcache.engines.arguments import FORMAT, PROMPTS, RENDEZVOUS_PORT
 from weightcache.engines.base import BuilderStart, Launch, Post, Recipe, Supervision
 from weightcache.engines.dialect import DATA, LOAD_FORMAT, OFF
-from weightcache.engines.matching import is_known
-from weightcache.engines.options import Options
+from weightcache.engines.options import Options, is_known
 from weightcache.engines.sglang.flags import SGLANG
 from weightcache.engines.sglang.takeover import lineage
 from weightcache.protocol import messages as pb
