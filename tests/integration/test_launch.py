@@ -78,6 +78,11 @@ def test_a_load_format_that_reads_other_files_is_a_miss_and_is_kept_by_a_fallbac
         assert words == ["serve", "m", f"--load-format={passed}"]
 
 
+def test_another_models_url_is_a_miss_as_the_engine_would_load_it_by_itself(launch, serve, assorted_file):
+    serve(assorted_file).ready()
+    assert_one_line_failure(cli(*launch((), "--model-path=s3://a/b")), "CacheMiss", "wanted s3://a/b")
+
+
 def test_with_no_keeper_it_gives_up_at_its_timeout_or_falls_back(launch):
     given_up = cli(*launch(["--timeout=0.2"]))
     assert (given_up.returncode, given_up.stdout, "no keeper answers" in given_up.stderr) == (1, "", True)

@@ -19,6 +19,8 @@ import weightcache
 from tests.support.processes import assert_one_line_failure, cli, eventually
 from tests.support.store import KEYS, TOKEN, Relay, store_in, without_cloud
 from tools.sandbox import CannotRunError
+from weightcache.engines.options import Options
+from weightcache.engines.sglang.flags import SGLANG
 from weightcache.errors import CacheMissError, WeightCacheError
 from weightcache.protocol.status import condition
 from weightcache_daemon.builder.sources.stores.download import PIECE_BYTES
@@ -120,20 +122,21 @@ def test_a_new_keeper_takes_the_weights_back_with_the_store_gone(serve, store, e
     assert "Downloading" not in [each.stage for each in second.status().stage_times]
 
 
-@pytest.mark.parametrize(
-    "words", [["s3://models/llama"], ["--model-path=s3://models/llama", "--served-model-name=own"]]
-)
-def test_a_launched_server_gets_a_folder_with_the_config(
-    serve, store, socket_dir, tmp_path, small_llama, words
-):
-    serve("s3://models/llama", "--engine=safetensors", env=store.env).ready()
+def test_a_launched_server_gets_a_folder_with_the_config(serve, store, socket_dir, tmp_path, small_llama):
+    serve(url := "s3://models/llama", "--engine=safetensors", env=store.env).ready()
     (program := tmp_path / "sglang").write_text(f"#!{sys.executable}\nimport sys; print(*sys.argv[2:])")
     program.chmod(0o755)
-    given = cli("launch", "--socket-dir", socket_dir, "--", program, "serve", *words).stdout.split()
-    folder = Path(given[0].removeprefix("--model-path="))
-    assert (folder / "config.json").read_bytes() == (small_llama / "config.json").read_bytes()
-    assert not (folder / "config.json").is_symlink()
-    assert [each for each in given if "served" in each] == (words[1:] or [f"--served-model-name={words[0]}"])
+    (config := tmp_path / "config.yaml").write_text(f"model-path: {url}\n")
+    for words, name in [
+        ([url], url),
+        ([f"--model-path={url}/", "--served-model-name=own"], "own"),
+        (["--config", config], url),
+    ]:
+        given = cli("launch", "--socket-dir", socket_dir, "--", program, "serve", *words).stdout.split()
+        options = Options.parse(SGLANG, given)
+        copy = Path(options.get("--model"), "config.json")
+        assert (copy.read_bytes(), copy.is_symlink()) == ((small_llama / "config.json").read_bytes(), False)
+        assert options.get("--served-model-name") == name
 
 
 def test_a_download_shows_its_progress_and_resumes_after_a_kill(serve, relay, large, socket_dir):

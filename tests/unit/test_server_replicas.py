@@ -58,6 +58,12 @@ def client(name, of, bound_to=None, holds=(), group=None, rank=0, words=()):
     return EnginePod(body)
 
 
+def ended(engine, message="weightcache: CacheMiss: model: wanted org/next"):
+    state = {"terminated": {"exitCode": 1, "message": message}}
+    engine.body["status"]["containerStatuses"] = [{"name": "engine", "state": state}]
+    return engine
+
+
 def leader(of, index=0, stage="Ready"):
     return replica(of, index, stage, [f"GPU-{index}"], {"podIP": f"10.0.0.{index}"})
 
@@ -117,13 +123,39 @@ def test_a_change_that_no_engine_could_repeat_restarts_the_workload():
 
 def test_a_pod_that_came_before_the_caches_change_and_missed_frees_the_only_gpu():
     old, new = vllm(), vllm(model="hf://org/next")
-    early = client("b", new, "daemon-0")
-    ended = {"exitCode": 1, "message": "weightcache: CacheMiss: model: wanted org/next"}
-    early.body["status"]["containerStatuses"] = [{"name": "engine", "state": {"terminated": ended}}]
+    early = ended(client("b", new, "daemon-0"))
     assert of_kind(Remake, snapshot(old, [leader(old)], [early])) == []
     seen = snapshot(new, [leader(old), unplaced(extra(leader(new, 1)))], [early])
     assert [each.engine for each in of_kind(Remake, seen)] == [early]
     assert named(Delete, later(seen, engines=[client("b", new)])) == ["llama-daemon-0"]
+
+
+def test_a_typo_in_the_cache_leaves_a_new_pod_that_has_only_crashed():
+    old, typo = vllm(), vllm(model="hf://org/typo")
+    crashed = ended(client("b", old, "daemon-0"), "MemoryError")
+    assert steps(snapshot(typo, [leader(old), extra(leader(typo, 1, "Failed"))], [crashed])) == []
+
+
+def test_a_pod_that_has_missed_gives_its_slot_to_the_pod_that_replaces_it():
+    old, new = vllm(), vllm(model="hf://org/next")
+    engines = [ended(client("a", old, "daemon-0")), client("b", new)]
+    assert steps(snapshot(new, [leader(new)], engines)) == [(Bind, "b", 0)]
+
+
+def test_a_template_that_has_served_and_now_misses_its_old_replica_is_restarted():
+    """As when a ConfigMap names the model."""
+    old, new = vllm(), vllm(model="hf://org/next")
+    seen = snapshot(new, [leader(old), extra(leader(new, 1))], [client("a", old, "daemon-0", SERVING)])
+    assert steps(later(seen, engines=[ended(client("a", old, "daemon-0"))])) == [(Restart, "web")]
+
+
+def test_a_pod_that_has_missed_its_own_sidecar_is_made_again_once_the_cache_is_mended():
+    right, wrong = (vllm(placement="Sidecar", gpus=0, model=f"hf://org/{at}") for at in ("llama", "typo"))
+    engine = ended(client("a", wrong, "a"))
+    engine.body["metadata"]["annotations"]["weightcache.io/daemon-uid"] = engine.uid
+    sidecar = Replica(engine.body, updated_report(KeeperReport(), keeper_status("Ready")))
+    assert of_kind(Remake, snapshot(wrong, [sidecar], [engine])) == []
+    assert steps(snapshot(right, [sidecar], [engine])) == [(Remake, "a")]
 
 
 def test_a_pod_of_a_new_image_that_came_before_the_caches_change_is_made_again_for_the_new_replica():

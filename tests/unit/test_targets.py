@@ -12,6 +12,7 @@ from tests.support.snapshots import (
     NOW,
     OPEN,
     cache,
+    conditions,
     engine_body,
     later,
     own,
@@ -301,12 +302,11 @@ def test_a_change_of_the_caches_own_spec_is_proved_on_one_replica_first():
 
 
 @pytest.mark.parametrize("change", [{"model": "hf://org/typo"}, {"engine": {"image": "vllm/vllm-openai:2"}}])
-def test_a_spec_that_the_pods_might_miss_is_tried_and_restarts_nothing(change):
+def test_a_spec_that_the_pods_might_miss_makes_no_replica_and_restarts_nothing(change):
     pod = admitted(written(), serves_on=0)
     seen = replace(seeing([pod], [pod]), cache=following(**change))
-    assert steps(seen) == [(Create, "llama-daemon-1")]
-    trial = replica(seen.cache, 1, "Ready", ["GPU"], asked=pod.asked)
-    assert steps(later(later(seen, replicas=(*seen.replicas, trial)), 999)) == []
+    assert steps(seen) == []
+    assert "you to update or restart" in conditions(seen)["UpToDate"].message
 
 
 def test_adding_or_removing_the_target_stops_no_engine():

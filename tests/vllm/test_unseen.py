@@ -88,6 +88,7 @@ def test_an_embedded_engine_misses_other_weights_unless_it_may_fall_back(site, t
     keeper = site.keeper(tmp_path / "cached", EAGER).ready()
     as_admitted(site, "launch")
     assert "holds other weights" in embed(site, tmp_path / "other").failure()
+    assert "wanted dummy" in embed(site, tmp_path / "cached", load_format="dummy").failure()
     site.env["WEIGHTCACHE_FALLBACK"] = "1"
     (embedded := embed(site, tmp_path / "other")).process.wait(500)
     assert ("tokens [" in embedded.log, keeper.hits()["fallback"]) == (True, 1)

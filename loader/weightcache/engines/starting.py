@@ -16,7 +16,6 @@ from weightcache.engines.options import Options
 from weightcache.errors import CacheMissError, UnavailableError
 from weightcache.memory.devices import usage
 from weightcache.protocol import messages as pb
-from weightcache.protocol.fingerprint import OCI_SCHEME, STORE_SCHEMES
 from weightcache.protocol.manifest import DEFAULT_COMPONENT, resident_bytes
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, TIMEOUT_VARIABLE, SocketDir
 from weightcache.protocol.status import Result
@@ -51,7 +50,7 @@ def prepare(command: Command, folder: SocketDir, timeout: float | None, fallback
         manifest = peek(folder, DEFAULT_COMPONENT, 0, seconds)
         recipe, source = Recipe.of(manifest), manifest.fingerprint.source
         built_with = Options.parse(command.engine.dialect, recipe.arguments if recipe else ())
-        _check_load_format(command.options, built_with, folder)
+        _check_reach(command.options, built_with, source, folder)
     except (UnavailableError, CacheMissError) as error:
         if not fallback:
             raise
@@ -62,7 +61,7 @@ def prepare(command: Command, folder: SocketDir, timeout: float | None, fallback
     caches.follow(manifest.preparation)
     if recipe and source.revisions and command.options.get(MODEL) == source.names[-1]:
         os.environ.update(hub_copy.environment_for(command.options, built_with, source))
-    launch = command.engine.attaching(_off_the_store(command, manifest), command.options, manifest, fallback)
+    launch = command.engine.attaching(_off_the_store(command, source), command.options, manifest, fallback)
     os.environ.update(
         launch.environment, **{SOCKET_DIR_VARIABLE: str(folder.path), TIMEOUT_VARIABLE: str(seconds)}
     )
@@ -83,25 +82,33 @@ def disarm(dialect: Dialect) -> None:
         del os.environ[dialect.tripwire]
 
 
-def _check_load_format(engine: Options, built_with: Options, folder: SocketDir) -> None:
-    """Ours takes its place, so the engine itself could not see that it would have read other files."""
+def _check_reach(engine: Options, built_with: Options, source: pb.Source, folder: SocketDir) -> None:
+    """Our loader never sees these: it replaces the load format, and a URL has the engine replace it."""
     asked, cached = (each.get(LOAD_FORMAT) or "auto" for each in (engine, built_with))
     if asked not in (cached, *_READ_THE_CHECKPOINT):
         miss = CacheMissError(f"{LOAD_FORMAT}: wanted {asked}, cached {cached}")
-        count_miss(folder, "Incompatible", miss)
-        raise miss
+    elif (url := _url(engine)) and url.rstrip("/") not in [each.rstrip("/") for each in source.names]:
+        miss = CacheMissError(f"model: wanted {url}, cached {' or '.join(source.names)}")
+    else:
+        return
+    count_miss(folder, "Incompatible", miss)
+    raise miss
 
 
-def _off_the_store(command: Command, manifest: pb.Manifest) -> Options:
-    """Given a store's URL, an engine would choose its own loader. The keeper's folder has the config."""
-    written, source = command.written, manifest.fingerprint.source
-    url = written.get(MODEL) or ""
-    if not (url.startswith((*STORE_SCHEMES, OCI_SCHEME)) and url in source.names):
+def _url(engine: Options) -> str | None:
+    return model if "://" in (model := engine.get(MODEL) or "") else None
+
+
+def _off_the_store(command: Command, source: pb.Source) -> Options:
+    """The keeper's folder has the config."""
+    written, path = command.written, os.fsdecode(source.path)
+    if not (url := _url(command.options)):
         return written
     words = [
-        word.replace(url, os.fsdecode(source.path)) if option.flag == MODEL else word
+        word.replace(url, path) if option.flag == MODEL else word
         for option in written.given
         for word in option.words
     ]
-    named = [] if command.options.get(_SERVED_NAME) else [f"{_SERVED_NAME}={url}"]
-    return Options.parse(written.dialect, [*words, *named])
+    words += [] if written.get(MODEL) else [f"{MODEL}={path}"]  # the URL is in a --config file
+    words += [] if command.options.get(_SERVED_NAME) else [f"{_SERVED_NAME}={url}"]
+    return Options.parse(written.dialect, words)

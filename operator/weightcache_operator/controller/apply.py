@@ -19,6 +19,7 @@ from weightcache_operator.pods import daemon, gpus, openshift, seeding, sockets,
 log = logging.getLogger(__name__)
 
 _NEEDS_A_PERSON = (
+    "CacheMiss",
     "NoCache",
     "NoGPURoute",
     "NoMatchingReplica",

@@ -1,5 +1,6 @@
 """What a pod, and any keeper in it, say about each condition."""
 
+from weightcache.errors import CacheMissError
 from weightcache.protocol.status import ConditionType, condition, parse_failure_line
 from weightcache_operator.api.names import OUR_PREFIX, Object
 from weightcache_operator.decisions.actions import Verdict
@@ -45,6 +46,10 @@ def engine_failure(engine: EnginePod) -> Verdict | None:
     if starts and all(start and start < since for start in starts):
         return Verdict(False, "EngineUnready", "it has been ready, and now fails its readiness probe")
     return None
+
+
+def has_missed(engine: EnginePod) -> bool:
+    return bool((failure := engine_failure(engine)) and failure.reason == CacheMissError.reason)
 
 
 def unschedulable(pod: Pod) -> Verdict | None:

@@ -6,7 +6,7 @@ from weightcache_operator.api import names
 from weightcache_operator.api.spec import Workload
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Action, Remake, Restart
-from weightcache_operator.decisions.health import engine_failure, lacks_room
+from weightcache_operator.decisions.health import has_missed, lacks_room
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.suiting import has_served, lacks_group, serves_otherwise, suitable
 from weightcache_operator.decisions.views import EnginePod, Replica
@@ -59,15 +59,16 @@ def move_engines(snapshot: Snapshot, cache: WeightCache) -> Iterator[Action]:
     for replica in snapshot.outdated_replicas:
         for engine in snapshot.engines_of(replica):
             is_on_trial = is_unproven(snapshot, engine, replica) and not cache.spec.in_engine_pod
-            if is_on_trial and engine_failure(engine):
-                yield Remake(engine, "it fails on its replica, and its WeightCache's spec has changed")
-            elif cache.spec.in_engine_pod and engine.will_be_made_again and not is_serving(snapshot, replica):
+            has_sidecar = cache.spec.in_engine_pod and engine.will_be_made_again
+            if (is_on_trial or has_sidecar) and has_missed(engine):
+                yield Remake(engine, "it has missed, and its WeightCache's spec has changed since")
+            elif has_sidecar and not is_serving(snapshot, replica):
                 yield Remake(engine, "its WeightCache's spec has changed")
             elif not engine.workload or _obstacle(snapshot, cache, engine):
                 continue
             elif is_on_trial:
                 yield Remake(engine, "it has not started on its replica, and one of the new spec is ready")
-            elif not serves_otherwise(snapshot, engine, replica):
+            elif has_missed(engine) or not serves_otherwise(snapshot, engine, replica):
                 due.setdefault(engine.workload, []).append(engine)
     wanted = spec_hash(cache.spec)
     for workload, engines in due.items():
@@ -84,9 +85,12 @@ def awaited(snapshot: Snapshot, cache: WeightCache) -> str | None:
     """What keeps the replicas of an old spec."""
     for replica in snapshot.outdated_replicas:
         for engine in snapshot.engines_of(replica):
-            if obstacle := _obstacle(snapshot, cache, engine):
+            is_users_turn = engine.workload and serves_otherwise(snapshot, engine, replica)
+            obstacle = _obstacle(snapshot, cache, engine)
+            # A target's new replica comes only with a new pod.
+            if obstacle and not (is_users_turn and cache.spec.target_ref == engine.workload):
                 return obstacle
-            if engine.workload and serves_otherwise(snapshot, engine, replica):
+            if is_users_turn:
                 return f"you to update or restart {engine.workload}, as it may name the old model or engine"
             if engine.workload:
                 return f"a rollout of {engine.workload} to replace {engine.name}"

@@ -11,6 +11,7 @@ from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.binding import Binder
 from weightcache_operator.decisions.rollout import headroom, is_serving
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.suiting import serves_otherwise
 from weightcache_operator.decisions.views import Replica
 
 
@@ -67,7 +68,9 @@ class Scaling:
         tried = {each.weights for each in homeless}
         # One that has finished counts until it is deleted, or it would be made again in a tight loop.
         new = [each for each in seen.own_replicas if seen.has_current_spec(each) and not each.terminating]
-        for engine in (each for replica in seen.outdated_replicas for each in seen.engines_of(replica)):
+        old = ((each, at) for at in seen.outdated_replicas for each in seen.engines_of(at))
+        # No restart would follow such a trial, and it would keep its GPU from the user's own rollout.
+        for engine in (each for each, at in old if not serves_otherwise(seen, each, at)):
             asked = engine.asked
             if asked and asked.weights not in tried and seen.spec_for(engine):
                 tried.add(asked.weights)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from weightcache_operator.api import names
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.fit import objection
-from weightcache_operator.decisions.health import failure_of
+from weightcache_operator.decisions.health import failure_of, has_missed
 from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.routes import no_route_to
 from weightcache_operator.decisions.snapshot import Snapshot
@@ -73,6 +73,8 @@ class Slots:
         self._staying[replica.uid].append(engine)
 
     def _has_room(self, engine: EnginePod, replica: Replica, others: Sequence[EnginePod]) -> bool:
+        # A pod that has missed would otherwise keep out the very pod that mends its template.
+        others = [each for each in others if not (engine.rolls_with(each) and has_missed(each))]
         is_crowded = replica.annotation(names.CROWDED_ANNOTATION) == engine.template
         if is_crowded and any(map(engine.rolls_with, others)):
             return False

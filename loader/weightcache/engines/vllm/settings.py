@@ -59,6 +59,7 @@ def _attach(settings: Any) -> None:
     given = {flag: value for flag, field in _FIELDS.items() if (value := getattr(settings, field))}
     words = [f"{flag}={value}" for flag, value in given.items()]
     words += [f"--tokenizer-mode={settings.tokenizer_mode}"] * (settings.tokenizer_mode != "auto")
+    words += [f"{LOAD_FORMAT}={settings.load_format}"]
     words += ["--skip-tokenizer-init"] * settings.skip_tokenizer_init
     command = Command.find([VLLM.name, "serve", *words])
     assert command
