@@ -77,7 +77,8 @@ spec:
               retainSeconds:
                 default: 600
                 description: With `targetRef`, how long a replica keeps its weights and its GPUs after its last
-                  engine has gone.
+                  engine has gone. It goes sooner if another replica of the cache needs its GPU, or if the workload
+                  loses the label.
                 maximum: 2147483647
                 minimum: 0
                 type: integer
@@ -115,7 +116,9 @@ spec:
                   args:
                     description: '`--dtype=DTYPE`, `--tensor-parallel=RANKS`, `--writable=PATTERN`, `--subfolder=PATH`,
                       `--variant=NAME` and `--trust-remote-code`, which holds for every component. For vLLM and
-                      SGLang, the engine''s own arguments.'
+                      SGLang, the engine''s own arguments. Those for clients, such as `--port`, are dropped, and
+                      those that the keeper sets, such as `--model` and `--revision`, are refused. Tensor parallelism
+                      defaults to the GPUs that the other sizes leave.'
                     items:
                       maxLength: 1024
                       minLength: 1
@@ -244,7 +247,8 @@ spec:
                     - message: must be the name of an object, in lower case
                       rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                     description: A PersistentVolumeClaim that keeps downloads when a daemon pod is replaced. Every
-                      replica mounts it.
+                      replica mounts it. Without it, only a cache with `targetRef` downloads to the engine pod's
+                      own claim, such as one at `/root/.cache`.
                 type: object
                 description: For `hf://`, `s3://` and `gs://` models.
               replicas:
@@ -269,14 +273,19 @@ spec:
                 type: integer
               nodes:
                 default: 1
-                description: How many daemon pods, each on another node, make one replica.
+                description: How many daemon pods, each on another node, make one replica. With more than 1, the
+                  cache can have no `components`.
                 maximum: 64
                 minimum: 1
                 type: integer
               gpuAccess:
                 default: Auto
                 description: How daemon and engine get the same GPUs. `Auto` follows from the cluster's drivers,
-                  nodes and quotas.
+                  nodes and quotas. It keeps a route that is in use. It passes over DRA where a claim would escape
+                  the namespace's quota on `nvidia.com/gpu`, unless the DeviceClass has that `extendedResourceName`.
+                  It also does so under Karpenter or GKE's node auto-provisioning, which add no node for a claim
+                  by default, unless only DRA offers GPUs. While there is no GPU node it goes by the other nodes,
+                  so set this if yours will differ.
                 enum:
                 - Auto
                 - DRA
@@ -303,7 +312,8 @@ spec:
               placement:
                 default: Pod
                 description: 'Where the daemon runs: in a pod of its own, which outlives engine pods, or in each
-                  engine''s pod, where it outlives the engine''s container. It cannot change.'
+                  engine''s pod, where it outlives the engine''s container. It cannot change. A sidecar takes the
+                  pod''s ports 7480 and 7481, and needs limits in `podTemplate.resources` for the pod to stay `Guaranteed`.'
                 enum:
                 - Pod
                 - Sidecar
@@ -358,7 +368,8 @@ spec:
                         maximum: 2147483647
                         minimum: 0
                         type: integer
-                        description: 65532 by default.
+                        description: 65532 by default, or with `targetRef` the engine's user. It must be able to
+                          read the model.
                       fsGroup:
                         maximum: 2147483647
                         minimum: 1
@@ -439,7 +450,7 @@ spec:
                         description: 'Where neither this nor a limit is set, the default is 100m of CPU, and memory
                           for the builders: 256Mi, plus 1Gi for each GPU and each further component, or 3Gi with
                           vLLM or SGLang. The operator raises a memory request that is too small for weights in
-                          the host tier or parked.'
+                          the host tier or parked. With `gpus: 0`, add the weights yourself.'
                         type: object
                         x-kubernetes-validations:
                         - message: ask for GPUs with spec.gpus
@@ -447,7 +458,8 @@ spec:
                       limits:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
-                        description: 'With `gpus: 0`, the weights count as memory.'
+                        description: 'With `gpus: 0`, the weights count as memory. With `targetRef`, the default
+                          is the engine''s limits, which count against a quota again and cap the default request.'
                         type: object
                         x-kubernetes-validations:
                         - message: ask for GPUs with spec.gpus
@@ -472,7 +484,8 @@ spec:
                     maxLength: 1024
                     type: string
                     description: '`MODULE:FUNCTION` or `/PATH/FILE.py:FUNCTION` in the image, to call on the weights.
-                      If it fails, the replica does not become ready.'
+                      If it fails, the replica does not become ready. The file can also be on the model''s claim,
+                      at `/mnt/weightcache-model`.'
                     x-kubernetes-validations:
                     - message: must be MODULE:FUNCTION or /PATH/FILE.py:FUNCTION
                       rule: self.matches('^([A-Za-z_][A-Za-z0-9_.]*|/.+[.]py):[A-Za-z_][A-Za-z0-9_]*$')
@@ -485,7 +498,8 @@ spec:
                     type: integer
                   timeoutSeconds:
                     default: 1800
-                    description: The limit for tuning, again for the function, and again for the clean-up.
+                    description: The limit for tuning, again for the function, and again for the clean-up. It also
+                      limits each start of vLLM or SGLang in a build, so raise it for a large model.
                     maximum: 86400
                     minimum: 1
                     type: integer
@@ -512,7 +526,8 @@ spec:
                   gpuMemory:
                     x-kubernetes-int-or-string: true
                     description: The most that the weights and an engine may take on each GPU, such as `20Gi`. By
-                      default all of it. The warm-up is held to this, and engines are not.
+                      default all of it. The warm-up is held to this, and engines are not. `Auto` leaves 4 GiB of
+                      it free, but at least 10% and at most 20%.
                     x-kubernetes-validations:
                     - message: must be bytes above 0, such as 20Gi or 1500M
                       rule: 'type(self) == int ? self > 0 && self < 1000000000000000 : self.matches(''^([0-9]{1,15}|[0-9]{1,6}([.][0-9]{1,3})?[MGT]i?)$'')
@@ -520,7 +535,7 @@ spec:
                   parking:
                     default: false
                     description: Whether the least recently used component with no lease moves to host memory when
-                      another needs room.
+                      another needs room. A keeper that restarts loads parked components again.
                     type: boolean
                   idleSeconds:
                     maximum: 2147483647

@@ -17,7 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_socket_dir(parser)
     parser.add_argument("--component", metavar="NAME", help="try only this one (default: all)")
     parser.add_argument("--rank", type=int, metavar="RANK", help="try only this one (default: all)")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print one JSON object, with healthy and findings, each of which has check, verdict, detail "
+        "and remedy; later releases only add keys",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -56,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=count,
         default=5,
         metavar="N",
-        help=f"give up after N runs in a row of under {LONG_RUN_SECONDS:g} s (default: %(default)s)",
+        help=f"give up after N bad runs in a row: a run is bad if it lasts under {LONG_RUN_SECONDS:g} s once "
+        "ready, or if vLLM's core serves none of its requests (default: %(default)s)",
     )
     launch.add_attaching_arguments(parser)
     add(

@@ -33,7 +33,12 @@ _POLL_SECONDS = 0.05
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_socket_dir(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print one JSON object, with ready, stage, conditions, shards and more, or only ready and error "
+        "if no keeper answers; later releases only add keys",
+    )
     parser.add_argument(
         "--wait", type=seconds, default=0.0, metavar="SECONDS", help="wait this long for it to become ready"
     )

@@ -1,4 +1,4 @@
-"""Compare the resident weights with a fresh load, tensor by tensor. Exits 0 only when all match."""
+"""Compare the weights with a fresh load, or for vLLM and SGLang with their digests. Exits 0 if all match."""
 
 import argparse
 

@@ -46,14 +46,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--cache-dir",
         metavar="DIR",
-        help=f"for tuning tables and compile caches (default: ${CACHE_DIR_VARIABLE} or ~/.cache/weightcache)",
+        help="for tuning tables and compile caches; keepers of different users need different folders "
+        f"(default: ${CACHE_DIR_VARIABLE} or ~/.cache/weightcache)",
     )
     add(
         "--seed-from",
         action="append",
         default=[],
         metavar="HOST:PORT",
-        help=f"another keeper's --status-address, to take tuning tables from; needs ${PEM_VARIABLE}",
+        help="another keeper's --status-address, to take tuning tables of up to 16 MiB from, and for vLLM "
+        f"and SGLang up to 1 GiB of compiled code; needs ${PEM_VARIABLE} "
+        f"(default: ${SEED_FROM_VARIABLE}, with commas between)",
     )
 
     add = parser.add_argument_group("placing the components whose tier is auto").add_argument

@@ -1,4 +1,8 @@
-"""Makes a process quick to die, as Linux frees its memory page by page."""
+"""Makes a process quick to die, as Linux frees its memory page by page.
+
+It needs Linux 6.1 and pages of 4 KiB. It takes only regions that are over three quarters this process's own,
+so those grow by less than a third.
+"""
 
 import mmap
 import os

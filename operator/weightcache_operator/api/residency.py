@@ -27,11 +27,12 @@ class Residency(Record):
     gpu_memory: int | str | None = Field(
         default=None, json_schema_extra=rules((_IS_AMOUNT, "must be bytes above 0, such as 20Gi or 1500M"))
     )
-    """The most that the weights and an engine may take on each GPU, such as `20Gi`. By default all of it.
-    The warm-up is held to this, and engines are not."""
+    """The most that the weights and an engine may take on each GPU, such as `20Gi`. By default all of it. The
+    warm-up is held to this, and engines are not. `Auto` leaves 4 GiB of it free, but at least 10% and at most
+    20%."""
     parking: bool = False
-    """Whether the least recently used component with no lease moves to host memory when another needs
-    room."""
+    """Whether the least recently used component with no lease moves to host memory when another needs room. A
+    keeper that restarts loads parked components again."""
     idle_seconds: int | None = Field(default=None, ge=1, le=(1 << 31) - 1)
     """Also park a component that has had no lease for so long. It implies `parking`."""
 

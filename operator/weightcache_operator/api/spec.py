@@ -104,8 +104,10 @@ class Engine(Record):
     """The image that the engine pods run. The daemon runs in it too, with `python3`."""
     args: list[Argument] = Field(default=[], max_length=64)
     """`--dtype=DTYPE`, `--tensor-parallel=RANKS`, `--writable=PATTERN`, `--subfolder=PATH`, `--variant=NAME`
-    and `--trust-remote-code`, which holds for every component.
-    For vLLM and SGLang, the engine's own arguments."""
+    and `--trust-remote-code`, which holds for every component. For vLLM and SGLang, the engine's own
+    arguments. Those for clients, such as `--port`, are dropped, and those that the keeper sets, such as
+    `--model` and `--revision`, are refused. Tensor parallelism defaults to the GPUs that the other sizes
+    leave."""
 
 
 class Component(Record):
@@ -149,7 +151,9 @@ class Hub(Record):
     """A Secret with KServe's keys: `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and any other variable for
     `s3://`, and `gcloud-application-credentials.json` for `gs://`."""
     download_claim: ObjectName | None = None
-    """A PersistentVolumeClaim that keeps downloads when a daemon pod is replaced. Every replica mounts it."""
+    """A PersistentVolumeClaim that keeps downloads when a daemon pod is replaced. Every replica mounts it.
+    Without it, only a cache with `targetRef` downloads to the engine pod's own claim, such as one at
+    `/root/.cache`."""
 
 
 class Warmup(Record):
@@ -161,11 +165,12 @@ class Warmup(Record):
         ),
     )
     """`MODULE:FUNCTION` or `/PATH/FILE.py:FUNCTION` in the image, to call on the weights. If it fails, the
-    replica does not become ready."""
+    replica does not become ready. The file can also be on the model's claim, at `/mnt/weightcache-model`."""
     max_tokens: int = Field(default=2048, ge=1, le=1 << 20)
     """The most tokens that engines put through the model at once. Kernels are tuned at steps up to it."""
     timeout_seconds: int = Field(default=1800, ge=1, le=86400)
-    """The limit for tuning, again for the function, and again for the clean-up."""
+    """The limit for tuning, again for the function, and again for the clean-up. It also limits each start of
+    vLLM or SGLang in a build, so raise it for a large model."""
 
 
 def _also_false(schema: dict[str, Any]) -> None:
@@ -242,7 +247,8 @@ class Spec(Record):
     """A workload with this cache's label. The replicas follow its pods, and so do their model, engine, GPUs,
     variables, volumes and nodes, unless this spec gives them."""
     retain_seconds: int = Field(default=600, ge=0, le=(1 << 31) - 1)
-    """With `targetRef`, how long a replica keeps its weights and its GPUs after its last engine has gone."""
+    """With `targetRef`, how long a replica keeps its weights and its GPUs after its last engine has gone. It
+    goes sooner if another replica of the cache needs its GPU, or if the workload loses the label."""
     model: Model = ""
     """`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, `s3://BUCKET/PATH`, `gs://BUCKET/PATH`, `oci://IMAGE`,
     or an absolute path in the daemon's container."""
@@ -274,10 +280,14 @@ class Spec(Record):
     gpus: int = Field(default=1, ge=0, le=16)
     """GPUs for each daemon pod, over which the model is sharded. 0 keeps the weights in host memory."""
     nodes: int = Field(default=1, ge=1, le=64)
-    """How many daemon pods, each on another node, make one replica."""
+    """How many daemon pods, each on another node, make one replica. With more than 1, the cache can have no
+    `components`."""
     gpu_access: Literal["Auto", "DRA", "DevicePlugin", "SameContainer"] = "Auto"
-    """How daemon and engine get the same GPUs. `Auto` follows from the cluster's drivers, nodes and
-    quotas."""
+    """How daemon and engine get the same GPUs. `Auto` follows from the cluster's drivers, nodes and quotas.
+    It keeps a route that is in use. It passes over DRA where a claim would escape the namespace's quota on
+    `nvidia.com/gpu`, unless the DeviceClass has that `extendedResourceName`. It also does so under Karpenter
+    or GKE's node auto-provisioning, which add no node for a claim by default, unless only DRA offers GPUs.
+    While there is no GPU node it goes by the other nodes, so set this if yours will differ."""
     runtime_class_name: ObjectName | None = None
     """For daemon pods, and for engine pods that name none."""
     transport: Literal["auto", "vmm", "ipc", "memfd"] = "auto"
@@ -288,7 +298,8 @@ class Spec(Record):
         json_schema_extra=rules(("self == oldSelf", "cannot change: make another WeightCache")),
     )
     """Where the daemon runs: in a pod of its own, which outlives engine pods, or in each engine's pod, where
-    it outlives the engine's container. It cannot change."""
+    it outlives the engine's container. It cannot change. A sidecar takes the pod's ports 7480 and 7481, and
+    needs limits in `podTemplate.resources` for the pod to stay `Guaranteed`."""
     pod_template: PodTemplate = PodTemplate()
     """Settings for the daemon's pod and container."""
     autotune: Literal["Auto", "Required", "Off"] = Field(default="Auto", json_schema_extra=_also_false)

@@ -24,15 +24,17 @@ class Named(Record):
 class Resources(Record):
     requests: Amounts = {}
     """Where neither this nor a limit is set, the default is 100m of CPU, and memory for the builders: 256Mi,
-    plus 1Gi for each GPU and each further component, or 3Gi with vLLM or SGLang. The operator raises a
-    memory request that is too small for weights in the host tier or parked."""
+    plus 1Gi for each GPU and each further component, or 3Gi with vLLM or SGLang. The operator raises a memory
+    request that is too small for weights in the host tier or parked. With `gpus: 0`, add the weights
+    yourself."""
     limits: Amounts = {}
-    """With `gpus: 0`, the weights count as memory."""
+    """With `gpus: 0`, the weights count as memory. With `targetRef`, the default is the engine's limits,
+    which count against a quota again and cap the default request."""
 
 
 class Groups(Record):
     run_as_user: int | None = Field(default=None, ge=0, le=(1 << 31) - 1)
-    """65532 by default."""
+    """65532 by default, or with `targetRef` the engine's user. It must be able to read the model."""
     fs_group: int | None = Field(default=None, ge=1, le=(1 << 31) - 1)
     """65532 by default, if there is a `hub.downloadClaim`."""
     supplemental_groups: list[int] | None = None
