@@ -29,6 +29,8 @@ def cache_dir(cache):
     ["bf16-dense", "bf16-experts", "fp8-online-experts", "fp8-block-experts", "awq-dense", "ct-fp8-dense"],
 )
 def test_an_attached_engine_answers_as_one_from_disk(site, tmp_path, case):
+    if case == "awq-dense":  # SGLang would compile Marlin for over nine minutes
+        site.env["NVCC_APPEND_FLAGS"] = "--Ofast-compile=max"
     arguments = [*CASES[case].make(tmp_path), *SMALL]
     keeper = site.keeper(tmp_path, arguments)
     expected = site.from_disk(tmp_path, arguments, Server.answer)
