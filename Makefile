@@ -44,7 +44,7 @@ down: setup ## End that cluster
 test: setup build/vllm/.$(VLLM) ## Run every test that this machine can, but for the long ones
 	@# The tests start thousands of processes, and with PYTHONDONTWRITEBYTECODE each would compile our code.
 	$(RUN) -m compileall -q loader daemon operator
-	$(if $(ARGS),$(RUN) -m pytest -n auto --dist loadgroup -m '$(WHICH)' $(ARGS),$(MAKE) --jobs=2 --keep-going e2e test-no-cluster)
+	$(if $(ARGS),$(RUN) -m pytest -n auto --dist loadgroup -m '$(WHICH)' $(ARGS),$(MAKE) --jobs=2 --keep-going e2e test-no-cluster CLUSTERS=2)
 
 test-long: ## Run the engines' other formats and layouts, and the longer trials of crashes
 	$(MAKE) --keep-going test-vllm test-sglang e2e WHICH=long
@@ -73,8 +73,8 @@ lint: setup ## Run ruff, mypy, helm lint and actionlint, and check the imports' 
 	$(RUN) -m tools.sandbox.programs actionlint .github/workflows/*.yaml
 	$(RUN) -m tools.generate --check
 
-e2e: setup build/vllm/.$(VLLM) ## Run the cluster tests; ARGS=--kubeconfig=FILE uses your own cluster
-	$(RUN) -m pytest -m '$(WHICH)' tests/e2e $(ARGS)
+e2e: setup build/vllm/.$(VLLM) ## Run the cluster tests; CLUSTERS=2 starts two, and ARGS=--kubeconfig=FILE uses your own
+	$(RUN) -m pytest -m '$(WHICH)' tests/e2e $(if $(CLUSTERS),-n $(CLUSTERS) --dist loadfile --no-loadscope-reorder) $(ARGS)
 
 kind-e2e: setup ## Run the cluster tests on kind
 	$(RUN) -m pytest tests/e2e --cluster=kind $(ARGS)

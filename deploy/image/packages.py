@@ -1,7 +1,9 @@
 """Lays out the packages that the init container copies into daemon and engine pods."""
 
 import argparse
+import compileall
 import platform
+import py_compile
 import shutil
 import subprocess
 import sys
@@ -64,6 +66,12 @@ def add_hub(folder: Path) -> None:
     _install(folder.with_name("hub"), PYTHONS[0], HUB_REQUIREMENTS)
 
 
+def add_bytecode(folder: Path) -> None:
+    """Pods cannot write any, so each start would compile our code. A copy changes the files' times."""
+    mode = py_compile.PycInvalidationMode.UNCHECKED_HASH
+    compileall.compile_dir(folder / "common", quiet=1, invalidation_mode=mode)
+
+
 def _install(folder: Path, python: str, requirements: list[str]) -> None:
     # glibc 2.28 is as old as torch's own wheels go. protobuf's compiled wheel has only the older tag.
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 29))]
@@ -81,6 +89,7 @@ def main() -> None:
     add_hub(folder)
     for python in PYTHONS:
         add_requirements(folder, python)
+    add_bytecode(folder)
 
 
 if __name__ == "__main__":

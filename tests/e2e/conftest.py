@@ -5,12 +5,24 @@ from dataclasses import replace
 
 import pytest
 
-from tests.e2e.images import IMAGES
-from tests.e2e.objects import hurry, name_of, write_models
+from tests.e2e.images import IMAGES, STAND_IN_GPU
+from tests.e2e.objects import HELPERS, IDLE, hurry, name_of, on_every_node, write_models
 from tools.sandbox import CannotRunError
 from tools.sandbox.cluster import Cluster, until
 from tools.sandbox.images import OPERATOR
 from tools.sandbox.start import throwaway_cluster
+
+MODELS = "/run/weightcache-test-models"
+NAMESPACES = pytest.StashKey()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed:
+        for cluster in item.stash.get(NAMESPACES, ()):
+            report.sections.append((cluster.namespace, cluster.describe_trouble()))
+    return report
 
 
 @pytest.fixture(scope="package")
@@ -27,9 +39,11 @@ def system(request, unavailable):
             except CannotRunError as error:
                 (unavailable if option("cluster") == "auto" else pytest.fail)(str(error))
         installed = cluster.install_chart()
+        cluster.new_namespace(HELPERS, "privileged")
+        on_every_node(cluster, "writer", STAND_IN_GPU, IDLE, MODELS)
         yield installed
         installed.run("helm", "uninstall", "weightcache")
-        installed.kubectl("delete", "namespace", installed.namespace)
+        installed.kubectl("delete", "namespace", installed.namespace, HELPERS)
 
 
 @pytest.fixture(scope="package")
@@ -42,9 +56,9 @@ def deleted(system):
 
 
 @pytest.fixture
-def namespace(system, deleted):
+def namespace(request, system, deleted):
     """Makes a namespace that enforces a Pod Security level, and deletes it afterwards."""
-    made = []
+    made = request.node.stash[NAMESPACES] = []
 
     def make(pod_security):
         made.append(system.new_namespace(f"weightcache-test-{uuid.uuid4().hex[:6]}", pod_security))
@@ -52,7 +66,6 @@ def namespace(system, deleted):
 
     yield make
     for cluster in made:
-        print(cluster.describe_trouble())  # pytest shows this only after a failure
         cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false", "--ignore-not-found")
         deleted.append(cluster.namespace)
 
@@ -68,10 +81,10 @@ def models(system, workers, namespace):
     volumes = []
 
     def make(pod_security, *files):
-        cluster = namespace("baseline")  # the writers are root
+        cluster = namespace(pod_security)
         size = {"storage": "1Mi"}
         shared = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-        folder = {"path": f"/run/{cluster.namespace}", "type": "DirectoryOrCreate"}
+        folder = {"path": f"{MODELS}/{cluster.namespace}", "type": "DirectoryOrCreate"}
         volumes.append(cluster.namespace)
         cluster.apply(
             {
@@ -87,10 +100,8 @@ def models(system, workers, namespace):
                 "spec": {**shared, "volumeName": cluster.namespace, "resources": {"requests": size}},
             },
         )
+        write_models(cluster, workers, files)
         cluster.wait("--for=jsonpath={.status.phase}=Bound", "pvc/models")
-        if files:
-            write_models(cluster, workers, files)
-        cluster.enforce(pod_security)
         return cluster
 
     yield make

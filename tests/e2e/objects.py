@@ -3,6 +3,8 @@
 import json
 import os
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tests.e2e.images import STAND_IN_GPU
@@ -13,6 +15,7 @@ IDLE = ["python3", "-c", "import signal; signal.signal(signal.SIGTERM, lambda *_
 ENGINES = "app=smollm"
 DAEMONS = "weightcache.io/role=daemon"
 CONTROLLERS = "app.kubernetes.io/component=controller"
+HELPERS = "weightcache-test-helpers"
 ATTACH = "import weightcache; print(weightcache.attach().tensors['weight'].tolist())"
 
 
@@ -77,32 +80,35 @@ def weights_of(path):
 
 def write_models(cluster, nodes, paths, size=4):
     """Put checkpoints of one tensor on the claim `models`, on these nodes. A smaller size cuts them."""
-    script = "import os; os.chmod('/models', 0o777)\n"
+    script = "import os, sys; os.makedirs(own := sys.argv[1], exist_ok=True); os.chmod(own, 0o777)\n"
+    script += "os.chdir(own); print('written')\n"
     for path in paths:
         is_matrix = path.startswith("matrix")
         form = {"dtype": "BF16", "shape": [1, 2]} if is_matrix else {"dtype": "U8", "shape": [4]}
         header = json.dumps({"weight": {**form, "data_offsets": [0, 4]}}).encode()
         content = len(header).to_bytes(8, "little") + header + bytes(weights_of(path)[:size])
         if folder := os.path.dirname(path):
-            script += f"os.mkdir('/models/{folder}')\n"
-            script += f"""open('/models/{folder}/config.json', 'w').write('{{"dtype": "bfloat16"}}')\n"""
-        script += f"open('/models/{path}', 'wb').write({content!r})\n"
-    writer = {
-        "name": "writer",
-        "image": cluster.image_prefix + STAND_IN_GPU.name,
-        "command": ["python3", "-c", script],
-        "volumeMounts": [{"name": "models", "mountPath": "/models"}],
-    }
-    spec = {
-        "restartPolicy": "Never",
-        "containers": [writer],
-        "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
-    }
-    cluster.apply(
-        *(bare_pod(f"writer-{node}", {**spec, "nodeName": node}, {"app": "writer"}) for node in nodes)
-    )
-    cluster.wait("--for=jsonpath={.status.phase}=Succeeded", "pod", "-l", "app=writer")
-    cluster.kubectl("delete", "pod", "-l", "app=writer")
+            script += f"os.mkdir('{folder}')\n"
+            script += f"""open('{folder}/config.json', 'w').write('{{"dtype": "bfloat16"}}')\n"""
+        script += f"open('{path}', 'wb').write({content!r})\n"
+    helpers = replace(cluster, namespace=HELPERS)
+    writers = {node_of(pod): name_of(pod) for pod in helpers.pods("app=writer")}
+    for node in nodes:
+        write = partial(helpers.execute, writers[node], "python3", "-Sc", script, cluster.namespace)
+        until(write, f"the writer on {node}, which an earlier test may have cut off")
+
+
+def on_every_node(system, name, image, command, folder, **container):
+    """Runs a helper as root in that folder of each node, until the tests end."""
+    container |= {"name": name, "image": system.image_prefix + image.name, "command": command}
+    container |= {"securityContext": {"runAsUser": 0}, "workingDir": folder}
+    container["volumeMounts"] = [{"name": "own", "mountPath": folder}]
+    volume = {"name": "own", "hostPath": {"path": folder, "type": "DirectoryOrCreate"}}
+    pod = {"metadata": {"labels": {"app": name}}, "spec": {"containers": [container], "volumes": [volume]}}
+    spec = {"selector": {"matchLabels": {"app": name}}, "template": pod}
+    helpers = replace(system, namespace=HELPERS)
+    helpers.apply({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name}, "spec": spec})
+    helpers.kubectl("rollout", "status", f"daemonset/{name}", f"--timeout={WAIT_SECONDS}s")
 
 
 def bare_pod(name, spec, labels):

@@ -41,7 +41,6 @@ BAD_TEMPLATES = [
 def cluster(models):
     """Its pods go before the next test needs the GPUs."""
     yield (made := models("restricted", "a.safetensors"))
-    print(made.describe_trouble())
     made.kubectl("delete", "deployments,weightcaches", "--all", "--cascade=foreground", "--timeout=300s")
 
 

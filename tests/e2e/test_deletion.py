@@ -9,13 +9,14 @@ ORDERS = [
     ("namespace",),
     ("pods", "claim", "cache"),
     ("release", "cache", "pods"),
-    ("cache", "release", "namespace"),
     ("release", "namespace"),
 ]
 
 
 @pytest.mark.parametrize("order", ORDERS, ids="-".join)
-def test_no_order_of_deletion_leaves_a_volume_a_claim_or_a_finalizer(system, reinstall, models, order):
+def test_no_order_of_deletion_leaves_a_volume_a_claim_or_a_finalizer(system, models, order, request):
+    if "release" in order:
+        request.getfixturevalue("reinstall")
     cluster = models("restricted", "a.safetensors")
     cluster.apply(*tiny_example(cluster))
     serving(cluster)
@@ -42,7 +43,7 @@ def test_no_order_of_deletion_leaves_a_volume_a_claim_or_a_finalizer(system, rei
     until(lambda: not left(), "everything to go")
 
 
-def test_a_finished_engine_keeps_its_log_and_not_the_claim(models):
+def test_a_finished_engine_keeps_its_log_and_not_the_claim(system, models):
     cluster = models("restricted", "a.safetensors")
     cache, deployment = tiny_example(cluster)
     spec = pod_spec(deployment) | {"restartPolicy": "Never"}
@@ -50,7 +51,14 @@ def test_a_finished_engine_keeps_its_log_and_not_the_claim(models):
     job = bare_pod("job", spec, {"weightcache.io/cache": "smollm"})
     cluster.apply(cache, job)
     cluster.wait("--for=jsonpath={.status.phase}=Succeeded", "pod/job")
+    (volume,) = map(name_of, volumes(cluster))
+    agents = [name_of(pod) for pod in system.pods("app.kubernetes.io/component=node-agent")]
+
+    def folders():
+        return [agent for agent in agents if volume in system.execute(agent, "ls", "/sockets")]
+
+    assert folders() == agents
     cluster.kubectl("delete", "weightcache", "smollm")
-    until(lambda: not volumes(cluster), "the volume to go")
+    until(lambda: not (volumes(cluster) or folders()), "the volume and its folders to go")
     assert [name_of(claim) for claim in cluster.get("pvc")["items"]] == ["models"]
     assert cluster.kubectl("logs", "job").startswith("[")

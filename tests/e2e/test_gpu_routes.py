@@ -24,6 +24,7 @@ from tests.e2e.objects import (
     name_of,
     never_unready,
     node_of,
+    on_every_node,
     pod_spec,
     program,
     rolled_out,
@@ -48,23 +49,9 @@ DEVICE_CLASS = {
 
 @pytest.fixture(scope="module")
 def dra_plugins(system):
-    """They stay until the release's namespace goes, as kubelets need them to end pods too."""
-    folder = "/var/lib/kubelet/plugins_registry"
-    container = {
-        "name": "plugin",
-        "image": system.image_prefix + OPERATOR.name,
-        "command": program("dra_driver.py"),
-        "env": [{"name": "DRIVER", "value": DRIVER}],
-        "securityContext": {"runAsUser": 0},
-        "volumeMounts": [{"name": "plugins", "mountPath": folder}],
-    }
-    labels = {"app": "stand-in-dra"}
-    pod = {"containers": [container], "volumes": [{"name": "plugins", "hostPath": {"path": folder}}]}
-    spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
-    system.apply(
-        {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "stand-in-dra"}, "spec": spec}
-    )
-    system.kubectl("rollout", "status", "daemonset/stand-in-dra", "--timeout=300s")
+    """They stay, as kubelets need them to end pods too."""
+    folder, env = "/var/lib/kubelet/plugins_registry", [{"name": "DRIVER", "value": DRIVER}]
+    on_every_node(system, "stand-in-dra", OPERATOR, program("dra_driver.py"), folder, env=env)
 
 
 @pytest.fixture
@@ -100,7 +87,6 @@ def gpu_example(models):
         return cluster, cache, deployment
 
     yield make
-    print(cluster.describe_trouble())
     cluster.kubectl("delete", "deployments,weightcaches", "--all", "--cascade=foreground", "--timeout=300s")
     until(
         lambda: not cluster.pods("weightcache.io/role") and not cluster.get("resourceclaims")["items"],

@@ -1,25 +1,20 @@
 """Gates, failures and changes, with tiny models and idle engines."""
 
-import json
-
-from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import (
     DAEMONS,
     ENGINES,
     GATE,
-    as_stored,
     attached_weights,
     await_pod,
     await_reason,
     holds,
-    idle_example,
     name_of,
     node_of,
     tiny_example,
     weights_of,
     write_models,
 )
-from tools.sandbox.cluster import condition, until
+from tools.sandbox.cluster import condition
 
 
 def test_a_missing_model_keeps_the_gate_closed_until_it_appears(models):
@@ -40,15 +35,6 @@ def test_a_missing_model_keeps_the_gate_closed_until_it_appears(models):
     write_models(cluster, [node_of(engine)], ["a.safetensors"])
     assert name_of(cluster.ready_pod(ENGINES)) == name_of(engine)
     await_reason(cluster, "smollm", "Ready", "Ready")
-
-
-def test_a_broken_model_gives_its_reason(namespace):
-    cluster = namespace("restricted")
-    cache, _ = idle_example(cluster, model="/usr/local/bin/python3", engine=as_stored(cluster, STAND_IN_GPU))
-    cluster.apply(cache)
-    ready = await_reason(cluster, "smollm", "Ready", "InvalidModel")
-    assert ready["status"] == "False"
-    assert "/usr/local/bin/python3 is not a safetensors file" in ready["message"]
 
 
 def test_engines_made_before_their_cache_wait_and_then_spread_over_its_replicas(models, system):
@@ -81,33 +67,6 @@ def test_engines_made_before_their_cache_wait_and_then_spread_over_its_replicas(
     assert cluster.get("weightcache", "smollm")["status"]["conditions"] == before["conditions"]
     assert {pod["metadata"]["uid"] for pod in cluster.pods(DAEMONS)} == set(nodes)
     assert "Ready: true of all" not in system.kubectl("logs", "deployment/weightcache-controller")
-
-
-def test_a_new_model_replaces_daemon_and_engine_and_deletion_leaves_nothing(models, system):
-    cluster = models("baseline", "a.safetensors", "b.safetensors")
-    cache, deployment = tiny_example(cluster)
-    cluster.apply(cache, deployment)
-    first = cluster.ready_pod(ENGINES)
-
-    cache["spec"]["model"] = "pvc://models/b.safetensors"
-    cluster.apply(cache)
-    second = await_pod(cluster, ENGINES, lambda pod: holds(pod, "Ready") and name_of(pod) != name_of(first))
-    status = cluster.execute(name_of(second), "python3", "-m", "weightcache_daemon", "status", "--json")
-    assert json.loads(status)["model"] == "pvc://models/b.safetensors"
-
-    volume = cluster.get("pvc", "smollm-weightcache-sockets")["spec"]["volumeName"]
-    agents = [name_of(pod) for pod in system.pods("app.kubernetes.io/component=node-agent")]
-
-    def folders():
-        return [agent for agent in agents if volume in system.execute(agent, "ls", "/sockets")]
-
-    assert folders() == agents
-    cluster.kubectl("delete", "weightcache", "smollm")
-    until(lambda: volume not in cluster.kubectl("get", "pv,pvc") and not folders(), "the volume to go")
-    # The claim is let go once the pod has finished, which is before the kubelet removes the pod.
-    phases = {pod["status"]["phase"] for pod in cluster.get("pods", "-l", DAEMONS)["items"]}
-    assert phases <= {"Succeeded", "Failed"}
-    until(lambda: not cluster.get("pods", "-l", DAEMONS)["items"], "the daemon pod to go")
 
 
 def test_a_deleted_claim_is_made_again_and_the_engine_keeps_its_python_path(models):

@@ -28,13 +28,14 @@ def until(check: Callable[[], T | None], what: str, seconds: float = WAIT_SECOND
     """The first truthy result. A command that fails counts as a no."""
     deadline = time.monotonic() + seconds
     last: object = None
+    pause = 0.25
     while time.monotonic() < deadline:
         try:
             if result := check():
                 return result
         except CommandError as error:
             last = error
-        time.sleep(0.5)
+        time.sleep(pause := min(1.5 * pause, 1.5))
     raise TimeoutError(f"waited {seconds} s for {what}; last error: {last}")
 
 
@@ -60,7 +61,7 @@ class Cluster:
 
     @property
     def env(self) -> dict[str, str]:
-        env = dict(os.environ)
+        env = os.environ | {"GOGC": "off", "GOMAXPROCS": "1"}  # these spare a short run a quarter of its work
         if self.launcher:  # a cluster in its own network is behind no proxy, and its files go with it
             env |= {"NO_PROXY": "*", "no_proxy": "*", "KUBECACHEDIR": str(self.kubeconfig.with_name("cache"))}
         return env

@@ -35,6 +35,7 @@ def operator_layers(pythons: Sequence[str] = (layers.PYTHON,)) -> list[Path]:
 
     def add_own_code(folder: Path) -> None:
         packages.add_own_code(folder / "opt/weightcache/packages")
+        packages.add_bytecode(folder / "opt/weightcache/packages")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     own = [ROOT / "loader/weightcache", ROOT / "operator/weightcache_operator"]

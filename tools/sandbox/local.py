@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from filelock import FileLock
+
 from tools.sandbox import CACHE, CannotRunError, layers, programs
 from tools.sandbox.cluster import Cluster
 from tools.sandbox.images import Image
@@ -58,11 +60,13 @@ def start(
     with ExitStack() as stack:
         state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cluster-", dir=CACHE)))
         (archives := state / "images").mkdir()
-        _write_archive(archives / "layered", [each for each in images if not each.archive], debian)
+        with FileLock(CACHE / "layers.lock"):  # another cluster's start would replace the layers
+            _write_archive(archives / "layered", [each for each in images if not each.archive], debian)
         for index, archive in enumerate(filter(None, (each.archive for each in images))):
             (archives / str(index)).symlink_to(archive.resolve())
         env = {
             "PATH": f"{servers}:{runtime}/usr/bin:{debian}/usr/bin:{os.environ['PATH']}",
+            "GOGC": "400",  # memory is cheaper here than processor time
             "STATE": str(state),
             "DEBIAN": str(debian),
             "BINDER_SECONDS": str(binder_seconds),

@@ -9,6 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from tools.sandbox import CACHE, CannotRunError
 
 KUBERNETES = "1.34.3"
@@ -23,6 +25,7 @@ _PACKAGES = {
 }
 _DEBIAN_SOURCE = "deb http://deb.debian.org/debian {suite} main\n"
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+_ONE_AT_A_TIME = FileLock(CACHE / "tools.lock")
 
 
 def find(program: str) -> str:
@@ -31,6 +34,7 @@ def find(program: str) -> str:
     return str(install(program, *_PACKAGES[program].split()) / program)
 
 
+@_ONE_AT_A_TIME
 def install(name: str, *packages: str) -> Path:
     """The bin folder of an environment that has these packages."""
     prefix = CACHE / "tools" / name
@@ -57,6 +61,7 @@ def install(name: str, *packages: str) -> Path:
     return prefix / "bin"
 
 
+@_ONE_AT_A_TIME
 def unpack_debian(packages: str, suite: str = "") -> Path:
     """Unpacked and not installed, with package lists of their own, so that the machine stays as it is."""
     root = CACHE / "tools" / f"debian-{hashlib.sha256((suite + packages).encode()).hexdigest()[:8]}"
