@@ -78,7 +78,9 @@ def test_the_pods_of_each_platforms_example_are_wired(namespace):
         assert admitted["metadata"]["annotations"]["weightcache.io/engine"] == "vllm"
 
 
-def test_every_command_that_writes_passes_a_dry_run(system):
+def test_every_command_that_writes_passes_a_dry_run(system, namespace):
+    cluster = namespace("restricted")
+    cluster.apply(tiny_example(cluster, replicas=0)[0])  # for the uninstall to find
     found = [words for _, words in commands("helm", "kubectl") if words[1] not in READERS]
     assert found
     for program, *words in found:

@@ -43,7 +43,7 @@ def from_wheel(fresh, wheel):
 
 
 @pytest.fixture(scope="session")
-def from_git(fresh, builder, tmp_path_factory):
+def git_url(tmp_path_factory):
     """The repository is a new one, so that it has the changes that are not committed yet."""
     folder = tmp_path_factory.mktemp("repository")
     subprocess.run(["git", "init", "--quiet", folder], check=True)
@@ -51,5 +51,4 @@ def from_git(fresh, builder, tmp_path_factory):
     git = ["git", f"--git-dir={folder / '.git'}", *(word for each in settings for word in ("-c", each))]
     for step in (["add", "--all"], ["commit", "--quiet", "--message=test"]):
         subprocess.run([*git, "--work-tree=.", *step], cwd=ROOT, check=True)
-    url = folder.as_uri().replace("file://", "git+file://localhost")  # older pips refuse one with no host
-    return fresh("git", requirement(url, ENGINE_EXTRAS), torch_in_use())
+    return folder.as_uri().replace("file://", "git+file://localhost")  # older pips refuse one with no host

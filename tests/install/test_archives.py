@@ -37,6 +37,11 @@ def test_the_sdist_builds_the_same_wheel(builder, wheel, tmp_path):
     assert contents(tmp_path / wheel.name) == contents(wheel)
 
 
+def test_a_git_url_builds_the_same_wheel(builder, wheel, git_url, tmp_path):
+    builder.run("pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, git_url)
+    assert contents(tmp_path / wheel.name) == contents(wheel)
+
+
 def test_no_extra_asks_an_index_for_our_own_name(wheel):
     """Whatever an index has under that name is not ours."""
     needed = {Requirement(line).name for line in metadata(wheel).get_all("Requires-Dist")}

@@ -56,8 +56,8 @@ class Cluster:
         subprocess.run(["nsenter", f"--net={own}/net", f"--pid={own}/pid_for_children", *command], check=True)
 
     def command(self, program: str, *arguments: str) -> list[str]:
-        own = (f"--kubeconfig={self.kubeconfig}", "-n", self.namespace)
-        return [*self.launcher, programs.find(program), *own, *arguments]
+        here = () if "--all-namespaces" in arguments else ("-n", self.namespace)
+        return [*self.launcher, programs.find(program), f"--kubeconfig={self.kubeconfig}", *here, *arguments]
 
     @property
     def env(self) -> dict[str, str]:
