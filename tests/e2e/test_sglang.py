@@ -44,7 +44,7 @@ def test_stock_sglang_gains_the_label_and_answers_as_before_through_a_kill(
         unavailable("needs SGLang's wheel in build/sglang, which `make test-sglang` installs")
     volumes, as_image = mounted("sglang", tmp_path, ENVIRONMENT)
     cluster = namespace("privileged")
-    _, deployment, _ = cluster.example("sglang.yaml")
+    cache, deployment, _ = cluster.example("sglang.yaml")
     template, labels = deployment["spec"]["template"], {"app": "smollm"}
     deployment["metadata"]["name"], deployment["spec"]["selector"] = "smollm", {"matchLabels": labels}
     template["metadata"]["labels"], template["spec"]["volumes"] = labels, volumes
@@ -52,15 +52,26 @@ def test_stock_sglang_gains_the_label_and_answers_as_before_through_a_kill(
     del container["resources"]
     script = container["args"][0].replace("Qwen/Qwen3-8B", f"/model {SMALL} --disable-overlap-schedule")
     container |= {"image": STAND_IN_GPU.name, "args": [script], **as_image}
+    container["securityContext"] = {"runAsUser": 1234}
+    container["env"] += [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "engine"}]
     cluster.apply(deployment)
     (plain,) = serving(cluster)
     expected = answer(cluster, plain)
 
     template["metadata"]["labels"] = labels | {"weightcache.io/cache": "auto"}
     template["metadata"]["annotations"] = {"weightcache.io/run": how}
+    if how == "fork":  # with `auto`, the daemon would have the engine's user
+        cache["metadata"]["name"] = template["metadata"]["labels"]["weightcache.io/cache"] = (
+            "smollm-deployment"
+        )
+        cache["spec"] = {"targetRef": {"kind": "Deployment", "name": "smollm"}}
+        cache["spec"]["podTemplate"] = {"securityContext": {"runAsUser": 4321}}
+        cluster.apply(cache)
     cluster.apply(deployment)
     await_build(cluster, "smollm-deployment")
     (engine,), (daemon,) = serving(cluster, other_than=[plain]), cluster.pods(DAEMONS)
+    users = [cluster.execute(name_of(each), "id", "-u").strip() for each in (engine, daemon)]
+    assert users == ["1234", "4321" if how == "fork" else "1234"]
     resolved = cluster.get("weightcache", "smollm-deployment")["status"]["resolved"]
     assert (resolved["engine"], resolved["dtype"], resolved["model"]) == ("sglang", "bfloat16", "/model")
     if ahead := how == "standby":

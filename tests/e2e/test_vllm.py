@@ -6,12 +6,14 @@ import re
 
 import pytest
 
+from tests.e2e.history import ready_engines, recording
 from tests.e2e.images import STAND_IN_GPU
 from tests.e2e.objects import (
     DAEMONS,
     ENGINES,
     await_event,
     await_gate,
+    await_reason,
     bare_pod,
     daemon_of,
     name_of,
@@ -128,6 +130,42 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer_with_the_label_a
     assert (answer(cluster, second), len(attached_cores(cluster, second))) == (expected, 1)
     assert second["status"]["containerStatuses"][0]["restartCount"] == 0
     assert cluster.execute(name_of(second), "id", "-u") == "0\n"
+
+
+@pytest.mark.long
+def test_a_cache_and_its_workload_change_their_weights_in_either_order(example):
+    cluster, cache, deployment = example
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+
+    def as_dtype(body, holder, dtype):
+        holder["args"] = [*(each for each in holder["args"] if "--dtype" not in each), f"--dtype={dtype}"]
+        cluster.apply(body)
+
+    as_dtype(cache, cache["spec"]["engine"], "bfloat16")
+    await_build(cluster)
+    as_dtype(deployment, container, "bfloat16")
+    (first,) = serving(cluster)
+    expected = answer(cluster, first)
+
+    with recording(cluster) as history:
+        as_dtype(cache, cache["spec"]["engine"], "float32")
+        until(
+            lambda: "you to update or restart" in cluster.kubectl("describe", "weightcache"), "a build", 900
+        )
+        assert [*map(uid_of, cluster.pods(ENGINES))] == [uid_of(first)]
+        as_dtype(deployment, container, "float32")
+        (second,) = serving(cluster, other_than=[first])
+        assert answer(cluster, second) != expected
+        await_reason(cluster, "smollm", "UpToDate", "AsExpected")
+
+        as_dtype(deployment, container, "bfloat16")
+        await_reason(cluster, "smollm", "Degraded", "CacheMiss")
+        as_dtype(cache, cache["spec"]["engine"], "bfloat16")
+        until(
+            lambda: not cluster.kubectl("get", "pod", name_of(second), "--ignore-not-found"), "its end", 900
+        )
+    assert answer(cluster, *serving(cluster)) == expected
+    assert history.least(ready_engines) == 1
 
 
 @pytest.mark.long
