@@ -50,6 +50,7 @@ def status_of(state: State) -> pb.Status:
         progress=state.progress,
         shards=[_shard_status(state, shard) for shard in shards],
         leases=len(state.tickets),
+        has_lender=any(each.can_lend for each in state.tenants.values()),
         placement=state.placement,
         host_bytes=sum(state.host_bytes.values()),
         tallies=[

@@ -40,6 +40,8 @@ class State:
         self.tickets: dict[str, Key] = {}
         # Open Hold calls, each for engines that use the GPU with no lease.
         self.holds = 0
+        # What engines have last said of the GPUs' memory, by connection.
+        self.tenants: dict[object, pb.Tenant] = {}
         # The tickets of grants that went out before a look at the files, and have not proved right.
         self.unconfirmed: set[str] = set()
         # The conditions that the load in progress has settled so far, by type.
@@ -55,7 +57,7 @@ class State:
         # Every lease waits for this. Waking them all at each change would take the square of their number.
         self.draining = asyncio.Event()
         self._leases: Counter[Key] = Counter()
-        self._stage_start = time.monotonic()
+        self.began = self._stage_start = time.monotonic()
         self._changed = asyncio.Event()
 
     @property
@@ -180,6 +182,13 @@ class State:
         finally:
             self.holds -= 1
             self._notify()
+
+    def house(self, connection: object, tenant: pb.Tenant | None) -> None:
+        if tenant is None:
+            del self.tenants[connection]
+        else:
+            self.tenants[connection] = tenant
+        self._notify()
 
     def confirm(self, ticket: str) -> None:
         self.unconfirmed.remove(ticket)

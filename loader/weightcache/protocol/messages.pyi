@@ -318,7 +318,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("ready", "stage", "config", "conditions", "stage_times", "progress", "shards", "leases", "tallies", "placement", "host_bytes", "version")
+    __slots__ = ("ready", "stage", "config", "conditions", "stage_times", "progress", "shards", "leases", "tallies", "placement", "host_bytes", "version", "has_lender")
     READY_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
@@ -331,6 +331,7 @@ class Status(_message.Message):
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    HAS_LENDER_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     stage: str
     config: RunningConfig
@@ -343,7 +344,8 @@ class Status(_message.Message):
     placement: Placement
     host_bytes: int
     version: str
-    def __init__(self, ready: _Optional[bool] = ..., stage: _Optional[str] = ..., config: _Optional[_Union[RunningConfig, _Mapping]] = ..., conditions: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., leases: _Optional[int] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., host_bytes: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
+    has_lender: bool
+    def __init__(self, ready: _Optional[bool] = ..., stage: _Optional[str] = ..., config: _Optional[_Union[RunningConfig, _Mapping]] = ..., conditions: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., stage_times: _Optional[_Iterable[_Union[StageTime, _Mapping]]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., leases: _Optional[int] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., host_bytes: _Optional[int] = ..., version: _Optional[str] = ..., has_lender: _Optional[bool] = ...) -> None: ...
 
 class Tally(_message.Message):
     __slots__ = ("result", "reason", "count")
@@ -438,7 +440,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class LeaseFrame(_message.Message):
-    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done", "tally", "park", "wake", "is_current")
+    __slots__ = ("version", "acquire", "resume", "waiting", "grant", "refusal", "draining", "recall", "offer", "copy_found", "hand_off", "released", "reload", "verify", "outcome", "done", "tally", "park", "wake", "is_current", "tenant", "others")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ACQUIRE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -459,6 +461,8 @@ class LeaseFrame(_message.Message):
     PARK_FIELD_NUMBER: _ClassVar[int]
     WAKE_FIELD_NUMBER: _ClassVar[int]
     IS_CURRENT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
     version: int
     acquire: Acquire
     resume: ShardKey
@@ -479,7 +483,27 @@ class LeaseFrame(_message.Message):
     park: Components
     wake: Components
     is_current: bool
-    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., park: _Optional[_Union[Components, _Mapping]] = ..., wake: _Optional[_Union[Components, _Mapping]] = ..., is_current: _Optional[bool] = ...) -> None: ...
+    tenant: Tenant
+    others: Tenants
+    def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., park: _Optional[_Union[Components, _Mapping]] = ..., wake: _Optional[_Union[Components, _Mapping]] = ..., is_current: _Optional[bool] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ..., others: _Optional[_Union[Tenants, _Mapping]] = ...) -> None: ...
+
+class Tenant(_message.Message):
+    __slots__ = ("since_ns", "can_lend", "headroom_bytes", "made_room_for")
+    SINCE_NS_FIELD_NUMBER: _ClassVar[int]
+    CAN_LEND_FIELD_NUMBER: _ClassVar[int]
+    HEADROOM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MADE_ROOM_FOR_FIELD_NUMBER: _ClassVar[int]
+    since_ns: int
+    can_lend: bool
+    headroom_bytes: int
+    made_room_for: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, since_ns: _Optional[int] = ..., can_lend: _Optional[bool] = ..., headroom_bytes: _Optional[int] = ..., made_room_for: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Tenants(_message.Message):
+    __slots__ = ("tenants",)
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
+    tenants: _containers.RepeatedCompositeFieldContainer[Tenant]
+    def __init__(self, tenants: _Optional[_Iterable[_Union[Tenant, _Mapping]]] = ...) -> None: ...
 
 class Components(_message.Message):
     __slots__ = ("names",)

@@ -1,18 +1,22 @@
 """A stand-in for a GPU's virtual memory, for vLLM's extensible KV cache. Handles are memory files."""
 
 import ctypes
+import glob
 import mmap
 import os
+from contextlib import suppress
 from unittest import mock
 
 import torch
 from vllm.utils import extensible_tensor, vmm_driver
 from vllm.v1.worker import extensible_kv_cache, gpu_worker
 
-from weightcache.engines.vllm.takeover.kv import room
+from weightcache.engines.vllm.takeover.kv import room, sizes
 from weightcache.memory import devices
 
-MEMORY_BYTES = 4 << 30
+# Processes with the same value share one small GPU. Without it, each has a large one.
+SHARED = os.environ.get("STAND_IN_GPU", "")
+MEMORY_BYTES = 8 << 20 if SHARED else 4 << 30
 _NO_ACCESS, _FIXED, _UNRESERVED = 0, 0x10, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
@@ -35,8 +39,22 @@ class Driver:
         return _libc.mmap(None, size, _NO_ACCESS, _UNRESERVED, -1, 0)
 
     def create(self, size, *_):
-        os.truncate(handle := os.memfd_create("stand-in-kv"), size)
+        if SHARED and size > self.free_bytes():
+            raise RuntimeError("out of memory")
+        os.truncate(handle := os.memfd_create(self._name()), size)
         return handle
+
+    def free_bytes(self):
+        """As on a GPU, an allocation lasts while any process has a descriptor of it."""
+        sizes, link = {}, f"/memfd:{self._name()} (deleted)"
+        for path in glob.glob("/proc/[0-9]*/fd/*") if SHARED else ():
+            with suppress(OSError):
+                if os.readlink(path) == link:
+                    sizes[found.st_ino] = (found := os.stat(path)).st_size
+        return MEMORY_BYTES - (sum(sizes.values()) if SHARED else self.mapped)
+
+    def _name(self):
+        return f"stand-in-kv{SHARED}-{torch.distributed.get_rank() if SHARED else ''}"
 
     def map(self, address, size, handle):
         assert os.fstat(handle).st_size == size
@@ -74,11 +92,16 @@ def install():
     gpu_worker.vmm_unavailable_reason = lambda *_: None
     gpu_worker.extend_kv_cache = _extend
     room._SPARE_BYTES = 0
+    if SHARED:
+        sizes._CORE_BYTES = extensible_kv_cache.measure_kv_cache_bytes.__kwdefaults__[
+            "margin_floor_bytes"
+        ] = 1 << 20
     room.used_bytes = lambda: {devices.current_id(): driver.mapped}
     torch.cuda.set_per_process_memory_fraction = lambda *_: None
     mock.patch.multiple(
         torch.accelerator,
         current_device_index=lambda: 0,
         memory_reserved=lambda *_: 0,
-        get_memory_info=lambda *_: (MEMORY_BYTES - driver.mapped, MEMORY_BYTES),
+        get_memory_info=lambda *_: (driver.free_bytes(), MEMORY_BYTES),
+        synchronize=lambda *_: None,
     ).start()

@@ -2,6 +2,7 @@
 
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import stand_in_kernels
 import stand_in_vmm
@@ -35,10 +36,17 @@ class ExtensibleWorker(StandInWorker):
     requested_memory, init_free_memory = 4 << 20, stand_in_vmm.MEMORY_BYTES
     init_snapshot = SimpleNamespace(free_memory=init_free_memory, total_memory=init_free_memory)
 
+    def __init__(self, vllm_config, *arguments, **options):
+        """A CPU's worker would take the share to be of the host's memory."""
+        with mock.patch.object(vllm_config.cache_config, "gpu_memory_utilization", 0.04):
+            super().__init__(vllm_config, *arguments, **options)
+
     def init_device(self):
         stand_in_vmm.install()
         room.note_use(self)  # only a GPU's worker has the hook for that
         super().init_device()
+        if stand_in_vmm.SHARED:
+            self.init_free_memory, self.requested_memory = torch.accelerator.get_memory_info()
         runner, initialize = self.model_runner, self.model_runner.initialize_kv_cache
 
         def initialize_extensible(config, extensible, **options):
@@ -50,7 +58,7 @@ class ExtensibleWorker(StandInWorker):
         runner.initialize_kv_cache = initialize_extensible
 
     def determine_available_memory(self):
-        return 2 * self.requested_memory
+        return 8 << 20
 
     def compile_or_warm_up_model(self):
         blocks = measure_kv_cache_blocks(

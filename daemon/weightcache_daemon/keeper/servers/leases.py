@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import socket
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 Command = Callable[[Tell], Awaitable[list[pb.Outcome]]]
 GREETING_SECONDS = 10.0
+# The tenants of an earlier keeper have this long to come back, before any is told that it is alone.
+_RETURN_SECONDS = 2.0
 _MAX_COPIES = 64  # stamps remembered for one shard
 
 
@@ -90,12 +93,14 @@ class Session:
         }
         if greeting.version != LEASE_VERSION:
             raise other_version(greeting)
-        if asks not in ("acquire", "resume", *commands):
+        if asks not in ("acquire", "resume", "tenant", *commands):
             raise ProtocolError("it does not know this request; upgrade weightcache for the keeper")
         if asks in commands:
             peer.check_is_owner()
             return self._command(commands[asks])
         self._access.check(peer)
+        if asks == "tenant":
+            return self._house(greeting.tenant)
         return self._grant(greeting.acquire) if asks == "acquire" else self._resume(greeting.resume)
 
     async def _grant(self, wanted: pb.Acquire) -> None:
@@ -124,6 +129,18 @@ class Session:
             if self._cache.recall.wants(key):
                 self._send(pb.LeaseFrame(recall=True))
             await self._warn_of_drain()
+
+    async def _house(self, tenant: pb.Tenant) -> None:
+        self._state.house(self, tenant)
+        try:
+            await asyncio.sleep(self._state.began + _RETURN_SECONDS - time.monotonic())
+            told = None
+            async for _ in self._state.changes():
+                others = [each for session, each in self._state.tenants.items() if session is not self]
+                if others != told:
+                    self._send(pb.LeaseFrame(others=pb.Tenants(tenants=(told := others))))
+        finally:
+            self._state.house(self, None)
 
     async def _command(self, command: Command) -> None:
         try:
@@ -159,6 +176,8 @@ class Session:
                 self._hand_off.set_result(frame.hand_off)
             elif frame.HasField("tally"):
                 self._state.count(frame.tally)
+            elif frame.HasField("tenant") and self in self._state.tenants:
+                self._state.house(self, frame.tenant)
             elif frame.copy_found and self._shard:
                 copies = self._shard.published.copies
                 copies[:] = [*copies, frame.copy_found][-_MAX_COPIES:]

@@ -41,14 +41,23 @@ _ENGINE = "vllm.v1.engine"
 _POOL = "vllm.v1.core.block_pool:BlockPool"
 _KV = "vllm.v1.worker.extensible_kv_cache"
 _HTTP = "vllm.entrypoints.launchers.launcher"
+# Without these, an engine lends no KV memory and borrows none.
+_FOR_ROLLOUTS = {
+    "AsyncLLM": [f"{_ENGINE}.async_llm:AsyncLLM"],
+    "create_engine": [f"{_ENGINE}.async_llm:AsyncLLM.__init__"],
+    "EngineCore": [f"{_ENGINE}.core:EngineCore"],
+    "initialize_kv_caches": [f"{_ENGINE}.core:EngineCore._initialize_kv_caches"],
+    "preempt": ["vllm.v1.core.sched.scheduler:Scheduler._preempt_request"],
+    "evict_blocks": [f"{_POOL}.evict_blocks"],
+    "environment": ["vllm.envs:"],
+}
 # Only `weightcache run` needs these.
-_FOR_RESTARTS = {
+_FOR_RESTARTS = _FOR_ROLLOUTS | {
     "CoreEngineProcManager": [f"{_ENGINE}.utils:CoreEngineProcManager"],
     "monitor_engine_liveness": [f"{_ENGINE}.utils:CoreEngineProcManager.monitor_engine_liveness"],
     "launch_core_engines": [f"{_ENGINE}.utils:launch_core_engines"],
     "shutdown_seconds": [f"{_ENGINE}.utils:get_engine_process_shutdown_timeout"],
     "EngineZmqAddresses": [f"{_ENGINE}.utils:EngineZmqAddresses"],
-    "EngineCore": [f"{_ENGINE}.core:EngineCore"],
     "preprocess_add_request": [f"{_ENGINE}.core:EngineCore.preprocess_add_request"],
     "MultiprocExecutor": ["vllm.v1.executor.multiproc_executor:MultiprocExecutor"],
     "shut_down_ranks": ["vllm.v1.executor.multiproc_executor:MultiprocExecutor.shutdown"],
@@ -71,8 +80,6 @@ _FOR_RESTARTS = {
     "create_server_unix_socket": [f"{_HTTP}:create_server_unix_socket"],
     "find_process_using_port": [f"{_HTTP}:find_process_using_port"],
     "get_mp_context": ["vllm.utils.system_utils:get_mp_context"],
-    "environment": ["vllm.envs:"],
-    "initialize_kv_caches": [f"{_ENGINE}.core:EngineCore._initialize_kv_caches"],
     "init_device": [f"{_WORKER}.init_device"],
     "extend_kv_cache": [f"{_WORKER}.extend_kv_cache"],
     "measure_kv_cache_blocks": [f"{_KV}:measure_kv_cache_blocks"],
@@ -83,7 +90,6 @@ _FOR_RESTARTS = {
     "BY_DESCRIPTOR": ["vllm.utils.vmm_driver:MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR"],
     "insert_block_hash": [f"{_POOL}._insert_block_hash"],
     "remove_block_hashes": [f"{_POOL}._remove_cached_block_hashes"],
-    "evict_blocks": [f"{_POOL}.evict_blocks"],
     "adapter_folder": ["vllm.lora.utils:get_adapter_absolute_path"],
     "platform": ["vllm.platforms:current_platform"],
     "nvml": ["vllm.third_party.pynvml:"],
@@ -107,4 +113,9 @@ def hook(name: str) -> Any:
 
 def check(for_restarts: bool = False) -> None:
     for name in _PLACES | (_FOR_RESTARTS if for_restarts else {}):
+        hook(name)
+
+
+def check_for_rollouts() -> None:
+    for name in _FOR_ROLLOUTS:
         hook(name)

@@ -11,7 +11,7 @@ from weightcache.engines import hub_copy
 from weightcache.engines.arguments import FORMAT
 from weightcache.engines.vllm import garbage, hooks, settings
 from weightcache.engines.vllm.hooks import hook
-from weightcache.engines.vllm.server import RESUMING_VARIABLE
+from weightcache.engines.vllm.server import LENDING_VARIABLE, RESUMING_VARIABLE
 from weightcache.engines.vllm.takeover import inside
 from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE
@@ -28,6 +28,10 @@ def register() -> None:
         hook("register_model_loader")(FORMAT)(_loader_class())
         if RESUMING_VARIABLE in os.environ:  # a core that was spawned has inherited no patch
             inside.install()
+        if LENDING_VARIABLE in os.environ:
+            from weightcache.engines.vllm.takeover.kv import estate
+
+            estate.install()
         settings.install()
     except SettingsError as error:
         log.error("--load-format %s is not available: %s", FORMAT, error)
@@ -36,7 +40,7 @@ def register() -> None:
 def _loader_class() -> type:
     from weightcache.engines.ranks.source import source_for
     from weightcache.engines.vllm.load import VllmLoad
-    from weightcache.engines.vllm.takeover.kv import room
+    from weightcache.engines.vllm.takeover.kv import room, sizes
 
     class WeightCacheLoader(hook("BaseModelLoader")):  # type: ignore[misc]
         def __init__(self, load_config: Any) -> None:
@@ -47,6 +51,7 @@ def _loader_class() -> type:
 
         def get_external_weight_memory(self, vllm_config: Any) -> int:
             load = VllmLoad(vllm_config, vllm_config.model_config)
+            sizes.stay_clear(load.device)
             held = source_for(load.rank, self._fallback).external_bytes(load)
             # vLLM works out its budget again from this account, if it gives up its extensible KV cache.
             hook("record_external_weight_charge")(FORMAT, held)

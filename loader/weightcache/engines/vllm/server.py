@@ -21,6 +21,8 @@ from weightcache.protocol import messages as pb
 
 TUNING_VARIABLE = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"
 RESUMING_VARIABLE = "WEIGHTCACHE_VLLM_RESUMES"
+LENDING_VARIABLE = "WEIGHTCACHE_VLLM_LENDS"
+FELL_BACK_VARIABLE = "WEIGHTCACHE_VLLM_FELL_BACK"
 _DATA_PORT = 7484
 _SHARE, MAX_SHARE = VLLM.gpu_share, 0.5
 NO_ROOM = f"beside a KV cache of fixed size, a standby needs {_SHARE} {MAX_SHARE} or less"
@@ -85,7 +87,8 @@ class Vllm:
 
     def loading(self, written: Options) -> Launch:
         is_ours = written.get(LOAD_FORMAT) == FORMAT
-        return Launch(_without_loader(written) if is_ours else written.words, _environment())
+        words = _without_loader(written) if is_ours else written.words
+        return Launch(words, _environment() | {FELL_BACK_VARIABLE: "1"})
 
     def asks_for_fallback(self, options: Options) -> bool:
         return options.mapping(LOADER_CONFIG).get("fallback") is True

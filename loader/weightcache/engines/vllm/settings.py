@@ -14,8 +14,14 @@ from weightcache.engines.dialect import INTERCEPT_VARIABLE, LOAD_FORMAT, MODEL
 from weightcache.engines.options import Options
 from weightcache.engines.vllm.flags import VLLM
 from weightcache.engines.vllm.hooks import SETTINGS_MODULE, hook
+from weightcache.engines.vllm.server import FELL_BACK_VARIABLE
 from weightcache.protocol.fingerprint import COMMIT
-from weightcache.protocol.sockets import FALLBACK_VARIABLE, SocketDir
+from weightcache.protocol.sockets import (
+    BUILDER_SOCKET_VARIABLE,
+    FALLBACK_VARIABLE,
+    SOCKET_DIR_VARIABLE,
+    SocketDir,
+)
 
 _FIELDS = {
     MODEL: "model",
@@ -31,8 +37,8 @@ def install() -> None:
     # A process that only inspects a model has no settings, and need not import them.
     if not (is_embedded or SETTINGS_MODULE in sys.modules):
         return
-    for name in ("create_engine_config", "create_model_config"):
-        setattr(hook("EngineArgs"), name, _after_adjusting(hook(name)))
+    hook("EngineArgs").create_model_config = _after_adjusting(hook("create_model_config"))
+    hook("EngineArgs").create_engine_config = _and_arriving(_after_adjusting(hook("create_engine_config")))
     if is_embedded or hub_copy.is_in_use():
         # Offline, vLLM would put a folder for the name, and a folder with no weights is no known model.
         hook("get_model_path")
@@ -52,6 +58,20 @@ def _after_adjusting(read: Callable[..., Any]) -> Callable[..., Any]:
         return read(settings, *arguments, **options)
 
     return adjust_and_read
+
+
+def _and_arriving(read: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(read)
+    def read_and_arrive(*arguments: Any, **options: Any) -> Any:
+        config = read(*arguments, **options)
+        is_ours = config.load_config.load_format == FORMAT or FELL_BACK_VARIABLE in os.environ
+        if is_ours and os.environ.get(SOCKET_DIR_VARIABLE) and BUILDER_SOCKET_VARIABLE not in os.environ:
+            from weightcache.engines.vllm.takeover import rollout
+
+            rollout.arrive(config)
+        return config
+
+    return read_and_arrive
 
 
 def _attach(settings: Any) -> None:

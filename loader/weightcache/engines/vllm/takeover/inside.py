@@ -15,7 +15,7 @@ BEGIN = "weightcache_begin"
 
 @functools.cache
 def install() -> None:
-    from weightcache.engines.vllm.takeover.kv import estate
+    from weightcache.engines.vllm.takeover.kv import estate, room
 
     core_class, preprocess = hook("EngineCore"), hook("preprocess_add_request")
     expected: dict[str, list[int]] = {}
@@ -35,6 +35,7 @@ def install() -> None:
     setattr(core_class, IS_HEIR, estate.is_heir)
     setattr(core_class, BEGIN, estate.begin)
     estate.install()
+    room.note_use_before_start()
     core_class.preprocess_add_request = preprocess_and_resume
     _leave_when_a_rank_dies()
 

@@ -21,6 +21,7 @@ from weightcache.engines.vllm.server import RESUMING_VARIABLE
 from weightcache.engines.vllm.takeover import cores, inside
 from weightcache.engines.vllm.takeover.kv import room
 from weightcache.engines.vllm.takeover.kv.vault import Vault
+from weightcache.engines.vllm.takeover.obstacles import obstacle
 from weightcache.engines.vllm.takeover.relay import Relay
 from weightcache.engines.vllm.takeover.succession import Succession
 from weightcache.errors import SettingsError
@@ -61,29 +62,10 @@ def _leave_when_a_core_dies() -> None:
     hook("CoreEngineProcManager").monitor_engine_liveness = monitor_and_leave
 
 
-def _obstacle(config: Any) -> str | None:
-    """What ties a core to something other than this one server."""
-    parallel, media = config.parallel_config, config.model_config.multimodal_config
-    found = {
-        "data parallelism": parallel.data_parallel_size > 1 or parallel.enable_elastic_ep,
-        "several API servers": parallel._api_process_count > 1,
-        "several nodes": parallel.nnodes > 1,
-        "this executor": parallel.distributed_executor_backend not in ("uni", "mp"),
-        "its own fault tolerance": parallel.enable_fault_tolerance,
-        "a KV or encoder connector": config.kv_transfer_config or config.ec_transfer_config,
-        "KV events": config.kv_events_config,
-        "media in shared memory": media
-        and (media.mm_tensor_ipc == "torch_shm" or media.mm_processor_cache_type == "shm"),
-        "a late-interaction model": config.model_config.score_type == "late-interaction",
-        "a load from disk": config.load_config.load_format != FORMAT,
-    }
-    return next((name for name, is_used in found.items() if is_used), None)
-
-
 def _media_cache(usual: Callable[[Any], str | None], config: Any) -> str | None:
     """By default a request names an image that its core has seen, which the next core has not."""
     kind = usual(config)
-    return "processor_only" if kind and not _obstacle(config) else kind
+    return "processor_only" if kind and not obstacle(config) else kind
 
 
 def _kept_socket(make: Callable[..., socket.socket], address: Any, **options: Any) -> socket.socket:
@@ -93,11 +75,11 @@ def _kept_socket(make: Callable[..., socket.socket], address: Any, **options: An
 
 def _client(supervision: Supervision, usual: Callable[..., Any], **given: Any) -> Any:
     config, executor, collect_stats = given["vllm_config"], given["executor_class"], given["collect_stats"]
-    if obstacle := _obstacle(config):
+    if found := obstacle(config):
         if supervision.wants_standby and config.load_config.load_format == FORMAT:
             turn.give_up()
-            raise SettingsError(f"vLLM has no standby with {obstacle}; drop one of the two")
-        log.warning("With %s, a crash restarts vLLM as a whole, and fails its open requests", obstacle)
+            raise SettingsError(f"vLLM has no standby with {found}; drop one of the two")
+        log.warning("With %s, a crash restarts vLLM as a whole, and fails its open requests", found)
         client = usual(**given)
         turn.note_started()
         return client

@@ -20,6 +20,8 @@ from weightcache.engines.vllm.hooks import hook
 from weightcache.engines.vllm.takeover.adapters import Adapters
 from weightcache.engines.vllm.takeover.cores import Core, CoreDiedError
 from weightcache.engines.vllm.takeover.inside import EXPECT
+from weightcache.engines.vllm.takeover.kv.estate import FIT
+from weightcache.engines.vllm.takeover.kv.loan import Standing
 from weightcache.engines.vllm.takeover.ledger import Ledger
 from weightcache.engines.vllm.takeover.metrics import PAUSES
 from weightcache.engines.vllm.takeover.succession import CrashLoopError, NoSuccessorError, Succession
@@ -77,6 +79,14 @@ class Relay:
         if self._has_core.is_set():
             await self._client.abort_requests_async(request_ids)
 
+    async def fit(self, is_crowded: bool) -> Standing:
+        if is_crowded:
+            await self._succession.dismiss_standby()
+        standing = Standing(*await self._pass("call_utility_async", FIT, is_crowded))
+        if not (standing.is_small or (is_crowded and standing.can_lend)):
+            self._succession.allow_standby()
+        return standing
+
     async def get_output_async(self) -> Any:
         if (outputs := await self._outputs.get()) is None:
             raise hook("EngineDeadError")()
@@ -100,6 +110,9 @@ class Relay:
     async def _call(self, name: str, *arguments: Any, **options: Any) -> Any:
         if not (name.startswith(_HARMLESS) or name.endswith(_HARMLESS_ENDING)):
             self._changed_by = name.removesuffix("_async")
+        return await self._pass(name, *arguments, **options)
+
+    async def _pass(self, name: str, *arguments: Any, **options: Any) -> Any:
         for _ in range(2):
             while not self._has_core.is_set() or self._core.dead.done():
                 self._check_alive()

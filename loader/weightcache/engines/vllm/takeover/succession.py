@@ -18,6 +18,7 @@ from weightcache.engines.vllm.server import NO_ROOM
 from weightcache.engines.vllm.takeover.cores import Core, CoreDiedError
 from weightcache.engines.vllm.takeover.crash_budget import FAILED_START, CrashBudget
 from weightcache.engines.vllm.takeover.inside import BEGIN, IS_HEIR, WEIGHTS
+from weightcache.engines.vllm.takeover.kv import sizes
 from weightcache.engines.vllm.takeover.kv.vault import Vault
 from weightcache.engines.vllm.takeover.ledger import Crash
 from weightcache.engines.vllm.takeover.metrics import STANDBY_READY
@@ -53,6 +54,10 @@ class Succession:
         # The standby, or the core that is starting.
         self._next: Core | None = None
         self._standbys: asyncio.Task[None] | None = None
+        # A standby would keep memory that is to be lent, and could not follow a change of size.
+        self._has_room = asyncio.Event()
+        if sizes.beside() is None:
+            self._has_room.set()
         self._since = time.monotonic()
         self._budget = CrashBudget(supervision.max_crashes)
 
@@ -70,6 +75,7 @@ class Succession:
     async def after(self, dead: Core, crash: Crash) -> Core:
         if self._standbys:
             self._standbys.cancel()
+            self._standbys = None
         if None in self._origins:
             raise NoSuccessorError("its weights were not the cache's")
         self._count(crash, time.monotonic() - self._since)
@@ -85,6 +91,15 @@ class Succession:
                 log.warning("The next core has ended as it started: %s", core.dead.result())
                 self._vault.empty()  # it may have failed for want of that memory
             self._count(FAILED_START, 0)
+
+    async def dismiss_standby(self) -> None:
+        self._has_room.clear()
+        if self._standbys and (standby := self._next):
+            standby.close()
+            await standby.await_end()
+
+    def allow_standby(self) -> None:
+        self._has_room.set()
 
     def close(self) -> None:
         """From any thread."""
@@ -151,6 +166,7 @@ class Succession:
         delay = 0.0
         while True:
             await asyncio.sleep(HEAD_START_SECONDS + delay)
+            await self._has_room.wait()
             core = self._next = self._start(True)
             with suppress(CoreDiedError):
                 await core.client()
@@ -161,8 +177,9 @@ class Succession:
                     while True:
                         await core.while_alive(asyncio.sleep(_PING_SECONDS))
                         await _weights_of(core)
-            delay = next_delay(delay, time.monotonic() - began)
-            log.warning("The standby has ended: %s. Another follows in %g s", core.dead.result(), delay)
+            if self._has_room.is_set():
+                delay = next_delay(delay, time.monotonic() - began)
+                log.warning("The standby has ended: %s. Another follows in %g s", core.dead.result(), delay)
             await self._discard_next()
 
 

@@ -2,38 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import time
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import numpy as np
 
 from weightcache.engines.vllm.hooks import hook
-from weightcache.engines.vllm.server import MAX_SHARE
-from weightcache.engines.vllm.takeover.kv import journal, ranks, room, vault
+from weightcache.engines.vllm.server import LENDING_VARIABLE, MAX_SHARE
+from weightcache.engines.vllm.takeover.kv import journal, ranks, room, sizes, vault
+from weightcache.engines.vllm.takeover.kv.loan import Loan, Parts, Standing
 
 log = logging.getLogger("vllm.weightcache")
 
-_PLAN = "plan"
+FIT = "weightcache_fit"
+_PLAN, _PARTS = "plan", "parts"
 
 
-class Plan(NamedTuple):
-    # vLLM lays out each rank's addresses by the memory that it first found.
-    available_bytes: list[int]
-    blocks: int
-
-
+@functools.cache
 def install() -> None:
     initialize = hook("initialize_kv_caches")
 
     def initialize_with_estate(core: Any, config: Any) -> Any:
-        if not (vault.VARIABLE in os.environ and config.cache_config.enable_extensible_kv_cache):
+        is_wanted = vault.VARIABLE in os.environ or LENDING_VARIABLE in os.environ
+        if not (is_wanted and config.cache_config.enable_extensible_kv_cache):
             return initialize(core, config)
-        estate = core.weightcache_estate = Estate(executor := core.model_executor, config)
+        estate = core.weightcache_estate = Estate(core, config)
         with mock.patch.multiple(
-            executor,
+            core.model_executor,
             determine_available_memory=estate.measure,
             compile_or_warm_up_model=estate.warm_up,
             extend_kv_cache=estate.extend,
@@ -41,7 +40,12 @@ def install() -> None:
             return initialize(core, config)
 
     hook("EngineCore")._initialize_kv_caches = initialize_with_estate
-    room.note_use_before_start()
+    setattr(hook("EngineCore"), FIT, _fit)
+
+
+def _fit(core: Any, is_crowded: bool) -> Standing:
+    loan = getattr(getattr(core, "weightcache_estate", None), "loan", None)
+    return loan.fit(is_crowded) if loan else Standing(False, False, 0)
 
 
 def is_heir(core: Any) -> bool:
@@ -59,22 +63,28 @@ def begin(core: Any) -> bool:
 class Estate:
     """Three of its methods stand in for the executor's while the core starts."""
 
-    def __init__(self, executor: Any, config: Any) -> None:
-        self._config, self._in_ranks = config, executor.collective_rpc
+    def __init__(self, core: Any, config: Any) -> None:
+        executor = core.model_executor
+        self._core, self._config, self._in_ranks = core, config, executor.collective_rpc
         self._measure, self._warm_up = executor.determine_available_memory, executor.compile_or_warm_up_model
         self._extend = executor.extend_kv_cache
+        # vLLM lays out each rank's addresses by the memory that it first found.
         self._available_bytes: list[int] = []
-        self._is_shared = False
+        self._fits: list[sizes.Fit] = []
+        self._is_shared = self._can_change = False
         self._journal: journal.Journal | None = None
-        self.inherited, files = vault.get(_PLAN)
-        for file in files:
-            with file:
-                self._journal = journal.Journal(file)
+        self.inherited: Parts | None = None
+        self.loan: Loan | None = None
+        if vault.VARIABLE in os.environ:
+            self._available_bytes, files = vault.get(_PLAN)
+            for file in files:
+                with file:
+                    self._journal, (self.inherited, _) = journal.Journal(file), vault.get(_PARTS)
 
     def measure(self) -> list[int]:
         if self.inherited:
             self._in_ranks(ranks.profile_as_heir)
-            return list(self.inherited.available_bytes)
+            return list(self._available_bytes)
         self._available_bytes = self._measure()
         if room.VARIABLE in os.environ:
             self._in_ranks(room.note_profile)
@@ -82,35 +92,56 @@ class Estate:
 
     def warm_up(self) -> list[Any]:
         # vLLM has turned this off by now if the driver or the model cannot do it.
-        is_extensible = self._config.cache_config.enable_extensible_kv_cache
-        self._is_shared = is_extensible and all(self._in_ranks(ranks.can_share))
-        if self._is_shared:
-            self._in_ranks(ranks.prepare, args=(bool(self.inherited),))
-        elif self.inherited:
+        if self._config.cache_config.enable_extensible_kv_cache:
+            self._is_shared = vault.VARIABLE in os.environ and all(self._in_ranks(ranks.can_share))
+            self._can_change = LENDING_VARIABLE in os.environ and all(self._in_ranks(sizes.can_change))
+        if self.inherited and not self._is_shared:
             raise RuntimeError("this core cannot use the KV memory of the last")
+        if sizes.beside() is not None and not self._can_change:
+            raise RuntimeError("this KV cache could not grow once the other engine on the GPU has gone")
+        if self._is_shared:
+            self._in_ranks(ranks.prepare)
+        if self.inherited or sizes.beside() is not None:
+            self._in_ranks(room.warm_up_in_little)
         results: list[Any] = self._warm_up()
         if self.inherited:
-            blocks = self.inherited.blocks
-        elif self._is_shared and room.VARIABLE in os.environ:
-            blocks = min(self._in_ranks(ranks.blocks_beside_a_standby))
+            blocks = self.inherited.top
+        elif self._is_shared or self._can_change:
+            with_standby = self._is_shared and room.VARIABLE in os.environ
+            usual = min(each.num_kv_blocks for each in results)
+            self._fits = self._in_ranks(sizes.measure, args=(usual, with_standby))
+            blocks = min(each.alone for each in self._fits)
         else:
             return results
         return [each._replace(num_kv_blocks=blocks) for each in results]
 
     def extend(self, blocks: int) -> None:
+        concurrency = self._config.cache_config.kv_cache_max_concurrency
+        parts = self.inherited or Parts(blocks, (blocks,))
+        if self._can_change and not self.inherited:
+            parts = Parts.choose(self._fits, blocks, concurrency)
+        if blocks != parts.top:
+            raise RuntimeError("this core's KV cache has other blocks than the last one's")
         if self.inherited:
-            if blocks != self.inherited.blocks:
-                raise RuntimeError("this core's KV cache has other blocks than the last one's")
-            self._in_ranks(ranks.inherit, args=(blocks,))
+            self._in_ranks(ranks.inherit, args=(blocks, parts.ends))
         elif self._is_shared:
-            self._in_ranks(ranks.create, args=(blocks,))
+            self._in_ranks(ranks.create, args=(blocks, parts.ends))
+            self._record(parts)
             with journal.new_file(blocks) as file:
                 self._journal = journal.Journal(file)
-                vault.put(_PLAN, Plan(self._available_bytes, blocks), [file])
+                vault.put(_PLAN, self._available_bytes, [file])
+        elif parts.ends != (blocks,):
+            self._in_ranks(sizes.create, args=(blocks, parts.ends))
         else:
             self._extend(blocks)
+        if self._can_change:
+            self.loan = Loan(self._core, parts, self._record)
         if room.VARIABLE in os.environ:
             self._in_ranks(ranks.prepare_to_die)
+
+    def _record(self, parts: Parts) -> None:
+        if self._is_shared:
+            vault.put(_PARTS, parts, [])
 
     def begin(self, scheduler: Any) -> bool:
         """Before the first request. False if the KV memory is this core's alone."""
@@ -121,7 +152,7 @@ class Estate:
             self._in_ranks(ranks.adopt, args=(tags,))
             self._journal.restore(pool)  # while the GPUs check the blocks
             is_whole = np.logical_and.reduce(self._in_ranks(ranks.keep_whole))
-            self._journal.forget(pool, ~is_whole)
+            self._journal.forget(pool, ~np.pad(is_whole, (0, len(tags) - len(is_whole))))
             counts = is_whole.sum(), np.count_nonzero(tags), time.monotonic() - began
             log.info("Took over the KV memory, with %d of its %d cached blocks whole, in %.3f s", *counts)
         self._journal.follow(scheduler)

@@ -30,6 +30,11 @@ def new_file(blocks: int) -> FileIO:
     return file
 
 
+def has_plain_blocks(scheduler: Any) -> bool:
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    return {type(each).__name__ for each in managers} <= _PLAIN_MANAGERS
+
+
 class Journal:
     def __init__(self, file: FileIO) -> None:
         self._memory = mmap.mmap(file.fileno(), 0)
@@ -56,10 +61,9 @@ class Journal:
         self._entries[is_damaged] = 0
 
     def follow(self, scheduler: Any) -> None:
-        manager = scheduler.kv_cache_manager
-        if not {type(each).__name__ for each in manager.coordinator.single_type_managers} <= _PLAIN_MANAGERS:
+        if not has_plain_blocks(scheduler):
             return
-        pool, schedule = manager.block_pool, scheduler.schedule
+        pool, schedule = scheduler.kv_cache_manager.block_pool, scheduler.schedule
         insert, remove, reset = (
             pool._insert_block_hash,
             pool._remove_cached_block_hashes,

@@ -6,9 +6,8 @@ in the same stream, so a step that is cut short or faults leaves no seal that ho
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from io import FileIO
 from typing import Any
 from unittest import mock
@@ -17,12 +16,9 @@ import torch
 
 from weightcache.engines.ranks.attaching import attached_to
 from weightcache.engines.vllm.hooks import hook
-from weightcache.engines.vllm.takeover.kv import room, vault
+from weightcache.engines.vllm.takeover.kv import room, sizes, vault
 from weightcache.engines.vllm.takeover.kv.journal import UNSEALED
 from weightcache.memory import huge_pages
-from weightcache.protocol.status import format_bytes
-
-log = logging.getLogger("vllm.weightcache")
 
 _SEAL_BYTES = 8
 
@@ -41,12 +37,32 @@ class Share:
     def layout(self) -> tuple[list[int], list[int]]:
         return self.cache.segment_offsets, self.cache.segment_strides
 
-    def back(self, count: int, create: Callable[..., int], is_new: bool) -> None:
-        """Every core asks for the same allocations, in the same order."""
-        with mock.patch.object(hook("get_vmm_driver")(), "create", create):
+    def back(self, top: int, ends: tuple[int, ...], is_new: bool) -> None:
+        """Every core asks for the same allocations, in the same order, and last for those that may go."""
+        self._seal_memory.resize_segments_([top * _SEAL_BYTES], is_new)
+        for count in ends:
             self.cache.buffer.resize_segments_([count * each for each in self.cache.segment_strides], is_new)
-            self._seal_memory.resize_segments_([count * _SEAL_BYTES], is_new)
-        self.cache.num_committed_blocks = count
+        self.cache.num_committed_blocks = ends[-1]
+
+    @contextmanager
+    def deposited(self) -> Iterator[None]:
+        """Afterwards the vault has a descriptor for each allocation that is mapped, and no other."""
+        driver, (value, held) = hook("get_vmm_driver")(), vault.get(self.name)
+        with ExitStack() as opened:
+            allocate, files = driver.create, [*map(opened.enter_context, held)][: self._allocations]
+
+            def create_and_export(size: int, device: int, *_: Any) -> int:
+                handle: int = allocate(size, device, hook("BY_DESCRIPTOR"))
+                files.append(opened.enter_context(FileIO(driver.export_fd(handle))))
+                return handle
+
+            with mock.patch.object(driver, "create", create_and_export):
+                yield
+            vault.put(self.name, value, files[: self._allocations])
+
+    @property
+    def _allocations(self) -> int:
+        return int(self._seal_memory.num_physical_chunks + self.cache.buffer.num_physical_chunks)
 
     def seal(self, tags: dict[int, int]) -> None:
         rows = torch.tensor([[*tags], [*tags.values()]], pin_memory=self.device.type == "cuda")
@@ -72,7 +88,7 @@ def can_share(worker: Any) -> bool:
     return attached_to() is not None and Blocks.fit(worker.model_runner.extensible_kv_cache)
 
 
-def prepare(worker: Any, is_heir: bool) -> None:
+def prepare(worker: Any) -> None:
     """Before the warm-up, after which vLLM reports each kernel that is compiled."""
     share = worker.weightcache_share = Share(worker)
     # The null block is all that has memory so far.
@@ -80,51 +96,45 @@ def prepare(worker: Any, is_heir: bool) -> None:
         share.seal({0: 0})
         share.check(torch.ones(1, dtype=torch.int64))
         share.keep_whole()
-    if is_heir:
-        room.warm_up_in_little(share.cache)
 
 
 def profile_as_heir(worker: Any) -> None:
     """Within the first core's limit, so that a standby's start never takes what the active one counts on."""
-    (_, limit), files = vault.get(f"rank {worker.rank}")
+    (_, limit, _), files = vault.get(f"rank {worker.rank}")
     for file in files:
         file.close()
     room.limit_torch(worker.device, limit)
     room.profile_while_others_leave(worker.worker)  # and not its wrapper
 
 
-def blocks_beside_a_standby(worker: Any) -> int:
-    needed = room.for_a_standby(worker, worker.weightcache_share.cache)
-    log.info("Keeping %s of GPU memory free for a standby", format_bytes(needed))
-    return room.blocks_without(worker, worker.weightcache_share.cache, needed)
+def create(worker: Any, top: int, ends: tuple[int, ...]) -> None:
+    share = worker.weightcache_share
+    limit = share.cache.torch_memory_limit
+    share.cache.release_physical()
+    vault.put(share.name, (share.layout, limit, worker.weightcache_budget), [])
+    with share.deposited():
+        share.back(top, ends, True)
+    _serve(worker, top, limit)
 
 
-def create(worker: Any, count: int) -> None:
-    share, driver = worker.weightcache_share, hook("get_vmm_driver")()
-    allocate, files, limit = driver.create, [], share.cache.torch_memory_limit
-    with ExitStack() as opened:
-
-        def create_and_export(size: int, device: int, *_: Any) -> int:
-            handle: int = allocate(size, device, hook("BY_DESCRIPTOR"))
-            files.append(opened.enter_context(FileIO(driver.export_fd(handle))))
-            return handle
-
-        share.cache.release_physical()
-        share.back(count, create_and_export, True)
-        vault.put(share.name, (share.layout, limit), files)
-    _serve(worker, count, limit)
+def resize(worker: Any, count: int) -> bool:
+    share = getattr(worker, "weightcache_share", None)
+    with share.deposited() if share else nullcontext():
+        return sizes.resize(worker, count)
 
 
-def inherit(worker: Any, count: int) -> None:
+def inherit(worker: Any, top: int, ends: tuple[int, ...]) -> None:
     """Maps the active core's memory ahead. After its warm-up, a standby runs no kernel until its turn."""
     share, driver = worker.weightcache_share, hook("get_vmm_driver")()
-    (layout, share.torch_limit), files = vault.get(share.name)
+    (layout, share.torch_limit, worker.weightcache_budget), files = vault.get(share.name)
     with ExitStack() as opened:
-        unused = iter([opened.enter_context(each) for each in files])
+        held = [*map(opened.enter_context, files)]
         if layout != share.layout:
             raise RuntimeError("this core lays out its KV cache in another way than the last")
         share.cache.release_physical()
-        share.back(count, lambda *_: int(driver.import_fd(next(unused).fileno())), False)
+        handles = (int(driver.import_fd(each.fileno())) for each in held)
+        with mock.patch.object(driver, "create", side_effect=handles):
+            share.back(top, ends, False)
 
 
 def prepare_to_die(_worker: Any) -> None:
@@ -136,11 +146,11 @@ def adopt(worker: Any, tags: Sequence[int]) -> None:
     """Only once the last writer has gone."""
     share = worker.weightcache_share
     _serve(worker, len(tags), share.torch_limit)
-    share.check(torch.as_tensor(tags))
+    share.check(torch.as_tensor(tags[: share.cache.num_committed_blocks]))
 
 
 def keep_whole(worker: Any) -> Any:
-    """After `adopt`. Says which blocks are."""
+    """After `adopt`. Says which of the blocks that have memory are."""
     return worker.weightcache_share.keep_whole().numpy()
 
 
@@ -154,4 +164,4 @@ def _serve(worker: Any, count: int, torch_limit: int) -> None:
 
     worker.execute_model = seal_and_execute
     share.cache.set_torch_memory_limit(torch_limit)
-    worker.extend_kv_cache(count)
+    sizes.extend(worker, count)

@@ -93,8 +93,9 @@ def profile_while_others_leave(worker: Any) -> None:
         worker.determine_available_memory()
 
 
-def warm_up_in_little(cache: Any) -> None:
-    """vLLM would take what is free, which differs between ranks and is the active core's to grow into."""
+def warm_up_in_little(worker: Any) -> None:
+    """vLLM would take what is free, which differs between ranks and is another core's to grow into."""
+    cache = worker.model_runner.extensible_kv_cache
     fitting = max(_WARM_UP_BYTES // cache.bytes_per_block, 4)
     least = torch.tensor(min(fitting, cache.capacity_blocks))
     torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, hook("get_world_group")().cpu_group)

@@ -35,16 +35,21 @@ class Vault:
 
     def empty(self) -> None:
         """The memory is free once no core maps it."""
-        while self._deposits:
-            for file in self._deposits.popitem()[1][1]:
-                file.close()
+        for name in list(self._deposits):
+            self._drop(name)
+
+    def _drop(self, name: str) -> None:
+        for file in self._deposits.pop(name, (None, ()))[1]:
+            file.close()
 
     def _serve(self, listener: Listener) -> None:
         while True:
             with suppress(EOFError, OSError), listener.accept() as line:
                 name, is_put = line.recv()
                 if is_put:
-                    self._deposits[name] = _receive(line)
+                    deposit = _receive(line)
+                    self._drop(name)
+                    self._deposits[name] = deposit
                     line.send(None)
                 else:
                     _send(line, *self._deposits.get(name, (None, ())))

@@ -1,0 +1,149 @@
+"""One rank's KV memory comes in two parts, of which the second goes while another engine is on the GPU."""
+
+from __future__ import annotations
+
+import logging
+import os
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from weightcache.engines.vllm.hooks import hook
+from weightcache.engines.vllm.takeover.kv import room
+from weightcache.protocol.status import format_bytes
+
+log = logging.getLogger("vllm.weightcache")
+
+# Set while another engine is on the GPU: the free bytes that it counts on.
+BESIDE_VARIABLE = "WEIGHTCACHE_VLLM_BESIDE"
+# Less than any core needs beside its KV cache, and more than it takes before torch can be capped.
+_CORE_BYTES = 3 << 30
+_OUTSIDE_TORCH_BYTES = 1 << 30
+
+
+class Fit(NamedTuple):
+    """In blocks."""
+
+    now: int
+    # With the GPU to itself. Beside another engine, this is only an upper bound.
+    alone: int
+    core: int
+
+
+class Budget(NamedTuple):
+    """In bytes."""
+
+    # Free beside the KV cache, for the largest step.
+    headroom: int
+    # What is to be free, or else torch's, with the GPU to itself.
+    allowance: int
+
+
+def beside() -> int | None:
+    return int(text) if (text := os.environ.get(BESIDE_VARIABLE)) else None
+
+
+def stay_clear(device: torch.device) -> None:
+    """Before the load. An engine that needs more than was lent then fails, and its neighbour does not."""
+    if (spoken_for := beside()) is not None:
+        left = _free(device) - spoken_for - _OUTSIDE_TORCH_BYTES
+        room.limit_torch(device, max(torch.accelerator.memory_reserved(device) + left, 0))
+
+
+def can_change(worker: Any) -> bool:
+    runner, buffer = worker.model_runner, worker.model_runner.extensible_kv_cache.buffer
+    is_known = {"_committed", "_handles", "_mapped_granules"} <= {*vars(buffer), *vars(buffer._buffer)}
+    # That tries the model on every block, as the KV cache gets its size.
+    return is_known and getattr(runner, "adaptive_verification", None) is None
+
+
+def measure(worker: Any, usual: int, with_standby: bool) -> Fit:
+    """After the warm-up, where vLLM has found room for `usual` blocks."""
+    cache, spoken_for = worker.model_runner.extensible_kv_cache, beside()
+    standby = room.for_a_standby(worker, cache) if with_standby else 0
+    if with_standby:
+        log.info("Keeping %s of GPU memory free for a standby", format_bytes(standby))
+    if spoken_for is None:
+        now = alone = room.blocks_without(worker, cache, standby) if with_standby else usual
+    else:
+        share = worker.cache_config.resolved_gpu_memory_utilization
+        unwanted = worker.init_snapshot.total_memory * (1 - share)
+        # The neighbour may have taken its headroom since this rank first looked.
+        neighbours = int(worker.requested_memory + unwanted) - worker.init_free_memory + spoken_for
+        alone = room.blocks_without(worker, cache, standby - neighbours)
+        now = room.blocks_without(worker, cache, spoken_for)  # last, as it also caps torch
+    left = _free(worker.device) + cache.physical_bytes - cache.physical_bytes_for(now)
+    headroom = max(left - (standby if spoken_for is None else spoken_for), 0)
+    own = torch.accelerator.memory_reserved(worker.device)
+    worker.weightcache_budget = Budget(headroom, headroom + standby + own)
+    return Fit(now, alone, _CORE_BYTES // cache.bytes_per_block)
+
+
+def headroom(worker: Any) -> int:
+    return int(worker.weightcache_budget.headroom)
+
+
+def fitting(worker: Any) -> int:
+    """How many blocks this rank has room for by now."""
+    cache, device = worker.model_runner.extensible_kv_cache, worker.device
+    spare = _free(device) + torch.accelerator.memory_reserved(device) - worker.weightcache_budget.allowance
+    return int(cache.blocks_within(max(cache.physical_bytes + spare, 0)))
+
+
+def create(worker: Any, top: int, ends: tuple[int, ...]) -> None:
+    for count in ends:
+        worker.model_runner.extensible_kv_cache.commit(count, shrink=True)
+    extend(worker, top)
+
+
+def extend(worker: Any, count: int) -> None:
+    """vLLM gets views of `count` blocks. As in its warm-up, not all of them need have memory."""
+    cache = worker.model_runner.extensible_kv_cache
+    with ExitStack() as pretence:
+        if cache.num_committed_blocks < count:
+            pretence.enter_context(mock.patch.object(cache, "num_committed_blocks", count))
+            pretence.enter_context(mock.patch.object(cache.buffer, "_committed", _bytes_of(cache, count)))
+        worker.extend_kv_cache(count)
+
+
+def resize(worker: Any, count: int) -> bool:
+    """False if the memory is not there. It shrinks only to the end of a part, and keeps what that holds."""
+    cache = worker.model_runner.extensible_kv_cache
+    if count < (before := cache.num_committed_blocks):
+        _cut(worker, count)
+    try:
+        cache.commit(count)
+    except RuntimeError:
+        _cut(worker, before)
+    return bool(cache.num_committed_blocks == count)
+
+
+def _cut(worker: Any, count: int) -> None:
+    """vLLM's own way to shrink discards every block."""
+    cache, driver = worker.model_runner.extensible_kv_cache, hook("get_vmm_driver")()
+    memory, kept = cache.buffer._buffer, _bytes_of(cache, count)
+    with torch.inference_mode():
+        # A row keeps stale numbers past its end, and a kernel may read ahead.
+        for table in worker.model_runner.block_tables.input_block_tables:
+            table.masked_fill_(table >= count, 0)
+    torch.accelerator.synchronize(worker.device)
+    for chunk in list(memory._handles):
+        handle, start, size = chunk
+        segments = zip(cache.segment_offsets, kept, strict=True)
+        if not any(start < offset + length and offset < start + size for offset, length in segments):
+            driver.unmap(memory.base_ptr + start, size)
+            driver.release(handle)
+            memory._handles.remove(chunk)
+            granule = memory.granularity
+            memory._mapped_granules.difference_update(range(start // granule, (start + size) // granule))
+    cache.buffer._committed, cache.num_committed_blocks = kept, count
+
+
+def _bytes_of(cache: Any, count: int) -> list[int]:
+    return [count * each for each in cache.segment_strides]
+
+
+def _free(device: torch.device) -> int:
+    return int(hook("platform").free_device_memory(device))
