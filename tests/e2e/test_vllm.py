@@ -26,6 +26,7 @@ from tests.e2e.objects import (
 from tests.e2e.wheels import await_build, mounted, packages_of
 from tests.support import platforms
 from tools.sandbox.cluster import until
+from tools.sandbox.traffic import steady_requests
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -166,6 +167,42 @@ def test_a_cache_and_its_workload_change_their_weights_in_either_order(example):
         )
     assert answer(cluster, *serving(cluster)) == expected
     assert history.least(ready_engines) == 1
+
+
+@pytest.mark.long
+def test_a_successor_borrows_its_predecessors_memory_and_one_that_fails_there_goes_elsewhere(example):
+    cluster, cache, deployment = example
+    service = cluster.example("vllm-cache.yaml")[2]
+    service["spec"]["selector"] = {"app": "smollm"}
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    container["args"] = [each for each in container["args"] if "--kv-cache" not in each] + ["--block-size=32"]
+    container["env"] = [*container["env"], {"name": "STAND_IN_GPU", "value": "small"}]
+    container["env"].append({"name": "TRITON_INTERPRET", "value": "1"})
+    container["lifecycle"] = {"preStop": {"sleep": {"seconds": 8}}}  # until every node has dropped it
+    cluster.apply(cache, service)
+    await_build(cluster)
+    cluster.apply(deployment)
+    (old,) = serving(cluster)
+    expected = answer(cluster, old)
+
+    def await_log(pod, words):
+        until(lambda: words in cluster.kubectl("logs", name_of(pod), "-c", "engine"), repr(words))
+
+    with steady_requests(cluster, ["vllm"], "/v1/models") as outcomes, recording(cluster) as history:
+        cluster.kubectl("rollout", "restart", "deployment/smollm")
+        await_log(old, "blocks to another engine")
+        (new,) = serving(cluster, other_than=[old])
+        cost = cluster.get("pod", name_of(old))["metadata"]["annotations"]
+        assert int(cost["controller.kubernetes.io/pod-deletion-cost"]) < 0
+        await_log(new, "The KV cache has grown")
+        assert (daemon_of(new), answer(cluster, new)) == (daemon_of(old), expected)
+
+        container["args"].append("--max-model-len=100000")
+        cluster.apply(deployment)
+        until(lambda: "failed in memory lent by" in cluster.kubectl("events"), "its failure")
+        until(lambda: len(cluster.pods(DAEMONS)) == 2, "a replica of its own")
+    assert (outcomes["vllm"].failed, history.least(ready_engines)) == (0, 1)
+    assert never_unready(cluster, new)
 
 
 @pytest.mark.long

@@ -67,7 +67,7 @@ def test_an_heirs_profile_allows_for_memory_that_a_dying_core_frees():
     start, seen = SimpleNamespace(free_memory=5, total_memory=80), []
     worker = SimpleNamespace(init_snapshot=start, requested_memory=60)
     worker.determine_available_memory = lambda: seen.extend([start.free_memory, worker.requested_memory])
-    room.profile_while_others_leave(worker)
+    room.profile_while_others_leave(SimpleNamespace(worker=worker))
     free, budget = seen
     # vLLM asserts that no more is free than at the start, and takes the difference from its budget.
     assert (free >= start.total_memory, budget - free) == (True, 60 - 5)

@@ -27,6 +27,13 @@ FLAGS += (
 )
 LAUNCH, FORK, STANDBY = ["launch"], ["run"], ["run", "--standby"]
 HELD = dict(prompt=list(range(100, 190)), logprobs=0, max_tokens=80, stream=True)
+STOP_ONCE_LOADED = """
+import os, signal
+from weightcache.engines.vllm.takeover.kv import room
+
+def register():
+    room.note_load = lambda: os.kill(os.getpid(), signal.SIGSTOP)
+"""
 
 
 def deep_model():
@@ -132,6 +139,19 @@ def test_a_rollout_on_a_full_gpu_fails_no_request_and_loses_no_memory(site, star
         crash_core(new)
         assert new.answer() == expected
     assert "The standby has ended" not in old.log + new.log
+
+
+@pytest.mark.long
+def test_a_successor_whose_predecessor_ends_while_it_starts_gets_all_the_memory(site, start):
+    old = start(LAUNCH)
+    expected, full = old.answer(), int(re.search(r"Extended KV cache to (\d+)", old.log)[1])
+    site.add_plugin("stop_once_loaded", STOP_ONCE_LOADED)
+    new = start(FORK)
+    (core,) = new.until(lambda: [each for each in new.living() if each.status() == "stopped"])
+    old.kill()
+    core.resume()
+    assert new.answer() == expected
+    assert full * 1.01 >= size_after_growth(new) >= 0.99 * full
 
 
 @pytest.mark.long

@@ -98,6 +98,9 @@ class ServerEngine(Protocol):
     def why_no_standby(self, options: Options) -> str | None:
         """What in these arguments rules a standby out. The resolved settings can show more."""
 
+    def can_borrow(self, options: Options) -> bool:
+        """Whether with these arguments it asks an engine that fills its GPU to make room."""
+
     def forked_module(self, program: Sequence[str]) -> str:
         """The module that does what these first words of a command do."""
 

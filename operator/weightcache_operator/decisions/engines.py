@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from weightcache_operator.api import names
-from weightcache_operator.decisions.actions import Action, Annotate, Delete, Evict
+from weightcache_operator.decisions import loans
+from weightcache_operator.decisions.actions import Action, Annotate, Delete, Evict, Wake
 from weightcache_operator.decisions.binding import Binder, is_worker, miswiring, remake
 from weightcache_operator.decisions.gates import follow, hold
 from weightcache_operator.decisions.groups import place_worker
@@ -43,12 +44,20 @@ def decide_engines(snapshot: Snapshot, installation: Installation) -> Iterator[A
 
 
 def _tend(engine: EnginePod, replica: Replica, snapshot: Snapshot) -> Iterator[Action]:
-    """Only the scheduler knows whether a node has room for two, and a pod cannot be bound again."""
-    if lacks_room(engine) and any(map(engine.rolls_with, snapshot.engines_of(replica))):
+    """Only a try shows whether a node or a GPU has room for two, and a pod cannot be bound again."""
+    neighbours, problem = list(filter(engine.rolls_with, snapshot.engines_of(replica))), None
+    if neighbours and lacks_room(engine):
+        problem = "its node has no room for it beside the pod that it replaces"
+    elif not engine.holds("Ready") and any(loans.borrows(engine, each, replica) for each in neighbours):
+        problem = loans.why_to_end(engine, snapshot.taken)
+        if not problem:
+            yield Wake(loans.seconds_left(engine, snapshot.taken))
+    if problem:
         yield Annotate(replica, names.CROWDED_ANNOTATION, engine.template)
-        yield from remake(engine, snapshot, "its node has no room for it beside the pod that it replaces")
+        yield from remake(engine, snapshot, problem)
     else:
         yield from follow(engine, replica)
+        yield from loans.order_deletion(engine, neighbours, replica)
 
 
 def _place(waiting: list[EnginePod], snapshot: Snapshot, installation: Installation) -> Iterator[Action]:

@@ -6,6 +6,7 @@ from weightcache_operator.api import names
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.health import failure_of, has_missed
+from weightcache_operator.decisions.loans import borrows
 from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.routes import no_route_to
 from weightcache_operator.decisions.snapshot import Snapshot
@@ -55,7 +56,12 @@ class Slots:
         fittest = max((self._fitness(engine, each) for each in open_), default=None)
         return sorted(
             (each for each in open_ if self._fitness(engine, each) == fittest),
-            key=lambda each: (not self.is_free(engine, each), len(self.staying(each)), each.index),
+            key=lambda each: (
+                any(borrows(engine, other, each) for other in self.staying(each)),
+                not self.is_free(engine, each),
+                len(self.staying(each)),
+                each.index,
+            ),
         )
 
     def is_free(self, engine: EnginePod, replica: Replica) -> bool:
@@ -81,7 +87,7 @@ class Slots:
         if self._spec.slots is None or len(others) < self._spec.slots:
             return True
         is_by_default = self._spec.engines_per_replica is None
-        return is_by_default and len(others) == 1 and _starts_beside(engine, others[0])
+        return is_by_default and len(others) == 1 and _starts_beside(engine, others[0], replica)
 
     def _fitness(self, engine: EnginePod, replica: Replica) -> tuple[bool, ...]:
         return (
@@ -95,9 +101,10 @@ class Slots:
         )
 
 
-def _starts_beside(successor: EnginePod, predecessor: EnginePod) -> bool:
+def _starts_beside(successor: EnginePod, predecessor: EnginePod, replica: Replica) -> bool:
     spans_nodes = (successor.annotation(names.SET_SIZE_ANNOTATION) or "1") != "1"
     if spans_nodes or not (predecessor.terminating or successor.rolls_with(predecessor)):
         return False
     uses_gpus = bool(successor.annotation(names.ACCESS_ANNOTATION))
-    return not uses_gpus or gpu_share(successor.body) + gpu_share(predecessor.body) <= 1
+    both_fit = not uses_gpus or gpu_share(successor.body) + gpu_share(predecessor.body) <= 1
+    return both_fit or borrows(successor, predecessor, replica)

@@ -111,6 +111,15 @@ def gpu_share(pod: PodBody) -> float:
         return 1
 
 
+def borrows_as(pod: PodBody) -> str | None:
+    """Its one server's image, if that server will ask for room before it touches a GPU."""
+    if engine := SERVERS.get(pod["metadata"]["annotations"].get(ENGINE_ANNOTATION, "")):
+        found = [(at, each) for at in pod["spec"]["containers"] for each in find(at, engine.dialect)]
+        if len(found) == 1 and found[0][1].is_launched and engine.can_borrow(found[0][1].options):
+            return str(found[0][0]["image"])
+    return None
+
+
 def put_before(container: Container, invocation: Invocation, prefix: Sequence[str]) -> None:
     """Later invocations in the same script move, so go from the last."""
     if invocation.offset is None:

@@ -93,9 +93,8 @@ def install():
     gpu_worker.extend_kv_cache = _extend
     room._SPARE_BYTES = 0
     if SHARED:
-        sizes._CORE_BYTES = extensible_kv_cache.measure_kv_cache_bytes.__kwdefaults__[
-            "margin_floor_bytes"
-        ] = 1 << 20
+        sizes._CORE_BYTES, sizes._OUTSIDE_TORCH_BYTES = 1 << 20, 0
+        extensible_kv_cache.measure_kv_cache_bytes.__kwdefaults__["margin_floor_bytes"] = 1 << 20
     room.used_bytes = lambda: {devices.current_id(): driver.mapped}
     torch.cuda.set_per_process_memory_fraction = lambda *_: None
     mock.patch.multiple(

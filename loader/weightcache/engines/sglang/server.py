@@ -92,6 +92,9 @@ class Sglang:
                 return f"SGLang has no standby with {flag}"
         return None
 
+    def can_borrow(self, options: Options) -> bool:
+        return False
+
     def forked_module(self, program: Sequence[str]) -> str:
         arguments.check_unwrapped(program, SGLANG)
         return _MAIN

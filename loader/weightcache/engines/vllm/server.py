@@ -98,11 +98,10 @@ class Vllm:
             if (value := options.get(flag)) not in (None, "1", OFF) and is_known(value or ""):
                 return f"vLLM has no standby with {flag}"
         has_fixed_size = any(map(options.get, _FIXED_KV)) or options.get(_EXTENSIBLE) == OFF
-        share = options.get(_SHARE) or ("$" if options.get("--config") else "1")
-        with suppress(ValueError):  # it is not known yet, or vLLM will refuse it
-            if has_fixed_size and float(share) > MAX_SHARE:
-                return NO_ROOM
-        return None
+        return NO_ROOM if has_fixed_size and _fills_gpu(options) else None
+
+    def can_borrow(self, options: Options) -> bool:
+        return _fills_gpu(options) and not self.why_no_standby(options)
 
     def forked_module(self, program: Sequence[str]) -> str:
         arguments.check_unwrapped(program, VLLM)
@@ -119,6 +118,12 @@ def tuning_folder() -> Path | None:
     if given := os.environ.get(TUNING_VARIABLE):
         return Path(given)
     return Path(root, "autotune") if (root := os.environ.get("VLLM_CACHE_ROOT")) else None
+
+
+def _fills_gpu(options: Options) -> bool:
+    with suppress(ValueError):  # it is not known yet, or vLLM will refuse it
+        return float(options.get(_SHARE) or ("$" if options.get("--config") else "1")) > MAX_SHARE
+    return False
 
 
 def _environment() -> dict[str, str]:

@@ -85,7 +85,10 @@ class Estate:
         if self.inherited:
             self._in_ranks(ranks.profile_as_heir)
             return list(self._available_bytes)
-        self._available_bytes = self._measure()
+        is_alone = sizes.beside() is None
+        self._available_bytes = (
+            self._measure() if is_alone else self._in_ranks(room.profile_while_others_leave)
+        )
         if room.VARIABLE in os.environ:
             self._in_ranks(room.note_profile)
         return list(self._available_bytes)

@@ -104,7 +104,7 @@ def profile_as_heir(worker: Any) -> None:
     for file in files:
         file.close()
     room.limit_torch(worker.device, limit)
-    room.profile_while_others_leave(worker.worker)  # and not its wrapper
+    room.profile_while_others_leave(worker)
 
 
 def create(worker: Any, top: int, ends: tuple[int, ...]) -> None:

@@ -83,14 +83,15 @@ def blocks_without(worker: Any, cache: Any, size: int) -> int:
     return int(blocks)
 
 
-def profile_while_others_leave(worker: Any) -> None:
-    """vLLM would fail if more is free than at the start, as it is once the active core has died."""
+def profile_while_others_leave(wrapper: Any) -> Any:
+    """vLLM would fail if more is free than at the start, as it is once another core has ended."""
+    worker = wrapper.worker
     start = worker.init_snapshot
     with (
         mock.patch.object(start, "free_memory", start.free_memory + start.total_memory),
         mock.patch.object(worker, "requested_memory", worker.requested_memory + start.total_memory),
     ):
-        worker.determine_available_memory()
+        return worker.determine_available_memory()
 
 
 def warm_up_in_little(worker: Any) -> None:

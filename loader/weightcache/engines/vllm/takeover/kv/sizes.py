@@ -63,15 +63,18 @@ def measure(worker: Any, usual: int, with_standby: bool) -> Fit:
     """After the warm-up, where vLLM has found room for `usual` blocks."""
     cache, spoken_for = worker.model_runner.extensible_kv_cache, beside()
     standby = room.for_a_standby(worker, cache) if with_standby else 0
+    if spoken_for is not None and _free(worker.device) > worker.init_free_memory + spoken_for:
+        # The neighbour has gone since this rank first looked, which spoils what it has measured.
+        worker.worker.init_free_memory, spoken_for = _free_alone(worker), None
+        usual = room.blocks_without(worker, cache, 0)
+        standby = standby and max(standby, _CORE_BYTES + _OUTSIDE_TORCH_BYTES)
     if with_standby:
         log.info("Keeping %s of GPU memory free for a standby", format_bytes(standby))
     if spoken_for is None:
         now = alone = room.blocks_without(worker, cache, standby) if with_standby else usual
     else:
-        share = worker.cache_config.resolved_gpu_memory_utilization
-        unwanted = worker.init_snapshot.total_memory * (1 - share)
         # The neighbour may have taken its headroom since this rank first looked.
-        neighbours = int(worker.requested_memory + unwanted) - worker.init_free_memory + spoken_for
+        neighbours = _free_alone(worker) - worker.init_free_memory + spoken_for
         alone = room.blocks_without(worker, cache, standby - neighbours)
         now = room.blocks_without(worker, cache, spoken_for)  # last, as it also caps torch
     left = _free(worker.device) + cache.physical_bytes - cache.physical_bytes_for(now)
@@ -79,6 +82,12 @@ def measure(worker: Any, usual: int, with_standby: bool) -> Fit:
     own = torch.accelerator.memory_reserved(worker.device)
     worker.weightcache_budget = Budget(headroom, headroom + standby + own)
     return Fit(now, alone, _CORE_BYTES // cache.bytes_per_block)
+
+
+def _free_alone(worker: Any) -> int:
+    """All but the weights."""
+    unwanted = worker.init_snapshot.total_memory * (1 - worker.cache_config.resolved_gpu_memory_utilization)
+    return int(worker.requested_memory + unwanted)
 
 
 def headroom(worker: Any) -> int:

@@ -1,0 +1,96 @@
+"""Where a successor goes when its predecessor can lend it memory, and when that ends."""
+
+from datetime import timedelta
+
+import pytest
+
+from tests.support.snapshots import GOING, INSTALLATION, NOW, snapshot, steps
+from tests.unit.test_server_replicas import SERVING, client, ended, leader, vllm
+from weightcache_operator.decisions.actions import Annotate, Bind, Create, Remake, Wake
+from weightcache_operator.decisions.engines import decide_engines
+
+OWNER = vllm()
+COST = "controller.kubernetes.io/pod-deletion-cost"
+BESIDE, ELSEWHERE = [(Bind, "b", 0)], [(Create, "llama-daemon-1")]
+
+
+def lending(owner=OWNER, index=0):
+    (daemon := leader(owner, index)).keeper.has_lender = True
+    return daemon
+
+
+def predecessor(owner=OWNER):
+    return client("a", owner, "daemon-0", SERVING)
+
+
+def actions(kind, *engines):
+    return [
+        at for at in decide_engines(snapshot(OWNER, [lending()], engines), INSTALLATION) if type(at) is kind
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ([], BESIDE),
+        (["--gpu-memory-utilization=0.9", "--max-num-seqs=8"], BESIDE),
+        (["--gpu-memory-utilization=0.3"], ELSEWHERE),
+        (["--gpu-memory-utilization=$SHARE"], ELSEWHERE),
+        (["--config=/etc/vllm.yaml"], ELSEWHERE),
+        (["--kv-cache-memory-bytes=1G"], ELSEWHERE),
+        (["--api-server-count=2"], ELSEWHERE),
+    ],
+)
+def test_only_a_vllm_that_will_ask_for_room_starts_on_a_full_gpu(words, expected):
+    engines = [predecessor(), client("b", OWNER, words=words)]
+    assert steps(snapshot(OWNER, [lending()], engines)) == expected
+
+
+@pytest.mark.parametrize("owner", [vllm("sglang"), vllm(enginesPerReplica=1)])
+def test_neither_sglang_nor_a_cache_with_a_limit_borrows(owner):
+    assert steps(snapshot(owner, [lending(owner)], [predecessor(owner), client("b", owner)])) == ELSEWHERE
+
+
+def test_another_image_does_not_borrow_and_an_unready_engine_does_not_lend():
+    (old := predecessor()).body["spec"]["containers"][0]["image"] = "earlier"
+    for each in (old, client("a", OWNER, "daemon-0")):
+        assert steps(snapshot(OWNER, [lending()], [each, client("b", OWNER)])) == ELSEWHERE
+
+
+def test_a_gpu_that_is_being_freed_comes_before_a_loan():
+    owner = vllm(replicas=2)
+    (leaving := client("c", owner, "daemon-1", SERVING)).body["metadata"] |= GOING
+    engines = [predecessor(owner), leaving, client("b", owner)]
+    assert steps(snapshot(owner, [lending(owner), lending(owner, 1)], engines)) == []
+
+
+def test_a_borrower_that_fails_is_made_again_and_its_like_goes_elsewhere():
+    failed = ended(client("b", OWNER, "daemon-0"), "weightcache: NoRoom: lower --max-model-len")
+    (remake,), (mark,) = actions(Remake, predecessor(), failed), actions(Annotate, predecessor(), failed)
+    assert (remake.engine.name, "lower --max-model-len" in remake.message) == ("b", True)
+    (daemon := lending()).body["metadata"]["annotations"][mark.name] = mark.value
+    assert steps(snapshot(OWNER, [daemon], [predecessor(), client("b", OWNER)])) == ELSEWHERE
+    assert steps(snapshot(OWNER, [daemon], [predecessor(), client("c", OWNER)])) == [(Bind, "c", 0)]
+    assert actions(Remake, failed) == []
+
+
+@pytest.mark.parametrize(
+    ("age", "holds", "waits", "ends"), [(100, (), [500], 0), (600, (), [], 1), (900, SERVING, [], 0)]
+)
+def test_a_borrower_has_ten_minutes_to_become_ready(age, holds, waits, ends):
+    new = client("b", OWNER, "daemon-0", holds)
+    new.body["status"]["startTime"] = (NOW - timedelta(seconds=age)).isoformat()
+    new.body["metadata"]["creationTimestamp"] = (NOW - timedelta(seconds=50)).isoformat()
+    assert [each.seconds for each in actions(Wake, predecessor(), new)] == waits
+    assert len(actions(Remake, predecessor(), new)) == ends
+
+
+def test_a_lender_goes_first_while_its_successor_serves_unless_its_user_chose_a_cost():
+    old, new = predecessor(), client("b", OWNER, "daemon-0", ["ContainersReady"])
+    assert actions(Annotate, old, client("b", OWNER, "daemon-0")) == []
+    (mark,) = actions(Annotate, old, new)
+    assert (mark.pod.name, mark.name, int(mark.value) < 0) == ("a", COST, True)
+    old.body["metadata"]["annotations"][COST] = mark.value
+    assert (actions(Annotate, old, new), actions(Annotate, old)) == ([], [Annotate(old, COST, None)])
+    old.body["metadata"]["annotations"][COST] = "5"
+    assert actions(Annotate, old, new) == actions(Annotate, old) == []
