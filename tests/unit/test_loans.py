@@ -75,9 +75,9 @@ def test_a_borrower_that_fails_is_made_again_and_its_like_goes_elsewhere():
 
 
 @pytest.mark.parametrize(
-    ("age", "holds", "waits", "ends"), [(100, (), [500], 0), (600, (), [], 1), (900, SERVING, [], 0)]
+    ("age", "holds", "waits", "ends"), [(100, (), [500], 0), (600, (), [], 1), (900, SERVING[1:], [], 0)]
 )
-def test_a_borrower_has_ten_minutes_to_become_ready(age, holds, waits, ends):
+def test_a_borrower_has_ten_minutes_to_serve_and_may_be_unready_after_that(age, holds, waits, ends):
     new = client("b", OWNER, "daemon-0", holds)
     new.body["status"]["startTime"] = (NOW - timedelta(seconds=age)).isoformat()
     new.body["metadata"]["creationTimestamp"] = (NOW - timedelta(seconds=50)).isoformat()

@@ -2,12 +2,15 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.vllm.servers import Site
-from weightcache.engines.vllm.takeover.kv import estate, journal, room
+from weightcache.engines.vllm.takeover.kv import estate, journal, room, sizes
+from weightcache.engines.vllm.takeover.kv.loan import Loan, Parts
+from weightcache.engines.vllm.takeover.kv.tail import Tail
 from weightcache.memory import devices
 
 
@@ -30,6 +33,38 @@ def test_a_block_whose_request_is_preempted_as_it_is_planned_has_no_entry(monkey
     scheduler.schedule()
     assert (entries.tags() != 0).tolist() == [block.ref_cnt > 0 for block in pool.blocks]
     assert entries.tags().any()
+
+
+def test_a_block_that_is_lent_between_two_steps_is_not_sealed_and_comes_back_empty(monkeypatch):
+    monkeypatch.syspath_prepend(Site.stand_in)
+    from vllm.v1.core.block_pool import BlockPool
+
+    pool = BlockPool(5, True, 16)
+    manager = SimpleNamespace(block_pool=pool, coordinator=SimpleNamespace(single_type_managers=[]))
+    scheduler = SimpleNamespace(kv_cache_manager=manager, schedule=SimpleNamespace, running=[])
+    with journal.new_file(5) as file:
+        journal.Journal(file).follow(scheduler)
+    for block in (blocks := pool.get_new_blocks(4)):
+        pool._insert_block_hash(bytes([block.block_id]) * 36, block, 16)
+    (tail := Tail(SimpleNamespace(scheduler=scheduler, deferred_step=None), 5)).begin_at(3)
+    assert not tail.is_vacant()
+    pool.free_blocks(blocks)
+    assert (tail.is_vacant(), pool.get_num_free_blocks(), pool.get_usage()) == (True, 2, 0)
+    assert [*getattr(scheduler.schedule(), journal.UNSEALED)] == [1, 2]
+    tail.begin_at(5)
+    assert (pool.get_num_free_blocks(), [each.block_hash for each in blocks[2:]]) == (4, [None, None])
+
+
+def test_a_small_cache_grows_only_once_its_neighbours_memory_has_stopped_coming_free():
+    rooms, recorded = iter([50, 80, 97, 97]), []
+
+    def in_ranks(function, args=()):
+        return [next(rooms) if function is sizes.fitting else 1]
+
+    core = mock.MagicMock(**{"model_executor.collective_rpc": in_ranks})
+    loan = Loan(core, Parts(100, (50,)), recorded.append)
+    assert [loan.fit(False).is_small for _ in range(4)] == [True, True, True, False]
+    assert recorded == [Parts(100, (50, 97))]
 
 
 @pytest.mark.parametrize(("share", "fits"), [(None, False), (0.9, False), (0.5, True)])

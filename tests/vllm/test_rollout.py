@@ -63,7 +63,7 @@ def steady_requests(server):
     def send():
         count = 0
         while not done.wait(0 if ON_GPU else 0.3):
-            body = dict(prompt=[100 + count % 500] * 40, max_tokens=8, ignore_eos=True)
+            body = dict(prompt=[100 + count % 500] * (130 if ON_GPU else 40), max_tokens=8, ignore_eos=True)
             assert server.post("/v1/completions", body)["usage"]["completion_tokens"] == 8
             count += 1
         return count

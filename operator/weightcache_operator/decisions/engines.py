@@ -46,9 +46,10 @@ def decide_engines(snapshot: Snapshot, installation: Installation) -> Iterator[A
 def _tend(engine: EnginePod, replica: Replica, snapshot: Snapshot) -> Iterator[Action]:
     """Only a try shows whether a node or a GPU has room for two, and a pod cannot be bound again."""
     neighbours, problem = list(filter(engine.rolls_with, snapshot.engines_of(replica))), None
+    has_served = engine.holds(names.READINESS_GATE)
     if neighbours and lacks_room(engine):
         problem = "its node has no room for it beside the pod that it replaces"
-    elif not engine.holds("Ready") and any(loans.borrows(engine, each, replica) for each in neighbours):
+    elif not has_served and any(loans.borrows(engine, each, replica) for each in neighbours):
         problem = loans.why_to_end(engine, snapshot.taken)
         if not problem:
             yield Wake(loans.seconds_left(engine, snapshot.taken))

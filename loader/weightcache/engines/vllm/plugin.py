@@ -40,7 +40,7 @@ def register() -> None:
 def _loader_class() -> type:
     from weightcache.engines.ranks.source import source_for
     from weightcache.engines.vllm.load import VllmLoad
-    from weightcache.engines.vllm.takeover.kv import room, sizes
+    from weightcache.engines.vllm.takeover.kv import estate, room
 
     class WeightCacheLoader(hook("BaseModelLoader")):  # type: ignore[misc]
         def __init__(self, load_config: Any) -> None:
@@ -51,7 +51,7 @@ def _loader_class() -> type:
 
         def get_external_weight_memory(self, vllm_config: Any) -> int:
             load = VllmLoad(vllm_config, vllm_config.model_config)
-            sizes.stay_clear(load.device)
+            estate.stay_clear(load.device)
             held = source_for(load.rank, self._fallback).external_bytes(load)
             # vLLM works out its budget again from this account, if it gives up its extensible KV cache.
             hook("record_external_weight_charge")(FORMAT, held)

@@ -48,6 +48,13 @@ def _fit(core: Any, is_crowded: bool) -> Standing:
     return loan.fit(is_crowded) if loan else Standing(False, False, 0)
 
 
+def stay_clear(device: Any) -> None:
+    """An heir needs no more than its first core did, and the neighbour may hold its headroom by now."""
+    spoken_for = sizes.beside()
+    if spoken_for is not None and not (vault.VARIABLE in os.environ and vault.get(_PARTS)[0]):
+        sizes.stay_clear(device, spoken_for)
+
+
 def is_heir(core: Any) -> bool:
     estate = getattr(core, "weightcache_estate", None)
     return bool(estate and estate.inherited)
@@ -105,7 +112,7 @@ class Estate:
         if self._is_shared:
             self._in_ranks(ranks.prepare)
         if self.inherited or sizes.beside() is not None:
-            self._in_ranks(room.warm_up_in_little)
+            self._in_ranks(room.warm_up_in_less, args=(None if self.inherited else sizes.beside(),))
         results: list[Any] = self._warm_up()
         if self.inherited:
             blocks = self.inherited.top

@@ -91,7 +91,9 @@ class Journal:
         def schedule_with_seals(*arguments: Any, **options: Any) -> Any:
             nonlocal unsealed
             # A block gets its hash when the step that fills it is planned, so the step after that seals it.
-            filled, unsealed = unsealed, {}
+            # One that has lost its hash since may have been lent, and then has no memory to read.
+            filled = {block: tag for block, tag in unsealed.items() if pool.blocks[block].block_hash}
+            unsealed = {}
             setattr(step := schedule(*arguments, **options), UNSEALED, filled)
             for block in unsealed:
                 if not pool.blocks[block].ref_cnt:  # its request was preempted, so this step will not fill it

@@ -59,7 +59,7 @@ class Loan:
         """`record` tells later cores, which must never hear of a part that has no memory."""
         self.parts, self._core, self._record = parts, core, record
         self._in_ranks = core.model_executor.collective_rpc
-        self._tail = Tail(core, parts.top)
+        self._tail, self._last_room = Tail(core, parts.top), 0
         if parts.ends[-1] < parts.top:  # the scheduler is yet to be made
             core.add_request = self._add_first_request
 
@@ -99,9 +99,11 @@ class Loan:
     def _grow(self) -> None:
         began, top, (kept,) = time.monotonic(), self.parts.top, self.parts.ends
         size = min(top, *self._in_ranks(sizes.fitting))
-        # It grows only once, and a small gain means that the other engine's memory is not free yet.
-        if 3 * (size - kept) < top - kept:
+        is_rising, self._last_room = self._last_room < size < top, size
+        # It grows only once, so it waits until all of the other engine's memory is free.
+        if is_rising or 3 * (size - kept) < top - kept:
             return
+        self._last_room = 0
         if not self._resize(size):
             self._resize(kept)
             return

@@ -94,10 +94,15 @@ def profile_while_others_leave(wrapper: Any) -> Any:
         return worker.determine_available_memory()
 
 
-def warm_up_in_little(worker: Any) -> None:
-    """vLLM would take what is free, which differs between ranks and is another core's to grow into."""
+def warm_up_in_less(worker: Any, spoken_for: int | None) -> None:
+    """vLLM would take what is free, which differs between ranks and is another core's to grow into.
+
+    With None it takes very little, and skips the large steps by which a first core sizes its memory.
+    """
     cache = worker.model_runner.extensible_kv_cache
     fitting = max(_WARM_UP_BYTES // cache.bytes_per_block, 4)
+    if spoken_for is not None:
+        fitting = max(fitting, cache.warmup_committable_blocks - spoken_for // cache.bytes_per_block)
     least = torch.tensor(min(fitting, cache.capacity_blocks))
     torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN, hook("get_world_group")().cpu_group)
     cache.warmup_committable_blocks = int(least)

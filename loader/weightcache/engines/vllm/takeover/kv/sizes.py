@@ -45,11 +45,10 @@ def beside() -> int | None:
     return int(text) if (text := os.environ.get(BESIDE_VARIABLE)) else None
 
 
-def stay_clear(device: torch.device) -> None:
+def stay_clear(device: torch.device, spoken_for: int) -> None:
     """Before the load. An engine that needs more than was lent then fails, and its neighbour does not."""
-    if (spoken_for := beside()) is not None:
-        left = _free(device) - spoken_for - _OUTSIDE_TORCH_BYTES
-        room.limit_torch(device, max(torch.accelerator.memory_reserved(device) + left, 0))
+    left = _free(device) - spoken_for - _OUTSIDE_TORCH_BYTES
+    room.limit_torch(device, max(torch.accelerator.memory_reserved(device) + left, 0))
 
 
 def can_change(worker: Any) -> bool:
