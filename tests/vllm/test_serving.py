@@ -81,9 +81,9 @@ def test_launch_attaches_to_a_copy_misses_other_weights_and_follows_its_own(site
     assert server.process.wait(120) == 0
 
     verify = ["verify", "--socket-dir", keeper.folder.path]
-    assert cli(*verify).returncode == 0
+    assert ((done := cli(*verify)).returncode, "match their digests" in done.stdout) == (0, True)
     write_tensors(model / "model.safetensors", tensors)
-    assert "other bytes" in cli(*verify).stdout
+    assert "a digest differs\n  the checkpoint has other bytes" in cli(*verify).stdout
     assert site.server(model, EAGER, ["launch"]).answer() == second
     assert keeper.hits()["hit"] == 2
 

@@ -58,7 +58,12 @@ def check(shard: pb.ManifestReply, descriptors: Sequence[int], digest: str) -> p
     )
     count = len(manifest.tensors)
     return pb.Outcome(
-        key=manifest.key, tensors=count, differing=len(found), differences=found, damaged=damaged
+        key=manifest.key,
+        tensors=count,
+        differing=len(found),
+        differences=found,
+        damaged=damaged,
+        by_digests=True,
     )
 
 

@@ -27,9 +27,12 @@ def run(arguments: argparse.Namespace) -> int:
 def _lines(outcome: pb.Outcome) -> list[str]:
     name, unnamed = shard_name(outcome.key), outcome.differing - len(outcome.differences)
     if not outcome.differing:
-        return [f"{name}: all {outcome.tensors} tensors match a fresh load"]
+        reference = "their digests" if outcome.by_digests else "a fresh load"
+        return [f"{name}: all {outcome.tensors} tensors match {reference}"]
     return [
-        f"{name}: {outcome.differing} of {outcome.tensors} tensors differ from a fresh load",
+        f"{name}: a digest differs"
+        if outcome.by_digests
+        else f"{name}: {outcome.differing} of {outcome.tensors} tensors differ from a fresh load",
         *(f"  {difference}" for difference in outcome.differences),
         *([f"  and {unnamed} more"] if unnamed else []),
         "The memory has been written to. The keeper is loading a new copy; restart the engines."

@@ -546,7 +546,7 @@ class HandOff(_message.Message):
     def __init__(self, release: _Optional[bool] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("key", "tensors", "differing", "differences", "damaged", "replaced", "move")
+    __slots__ = ("key", "tensors", "differing", "differences", "damaged", "replaced", "move", "by_digests")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     DIFFERING_FIELD_NUMBER: _ClassVar[int]
@@ -554,6 +554,7 @@ class Outcome(_message.Message):
     DAMAGED_FIELD_NUMBER: _ClassVar[int]
     REPLACED_FIELD_NUMBER: _ClassVar[int]
     MOVE_FIELD_NUMBER: _ClassVar[int]
+    BY_DIGESTS_FIELD_NUMBER: _ClassVar[int]
     key: ShardKey
     tensors: int
     differing: int
@@ -561,7 +562,8 @@ class Outcome(_message.Message):
     damaged: bool
     replaced: bool
     move: Move
-    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., tensors: _Optional[int] = ..., differing: _Optional[int] = ..., differences: _Optional[_Iterable[str]] = ..., damaged: _Optional[bool] = ..., replaced: _Optional[bool] = ..., move: _Optional[_Union[Move, _Mapping]] = ...) -> None: ...
+    by_digests: bool
+    def __init__(self, key: _Optional[_Union[ShardKey, _Mapping]] = ..., tensors: _Optional[int] = ..., differing: _Optional[int] = ..., differences: _Optional[_Iterable[str]] = ..., damaged: _Optional[bool] = ..., replaced: _Optional[bool] = ..., move: _Optional[_Union[Move, _Mapping]] = ..., by_digests: _Optional[bool] = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("bytes", "copy_seconds", "start_seconds")
