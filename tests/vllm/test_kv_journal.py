@@ -82,7 +82,7 @@ def test_weights_that_are_still_loading_do_not_count_as_a_cores_own(monkeypatch)
     assert worker.weightcache_used_before == {"gpu": 16}
 
 
-@pytest.mark.parametrize(("attach", "step", "graphs"), itertools.permutations([1, 2, 5]))
+@pytest.mark.parametrize(("attach", "step", "graphs"), [*itertools.permutations([1, 2, 5])])
 def test_a_standby_has_room_for_the_greatest_of_its_peaks(monkeypatch, attach, step, graphs):
     used = {(gpu := devices.current_id()): 16}
     monkeypatch.setenv(room.VARIABLE, "1")

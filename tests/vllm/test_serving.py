@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -77,8 +78,11 @@ def test_launch_attaches_to_a_copy_misses_other_weights_and_follows_its_own(site
     second = server.answer()
     assert second != first
     assert keeper.hits() == {"hit": 1, "miss": 2, "fallback": 1}
-    server.process.terminate()
-    assert server.process.wait(120) == 0
+    # This stands in for a forked core, which holds the port only until it has died.
+    with socket.create_server(("127.0.0.2", int(server.address.rpartition(":")[2]))):
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+    assert "is used by process" not in server.log
 
     verify = ["verify", "--socket-dir", keeper.folder.path]
     assert ((done := cli(*verify)).returncode, "match their digests" in done.stdout) == (0, True)

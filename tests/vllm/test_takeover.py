@@ -161,6 +161,7 @@ def test_every_kind_of_request_goes_on_through_every_kind_of_death(site, tmp_pat
     tree = server.tree()
     server.process.terminate()
     assert server.process.wait(120) == 0
+    assert "is used by process" not in server.log  # with the runner's command line
     await_end(tree)
 
 

@@ -40,7 +40,7 @@ _PLACES = {
 _ENGINE = "vllm.v1.engine"
 _POOL = "vllm.v1.core.block_pool:BlockPool"
 _KV = "vllm.v1.worker.extensible_kv_cache"
-_HTTP = "vllm.entrypoints.launchers.launcher"
+HTTP_MODULE = "vllm.entrypoints.launchers.launcher"
 # Without these, an engine lends no KV memory and borrows none.
 _FOR_ROLLOUTS = {
     "AsyncLLM": [f"{_ENGINE}.async_llm:AsyncLLM"],
@@ -75,10 +75,9 @@ _FOR_RESTARTS = _FOR_ROLLOUTS | {
     "accept_tokens": ["vllm.v1.structured_output:StructuredOutputManager.accept_tokens"],
     "media_caches": ["vllm.multimodal.cache.factories:"],
     "media_cache_type": ["vllm.multimodal.cache.factories:_get_cache_type"],
-    "http_launcher": [f"{_HTTP}:"],
-    "create_server_socket": [f"{_HTTP}:create_server_socket"],
-    "create_server_unix_socket": [f"{_HTTP}:create_server_unix_socket"],
-    "find_process_using_port": [f"{_HTTP}:find_process_using_port"],
+    "http_launcher": [f"{HTTP_MODULE}:"],
+    "create_server_socket": [f"{HTTP_MODULE}:create_server_socket"],
+    "create_server_unix_socket": [f"{HTTP_MODULE}:create_server_unix_socket"],
     "get_mp_context": ["vllm.utils.system_utils:get_mp_context"],
     "init_device": [f"{_WORKER}.init_device"],
     "extend_kv_cache": [f"{_WORKER}.extend_kv_cache"],

@@ -13,7 +13,7 @@ from weightcache.engines.command import Command
 from weightcache.engines.dialect import INTERCEPT_VARIABLE, LOAD_FORMAT, MODEL
 from weightcache.engines.options import Options
 from weightcache.engines.vllm.flags import VLLM
-from weightcache.engines.vllm.hooks import SETTINGS_MODULE, hook
+from weightcache.engines.vllm.hooks import HTTP_MODULE, SETTINGS_MODULE, hook
 from weightcache.engines.vllm.server import FELL_BACK_VARIABLE
 from weightcache.protocol.fingerprint import COMMIT
 from weightcache.protocol.sockets import (
@@ -69,6 +69,10 @@ def _and_arriving(read: Callable[..., Any]) -> Callable[..., Any]:
             from weightcache.engines.vllm.takeover import rollout
 
             rollout.arrive(config)
+        if is_ours and HTTP_MODULE in sys.modules:
+            # As it stops, vLLM logs the command line, with any key, of whoever else holds its socket.
+            # Our runner does, and so does a forked core, which may die meanwhile and so fail the stop.
+            hook("http_launcher").find_process_using_port = lambda port: None
         return config
 
     return read_and_arrive

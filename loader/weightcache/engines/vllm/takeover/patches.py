@@ -44,8 +44,6 @@ def install(supervision: Supervision | None) -> None:
     hook("media_caches")._get_cache_type = partial(_media_cache, hook("media_cache_type"))
     for name in ("create_server_socket", "create_server_unix_socket"):
         setattr(hook("http_launcher"), name, partial(_kept_socket, hook(name)))
-    # As it stops, vLLM would log the command line, with any key, of whoever else holds its socket.
-    hook("http_launcher").find_process_using_port = lambda port: None
 
 
 def _leave_when_a_core_dies() -> None:
