@@ -74,8 +74,12 @@ spec:
                 - kind
                 - name
                 type: object
-                description: A workload with this cache's label. The replicas follow its pods, and so do their model,
-                  engine, GPUs, variables, volumes and nodes, unless this spec gives them.
+                description: A workload with this cache's label, whose pods the replicas follow. Unless this spec
+                  gives them, a daemon pod copies an engine pod's image, GPUs, variables, volumes, user, limits,
+                  service account and node constraints, and the init containers that fill those volumes. For vLLM
+                  and SGLang it copies the model and the arguments too. A pod gets a new replica if it differs in
+                  the image, the model, the GPUs, a claim, a flag that shapes the weights or a variable such as
+                  `VLLM_*`.
               retainSeconds:
                 default: 600
                 description: With `targetRef`, how long a replica keeps its weights and its GPUs after its last
@@ -86,7 +90,9 @@ spec:
                 type: integer
               model:
                 description: '`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, `s3://BUCKET/PATH`, `gs://BUCKET/PATH`,
-                  `oci://IMAGE`, or an absolute path in the daemon''s container.'
+                  `oci://IMAGE`, or an absolute path in the daemon''s container. The kubelet pulls an `oci://` image,
+                  so status shows its errors but no progress. A pod of vLLM or SGLang that names that URL gets the
+                  same volume and pull secrets.'
                 maxLength: 1024
                 type: string
                 x-kubernetes-validations:
@@ -102,7 +108,8 @@ spec:
                     default: auto
                     description: '`transformers` caches a loaded model and `safetensors` the tensors as stored.
                       `auto` is the first where it knows the model''s config. `vllm` and `sglang` cache what that
-                      engine itself loads. `vllm-plugin` is another name for `vllm`.'
+                      engine itself loads. `vllm-plugin` is another name for `vllm`. vLLM loads the `Dense` layers
+                      of Sentence Transformers from its own disk.'
                     enum:
                     - auto
                     - safetensors
@@ -120,7 +127,8 @@ spec:
                       `--variant=NAME` and `--trust-remote-code`, which holds for every component. For vLLM and
                       SGLang, the engine''s own arguments. Those for clients, such as `--port`, are dropped, and
                       those that the keeper sets, such as `--model` and `--revision`, are refused. Tensor parallelism
-                      defaults to the GPUs that the other sizes leave.'
+                      defaults to the GPUs that the other sizes leave. Features that move or change weights are
+                      refused, such as sleep mode, offloading, expert load balancing and weight transfer.'
                     items:
                       maxLength: 1024
                       minLength: 1
@@ -146,7 +154,9 @@ spec:
                 - Auto
                 type: string
               components:
-                description: Further models for each replica to hold, such as a draft.
+                description: Further models for each replica to hold, such as a draft. vLLM's draft is cached if
+                  it is in the `--speculative-config` of `engine.args`, or if it is standalone and the component
+                  `draft`. Any other draft loads from the engine's disk.
                 items:
                   properties:
                     name:
@@ -241,7 +251,14 @@ spec:
                     - message: must be the name of an object, in lower case
                       rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                     description: 'A Secret with KServe''s keys: `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and
-                      any other variable for `s3://`, and `gcloud-application-credentials.json` for `gs://`.'
+                      any other variable for `s3://`, and `gcloud-application-credentials.json` for `gs://`. The
+                      key must be allowed to list the model''s folder and read its objects. Without a Secret, the
+                      keeper uses IRSA, EKS Pod Identity or Workload Identity through `podTemplate.serviceAccountName`,
+                      or a public Cloud Storage bucket. KServe''s annotations are not read, so give variables, here
+                      or in `podTemplate.env`: `S3_ENDPOINT` and `S3_USE_HTTPS` (or `AWS_ENDPOINT_URL`) for `s3-endpoint`
+                      and `s3-usehttps`, `AWS_DEFAULT_REGION` for `s3-region`, `S3_VERIFY_SSL` for `s3-verifyssl`,
+                      `AWS_CA_BUNDLE` for `s3-cabundle`, `S3_USER_VIRTUAL_BUCKET` for `s3-usevirtualbucket`, and
+                      `awsAnonymousCredential` for `s3-useanoncredential`.'
                   downloadClaim:
                     maxLength: 253
                     type: string
@@ -255,8 +272,8 @@ spec:
                 description: For `hf://`, `s3://` and `gs://` models.
               replicas:
                 default: 1
-                description: How many daemon pods hold a copy of the weights. A rollout or a drain may need as many
-                  again.
+                description: How many daemon pods hold a copy of the weights. A rollout or a drain may add as many
+                  again, and no more.
                 maximum: 256
                 minimum: 0
                 type: integer
@@ -276,18 +293,24 @@ spec:
               nodes:
                 default: 1
                 description: How many daemon pods, each on another node, make one replica. With more than 1, the
-                  cache can have no `components`.
+                  cache can have no `components`. Its daemon pods load and are replaced together, and must reach
+                  each other on any port. An engine that spans nodes never starts beside the one that it replaces.
                 maximum: 64
                 minimum: 1
                 type: integer
               gpuAccess:
                 default: Auto
-                description: How daemon and engine get the same GPUs. `Auto` follows from the cluster's drivers,
-                  nodes and quotas. It keeps a route that is in use. It passes over DRA where a claim would escape
-                  the namespace's quota on `nvidia.com/gpu`, unless the DeviceClass has that `extendedResourceName`.
-                  It also does so under Karpenter or GKE's node auto-provisioning, which add no node for a claim
-                  by default, unless only DRA offers GPUs. While there is no GPU node it goes by the other nodes,
-                  so set this if yours will differ.
+                description: How daemon and engine get the same GPUs. With `DRA` both name one ResourceClaim. A
+                  pod that got the wrong replica's claim is made again, which a Job counts as a failure. With `DevicePlugin`
+                  the daemon reserves the GPUs, and the engine is told their names. With `SameContainer` the keeper
+                  runs in the engine's container, which must have a `command`, and a failed liveness probe loses
+                  the weights. A `Sidecar` cache gets that route if it has a `targetRef`, or with `Auto` under the
+                  GPU Operator's NRI plugin. `Auto` follows from the cluster's drivers, nodes and quotas. It keeps
+                  a route that is in use. It passes over DRA where a claim would escape the namespace's quota on
+                  `nvidia.com/gpu`, unless the DeviceClass has that `extendedResourceName`. It also does so under
+                  Karpenter or GKE's node auto-provisioning, which add no node for a claim by default, unless only
+                  DRA offers GPUs. While there is no GPU node it goes by the other nodes, so set this if yours will
+                  differ.
                 enum:
                 - Auto
                 - DRA
@@ -303,8 +326,12 @@ spec:
                 description: For daemon pods, and for engine pods that name none.
               transport:
                 default: auto
-                description: How engines map the weights. `auto` is `vmm` with a GPU and `memfd` without. With `Pod`
-                  placement, `ipc` puts daemon and engine pods in the node's IPC and PID namespaces.
+                description: How engines map the weights. `auto` is `vmm` with a GPU and `memfd` without. `vmm`
+                  is read-only GPU memory that a file descriptor owns, and `memfd` is host memory in a sealed file.
+                  Both need only the socket folder. `ipc` is writable GPU memory that a process owns, with a CUDA
+                  context. Use it only where the driver cannot export descriptors. Daemon and engine must then share
+                  their IPC and PID namespaces. With `Pod` placement they get the node's, which needs Pod Security
+                  `privileged`.
                 enum:
                 - auto
                 - vmm
@@ -315,7 +342,9 @@ spec:
                 default: Pod
                 description: 'Where the daemon runs: in a pod of its own, which outlives engine pods, or in each
                   engine''s pod, where it outlives the engine''s container. It cannot change. A sidecar takes the
-                  pod''s ports 7480 and 7481, and needs limits in `podTemplate.resources` for the pod to stay `Guaranteed`.'
+                  pod''s ports 7480 and 7481, and needs limits in `podTemplate.resources` for the pod to stay `Guaranteed`.
+                  If a change of a `Sidecar` cache restarts the workload, that happens at once, with no trial. Deleting
+                  such a cache leaves its pods running.'
                 enum:
                 - Pod
                 - Sidecar
@@ -473,7 +502,10 @@ spec:
               autotune:
                 default: Auto
                 description: Whether to tune FlashInfer's kernels. `Auto` serves untuned where it cannot, and `Required`
-                  does not become ready.
+                  does not become ready. vLLM and SGLang tune themselves. For other engines the keeper tunes `mm_bf16`
+                  on each bfloat16 matrix, which needs `flashinfer-python` and the CUDA toolkit in the image. That
+                  helps only code that calls this function, which transformers does not. It uses FlashInfer's private
+                  calls, and has run only with 0.7.2.post1.
                 enum:
                 - Auto
                 - Required
@@ -545,7 +577,10 @@ spec:
                     type: integer
                     description: Also park a component that has had no lease for so long. It implies `parking`.
                 type: object
-                description: How `Auto` components are placed, and when components are parked.
+                description: How `Auto` components are placed, and when components are parked. Weights on the host
+                  count as the daemon pod's memory, so the operator raises its request. That needs Kubernetes 1.33,
+                  and does not work for a running pod with DRA. The first pod is scheduled before the size is known,
+                  so set the request yourself if nodes are tight. Leave any limit well above it.
                 default: {}
             type: object
             x-kubernetes-validations:
@@ -610,8 +645,9 @@ spec:
                     description: How daemon and engine get the same GPUs.
                   gpuNaming:
                     type: string
-                    description: 'With `DevicePlugin`, how the container runtime is told an engine''s GPUs: `UUID`,
-                      `CDI` or `NRI`.'
+                    description: With `DevicePlugin`, how the container runtime is told an engine's GPUs. `UUID`,
+                      for the plain plugin, and `CDI`, the GPU Operator's default, put their names in `NVIDIA_VISIBLE_DEVICES`.
+                      `NRI`, for its NRI plugin, puts them in the pod's annotations.
                   gpuRuntimeClass:
                     type: string
                     description: With `CDI`, the runtime class of engine pods that name none.
@@ -727,7 +763,8 @@ spec:
                   type: object
                 maxItems: 8
                 type: array
-                description: Up to 8 ways in which engine pods fail or cannot be placed.
+                description: Up to 8 ways in which engine pods fail or cannot be placed. Each is also an Event on
+                  the workload.
               size:
                 type: string
                 description: The size of one replica's weights.
@@ -888,8 +925,13 @@ spec:
                   type: object
                 type: array
               conditions:
-                description: '`Scheduled`, `WeightsLoaded`, `Autotuned`, `WorkspaceReleased`, `Ready`, `UpToDate`
-                  and `Degraded`, and with tiers or parking `MemoryReserved`.'
+                description: '`Scheduled`: the replicas have nodes. `WeightsLoaded`: the weights are in memory.
+                  `Autotuned`: FlashInfer''s kernels are tuned. `WorkspaceReleased`: all GPU memory but the weights
+                  has been freed. `Ready`: engines can attach. `UpToDate`: no replica runs an earlier spec. Each
+                  of those is true only if it holds for every replica. `Degraded`: a replica or an engine pod is
+                  failing or cannot be placed, or only some replicas serve. An unschedulable daemon pod that no
+                  engine waits for does not count, so watch `Ready` too. `MemoryReserved`, with tiers or parking:
+                  the daemon pod''s request covers the weights on the host.'
                 items:
                   properties:
                     type:

@@ -97,9 +97,9 @@ class Engine(Record):
     model_config = _known_arguments("name")
 
     name: EngineName = "auto"
-    """`transformers` caches a loaded model and `safetensors` the tensors as stored. `auto` is the first
-    where it knows the model's config. `vllm` and `sglang` cache what that engine itself loads.
-    `vllm-plugin` is another name for `vllm`."""
+    """`transformers` caches a loaded model and `safetensors` the tensors as stored. `auto` is the first where
+    it knows the model's config. `vllm` and `sglang` cache what that engine itself loads. `vllm-plugin` is
+    another name for `vllm`. vLLM loads the `Dense` layers of Sentence Transformers from its own disk."""
     image: str = Field(default="", min_length=1)
     """The image that the engine pods run. The daemon runs in it too, with `python3`."""
     args: list[Argument] = Field(default=[], max_length=64)
@@ -107,7 +107,8 @@ class Engine(Record):
     and `--trust-remote-code`, which holds for every component. For vLLM and SGLang, the engine's own
     arguments. Those for clients, such as `--port`, are dropped, and those that the keeper sets, such as
     `--model` and `--revision`, are refused. Tensor parallelism defaults to the GPUs that the other sizes
-    leave."""
+    leave. Features that move or change weights are refused, such as sleep mode, offloading, expert load
+    balancing and weight transfer."""
 
 
 class Component(Record):
@@ -149,7 +150,13 @@ class Hub(Record):
     """The token for a private or gated model."""
     store_secret: ObjectName | None = None
     """A Secret with KServe's keys: `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and any other variable for
-    `s3://`, and `gcloud-application-credentials.json` for `gs://`."""
+    `s3://`, and `gcloud-application-credentials.json` for `gs://`. The key must be allowed to list the
+    model's folder and read its objects. Without a Secret, the keeper uses IRSA, EKS Pod Identity or Workload
+    Identity through `podTemplate.serviceAccountName`, or a public Cloud Storage bucket. KServe's annotations
+    are not read, so give variables, here or in `podTemplate.env`: `S3_ENDPOINT` and `S3_USE_HTTPS` (or
+    `AWS_ENDPOINT_URL`) for `s3-endpoint` and `s3-usehttps`, `AWS_DEFAULT_REGION` for `s3-region`,
+    `S3_VERIFY_SSL` for `s3-verifyssl`, `AWS_CA_BUNDLE` for `s3-cabundle`, `S3_USER_VIRTUAL_BUCKET` for
+    `s3-usevirtualbucket`, and `awsAnonymousCredential` for `s3-useanoncredential`."""
     download_claim: ObjectName | None = None
     """A PersistentVolumeClaim that keeps downloads when a daemon pod is replaced. Every replica mounts it.
     Without it, only a cache with `targetRef` downloads to the engine pod's own claim, such as one at
@@ -244,14 +251,19 @@ class Spec(Record):
     )
 
     target_ref: Workload | None = None
-    """A workload with this cache's label. The replicas follow its pods, and so do their model, engine, GPUs,
-    variables, volumes and nodes, unless this spec gives them."""
+    """A workload with this cache's label, whose pods the replicas follow. Unless this spec gives them, a
+    daemon pod copies an engine pod's image, GPUs, variables, volumes, user, limits, service account and node
+    constraints, and the init containers that fill those volumes. For vLLM and SGLang it copies the model and
+    the arguments too. A pod gets a new replica if it differs in the image, the model, the GPUs, a claim, a
+    flag that shapes the weights or a variable such as `VLLM_*`."""
     retain_seconds: int = Field(default=600, ge=0, le=(1 << 31) - 1)
     """With `targetRef`, how long a replica keeps its weights and its GPUs after its last engine has gone. It
     goes sooner if another replica of the cache needs its GPU, or if the workload loses the label."""
     model: Model = ""
-    """`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, `s3://BUCKET/PATH`, `gs://BUCKET/PATH`, `oci://IMAGE`,
-    or an absolute path in the daemon's container."""
+    """`hf://NAME[@REVISION]`, `pvc://CLAIM/PATH`, `s3://BUCKET/PATH`, `gs://BUCKET/PATH`, `oci://IMAGE`, or
+    an absolute path in the daemon's container. The kubelet pulls an `oci://` image, so status shows its
+    errors but no progress. A pod of vLLM or SGLang that names that URL gets the same volume and pull
+    secrets."""
     engine: Engine = Engine()
     """What loads the model."""
     tier: TierName = "GPU"
@@ -269,11 +281,14 @@ class Spec(Record):
             (f"self.all(c, c.tier == 'GPU' || !(c.engine in {list(SERVERS)}))", _NEEDS_GPU_TIER),
         ),
     )
-    """Further models for each replica to hold, such as a draft."""
+    """Further models for each replica to hold, such as a draft. vLLM's draft is cached if it is in the
+    `--speculative-config` of `engine.args`, or if it is standalone and the component `draft`. Any other draft
+    loads from the engine's disk."""
     hub: Hub = Hub()
     """For `hf://`, `s3://` and `gs://` models."""
     replicas: int = Field(default=1, ge=0, le=256)
-    """How many daemon pods hold a copy of the weights. A rollout or a drain may need as many again."""
+    """How many daemon pods hold a copy of the weights. A rollout or a drain may add as many again, and no
+    more."""
     engines_per_replica: int | None = Field(default=None, ge=1, le=1024)
     """The most engine pods that share a replica. By default that is 1 with GPUs or `targetRef`, and
     otherwise any number. Only the default lets a successor start beside the pod that it replaces."""
@@ -281,34 +296,51 @@ class Spec(Record):
     """GPUs for each daemon pod, over which the model is sharded. 0 keeps the weights in host memory."""
     nodes: int = Field(default=1, ge=1, le=64)
     """How many daemon pods, each on another node, make one replica. With more than 1, the cache can have no
-    `components`."""
+    `components`. Its daemon pods load and are replaced together, and must reach each other on any port. An
+    engine that spans nodes never starts beside the one that it replaces."""
     gpu_access: Literal["Auto", "DRA", "DevicePlugin", "SameContainer"] = "Auto"
-    """How daemon and engine get the same GPUs. `Auto` follows from the cluster's drivers, nodes and quotas.
-    It keeps a route that is in use. It passes over DRA where a claim would escape the namespace's quota on
-    `nvidia.com/gpu`, unless the DeviceClass has that `extendedResourceName`. It also does so under Karpenter
-    or GKE's node auto-provisioning, which add no node for a claim by default, unless only DRA offers GPUs.
-    While there is no GPU node it goes by the other nodes, so set this if yours will differ."""
+    """How daemon and engine get the same GPUs. With `DRA` both name one ResourceClaim. A pod that got the
+    wrong replica's claim is made again, which a Job counts as a failure. With `DevicePlugin` the daemon
+    reserves the GPUs, and the engine is told their names. With `SameContainer` the keeper runs in the
+    engine's container, which must have a `command`, and a failed liveness probe loses the weights. A
+    `Sidecar` cache gets that route if it has a `targetRef`, or with `Auto` under the GPU Operator's NRI
+    plugin. `Auto` follows from the cluster's drivers, nodes and quotas. It keeps a route that is in use. It
+    passes over DRA where a claim would escape the namespace's quota on `nvidia.com/gpu`, unless the
+    DeviceClass has that `extendedResourceName`. It also does so under Karpenter or GKE's node
+    auto-provisioning, which add no node for a claim by default, unless only DRA offers GPUs. While there is
+    no GPU node it goes by the other nodes, so set this if yours will differ."""
     runtime_class_name: ObjectName | None = None
     """For daemon pods, and for engine pods that name none."""
     transport: Literal["auto", "vmm", "ipc", "memfd"] = "auto"
-    """How engines map the weights. `auto` is `vmm` with a GPU and `memfd` without. With `Pod` placement,
-    `ipc` puts daemon and engine pods in the node's IPC and PID namespaces."""
+    """How engines map the weights. `auto` is `vmm` with a GPU and `memfd` without. `vmm` is read-only GPU
+    memory that a file descriptor owns, and `memfd` is host memory in a sealed file. Both need only the socket
+    folder. `ipc` is writable GPU memory that a process owns, with a CUDA context. Use it only where the
+    driver cannot export descriptors. Daemon and engine must then share their IPC and PID namespaces. With
+    `Pod` placement they get the node's, which needs Pod Security `privileged`."""
     placement: Literal["Pod", "Sidecar"] = Field(
         default="Pod",
         json_schema_extra=rules(("self == oldSelf", "cannot change: make another WeightCache")),
     )
     """Where the daemon runs: in a pod of its own, which outlives engine pods, or in each engine's pod, where
     it outlives the engine's container. It cannot change. A sidecar takes the pod's ports 7480 and 7481, and
-    needs limits in `podTemplate.resources` for the pod to stay `Guaranteed`."""
+    needs limits in `podTemplate.resources` for the pod to stay `Guaranteed`. If a change of a `Sidecar` cache
+    restarts the workload, that happens at once, with no trial. Deleting such a cache leaves its pods
+    running."""
     pod_template: PodTemplate = PodTemplate()
     """Settings for the daemon's pod and container."""
     autotune: Literal["Auto", "Required", "Off"] = Field(default="Auto", json_schema_extra=_also_false)
     """Whether to tune FlashInfer's kernels. `Auto` serves untuned where it cannot, and `Required` does not
-    become ready."""
+    become ready. vLLM and SGLang tune themselves. For other engines the keeper tunes `mm_bf16` on each
+    bfloat16 matrix, which needs `flashinfer-python` and the CUDA toolkit in the image. That helps only code
+    that calls this function, which transformers does not. It uses FlashInfer's private calls, and has run
+    only with 0.7.2.post1."""
     warmup: Warmup = Warmup()
     """What runs between the load and `Ready`."""
     residency: Residency = Residency()
-    """How `Auto` components are placed, and when components are parked."""
+    """How `Auto` components are placed, and when components are parked. Weights on the host count as the
+    daemon pod's memory, so the operator raises its request. That needs Kubernetes 1.33, and does not work for
+    a running pod with DRA. The first pod is scheduled before the size is known, so set the request yourself
+    if nodes are tight. Leave any limit well above it."""
 
     @field_validator("autotune", mode="before")
     @classmethod

@@ -123,7 +123,9 @@ class Resolved(Record):
     gpu_access: str | None = None
     """How daemon and engine get the same GPUs."""
     gpu_naming: str | None = None
-    """With `DevicePlugin`, how the container runtime is told an engine's GPUs: `UUID`, `CDI` or `NRI`."""
+    """With `DevicePlugin`, how the container runtime is told an engine's GPUs. `UUID`, for the plain plugin,
+    and `CDI`, the GPU Operator's default, put their names in `NVIDIA_VISIBLE_DEVICES`. `NRI`, for its NRI
+    plugin, puts them in the pod's annotations."""
     gpu_runtime_class: str | None = None
     """With `CDI`, the runtime class of engine pods that name none."""
     engines_per_replica: int | None = None
@@ -184,7 +186,7 @@ class Status(Record):
     reason: str | None = None
     """`Ready` if all is well, and otherwise the reason that matters most."""
     failing_engines: list[EngineFailure] | None = Field(default=None, max_length=LISTED_FAILURES)
-    """Up to 8 ways in which engine pods fail or cannot be placed."""
+    """Up to 8 ways in which engine pods fail or cannot be placed. Each is also an Event on the workload."""
     size: str | None = None
     """The size of one replica's weights."""
     host_memory: HostMemory | None = None
@@ -194,5 +196,9 @@ class Status(Record):
     replica_statuses: list[ReplicaStatus] = []
     """One entry for each replica."""
     conditions: list[Condition] = Field(default=[], json_schema_extra=keyed_by("type"))
-    """`Scheduled`, `WeightsLoaded`, `Autotuned`, `WorkspaceReleased`, `Ready`, `UpToDate` and `Degraded`,
-    and with tiers or parking `MemoryReserved`."""
+    """`Scheduled`: the replicas have nodes. `WeightsLoaded`: the weights are in memory. `Autotuned`:
+    FlashInfer's kernels are tuned. `WorkspaceReleased`: all GPU memory but the weights has been freed.
+    `Ready`: engines can attach. `UpToDate`: no replica runs an earlier spec. Each of those is true only if it
+    holds for every replica. `Degraded`: a replica or an engine pod is failing or cannot be placed, or only
+    some replicas serve. An unschedulable daemon pod that no engine waits for does not count, so watch `Ready`
+    too. `MemoryReserved`, with tiers or parking: the daemon pod's request covers the weights on the host."""
