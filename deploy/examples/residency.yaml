@@ -1,4 +1,4 @@
-# Two ways to use a GPU that is too small for everything at once. docs/daemon.md#models-that-do-not-fit explains both.
+# Two ways to use a GPU that is too small for everything at once. docs/engines.md#models-that-do-not-fit explains both.
 #
 # A pipeline whose components are placed by measurement.
 apiVersion: weightcache.io/v1alpha1

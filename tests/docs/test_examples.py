@@ -96,7 +96,7 @@ def test_one_model_on_one_machine(shown, reader, engine):
     assert len(re.findall(r'\{"token": \d+', reader.paste(shown["stream"].text).done())) == 16
 
 
-@shows(serve=("docs/daemon.md", "--tensor-parallel"), load=("docs/engines.md", "DistributedConfig"))
+@shows(serve=("docs/engines.md", "--tensor-parallel"), load=("docs/engines.md", "DistributedConfig"))
 def test_components_and_ranks(shown, reader, engine):
     target = models.save_small_llama(reader.folder / "models/llama-70b")
     models.save_small_llama(reader.folder / "models/llama-1b", seed=1)
@@ -112,7 +112,7 @@ def test_components_and_ranks(shown, reader, engine):
     assert [rank.result() for rank in ranks] == [tokens_from_disk(target)] * 2
 
 
-@shows(supervise=("docs/daemon.md", "weightcache supervise"))
+@shows(supervise=("docs/engines.md", "weightcache supervise"))
 def test_supervising(shown, reader):
     models.save_small_llama(reader.folder / "models/llama")
     reader.write(
@@ -164,7 +164,7 @@ def test_a_custom_engine(shown, reader, engine):
     assert python.run("model.layer.weight.tolist(), model.layer.k_scale.mul_(2).item()") == [[[3, 2, 1]], 2]
 
 
-@shows(warm=("docs/daemon.md", "def warm"), attach=("docs/daemon.md", "offload="))
+@shows(warm=("docs/engines.md", "def warm"), attach=("docs/engines.md", "offload="))
 def test_a_warm_up_function_and_the_host_tier(shown, reader, serve, engine, small_llama):
     """The CPU stands in for the GPU."""
     code = f"""import torch, weightcache
@@ -188,7 +188,7 @@ def only_the_model(request):
     assert python.run("vae(torch.ones(4)).tolist()") == pytest.approx([3] * 4)
 
 
-@shows(serve=("docs/daemon.md", "--tier auto"))
+@shows(serve=("docs/engines.md", "--tier auto"))
 def test_a_pipeline_in_the_tier_auto(shown, reader):
     """With no GPU there is nothing to place, but the function warms up."""
     reader.names |= {"262144": 32 * 32, "147456": 16 * 16}  # pixels, as a CPU draws them
@@ -198,14 +198,14 @@ def test_a_pipeline_in_the_tier_auto(shown, reader):
     assert "Warming" in [each.stage for each in status.stage_times]
 
 
-@shows(park=("docs/daemon.md", "weightcache park"))
+@shows(park=("docs/engines.md", "weightcache park"))
 def test_parking_on_a_stand_in_gpu(shown, reader, serve, engine):
     Rig("stand-in", reader.folder, serve, engine).serve({"model": 1, "draft": 1}).ready()
     said = reader.paste(shown["park"].text).done()
     assert re.findall(r"(\w+) rank 0: now (\w+)", said) == [("draft", "parked"), ("draft", "awake")]
 
 
-@shows(seed=("docs/daemon.md", "--seed-from"))
+@shows(seed=("docs/security.md", "--seed-from"))
 def test_seeding_with_a_stand_in_for_flashinfer(shown, reader, socket_dir):
     address, model = free_address(), tuning.save_layers(reader.folder / "model.safetensors", (16, 8))
     reader.names |= {"0.0.0.0:7480": address, "FIRST:7480": address, "MODEL": model}

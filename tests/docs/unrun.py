@@ -20,6 +20,6 @@ UNRUN = {
     ("docs/operating.md", "certificate.sh"): "tests/e2e/test_release.py runs the script; kubectl is dry-run",
     ("docs/quick-start.md", "make image"): "the image needs Docker and a registry; helm is dry-run",
     ("docs/quick-start.md", "--engine vllm"): _VLLM,
+    ("docs/quick-start.md", "weightcache launch"): _VLLM,
     ("docs/security.md", "--allow-uid"): "needs another user; tests/integration/test_access.py has one",
-    ("docs/vllm.md", "weightcache run"): _VLLM,
 }
