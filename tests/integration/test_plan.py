@@ -209,6 +209,20 @@ def test_the_weights_that_a_hub_models_config_names_are_the_ones_planned(hub):
     assert size_of("team/model") == size_of(hub.folder) == 1024 * 1024 * 2
 
 
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_a_subfolder_and_a_variant_choose_the_files(hub, is_indexed):
+    (inner := hub.folder / "more").mkdir()
+    chosen = "part.fp16" if is_indexed else "model.fp16"
+    for file, size in {"model.fp16": 1024, "more/model": 2048, f"more/{chosen}": 4096}.items():
+        save_sparse(hub.folder / f"{file}.safetensors", {"weight": (size,)})
+    if is_indexed:
+        index = {"weight_map": {"weight": f"{chosen}.safetensors"}}
+        (inner / "model.safetensors.index.fp16.json").write_text(json.dumps(index))
+    for model in (hub.folder, "team/model"):
+        assert size_of(model, "--subfolder=more", "--variant=fp16") == 4096 * 2
+        assert_one_line_failure(plan(model, "--variant=bf16"), "ModelNotFound", "of the variant 'bf16'")
+
+
 def test_hub_models_that_cannot_be_planned(hub):
     assert_one_line_failure(plan("nobody/nothing"), "ModelNotFound", "the hub does not offer it")
     assert_one_line_failure(plan("team/model"), "ModelNotFound", "has no .safetensors weights")

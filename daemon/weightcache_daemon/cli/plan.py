@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = components.settings_from(arguments)
     _check(settings[0])
     capacity = arguments.gpu_memory or _first_gpu_bytes()
-    sized = [SizedComponent(each, size_of(each, read_headers(each.model))) for each in settings]
+    sized = [SizedComponent(each, size_of(each, read_headers(each))) for each in settings]
     found = forecast(sized, capacity, arguments.peak)
     text = json.dumps(_as_json(found), indent=2) if arguments.json else _as_text(found)
     print(*map(printable, text.split("\n")), sep="\n", flush=True)

@@ -102,7 +102,7 @@ def select(path: Path, every_file: bool = False, variant: str = "") -> Files:
         names = _names_in(path)
         entry = entry_among(path, names, variant, pickles=not every_file)
         if variant and not entry:
-            raise ModelNotFoundError(f"{path} has no weights of the variant {variant!r}; check its name")
+            raise no_variant(path, variant)
         listed = read_index(path, entry) if entry and entry.endswith(".json") else {}
         weights = sorted(set(listed.values())) or ([entry] if entry else _unlisted(path, names))
         return files_of(path, weights, listed, every_file)
@@ -111,6 +111,13 @@ def select(path: Path, every_file: bool = False, variant: str = "") -> Files:
 def entry_among(folder: Path, names: list[str], variant: str, pickles: bool) -> str | None:
     """The one file of weights, or their index."""
     config = read_json(folder / CONFIG_FILE) if CONFIG_FILE in names else {}
+    return entry_by_config(config, folder, names, variant, pickles)
+
+
+def entry_by_config(
+    config: Mapping[str, Any], folder: Path, names: list[str], variant: str, pickles: bool
+) -> str | None:
+    """The same for a folder that need not be on this machine."""
     usual = usual_names(variant, None if pickles and config else False)
     indexes = [name for name in names if name.endswith(INDEX_SUFFIX) and not variant]
     found = [*named_by_config(config, folder), *filter(names.__contains__, usual)]
@@ -211,6 +218,10 @@ def _unlisted(folder: Path, names: list[str]) -> list[str]:
     if pickles := [name for name in names if name.endswith(_PICKLE_SUFFIXES)]:
         raise only_pickles(folder, pickles[0])
     raise ModelNotFoundError(f"{folder} has no .safetensors file; give the folder that holds the weights")
+
+
+def no_variant(folder: Path, variant: str) -> ModelNotFoundError:
+    return ModelNotFoundError(f"{folder} has no weights of the variant {variant!r}; check its name")
 
 
 def only_pickles(folder: Path, name: str) -> InvalidModelError:
