@@ -326,6 +326,12 @@ class TestListening:
                 weightcache.listen("127.0.0.1", port)
             run(f"weightcache.listen('127.0.0.1', {port})", "--restart=never").found(f"SettingsError: {text}")
 
+    @pytest.mark.parametrize("host", ["", "::"])
+    def test_every_address_means_those_of_ipv4_on_a_machine_with_no_ipv6(self, monkeypatch, host):
+        monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda: False)
+        with weightcache.listen(host, 0) as listener:
+            assert listener.getsockname()[0] == "0.0.0.0"
+
     @pytest.mark.parametrize("address", [("127.0.0.1", 65536), ("127.0.0.1", "80"), (None, 80), ("\0", 0)])
     def test_a_bad_address_is_refused(self, address):
         with pytest.raises(weightcache.SettingsError, match="cannot listen"):

@@ -87,10 +87,12 @@ def _own(descriptor: int) -> socket.socket:
 
 
 def open_listener(host: str, port: int) -> socket.socket:
-    is_dual = host in ("", "::") and socket.has_dualstack_ipv6()  # both mean every address
-    family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
+    """An empty host and `::` both mean every address, also on a machine with no IPv6."""
+    name = "" if host == "::" else host
+    is_dual = not name and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual or ":" in name else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=is_dual)
+        return socket.create_server((name, port), family=family, backlog=_BACKLOG, dualstack_ipv6=is_dual)
     except (OSError, TypeError, ValueError) as error:
         raise SettingsError(f"cannot listen on {host!r}, port {port}: {error}") from None
 
