@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.support.processes import CLI, assert_one_line_failure, cli, eventually, free_address, http_get
-from weightcache_daemon.process.probing import accepts
+from weightcache.engines.health import accepts
 
 STAND_IN = """
 import http.server, json, os, pathlib, sys

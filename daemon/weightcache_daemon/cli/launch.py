@@ -16,7 +16,7 @@ from weightcache.errors import SettingsError
 from weightcache.protocol.sockets import FALLBACK_VARIABLE, STARTED_PORT_VARIABLE, TIMEOUT_VARIABLE, SocketDir
 from weightcache_daemon.cli import log_to
 from weightcache_daemon.cli.arguments import add_socket_dir, after_dashes, seconds
-from weightcache_daemon.cli.watch import Watch
+from weightcache_daemon.cli.started_port import StartedPort
 from weightcache_daemon.process.runner import Forked, Runner
 
 NAME = "launch"
@@ -66,9 +66,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise SettingsError(
             f"cannot start {command.program[0]!r}: there is no such program; check the command and PATH"
         )
-    watch = Watch(command.options, arguments.started_port)
+    started_port = StartedPort(command.options, arguments.started_port)
     attached = attach(command, arguments)
-    return _execute([*command.program, *attached.arguments], watch.start, attached.explain_failure)
+    return _execute([*command.program, *attached.arguments], started_port.start, attached.explain_failure)
 
 
 def attach(command: Command, arguments: argparse.Namespace) -> starting.AttachedStart:

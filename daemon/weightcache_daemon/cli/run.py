@@ -19,7 +19,7 @@ from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE, SocketDir
 from weightcache.protocol.status import Cause, Result
 from weightcache_daemon.cli import ENVIRONMENT, launch, log_to
 from weightcache_daemon.cli.arguments import after_dashes, count
-from weightcache_daemon.cli.watch import Watch
+from weightcache_daemon.cli.started_port import StartedPort
 from weightcache_daemon.process import environment, preload
 from weightcache_daemon.process.nursery import open_nursery
 from weightcache_daemon.process.runner import Forked, Runner
@@ -108,7 +108,8 @@ def _server(command: Command, arguments: argparse.Namespace) -> tuple[Script, Ru
     engine = command.engine
     if arguments.standby and (problem := engine.why_no_standby(command.options)):
         raise SettingsError(f"{problem}; change that, or drop --standby")
-    module, watch = engine.forked_module(command.program), Watch(command.options, arguments.started_port)
+    module = engine.forked_module(command.program)
+    started_port = StartedPort(command.options, arguments.started_port)
     attached = launch.attach(command, arguments)
     _preload(arguments.preload, engine.preloads())
     # A server whose core has failed can shut down with status 0.
@@ -124,7 +125,7 @@ def _server(command: Command, arguments: argparse.Namespace) -> tuple[Script, Ru
         restart,
         arguments.max_crashes,
         may_fork_ahead,
-        watch.start,
+        started_port.start,
         attached.explain_failure,
         count_restart,
         reports_start=True,

@@ -37,9 +37,7 @@ class Ranks:
         self.all = [Rank(pb.ManifestReply(manifest=each)) for each in blanks]
         self._options = json.dumps(options)
         self._failure: WeightCacheError | None = None
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(address))
-        self._listener.listen()
+        self._listener = socket.create_server(str(address), family=socket.AF_UNIX)
         threading.Thread(target=self._accept, daemon=True).start()
 
     def expect(self) -> None:

@@ -2,22 +2,21 @@
 
 import json
 import os
-import socket
 import subprocess
 import threading
 from collections.abc import Mapping
 from contextlib import closing
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 from weightcache.engines.base import Launch
+from weightcache.engines.health import UnixConnection, is_healthy
 from weightcache_daemon.builder.engine.complaints import LONGEST_LINE, Complaints
 from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.process import system, tree
 from weightcache_daemon.process.interpreter import module_command
-from weightcache_daemon.process.probing import unix_http_status
 
 _LAST_WORDS_SECONDS = 5.0
 
@@ -41,7 +40,7 @@ class Server:
         self._relay.start()
 
     def is_healthy(self) -> bool:
-        return unix_http_status(str(self._address)) == HTTPStatus.OK
+        return is_healthy(UnixConnection(str(self._address)))
 
     def check_running(self) -> None:
         if (code := self._process.poll()) is not None:
@@ -49,9 +48,7 @@ class Server:
 
     def post(self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str]) -> Any:
         try:
-            with closing(HTTPConnection("localhost")) as connection:
-                connection.sock = socket.socket(socket.AF_UNIX)
-                connection.sock.connect(str(self._address))
+            with closing(UnixConnection(str(self._address), timeout=None)) as connection:
                 method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
                 connection.request(method, path, content, {"Content-Type": "application/json", **headers})
                 reply = connection.getresponse()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import socket
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -32,9 +31,7 @@ _MAX_COPIES = 64  # stamps remembered for one shard
 
 
 def listen(path: Path) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(os.fspath(path))
-    listener.listen(socket.SOMAXCONN)
+    listener = socket.create_server(str(path), family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
     listener.setblocking(False)
     return listener
 

@@ -5,12 +5,13 @@ import json
 import socket
 import threading
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
+from weightcache.client.turn import open_listener
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import stage_seconds
@@ -98,16 +99,8 @@ async def serving(state: State, address: str) -> AsyncIterator[None]:
 
 
 def _listen(address: str) -> socket.socket:
-    """`[::]` means every address, as it does to gRPC, also on a host with no IPv6."""
     host, _, port = address.rpartition(":")
-    host = host.strip("[]")
     try:
-        if host == "::":
-            with suppress(OSError, ValueError):
-                return socket.create_server((host, int(port)), family=socket.AF_INET6, dualstack_ipv6=True)
-            host = ""
-        return socket.create_server(
-            (host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except OSError:
+        return open_listener(host.strip("[]"), int(port))
+    except SettingsError:
         raise cannot_listen(address) from None
