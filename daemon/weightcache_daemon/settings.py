@@ -17,6 +17,8 @@ from weightcache.protocol.status import Tier
 from weightcache.tuning.caches import CacheDir
 
 AUTO = "auto"
+# The types that an engine casts weights from and to.
+CAST_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import fields, replace
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -44,7 +43,7 @@ def resolve(
     if engine in SERVERS:
         _check_startable(engine, path, device_ids)
     engine = registry.default_for(files, settings.trust_remote_code) if engine == AUTO else engine
-    if engine == "safetensors":
+    if engine == registry.AS_STORED:
         check_as_stored(settings, path)
     source.recipe = recipe(settings)
     may_be_same = resident and _outline(resident.manifest.fingerprint.source) == _outline(source)
@@ -77,11 +76,8 @@ def recipe(settings: Settings) -> str:
         at.name: value for at in fields(settings) if (value := getattr(settings, at.name)) != at.default
     }
     parts = [json.dumps(chosen, sort_keys=True), *choose_transport(settings.device, settings.transport)]
-    if settings.engine != "safetensors":
-        parts += map(installed, ("torch", "transformers"))
-    if settings.engine in SERVERS:  # builds have other names
-        parts += map(installed, metadata.packages_distributions().get(settings.engine, ()))
-    elif settings.engine not in (AUTO, *registry.LOADERS):
+    parts += map(installed, registry.distributions_of(settings.engine))
+    if settings.engine not in registry.NAMES:
         parts.append(functions.code_digest(settings.engine))
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]
 

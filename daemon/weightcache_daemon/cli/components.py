@@ -16,10 +16,10 @@ from weightcache.memory.transports import DEVICE_KINDS
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache_daemon.cli.arguments import function_name
-from weightcache_daemon.settings import AUTO, Settings
+from weightcache_daemon.settings import AUTO, CAST_DTYPES, Settings
 
 _FOR_COMPONENT = re.compile(r"(?P<component>\w[\w-]{0,62})=(?P<value>.*)", re.ASCII | re.DOTALL)
-_DTYPES = (AUTO, "bfloat16", "float16", "float32", "float64")
+_DTYPES = (AUTO, *CAST_DTYPES)
 _MAX_RANKS = 64
 
 

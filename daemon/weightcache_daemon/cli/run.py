@@ -118,7 +118,7 @@ def _server(command: Command, arguments: argparse.Namespace) -> tuple[Script, Ru
     engine.ready_to_fork(supervision if restart == Restart.ALWAYS else None)
     preload.check_forkable(engine.dialect.name)
     count_restart = partial(tally, SocketDir.locate(arguments.socket_dir), Result.RESTART, Cause.SERVER)
-    script = Script("-m", module, [*["serve"] * (command.program[-1] == "serve"), *attached.arguments])
+    script = Script("-m", module, [*command.subcommand, *attached.arguments])
     # A server that wants its successor forked ahead says so by awaiting its turn.
     may_fork_ahead = restart == Restart.ALWAYS
     return script, Runner(

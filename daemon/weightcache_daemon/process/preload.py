@@ -11,22 +11,16 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
+from weightcache.engines.registry import SCRIPT_PRELOADS
 from weightcache.errors import SettingsError
 
 log = logging.getLogger(__name__)
 
-# Each group is used where its package is installed. transformers imports little until asked.
+# Each group is used where its package is installed.
 _DEFAULTS = {
     "torch": ("torch", "weightcache.client.frozen"),
     "cuda.bindings": ("weightcache.memory.transports.ipc", "weightcache.memory.transports.vmm"),
-    "transformers": (
-        "transformers.generation.utils",
-        "transformers.modeling_layers",
-        "transformers.modeling_utils",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.auto.tokenization_auto",
-        "weightcache.engines.transformers.model",
-    ),
+    **SCRIPT_PRELOADS,
 }
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # or torch.cuda.is_available() initialises CUDA
 

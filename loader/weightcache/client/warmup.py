@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from weightcache.checkpoint.identity import Match
 from weightcache.client.attachment import Attachment
-from weightcache.engines.transformers.pretrained import remember
-from weightcache.errors import CacheMissError
+from weightcache.engines.transformers.pretrained import for_warm_up
 from weightcache.memory.host_tier import Offload
 
 
@@ -35,16 +33,4 @@ class WarmUpRequest:
 
     def model(self, model_class: Any, *, offload: Offload = "layers", **options: Any) -> Any:
         """The transformers model on these weights, as `from_pretrained` will give it to engines."""
-        from weightcache.engines.transformers import model as adapter
-        from weightcache.engines.transformers.request import Request
-
-        if self.cache.traits.engine != "transformers":
-            raise CacheMissError(
-                f"{self.component!r} has the {self.cache.traits.engine} engine; use its tensors"
-            )
-        if self.ranks > 1:
-            options.setdefault("distributed_config", {"tp_size": self.ranks})
-        name = self.cache.manifest.fingerprint.source.names[0]
-        request = Request.parse(model_class, name, options)
-        blank = adapter.blank_model(request, self.cache.manifest)
-        return remember(adapter.complete(blank, request, Match([]), self.cache, offload), self.cache)
+        return for_warm_up(self.cache, self.ranks, model_class, offload, options)

@@ -21,6 +21,11 @@ class Command:
     # With those of a `--config` file.
     options: Options
 
+    @property
+    def subcommand(self) -> list[str]:
+        """What a module that stands for the program needs before the engine's arguments."""
+        return ["serve"] if self.program[-1] == "serve" else []
+
     @classmethod
     def find(cls, words: Sequence[str]) -> "Command | None":
         for engine in SERVERS.values():

@@ -1,14 +1,11 @@
 """Whether the software here goes with the keeper's."""
 
-from weightcache.engines.registry import SERVERS
+from weightcache.engines.registry import PACKAGES
 from weightcache.errors import ProtocolError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
 from weightcache_daemon.cli.checks.findings import Check, FaultError, Finding, Grade, here
 from weightcache_daemon.software import VERSION, installed
-
-# By engine, where its loader misses on another version of the package.
-_PACKAGES = {"transformers": "transformers", **{name: each.dialect.name for name, each in SERVERS.items()}}
 
 
 def release(status: pb.Status) -> Finding:
@@ -25,7 +22,7 @@ def incompatible(error: ProtocolError) -> FaultError:
 
 def engine(manifest: pb.Manifest) -> Finding | None:
     traits = Traits.of(manifest.fingerprint)
-    name, theirs = _PACKAGES.get(traits.engine or ""), traits.engine_version
+    name, theirs = PACKAGES.get(traits.engine or ""), traits.engine_version
     if not (name and theirs):
         return None
     ours, made = installed(name), f"{name} {theirs} loaded {manifest.key.component}"

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from weightcache.checkpoint.files import CONFIG_FILE
-from weightcache.errors import InvalidModelError
+from weightcache.engines import registry
 from weightcache.protocol.manifest import ALIGNMENT, ITEM_BYTES
-from weightcache_daemon.settings import AUTO, Settings, check_as_stored
+from weightcache_daemon.settings import AUTO, CAST_DTYPES, Settings, check_as_stored
 
-_CAST = ("bfloat16", "float16", "float32", "float64")
 # Some models shard these. Counting them whole errs on the safe side.
 _EMBEDDING = re.compile(r"embed|\b(wte|wpe|shared)\b")
 
@@ -41,14 +39,14 @@ class Size:
 
 def size_of(settings: Settings, headers: Headers) -> Size:
     quantized = bool(headers.config.get("quantization_config"))
-    engine = _engine(settings, headers, quantized)
-    if engine == "safetensors":
+    engine = _engine(settings, headers)
+    if engine == registry.AS_STORED:
         return Size(_laid_out([tensor.size for tensor in headers.tensors]), quantized=quantized)
 
     dtype = None if quantized else _dtype(settings, headers)
     sizes = [_shard_bytes(tensor, dtype, settings.ranks) for tensor in headers.tensors]
     doubts = []
-    if dtype and any(tensor.dtype in _CAST and tensor.dtype != dtype for tensor in headers.tensors):
+    if dtype and any(tensor.dtype in CAST_DTYPES and tensor.dtype != dtype for tensor in headers.tensors):
         doubts.append(f"cast to {dtype}")
     if settings.ranks > 1:
         doubts.append(f"matrices split over {settings.ranks} ranks, with embeddings and vectors whole")
@@ -56,20 +54,14 @@ def size_of(settings: Settings, headers: Headers) -> Size:
     return Size(_laid_out(sizes), tuple(doubts), quantized)
 
 
-def _engine(settings: Settings, headers: Headers, quantized: bool) -> str:
-    """Refuses what a keeper would. Asking transformers which models it knows would import torch."""
-    engine, model = settings.engine, settings.model
+def _engine(settings: Settings, headers: Headers) -> str:
+    """Refuses what a keeper would."""
+    engine = settings.engine
     if engine == AUTO:
-        has_code = settings.trust_remote_code and headers.config.get("auto_map")
-        engine = "transformers" if headers.config.get("model_type") or has_code else "safetensors"
-    if engine == "safetensors":
-        check_as_stored(settings, model)
-    if engine == "transformers" and (quantized or not headers.config):
-        fault = "is quantized" if quantized else f"has no {CONFIG_FILE}"
-        raise InvalidModelError(
-            f"{model} {fault}, so the transformers engine cannot load it; "
-            "use the safetensors engine for the tensors as stored"
-        )
+        engine = registry.likely_default_for(headers.config, settings.trust_remote_code)
+    if engine == registry.AS_STORED:
+        check_as_stored(settings, settings.model)
+    registry.check_config(engine, settings.model, headers.config)
     return engine
 
 
@@ -77,12 +69,12 @@ def _dtype(settings: Settings, headers: Headers) -> str | None:
     """With no --dtype an engine still casts: to the config's type, or else to the first tensor's."""
     stored = (tensor.dtype for tensor in sorted(headers.tensors, key=lambda tensor: tensor.name))
     choices = (settings.dtype, headers.config.get("dtype"), headers.config.get("torch_dtype"), *stored)
-    return next((choice for choice in choices if choice in _CAST), None)
+    return next((choice for choice in choices if choice in CAST_DTYPES), None)
 
 
 def _shard_bytes(tensor: Tensor, dtype: str | None, ranks: int) -> int:
     size = tensor.size
-    if dtype and tensor.dtype in _CAST:
+    if dtype and tensor.dtype in CAST_DTYPES:
         size = size // ITEM_BYTES[tensor.dtype] * ITEM_BYTES[dtype]
     is_split = tensor.axes > 1 and not _EMBEDDING.search(tensor.name)
     return -(-size // ranks) if is_split else size

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from weightcache.checkpoint.identity import OnCopy
+from weightcache.checkpoint.identity import Match, OnCopy
 from weightcache.client.attachment import Attachment, attaching
 from weightcache.client.lease import tally
 from weightcache.client.options import AttachOptions, Mode, OnLoss
@@ -100,6 +100,22 @@ def from_pretrained(
         allow_fallback(CacheMissError("the ranks did not all attach to one checkpoint; start them again"))
         built = adapter.load_from_disk(model_class, str(name), options)
     return built
+
+
+def for_warm_up(
+    cache: Attachment, ranks: int, model_class: Any, offload: Offload, options: dict[str, Any]
+) -> Any:
+    """As `from_pretrained`, on weights that a builder has mapped."""
+    from weightcache.engines.transformers import model as adapter
+    from weightcache.engines.transformers.request import Request
+
+    if (engine := cache.traits.engine) != "transformers":
+        raise CacheMissError(f"{cache.manifest.key.component!r} has the {engine} engine; use its tensors")
+    if ranks > 1:
+        options.setdefault("distributed_config", {"tp_size": ranks})
+    request = Request.parse(model_class, cache.manifest.fingerprint.source.names[0], options)
+    blank = adapter.blank_model(request, cache.manifest)
+    return remember(adapter.complete(blank, request, Match([]), cache, offload), cache)
 
 
 def note_fallback(socket_dir: str | os.PathLike[str] | None, name: str, error: WeightCacheError) -> None:
