@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import queue
-import signal
 import socket
 import sys
 import threading
@@ -25,6 +24,7 @@ from weightcache_daemon.builder.resolve import resolve
 from weightcache_daemon.builder.warmup import meter, work
 from weightcache_daemon.builder.warmup.sweep import sweep
 from weightcache_daemon.errors import BuilderError, WarmUpError, out_of_space
+from weightcache_daemon.process import system
 from weightcache_daemon.settings import Config, Settings, WarmUp, from_json
 
 Order = tuple[pb.BuilderOrder, tuple[int, ...]]
@@ -102,7 +102,7 @@ def _listen(keeper: FrameSocket[pb.BuilderOrder], orders: queue.SimpleQueue[Orde
     with contextlib.suppress(OSError):
         while True:
             orders.put(keeper.receive())
-    os.killpg(0, signal.SIGKILL)  # it leads a group of its own, which has any compiler that it has started
+    system.kill_group(0)  # it leads a group of its own, which has any compiler that it has started
 
 
 def main() -> None:

@@ -64,10 +64,7 @@ class Child:
         assert self._process
         system.kill_group(self._process.pid)
         code, self._strays, self._process = self._process.wait(), self._process.pid, None
-        if code < 0:
-            self._end(system.status_of(code), f"died of signal {-code}")
-        else:
-            self._end(code, f"exited with status {code}")
+        self._end(system.shell_status(code), system.describe_end(code))
 
     def stop(self, number: int) -> None:
         """Pass the signal on, and never start again."""

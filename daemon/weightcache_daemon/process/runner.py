@@ -16,7 +16,7 @@ from weightcache.client.restarts import (
     starts_again,
 )
 from weightcache_daemon.process import guard, system, tree
-from weightcache_daemon.process.requests import Channel, Listeners
+from weightcache_daemon.process.channel import Channel, Listeners
 
 log = logging.getLogger(__name__)
 

@@ -50,13 +50,17 @@ def ended_children() -> Iterator[int]:
             yield ended.si_pid
 
 
-def status_of(code: int) -> int:
+def shell_status(code: int) -> int:
     """As in a shell, 128 + N for signal N."""
     return 128 - code if code < 0 else code
 
 
+def describe_end(code: int) -> str:
+    return f"died of signal {-code}" if code < 0 else f"exited with status {code}"
+
+
 def reap(pid: int) -> int:
-    return status_of(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    return shell_status(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def kill_group(group: int) -> None:

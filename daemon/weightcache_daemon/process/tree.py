@@ -67,7 +67,7 @@ def dying_status(pid: int) -> int | None:
     """That of a process whose threads have all begun to exit. It reads as 0 where the kernel hides it."""
     with suppress(OSError, IndexError):
         if all(map(_is_exiting, map(int, os.listdir(f"/proc/{pid}/task")))):
-            return system.status_of(os.waitstatus_to_exitcode(int(_stat(pid)[_EXIT_CODE])))
+            return system.shell_status(os.waitstatus_to_exitcode(int(_stat(pid)[_EXIT_CODE])))
     return None
 
 

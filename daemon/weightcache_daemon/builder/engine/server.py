@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import threading
 from collections.abc import Mapping
 from contextlib import closing
@@ -16,7 +15,7 @@ from weightcache.engines.health import UnixConnection, is_healthy
 from weightcache_daemon.builder.engine.complaints import LONGEST_LINE, Complaints
 from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.process import system, tree
-from weightcache_daemon.process.interpreter import module_command
+from weightcache_daemon.process.spawning import spawn_piped
 
 _LAST_WORDS_SECONDS = 5.0
 
@@ -29,13 +28,7 @@ class Server:
         self._address = address
         self._complaints = Complaints()
         address.unlink(missing_ok=True)
-        system.adopt_orphans()
-        self._process = subprocess.Popen(
-            module_command(*launch.words),
-            env={**os.environ, **launch.environment},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        self._process = spawn_piped(launch.words, launch.environment)
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()
 
@@ -44,7 +37,7 @@ class Server:
 
     def check_running(self) -> None:
         if (code := self._process.poll()) is not None:
-            raise self._error(f"exited with status {system.status_of(code)}")
+            raise self._error(f"exited with status {system.shell_status(code)}")
 
     def post(self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str]) -> Any:
         try:

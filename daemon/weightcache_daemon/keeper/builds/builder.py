@@ -8,7 +8,6 @@ import logging
 import os
 import signal
 import socket
-import subprocess
 import sys
 import uuid
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ from weightcache_daemon.builder.orders import MARK_VARIABLE, tunables
 from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.keeper.frames import receive, send
 from weightcache_daemon.process import system
-from weightcache_daemon.process.interpreter import module_command
+from weightcache_daemon.process.spawning import spawn_connected
 
 log = logging.getLogger(__name__)
 
@@ -44,18 +43,10 @@ class Builder:
     async def start(cls) -> Builder:
         mark = uuid.uuid4().hex
         try:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                process = await asyncio.create_subprocess_exec(
-                    *module_command("weightcache_daemon.builder", str(theirs.fileno())),
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    env=_environment() | {MARK_VARIABLE: mark},
-                    start_new_session=True,  # Ctrl-C is for the keeper to act on
-                )
+            environment = _environment() | {MARK_VARIABLE: mark}
+            process, ours = await spawn_connected("weightcache_daemon.builder", environment)
         except OSError as error:
             raise BuilderError(f"cannot start a builder: {error.strerror}; check the limits") from None
-        ours.setblocking(False)
         return cls(process, FrameSocket(ours, pb.BuilderReport, MAX_MANIFEST_FRAME), mark)
 
     async def ask(
@@ -90,8 +81,7 @@ class Builder:
             return BuilderError(
                 "the builder died of SIGBUS, as it does when a file gets shorter or cannot be read; try again"
             )
-        how = f"exited with status {code}" if code >= 0 else f"died of signal {-code}"
-        return BuilderError(f"the builder {how}; see its output")
+        return BuilderError(f"the builder {system.describe_end(code)}; see its output")
 
     def _hang_up(self, _: object) -> None:
         """A child that it has forked may hold its end of the socket open."""
