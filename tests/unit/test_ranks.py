@@ -8,14 +8,15 @@ from weightcache import CacheMissError, UnavailableError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache_daemon.keeper.cache import Cache
+from weightcache_daemon.keeper.options import KeeperOptions
 from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.settings import Parking, Settings, WarmUp
+from weightcache_daemon.settings import Settings, WarmUp
 
 
 def rank_for(folder, gpus=("GPU-c", "GPU-a", "GPU-b"), released=(), **wanted):
     settings, state = [Settings("model", ranks=3)], State(["model"])
-    cache = Cache(settings, WarmUp(str(folder)), SocketDir(folder), False, state, Parking(), None)
+    cache = Cache(settings, KeeperOptions(SocketDir(folder), WarmUp(str(folder))), state, None)
     cache.state.configure("model", pb.RunningConfig(gpus=dict.fromkeys(gpus)))
     for rank, device in enumerate(gpus):
         manifest = pb.Manifest(key=pb.ShardKey(component="model", rank=rank), device=device)

@@ -16,6 +16,7 @@ from weightcache_daemon.cli.arguments import add_socket_dir, address, seconds
 from weightcache_daemon.cli.narrator import Narrator
 from weightcache_daemon.cli.progress import ProgressBar
 from weightcache_daemon.keeper import lifecycle
+from weightcache_daemon.keeper.options import KeeperOptions
 from weightcache_daemon.keeper.servers.peers import AllowedUsers
 from weightcache_daemon.settings import NodePlace, Parking
 
@@ -112,9 +113,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _options(arguments: argparse.Namespace, status_address: str | None) -> lifecycle.KeeperOptions:
+def _options(arguments: argparse.Namespace, status_address: str | None) -> KeeperOptions:
     folder = SocketDir.locate(arguments.socket_dir)
-    return lifecycle.KeeperOptions(
+    return KeeperOptions(
         folder=folder,
         access=AllowedUsers(
             frozenset(arguments.allow_uid), frozenset(arguments.allow_group), arguments.any_user

@@ -11,18 +11,18 @@ from weightcache.errors import CacheMissError, SettingsError, UnavailableError, 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import RANK_NEEDED
 from weightcache.protocol.manifest import home
-from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, as_failure
 from weightcache.tasks import cancel, within
 from weightcache_daemon.keeper.builds.loads import Loads
 from weightcache_daemon.keeper.builds.nodes import Nodes
 from weightcache_daemon.keeper.folder import forget_manifest
+from weightcache_daemon.keeper.options import KeeperOptions
 from weightcache_daemon.keeper.outcomes import for_each
 from weightcache_daemon.keeper.recall import Recall
 from weightcache_daemon.keeper.report import RELEASED
 from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.settings import Parking, Settings, WarmUp
+from weightcache_daemon.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -35,22 +35,14 @@ _COPY_POLL_SECONDS = 0.25
 
 class Cache:
     def __init__(
-        self,
-        components: Sequence[Settings],
-        warm_up: WarmUp,
-        folder: SocketDir,
-        may_release: bool,
-        state: State,
-        parking: Parking,
-        nodes: Nodes | None,
+        self, components: Sequence[Settings], options: KeeperOptions, state: State, nodes: Nodes | None
     ) -> None:
         self._nodes = nodes
         self._settings = {each.component: each for each in components}
-        self._folder = folder
-        self._may_release = may_release
+        self._options = options
         self.state = state
-        self.recall = Recall(folder, components)
-        self._loads = Loads(self.state, folder, warm_up, parking, self._watch, nodes)
+        self.recall = Recall(options.folder, components)
+        self._loads = Loads(state, options, self._watch, nodes)
         self._parker = self._loads.parker
         self._changes: dict[str, str | None] = {}  # so that many engines make one line in the log
         self._old_news: set[tuple[str, str]] = set()
@@ -151,7 +143,7 @@ class Cache:
         await self._await_loads(components, tell)
         before = set(self.state.shards)
         await self._reload(components, tell, self._failed)
-        shards = [shard for component in components for shard in self.state.current(component)]
+        shards = self.state.all_current()
         return [pb.Outcome(key=shard.manifest.key, replaced=shard.key not in before) for shard in shards]
 
     async def verify(self, tell: Tell) -> list[pb.Outcome]:
@@ -174,9 +166,9 @@ class Cache:
     def release(self, key: Key) -> bool:
         state = self.state
         is_current = key in state.shards and key not in state.retired and key.component not in state.loading
-        if not (self._may_release and is_current) or state.leases_on(key):
+        if not (self._options.may_release and is_current) or state.leases_on(key):
             return False
-        forget_manifest(self._folder, key)
+        forget_manifest(self._options.folder, key)
         state.release(key)
         return True
 
@@ -199,7 +191,7 @@ class Cache:
         for name in names:
             self._check_known(name)
         await self._await_loads(list(self._settings), tell)
-        shards = (shard for name in self._settings for shard in self.state.current(name))
+        shards = self.state.all_current()
         with_gpu = (shard.key.component for shard in shards if shard.is_on_gpu or shard.parked_in)
         if not (chosen := list(dict.fromkeys(names or with_gpu))):
             raise SettingsError("it has no weights on a GPU, so there is nothing to park or wake")
@@ -255,12 +247,6 @@ class Cache:
                 while await asyncio.to_thread(is_being_copied, source):
                     await asyncio.sleep(_COPY_POLL_SECONDS)
 
-    async def _await_unconfirmed(self) -> None:
-        """Such a loader is about to let go of the old weights, whose room the new may need."""
-        async for _ in self.state.changes():
-            if not self.state.unconfirmed:
-                return
-
     async def _reload(
         self, components: Sequence[str], tell: Tell, failures: Mapping[str, pb.Failure]
     ) -> None:
@@ -293,8 +279,9 @@ class Cache:
             problem = None
             try:
                 await self._await_copy(component)
+                # An unconfirmed loader is about to let go of the old weights, whose room the new may need.
                 with suppress(asyncio.TimeoutError):
-                    await within(self._await_unconfirmed(), _HANG_UP_SECONDS)
+                    await within(self.state.until(lambda: not self.state.unconfirmed), _HANG_UP_SECONDS)
                 await self._loads.load([settings])
             except WeightCacheError as error:
                 log.info("Cannot reload %s: %s", component, error)

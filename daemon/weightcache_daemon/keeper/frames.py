@@ -6,9 +6,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from weightcache.errors import ProtocolError
-from weightcache.protocol import messages as pb
-from weightcache.protocol.framing import LEASE_VERSION, FrameSocket, FrameT
+from weightcache.protocol.framing import FrameSocket, FrameT
 
 
 async def send(frames: FrameSocket[Any], frame: Message, descriptors: Sequence[int]) -> None:
@@ -29,10 +27,3 @@ async def receive(frames: FrameSocket[FrameT]) -> tuple[FrameT, tuple[int, ...]]
                 await readable.wait()
             finally:
                 loop.remove_reader(frames.socket)
-
-
-def other_version(greeting: pb.LeaseFrame) -> ProtocolError:
-    return ProtocolError(
-        f"the loader speaks lease version {greeting.version} and the keeper {LEASE_VERSION}; "
-        "use one release of weightcache for both"
-    )

@@ -102,7 +102,7 @@ def _conditions(state: State) -> list[pb.Condition]:
     if failure := state.failure or next(iter(state.problems.values()), RELEASED if state.released else None):
         unsettled, settled = failure, ()
     elif not state.loading:
-        shards = [shard for component in state.configs for shard in state.current(component)]
+        shards = state.all_current()
         released = _of_all(shards, lambda done: done.clean_up.verdict)
         settled = [LOADED, autotuned(shards), released, *[_READY] * state.ready]
     by_type = {each.type: each for each in settled}

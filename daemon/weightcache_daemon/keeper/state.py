@@ -5,7 +5,7 @@ import re
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from weightcache.protocol import messages as pb
@@ -68,6 +68,9 @@ class State:
         """By rank."""
         keys = sorted(key for key in self.shards.keys() - self.retired if key.component == component)
         return [self.shards[key] for key in keys]
+
+    def all_current(self) -> list[Shard]:
+        return [shard for component in self.configs for shard in self.current(component)]
 
     def staying(self, replaced: Collection[str]) -> list[Shard]:
         """What would still take memory if those components were let go."""
@@ -203,6 +206,10 @@ class State:
             changed = self._changed
             yield
             await changed.wait()
+
+    async def until(self, holds: Callable[[], object]) -> None:
+        while not holds():
+            await self._changed.wait()
 
     def _settle(self) -> None:
         if not self.loading:

@@ -16,7 +16,6 @@ from weightcache.memory.devices import gpu_ids
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import HUB_SCHEME, engine_of, split_hub_name
 from weightcache.protocol.manifest import home
-from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import Stage, Tier
 from weightcache.tasks import all_of
 from weightcache.tuning.caches import key_of
@@ -25,11 +24,12 @@ from weightcache_daemon.keeper.builds.nodes import Nodes
 from weightcache_daemon.keeper.builds.pool import BuilderPool, LoadedBuilder
 from weightcache_daemon.keeper.builds.preparation import Preparer
 from weightcache_daemon.keeper.folder import forget_manifest, save_manifest
+from weightcache_daemon.keeper.options import KeeperOptions
 from weightcache_daemon.keeper.placement.capacities import Capacities, NoRoomError, bytes_by_device, demand_of
 from weightcache_daemon.keeper.placement.parking import Parker
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
-from weightcache_daemon.settings import Config, Parking, Settings, WarmUp, choose_transport, from_json
+from weightcache_daemon.settings import Config, Settings, choose_transport, from_json
 
 log = logging.getLogger(__name__)
 
@@ -38,24 +38,22 @@ class Loads:
     def __init__(
         self,
         state: State,
-        folder: SocketDir,
-        warm_up: WarmUp,
-        parking: Parking,
+        options: KeeperOptions,
         watch: Callable[[Coroutine[Any, Any, None]], None],
         nodes: Nodes | None,
     ) -> None:
         """`watch` runs a coroutine in the background, and ends the keeper if that raises."""
         self._state = state
-        self._parking = parking
-        self._warm_up = warm_up
+        self._parking = options.parking
+        self._warm_up = options.warm_up
         self._nodes = nodes
-        self._folder = folder
-        self._capacities = Capacities(warm_up.gpu_bytes)
-        self._preparer = Preparer(warm_up, state, self._capacities)
+        self._folder = options.folder
+        self._capacities = Capacities(options.warm_up.gpu_bytes)
+        self._preparer = Preparer(options.warm_up, state, self._capacities)
         self._turn = asyncio.Lock()
         self._pinned: dict[str, Settings] = {}
         self._exporters = Exporters(watch)
-        self.parker = Parker(parking, state, self._capacities, self._exporters, self._turn)
+        self.parker = Parker(options.parking, state, self._capacities, self._exporters, self._turn)
 
     async def adopt(self, settings: Settings, shards: Sequence[Shard]) -> None:
         """Serve what engines have handed back, if it is whole and intact. Otherwise let go of it."""
@@ -67,10 +65,8 @@ class Loads:
                 shard.free()
             return
         first = shards[0].manifest
-        engine, devices = (
-            engine_of(first.fingerprint),
-            [home(shard.manifest) for shard in shards],
-        )
+        engine = engine_of(first.fingerprint)
+        devices = [home(shard.manifest) for shard in shards]
         transport = choose_transport("cuda", settings.transport)[1] if first.runs_on else first.transport
         self._pinned[settings.component] = settings.pinned(first.fingerprint.source)
         self._describe(settings.component, first.fingerprint.source, engine, transport, devices)

@@ -62,10 +62,9 @@ class Warmer:
             ) from None
 
     def _others(self, shard: Shard) -> list[Shard]:
-        resident = (each for component in self._state.configs for each in self._state.current(component))
         found = {
             each.key.component: each
-            for each in (*resident, *self._pool.shards)
+            for each in (*self._state.all_current(), *self._pool.shards)
             if each.key.rank == shard.key.rank and not each.parked_in
         }
         return [each for component, each in found.items() if component != shard.key.component]

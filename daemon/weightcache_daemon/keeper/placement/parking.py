@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from weightcache.errors import DeviceError, SettingsError, UnavailableError, WeightCacheError
 from weightcache.memory.devices.host import HOST_ID
@@ -67,7 +68,9 @@ class Parker:
 
     async def wake(self, component: str) -> list[pb.Outcome]:
         if self._state.is_parked(component):
-            await first_of(self._until_room_for(component), asyncio.sleep(_GRACE_SECONDS))
+            await first_of(
+                self._state.until(partial(self._may_wake, component)), asyncio.sleep(_GRACE_SECONDS)
+            )
         async with self._turn:
             shards = self._state.current(component)
             if not self._state.is_parked(component):
@@ -198,12 +201,10 @@ class Parker:
             shard.free()
         await self._exporters.reap()
 
-    async def _until_room_for(self, component: str) -> None:
-        async for _ in self._state.changes():
-            needed = bytes_by_device(self._state.current(component), awake=True)
-            is_roomy = not self._capacities.lack(needed, self._held())
-            if is_roomy or not self._state.is_parked(component) or self._could_fit(needed, [component]):
-                return
+    def _may_wake(self, component: str) -> bool:
+        needed = bytes_by_device(self._state.current(component), awake=True)
+        is_roomy = not self._capacities.lack(needed, self._held())
+        return is_roomy or not self._state.is_parked(component) or self._could_fit(needed, [component])
 
     def _could_fit(self, needed: Mapping[str, int], spared: Collection[str]) -> bool:
         """If all that can give way did."""

@@ -16,7 +16,7 @@ from weightcache.protocol.framing import LEASE_VERSION, MAX_LEASE_FRAME, FrameSo
 from weightcache.protocol.status import as_failure
 from weightcache.tasks import cancel, first_of
 from weightcache_daemon.keeper.cache import Cache, Tell
-from weightcache_daemon.keeper.frames import other_version, receive, send
+from weightcache_daemon.keeper.frames import receive, send
 from weightcache_daemon.keeper.outcomes import PartlyDoneError
 from weightcache_daemon.keeper.servers.peers import AllowedUsers, Peer
 from weightcache_daemon.keeper.shards import Shard, key_of
@@ -24,7 +24,7 @@ from weightcache_daemon.keeper.shards import Shard, key_of
 log = logging.getLogger(__name__)
 
 Command = Callable[[Tell], Awaitable[list[pb.Outcome]]]
-GREETING_SECONDS = 10.0
+_GREETING_SECONDS = 10.0
 # The tenants of an earlier keeper have this long to come back, before any is told that it is alone.
 _RETURN_SECONDS = 2.0
 _MAX_COPIES = 64  # stamps remembered for one shard
@@ -36,9 +36,7 @@ def listen(path: Path) -> socket.socket:
     return listener
 
 
-async def serve_leases(
-    listener: socket.socket, attend: Callable[[socket.socket], Coroutine[Any, Any, None]]
-) -> None:
+async def serve_leases(listener: socket.socket, cache: Cache, access: AllowedUsers) -> None:
     """Runs until it is cancelled, which closes every lease."""
     sessions: set[asyncio.Task[None]] = set()
     try:
@@ -49,14 +47,14 @@ async def serve_leases(
                 log.warning("cannot accept a lease: %s", error.strerror)
                 await asyncio.sleep(1)
                 continue
-            session = asyncio.create_task(attend(connection))
+            session = asyncio.create_task(_Session(connection, cache, access).run())
             sessions.add(session)
             session.add_done_callback(sessions.discard)
     finally:
         await cancel(*sessions)
 
 
-class Session:
+class _Session:
     def __init__(self, connection: socket.socket, cache: Cache, access: AllowedUsers) -> None:
         self._frames = FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
         self._cache = cache
@@ -89,7 +87,10 @@ class Session:
             "wake": partial(self._cache.wake, greeting.wake.names),
         }
         if greeting.version != LEASE_VERSION:
-            raise other_version(greeting)
+            raise ProtocolError(
+                f"the loader speaks lease version {greeting.version} and the keeper {LEASE_VERSION}; "
+                "use one release of weightcache for both"
+            )
         if asks not in ("acquire", "resume", "tenant", *commands):
             raise ProtocolError("it does not know this request; upgrade weightcache for the keeper")
         if asks in commands:
@@ -156,7 +157,7 @@ class Session:
     async def _greeting(self) -> pb.LeaseFrame:
         """With a timer, as the task of `within` would slow every attach."""
         hang_up = partial(self._frames.socket.shutdown, socket.SHUT_RDWR)
-        timer = asyncio.get_running_loop().call_later(GREETING_SECONDS, hang_up)
+        timer = asyncio.get_running_loop().call_later(_GREETING_SECONDS, hang_up)
         try:
             frame, descriptors = await receive(self._frames)
         finally:
