@@ -21,7 +21,7 @@ from tests.support.tuning import save_layers
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache_daemon.cli.main import main
-from weightcache_daemon.keeper.status_json import as_json
+from weightcache_daemon.cli.status_json import as_json
 from weightcache_operator.controller import keepers
 from weightcache_operator.controller.authority import Authority, new_key
 from weightcache_operator.decisions.status import decide_status

@@ -24,7 +24,7 @@ def move(order: pb.BuilderOrder, descriptors: Sequence[int]) -> tuple[pb.Moved, 
     ):
         raise DeviceError(
             f"it needs {format_bytes(needed)} of host memory, and {format_bytes(room)} is left; give it more",
-            reason="OutOfMemory",
+            reason=DeviceError.OUT_OF_MEMORY,
         )
     device = devices.find(home(manifest))
     source, target = (transports.create(name, device) for name in (manifest.transport, order.transport))

@@ -24,7 +24,7 @@ from weightcache.protocol.status import (
 )
 from weightcache_daemon.cli.arguments import add_socket_dir, seconds
 from weightcache_daemon.cli.progress import ProgressBar
-from weightcache_daemon.keeper.status_json import as_json
+from weightcache_daemon.cli.status_json import as_json
 
 NAME = "status"
 EXAMPLE = "weightcache status --socket-dir /tmp/weightcache --wait 600"

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MappingProxyType
@@ -162,14 +162,14 @@ def attach(
     `on_loss`, or else WEIGHTCACHE_ON_LOSS, is what to do if the keeper of `ipc` memory dies: "exit" with
     status 75, which is the default, "continue" at your own risk, or a function to call.
     """
-    holding = AttachOptions.resolve(mode, release, on_loss, timeout)
+    options = AttachOptions.resolve(mode, release, on_loss, timeout)
     check = partial(identity.differences_from, wanted) if wanted else None
     start, began = partial(attaching, socket_dir, component, rank), time.monotonic()
-    if not (check or holding.copy):  # then it can be mapped while the keeper looks at its files
-        with suppress(_OutdatedError), start(holding, check, may_be_unchecked=True) as attachment:
+    if not (check or options.copy):  # then it can be mapped while the keeper looks at its files
+        with suppress(_OutdatedError), start(options, check, may_be_unchecked=True) as attachment:
             return attachment
-    left = holding.timeout and max(holding.timeout - (time.monotonic() - began), 0)
-    with start(replace(holding, timeout=left), check) as attachment:
+    left = options.timeout and max(options.timeout - (time.monotonic() - began), 0)
+    with start(replace(options, timeout=left), check) as attachment:
         return attachment
 
 
@@ -178,21 +178,22 @@ def attaching(
     socket_dir: str | os.PathLike[str] | None,
     component: str,
     rank: int | None,
-    holding: AttachOptions,
+    options: AttachOptions,
     check: Check | None,
     prepare: Callable[[pb.Manifest], None] | None = None,
     may_be_unchecked: bool = False,
 ) -> Iterator[Attachment]:
     """`prepare` runs while the device starts. The cache is released only if the block ends well."""
     folder = SocketDir.locate(socket_dir)
-    acquire = partial(_acquire, folder, component, rank, holding.timeout, may_be_unchecked)
-    lease, reply = _checked_lease(folder, component, acquire, check)
+    acquire = partial(_acquire, folder, component, rank, options.timeout, may_be_unchecked)
+    lease = _checked_lease(folder, component, acquire, check)
+    manifest = lease.published.manifest
     try:
         with _counting_misses(folder, "Incompatible"):
             if prepare:
-                with devices.starting(manifests.home(reply.manifest)):
-                    prepare(reply.manifest)
-            attachment = map_shard(reply, lease.descriptors, lease, holding.copy)
+                with devices.starting(manifests.home(manifest)):
+                    prepare(manifest)
+            attachment = map_shard(lease.published, lease.descriptors, lease, options.copy)
             if not lease.is_current():
                 raise _OutdatedError
             yield attachment
@@ -200,19 +201,19 @@ def attaching(
         lease.close()  # now, not whenever the traceback is let go
         raise
     lease.note_hit()
-    turn.note_attached(folder, reply.manifest.key)
-    caches.follow(reply.manifest.preparation)
-    dies_with_keeper, is_server = not lease.descriptors, engine_of(reply.manifest.fingerprint) in SERVERS
-    if not holding.copy:
-        accounting.note(lease, folder, reply.manifest, attachment.segments)
+    turn.note_attached(folder, manifest.key)
+    caches.follow(manifest.preparation)
+    dies_with_keeper, is_server = not lease.descriptors, engine_of(manifest.fingerprint) in SERVERS
+    if not options.copy:
+        accounting.note(lease, folder, manifest, attachment.segments)
         if not is_server:
             from weightcache.client import frozen
 
             frozen.guard_process(attachment.device)
-        lease.hold(holding.on_loss if dies_with_keeper else None)
-    elif (released := lease.hand_off(holding.release)) is None and dies_with_keeper:
+        lease.hold(options.on_loss if dies_with_keeper else None)
+    elif (released := lease.hand_off(options.release)) is None and dies_with_keeper:
         raise UnavailableError(f"the keeper at {folder.path} died while its weights were copied; try again")
-    elif holding.release and not released:
+    elif options.release and not released:
         log.warning("the keeper at %s keeps its weights: they are leased, or it never releases", folder.path)
     if "flashinfer" in sys.modules and not is_server:  # those load their own
         attachment.load_tuning()
@@ -229,17 +230,16 @@ def _counting_misses(folder: SocketDir, reason: str) -> Iterator[None]:
 
 def _checked_lease(
     folder: SocketDir, component: str, acquire: Callable[[str], Lease], check: Check | None
-) -> tuple[Lease, pb.ManifestReply]:
+) -> Lease:
     moved_to = ""
     while True:
         with _counting_misses(folder, "NotCached"):
             lease = acquire(moved_to)
         with ExitStack() as unless_hit, _counting_misses(folder, "OtherWeights"):
             unless_hit.callback(lease.close)
-            reply = manifest_of(lease)
-            if not (check and (found := check(reply, lease.note_copy))):
+            if not (check and (found := check(lease.published, lease.note_copy))):
                 unless_hit.pop_all()
-                return lease, reply
+                return lease
             if moved_to or not isinstance(found[0], Moved):
                 raise CacheMissError(
                     f"component {component!r} at {folder.path} holds other weights: {'; '.join(found)}"
@@ -281,16 +281,8 @@ def _get_ready() -> None:
 
 def peek(folder: SocketDir, component: str, rank: int, timeout: float | None) -> pb.Manifest:
     """Waits as an attach does, and maps nothing."""
-    lease = Lease(folder, pb.Acquire(component=component, rank=rank), timeout)
-    try:
-        return manifest_of(lease).manifest
-    finally:
-        lease.close()
-
-
-def manifest_of(lease: Lease) -> pb.ManifestReply:
-    manifests.check_outline(lease.published.manifest)
-    return lease.published
+    with closing(Lease(folder, pb.Acquire(component=component, rank=rank), timeout)) as lease:
+        return lease.published.manifest
 
 
 def map_shard(

@@ -23,6 +23,7 @@ from weightcache.protocol.framing import (
     FrameSocket,
     close_all,
 )
+from weightcache.protocol.manifest import check_outline
 from weightcache.protocol.sockets import FAILURE_FILE_VARIABLE, SocketDir
 from weightcache.protocol.status import Result, Stage, as_failure, failure_line
 
@@ -108,6 +109,7 @@ class Lease:
         self.close.atexit = False
         try:
             grant = link.acquire(wanted, timeout, meanwhile)
+            check_outline(grant.published.manifest)
         except BaseException:
             self.close()
             raise
@@ -166,7 +168,7 @@ class _Link:
         meanwhile: Callable[[], object] = lambda: None,
         appear_seconds: float = _APPEAR_SECONDS,
     ) -> pb.Grant:
-        wanted.with_manifest = True
+        wanted.with_manifest = True  # a keeper of 0.1.0 would leave it out
         start = time.monotonic()
         appear_by = start + (appear_seconds if timeout is None else timeout)
         ready_by = math.inf if timeout is None else start + timeout

@@ -52,6 +52,14 @@ class ConditionType:
     DEGRADED = "Degraded"
 
 
+class Tuned:
+    """Why `Autotuned` is true: where the tables came from."""
+
+    HERE = "Tuned"
+    CACHED = "Cached"
+    SEEDED = "Seeded"
+
+
 class Untuned:
     """Why `Autotuned` is false."""
 
@@ -123,6 +131,10 @@ _FAILURE_LINE = re.compile(r"weightcache: (?P<reason>[A-Z]\w+): (?P<message>.+)"
 def condition(status: pb.Status, kind: str) -> pb.Condition:
     unreported = pb.Condition(type=kind, reason="NotReported", message="the keeper does not report this")
     return next((found for found in status.conditions if found.type == kind), unreported)
+
+
+def tuned(reason: str, message: str) -> pb.Condition:
+    return pb.Condition(type=ConditionType.AUTOTUNED, status=True, reason=reason, message=message)
 
 
 def untuned(reason: str, message: str) -> pb.Condition:

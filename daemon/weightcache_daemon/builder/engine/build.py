@@ -18,7 +18,7 @@ from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import close_all
 from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE
-from weightcache.protocol.status import ConditionType, Stage, Untuned, untuned
+from weightcache.protocol.status import Stage, Tuned, Untuned, tuned, untuned
 from weightcache.tuning.caches import software_key
 from weightcache_daemon.builder import build, verify
 from weightcache_daemon.builder.engine import answers
@@ -46,10 +46,14 @@ class EngineBuild:
         self._scratch = Path(tempfile.mkdtemp(dir=config.scratch))
         options = dict(writable=config.writable, disk=self._engine.disk_options(self._recipe))
         self._ranks = Ranks(self._scratch / "ranks", [*self._blanks(blank)], options)
-        self._place = {"software": software_key(), "gpu": str(devices.facts(config.devices[0]).architecture)}
-        self._seeds = Seeds(warm_up, self._place, [source.companions, config.engine_args, config.node_rank])
+        self._environment = {
+            "software": software_key(),
+            "gpu": str(devices.facts(config.devices[0]).architecture),
+        }
+        facts = [source.companions, config.engine_args, config.node_rank]
+        self._seeds = Seeds(warm_up, self._environment, facts, lambda note: tell(note=note))
         sharing.create(warm_up.folder)  # again, as people clear caches
-        self._is_seeded = self._seeds.fetch(lambda note: tell(note=note))
+        self._is_seeded = self._seeds.fetch()
         self._parts: list[str] = []
         self._server: Server | None = None
         # One of each for each start.
@@ -74,7 +78,7 @@ class EngineBuild:
         launch = replace(
             launch, environment={**launch.environment, BUILDER_SOCKET_VARIABLE: str(self._scratch / "ranks")}
         )
-        server = self._server = Server(SERVERS[config.engine].dialect.title, launch, start.socket)
+        server = self._server = Server(self._engine.dialect.title, launch, start.socket)
         with self._explaining():
             while not all(rank.has_published for rank in self._ranks.all):
                 self._pause(server)
@@ -105,7 +109,7 @@ class EngineBuild:
         if not all(verify.is_intact(at.shard, ()) for at in self._ranks.all if at.shard.ipc_handles):
             raise SettingsError("the engine writes to its weights; declare those tensors --writable")
         sharing.open_up(self._warm_up.folder)
-        self._parts = self._seeds.save(lambda note: self._tell(note=note))
+        self._parts = self._seeds.save()
 
     def take(self, index: int) -> tuple[pb.ManifestReply, list[int]]:
         rank = self._ranks.all[index]
@@ -114,7 +118,7 @@ class EngineBuild:
         manifest.fingerprint.traits.update(traits)
         self._recipe.store(manifest)
         loading, attached = (start[index] for start in self._tunings)
-        tuning = pb.Tuning(environment=self._place, tables=self._parts, profiled=loading.profiled)
+        tuning = pb.Tuning(environment=self._environment, tables=self._parts, profiled=loading.profiled)
         tuning.verdict.CopyFrom(judge(loading, attached, self._is_seeded))
         manifest.preparation.tuning.CopyFrom(tuning)
         manifests.check(manifest)
@@ -169,9 +173,7 @@ def judge(loading: pb.Tuning, attached: pb.Tuning, is_seeded: bool) -> pb.Condit
         return untuned(
             Untuned.FAILED, "the engine's autotuner left no entry that an attached engine then used"
         )
-    return pb.Condition(
-        type=ConditionType.AUTOTUNED,
-        status=True,
-        reason="Tuned" if loading.profiled else "Seeded" if is_seeded else "Cached",
-        message=f"the builder timed {loading.profiled} tactics, and an attached engine then timed none",
+    origin = Tuned.HERE if loading.profiled else Tuned.SEEDED if is_seeded else Tuned.CACHED
+    return tuned(
+        origin, f"the builder timed {loading.profiled} tactics, and an attached engine then timed none"
     )

@@ -18,26 +18,29 @@ _OF_THIS_NODE = "gpu_p2p_access_cache"  # which GPUs reach each other
 
 
 class Seeds:
-    def __init__(self, settings: WarmUp, environment: Mapping[str, str], facts: object) -> None:
+    def __init__(
+        self, settings: WarmUp, environment: Mapping[str, str], facts: object, note: Callable[[str], None]
+    ) -> None:
         """A peer must have the same `environment`, and `facts` about the model."""
         self._settings = settings
         self._environment = environment
+        self._note = note
         self._names = [key_of([facts, part]) for part in range(_MOST_PARTS)]
         self._folder = settings.folder.compiled / software_key()
 
-    def fetch(self, note: Callable[[str], None]) -> bool:
+    def fetch(self) -> bool:
         """Files that are here already stay as they are."""
         for peer in () if self._path(self._names[0]).exists() else self._settings.seed_from:
             try:
                 self._fetch(peer)
             except (UnavailableError, OSError, EOFError, tarfile.TarError) as error:
-                note(f"Not seeding from {peer}: {summary(error)}")
+                self._note(f"Not seeding from {peer}: {summary(error)}")
             else:
-                note(f"Seeded the compile and tuning caches from {peer}")
+                self._note(f"Seeded the compile and tuning caches from {peer}")
                 return True
         return False
 
-    def save(self, note: Callable[[str], None]) -> list[str]:
+    def save(self) -> list[str]:
         """The names of the parts. The last is short, if need be empty."""
         if not Identity.own():
             return []
@@ -45,7 +48,7 @@ class Seeds:
             with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as tar:
                 tar.add(self._folder, ".", filter=lambda each: None if _OF_THIS_NODE in each.name else each)
             if (count := archive.tell() // seeding.MAX_TABLE_BYTES + 1) > _MOST_PARTS:
-                note(f"Not offering {self._folder} to other keepers, as it is too large")
+                self._note(f"Not offering {self._folder} to other keepers, as it is too large")
                 return []
             archive.seek(0)
             for name in self._names[:count]:

@@ -20,11 +20,11 @@ from weightcache.memory import devices
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import home
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE
-from weightcache.protocol.status import Untuned, untuned
+from weightcache.protocol.status import Tuned, Untuned, untuned
 from weightcache.tuning import flashinfer
 from weightcache.tuning.caches import entries_in, key_of
 from weightcache_daemon.builder.warmup import peaks
-from weightcache_daemon.builder.warmup.tables import TUNED, Tables
+from weightcache_daemon.builder.warmup.tables import Tables
 from weightcache_daemon.builder.warmup.tune import add_table, cause_in
 from weightcache_daemon.errors import WarmUpError
 from weightcache_daemon.settings import WarmUp
@@ -111,7 +111,7 @@ def _tune_through(
             if not seen.profiled:
                 return
             tables.save(name, check)
-    add_table(tuning, request.cache, tables, name, origin or TUNED, seen.profiled)
+    add_table(tuning, request.cache, tables, name, origin or Tuned.HERE, seen.profiled)
 
 
 def _own_size(request: WarmUpRequest) -> list[int]:

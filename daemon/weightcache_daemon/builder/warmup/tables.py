@@ -6,12 +6,11 @@ from pathlib import Path
 
 from weightcache.errors import summary
 from weightcache.files import write_if_changed
+from weightcache.protocol.status import Tuned
 from weightcache.tuning import flashinfer, seeding
 from weightcache.tuning.caches import entries_in
 from weightcache_daemon.settings import WarmUp
 
-# Where a table came from: the reasons of a true `Autotuned`.
-TUNED, CACHED, SEEDED = "Tuned", "Cached", "Seeded"
 # Raises unless the table in this file, which FlashInfer has just loaded, will do.
 Check = Callable[[Path], None]
 
@@ -28,7 +27,7 @@ class Tables:
         if path.exists():
             try:
                 _try(path, check)
-                return CACHED
+                return Tuned.CACHED
             except Exception as error:  # FlashInfer raises all kinds
                 self._note(f"Not using {path}: {summary(error)}")
         for peer in self._settings.seed_from:
@@ -42,7 +41,7 @@ class Tables:
             else:
                 write_if_changed(path, content)
                 self._note(f"Seeded a tuning table from {peer}")
-                return SEEDED
+                return Tuned.SEEDED
         flashinfer.forget_tables()
         return None
 

@@ -11,13 +11,17 @@ import torch
 from weightcache.client.attachment import Attachment
 from weightcache.errors import WeightCacheError, summary
 from weightcache.protocol import messages as pb
-from weightcache.protocol.status import ConditionType, Untuned, untuned
+from weightcache.protocol.status import Tuned, Untuned, tuned, untuned
 from weightcache.tuning import flashinfer
 from weightcache.tuning.caches import key_of
-from weightcache_daemon.builder.warmup.tables import CACHED, SEEDED, TUNED, Tables
+from weightcache_daemon.builder.warmup.tables import Tables
 from weightcache_daemon.settings import WarmUp
 
-_ORIGINS = {TUNED: "tuned here", CACHED: "from the cache folder", SEEDED: "from another keeper"}
+_ORIGINS = {
+    Tuned.HERE: "tuned here",
+    Tuned.CACHED: "from the cache folder",
+    Tuned.SEEDED: "from another keeper",
+}
 
 
 class Shape(NamedTuple):
@@ -74,7 +78,7 @@ def tune(cache: Attachment, settings: WarmUp, note: Callable[[str], None]) -> pb
                 _for_each(layers.values(), counts, flashinfer.tune_linear)
             tables.save(name, check)
     tuning = pb.Tuning(token_counts=counts)
-    add_table(tuning, cache, tables, name, origin or TUNED, seen.profiled)
+    add_table(tuning, cache, tables, name, origin or Tuned.HERE, seen.profiled)
     return tuning
 
 
@@ -86,15 +90,13 @@ def add_table(
     tuning.tables.append(name)
     tuning.entries = tables.entries(name)
     tuning.profiled += profiled
-    origin = TUNED if tuning.profiled else origin
+    origin = Tuned.HERE if tuning.profiled else origin
     matrices = [_is_tunable(*each) for each in cache.tensors.items() if each[1].dim() >= 2]
     message = (
         f"{tuning.entries} FlashInfer entries, {_ORIGINS[origin]}, "
         f"for {sum(matrices)} of {len(matrices)} weight matrices"
     )
-    tuning.verdict.CopyFrom(
-        pb.Condition(type=ConditionType.AUTOTUNED, status=True, reason=origin, message=message)
-    )
+    tuning.verdict.CopyFrom(tuned(origin, message))
 
 
 def cause_in(seen: flashinfer.Activity) -> str:

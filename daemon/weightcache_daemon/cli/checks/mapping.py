@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 from collections.abc import Iterator
 
-from weightcache.client.attachment import manifest_of, map_shard
+from weightcache.client.attachment import map_shard
 from weightcache.client.lease import Lease
 from weightcache.errors import DeviceError, ProtocolError, out_of_memory, summary
 from weightcache.memory import devices
@@ -28,19 +28,19 @@ def try_shard(folder: SocketDir, shard: pb.ShardStatus) -> Iterator[Finding]:
         return
     wanted = pb.Acquire(component=key.component, rank=key.rank)
     with contextlib.closing(Lease(folder, wanted, _GRANT_SECONDS)) as lease:
-        reply = manifest_of(lease)
-        if finding := versions.engine(reply.manifest):
+        manifest = lease.published.manifest
+        if finding := versions.engine(manifest):
             yield finding
-        yield from map(sharing.gpu, devices.gpu_ids([manifests.home(reply.manifest)]))
-        yield _read(reply, lease)
-        yield _make_tensors(reply, lease)
+        yield from map(sharing.gpu, devices.gpu_ids([manifests.home(manifest)]))
+        yield _read(lease)
+        yield _make_tensors(lease)
 
 
-def _read(reply: pb.ManifestReply, lease: Lease) -> Finding:
-    manifest = reply.manifest
+def _read(lease: Lease) -> Finding:
+    manifest = lease.published.manifest
     name, size = shard_name(manifest.key), format_bytes(manifests.resident_bytes(manifest))
     try:
-        intact = is_intact(reply, lease.descriptors)
+        intact = is_intact(lease.published, lease.descriptors)
     except ProtocolError:  # a later release's transport or dtype
         raise
     except Exception as error:  # bindings that do not match their driver raise anything
@@ -51,20 +51,20 @@ def _read(reply: pb.ManifestReply, lease: Lease) -> Finding:
     return Finding(Check.MAPPING, Grade.OK, f"{name}: {size} mapped and read, and the digests match")
 
 
-def _make_tensors(reply: pb.ManifestReply, lease: Lease) -> Finding:
+def _make_tensors(lease: Lease) -> Finding:
     if not importlib.util.find_spec("torch"):
         remedy = "run this where the engine runs, or install torch"
         return Finding(Check.TORCH, Grade.WARNING, "it is not installed, and an engine needs it", remedy)
-    name = shard_name(reply.manifest.key)
+    name = shard_name(lease.published.manifest.key)
     try:
         import torch
 
-        cache = map_shard(reply, lease.descriptors)
+        cache = map_shard(lease.published, lease.descriptors)
         torch.empty(1, device=cache.runs_on)  # the host tier's mapping has not touched its GPU
     except Exception as error:  # a broken torch raises anything
         remedy = "install the build of torch that the keeper has"
         unusable = FaultError(Check.TORCH, f"it cannot use {name}: {summary(error)}", remedy)
-        raise _too_little(reply.manifest, error) or unusable from None
+        raise _too_little(lease.published.manifest, error) or unusable from None
     return Finding(Check.TORCH, Grade.OK, f"{name}: {len(cache.tensors)} tensors on {cache.device}")
 
 

@@ -71,7 +71,7 @@ class BuilderPool:
         warm_up: WarmUp,
         resident: Shard | None,
         on_news: Callable[[pb.BuilderReport], None],
-        with_digest: bool = False,
+        with_digest: bool,
     ) -> pb.Plan:
         order = pb.BuilderOrder(
             action=Action.PLAN,
@@ -80,12 +80,14 @@ class BuilderPool:
             with_digest=with_digest,
             warm_up=to_json(warm_up),
         )
-        report, _ = await (await self._first()).ask(order, on_news=on_news)
+        report, _ = await (await self._the_planner()).ask(order, on_news=on_news)
         return report.plan
 
     async def digest_of(self, function: str) -> str:
         """In a builder, as finding a module imports its packages."""
-        report, _ = await (await self._first()).ask(pb.BuilderOrder(action=Action.DIGEST, details=function))
+        report, _ = await (await self._the_planner()).ask(
+            pb.BuilderOrder(action=Action.DIGEST, details=function)
+        )
         return report.digest
 
     async def objection_to(self, shard: Shard, settings: Settings) -> str | None:
@@ -162,7 +164,7 @@ class BuilderPool:
 
     async def check(self, shard: Shard, digest: str) -> pb.Outcome:
         order = pb.BuilderOrder(action=Action.CHECK, resident=shard.published, details=digest)
-        report, _ = await (await self._first()).ask(order, shard.descriptors)
+        report, _ = await (await self._the_planner()).ask(order, shard.descriptors)
         return report.outcome
 
     async def compare(self, loaded: LoadedBuilder, shard: Shard) -> pb.Outcome:
@@ -259,7 +261,7 @@ class BuilderPool:
         self._shards.append(shard := Shard(report.published, descriptors, None if descriptors else builder))
         self._builders_by_shard[shard.key].append(builder)
 
-    async def _first(self) -> Builder:
+    async def _the_planner(self) -> Builder:
         self._planner = self._planner or await self._start_builder()
         return self._planner
 
