@@ -17,7 +17,7 @@ from tests.support.processes import Keeper, eventually, free_address, memory_mib
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import stage_seconds
-from weightcache_daemon.cli.commands import command
+from weightcache_daemon.cli.keeper_commands import command
 
 PARTS = ("fill", "attach", "many", "restart", "tokens", "cold", "large", "start", "tuning", "wake", "auto")
 # InstantTensor's settings, of which each part takes the fastest.

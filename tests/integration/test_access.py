@@ -21,7 +21,7 @@ ISOLATED = ["unshare", "--pid", "--ipc", "--net", "--mount", "--fork", "--kill-c
 # Another user may be unable to read this checkout, so all is imported first.
 USER = """
     import grpc._channel, grpc._simple_stubs, weightcache.memory.devices
-    from weightcache_daemon.cli.commands import command, pb, SocketDir
+    from weightcache_daemon.cli.keeper_commands import command, pb, SocketDir
     from weightcache.client.lease import Lease
     folder = SocketDir.locate(None)
     if weightcache.memory.devices.present_kind() == "cuda":

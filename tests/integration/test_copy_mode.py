@@ -73,6 +73,6 @@ def test_a_keeper_can_refuse_every_release(serve, assorted_file):
         ({"rank": -1}, "0 or more"),
     ],
 )
-def test_bad_terms_are_refused(socket_dir, options, message):
+def test_bad_options_are_refused(socket_dir, options, message):
     with pytest.raises(weightcache.SettingsError, match=message):
         weightcache.attach(socket_dir, **options)

@@ -3,7 +3,7 @@
 import pytest
 
 from weightcache.protocol import messages as pb
-from weightcache_daemon.keeper.builds.cleanup import Exporter, Footprint, judge
+from weightcache_daemon.keeper.builds.cleanup import ExporterUse, Footprint, judge
 
 MIB = 1 << 20
 
@@ -15,7 +15,7 @@ def readings(device, **held):
 
 
 def exporter(had, has):
-    return Exporter(ord("a"), 1000 * MIB, pb.Swept(before_bytes=had * MIB, after_bytes=has * MIB))
+    return ExporterUse(ord("a"), 1000 * MIB, pb.Swept(before_bytes=had * MIB, after_bytes=has * MIB))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from weightcache.errors import InvalidModelError, UnprovenError
 from weightcache.protocol import messages as pb
 from weightcache_daemon.builder.engine import answers
-from weightcache_daemon.builder.engine.build import judge
+from weightcache_daemon.builder.engine.build import judge_tuning
 
 
 def repeats(*seconds):
@@ -50,5 +50,5 @@ def test_no_answers_prove_nothing():
     ],
 )
 def test_tuned_means_that_an_attached_engine_timed_nothing(loading, attached, is_seeded, verdict):
-    found = judge(pb.Tuning(**loading), pb.Tuning(**attached), is_seeded)
+    found = judge_tuning(pb.Tuning(**loading), pb.Tuning(**attached), is_seeded)
     assert (found.status, found.reason) == verdict

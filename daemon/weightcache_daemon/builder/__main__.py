@@ -54,9 +54,13 @@ class _Builder:
                 tell(outcome=verify.compare(self._loaded.pop(), order.resident, descriptors))
             case Action.CHECK:
                 tell(outcome=verify.check(order.resident, descriptors, order.details))
-            case Action.START | Action.NOTE | Action.STOP:
+            case Action.START | Action.READ_TUNING | Action.STOP:
                 engine = self._engine_build(order)
-                steps = {Action.START: engine.start, Action.NOTE: engine.measure, Action.STOP: engine.stop}
+                steps = {
+                    Action.START: engine.start,
+                    Action.READ_TUNING: engine.read_tuning,
+                    Action.STOP: engine.stop,
+                }
                 steps[order.action]()
                 tell(outcome=pb.Outcome())
             case Action.TAKE:

@@ -11,7 +11,7 @@ from weightcache.memory import digests
 from weightcache.memory.devices import Device, Digester, Lane, Place
 from weightcache.memory.digests import Span
 from weightcache.memory.threads import spread
-from weightcache_daemon.builder import held
+from weightcache_daemon.builder import memory_digests
 from weightcache_daemon.builder.bulk import BulkReader
 from weightcache_daemon.builder.layout import Block, SegmentLayout, blocks
 
@@ -37,7 +37,7 @@ def fill(
         found = [
             *chain(*spread(work, lambda: device.lane(largest + -largest % mmap.PAGESIZE), copy, on_progress))
         ]
-    late = iter(held.digest(device, digester, [each for each in found if isinstance(each, Place)]))
+    late = iter(memory_digests.digest(device, digester, [each for each in found if isinstance(each, Place)]))
     whole = (next(late) if isinstance(each, Place) else each for each in found)
     return dict(zip(spans, digests.from_chunks([span.size for span in spans], whole), strict=True))
 

@@ -9,7 +9,7 @@ from weightcache.memory import devices, transports
 from weightcache.memory.devices.host import host_room
 from weightcache.memory.transports import DEVICE_KINDS, PINNED, Handle
 from weightcache.protocol import messages as pb
-from weightcache.protocol.manifest import home, resident_bytes
+from weightcache.protocol.manifest import engine_device, resident_bytes
 from weightcache.protocol.status import format_bytes
 
 _PIECE_BYTES = 1 << 30
@@ -26,7 +26,7 @@ def move(order: pb.BuilderOrder, descriptors: Sequence[int]) -> tuple[pb.Moved, 
             f"it needs {format_bytes(needed)} of host memory, and {format_bytes(room)} is left; give it more",
             reason=DeviceError.OUT_OF_MEMORY,
         )
-    device = devices.find(home(manifest))
+    device = devices.find(engine_device(manifest))
     source, target = (transports.create(name, device) for name in (manifest.transport, order.transport))
     start = time.perf_counter()
     handles: Iterator[Handle] = iter(descriptors) if descriptors else iter(order.resident.ipc_handles)

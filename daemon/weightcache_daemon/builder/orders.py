@@ -25,8 +25,8 @@ class Action:
     CHECK = "check"
     # Start the engine itself. The first start loads and publishes, and the second attaches.
     START = "start"
-    # Note what that start has tuned.
-    NOTE = "note"
+    # Read what that start has tuned.
+    READ_TUNING = "read_tuning"
     # End that start.
     STOP = "stop"
     # Hand over one rank's shard, after both starts.

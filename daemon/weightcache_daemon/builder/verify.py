@@ -12,7 +12,7 @@ from weightcache.protocol import manifest as manifests
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import STORE_SCHEMES, Traits
 from weightcache.protocol.status import printable
-from weightcache_daemon.builder import held
+from weightcache_daemon.builder import memory_digests
 from weightcache_daemon.builder.build import LoadedShard
 from weightcache_daemon.builder.fill import segment_digest
 from weightcache_daemon.builder.resolve import recipe
@@ -146,6 +146,6 @@ def _digester(shard: pb.ManifestReply, descriptors: Sequence[int]) -> Iterator[D
             starts = [bases[segment] + offset for segment, offset, _ in stretches]
             sizes = [size for _, _, size in stretches]
             places = [devices.Place(starts[at.run] + at.start, at.size) for at in digests.chunks(sizes)]
-            return digests.from_chunks(sizes, held.digest(device, own, places))
+            return digests.from_chunks(sizes, memory_digests.digest(device, own, places))
 
         yield digest

@@ -6,7 +6,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.protocol.status import shard_name
 from weightcache_daemon.cli.arguments import add_socket_dir
-from weightcache_daemon.cli.commands import command
+from weightcache_daemon.cli.keeper_commands import command
 
 NAME = "reload"
 EXAMPLE = "weightcache reload --socket-dir /tmp/weightcache"

@@ -10,7 +10,7 @@ from weightcache.checkpoint.changes import changed_file, is_being_copied
 from weightcache.errors import CacheMissError, SettingsError, UnavailableError, WeightCacheError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import RANK_NEEDED
-from weightcache.protocol.manifest import home
+from weightcache.protocol.manifest import engine_device
 from weightcache.protocol.status import Stage, as_failure
 from weightcache.tasks import cancel, within
 from weightcache_daemon.keeper.builds.loads import Loads
@@ -112,7 +112,7 @@ class Cache:
             self._check_open()
             return self._pick(wanted, ranks)
 
-    def at_hand(self, wanted: pb.Acquire) -> Shard | None:
+    def unchecked_shard(self, wanted: pb.Acquire) -> Shard | None:
         """What `shard_for` would give, if only a change of its files could still stand in the way."""
         state, name = self.state, wanted.component
         if wanted.moved_to or not state.ready or not state.current(name) or state.is_parked(name):
@@ -122,7 +122,7 @@ class Cache:
         return None
 
     async def is_current(self, shard: Shard) -> bool:
-        return not await self._has_changed(shard.key.component) and shard is self.at_hand(
+        return not await self._has_changed(shard.key.component) and shard is self.unchecked_shard(
             pb.Acquire(component=shard.key.component, rank=shard.key.rank)
         )
 
@@ -211,7 +211,9 @@ class Cache:
         elif len(gpus) == ranks and wanted.device in gpus:
             rank = gpus.index(wanted.device)
         else:
-            places = ", ".join(f"rank {shard.key.rank} on {home(shard.manifest)}" for shard in shards)
+            places = ", ".join(
+                f"rank {shard.key.rank} on {engine_device(shard.manifest)}" for shard in shards
+            )
             raise CacheMissError(
                 f"{wanted.component!r} has {places}, and the engine is on {wanted.device}; pass rank=",
                 reason=None if wanted.device else RANK_NEEDED,

@@ -7,7 +7,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import SocketDir
 from weightcache.tasks import within
 from weightcache_daemon.keeper.folder import saved_manifest
-from weightcache_daemon.keeper.shards import Key, Shard, key_of
+from weightcache_daemon.keeper.shards import Key, Shard
 from weightcache_daemon.settings import Settings
 
 _WINDOW_SECONDS = 2.0  # loaders reconnect ten times a second
@@ -18,18 +18,18 @@ class Recall:
         saved = (
             saved_manifest(folder, each.component, rank) for each in components for rank in range(each.ranks)
         )
-        self._wanted: dict[Key, pb.Manifest] = {key_of(each.key): each for each in saved if each}
+        self._wanted: dict[Key, pb.Manifest] = {Key.of(each.key): each for each in saved if each}
         self._offered: list[Shard] = []
         self._complete = asyncio.Event()
 
     def wants(self, key: pb.ShardKey) -> bool:
-        return key_of(key) in self._wanted
+        return Key.of(key) in self._wanted
 
     def take(self, key: pb.ShardKey, descriptors: tuple[int, ...]) -> bool:
         """Whether it keeps the descriptors."""
         if not (descriptors and self.wants(key)):
             return False
-        self._offered.append(Shard(pb.ManifestReply(manifest=self._wanted.pop(key_of(key))), descriptors))
+        self._offered.append(Shard(pb.ManifestReply(manifest=self._wanted.pop(Key.of(key))), descriptors))
         if not self._wanted:
             self._complete.set()
         return True

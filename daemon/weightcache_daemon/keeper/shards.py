@@ -16,9 +16,9 @@ class Key(NamedTuple):
     component: str
     rank: int
 
-
-def key_of(key: pb.ShardKey) -> Key:
-    return Key(key.generation, key.component, key.rank)
+    @classmethod
+    def of(cls, key: pb.ShardKey) -> "Key":
+        return cls(key.generation, key.component, key.rank)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Shard:
 
     @property
     def key(self) -> Key:
-        return key_of(self.manifest.key)
+        return Key.of(self.manifest.key)
 
     @property
     def size(self) -> int:

@@ -114,15 +114,15 @@ class State:
         self.progress = progress
         self._notify()
 
-    def start_over(self) -> None:
+    def forget_conditions(self) -> None:
         self.reached.clear()
         self._notify()
 
-    def reach(self, condition: pb.Condition) -> None:
+    def note_condition(self, condition: pb.Condition) -> None:
         self.reached[condition.type] = condition
         self._notify()
 
-    def count(self, tally: pb.Tally) -> None:
+    def add_tally(self, tally: pb.Tally) -> None:
         """Engines choose the words, which become labels, so there are only so many."""
         key = tally.result, tally.reason
         if tally.result in Result.ALL:
@@ -186,7 +186,7 @@ class State:
             self.holds -= 1
             self._notify()
 
-    def house(self, connection: object, tenant: pb.Tenant | None) -> None:
+    def set_tenant(self, connection: object, tenant: pb.Tenant | None) -> None:
         if tenant is None:
             del self.tenants[connection]
         else:

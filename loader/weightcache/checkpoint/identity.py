@@ -28,7 +28,7 @@ OnCopy = Callable[[str], None]
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
-class Moved(str):
+class OtherCommit(str):
     """The difference that the cache's own name and revision now mean another commit."""
 
     commit: str
@@ -155,7 +155,7 @@ class _Comparison:
         if commit != cached and (found := self._other_revision()):
             return found
         if commit not in (None, cached):
-            moved = Moved(phrase("commit", str(commit), cached))
+            moved = OtherCommit(phrase("commit", str(commit), cached))
             moved.commit = str(commit)
             return [moved]
         return [phrase("config", "the hub's", "an edited one")] * self._source.edited

@@ -15,7 +15,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeVar
 
 from weightcache.checkpoint import identity
-from weightcache.checkpoint.identity import Moved
+from weightcache.checkpoint.identity import OtherCommit
 from weightcache.client import accounting, turn
 from weightcache.client.lease import Lease, count_miss
 from weightcache.client.options import AttachOptions, Mode, OnLoss
@@ -191,7 +191,7 @@ def attaching(
     try:
         with _counting_misses(folder, "Incompatible"):
             if prepare:
-                with devices.starting(manifests.home(manifest)):
+                with devices.starting(manifests.engine_device(manifest)):
                     prepare(manifest)
             attachment = map_shard(lease.published, lease.descriptors, lease, options.copy)
             if not lease.is_current():
@@ -240,7 +240,7 @@ def _checked_lease(
             if not (check and (found := check(lease.published, lease.note_copy))):
                 unless_hit.pop_all()
                 return lease
-            if moved_to or not isinstance(found[0], Moved):
+            if moved_to or not isinstance(found[0], OtherCommit):
                 raise CacheMissError(
                     f"component {component!r} at {folder.path} holds other weights: {'; '.join(found)}"
                 )

@@ -38,7 +38,7 @@ class Run(Generic[T]):
     members: tuple[T, ...]
 
 
-def home(manifest: pb.Manifest) -> str:
+def engine_device(manifest: pb.Manifest) -> str:
     """The device on which engines run it."""
     return manifest.runs_on or manifest.device
 

@@ -24,7 +24,7 @@ from weightcache_daemon.builder import build, verify
 from weightcache_daemon.builder.engine import answers
 from weightcache_daemon.builder.engine.ranks import Ranks
 from weightcache_daemon.builder.engine.seeds import Seeds
-from weightcache_daemon.builder.engine.server import Server
+from weightcache_daemon.builder.engine.server import EngineServer
 from weightcache_daemon.builder.warmup import sharing
 from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.settings import Autotune, Config, WarmUp
@@ -55,7 +55,7 @@ class EngineBuild:
         sharing.create(warm_up.folder)  # again, as people clear caches
         self._is_seeded = self._seeds.fetch()
         self._parts: list[str] = []
-        self._server: Server | None = None
+        self._server: EngineServer | None = None
         # One of each for each start.
         self._answers: list[list[answers.Answers]] = []
         self._tunings: list[list[pb.Tuning]] = []
@@ -78,7 +78,7 @@ class EngineBuild:
         launch = replace(
             launch, environment={**launch.environment, BUILDER_SOCKET_VARIABLE: str(self._scratch / "ranks")}
         )
-        server = self._server = Server(self._engine.dialect.title, launch, start.socket)
+        server = self._server = EngineServer(self._engine.dialect.title, launch, start.socket)
         with self._explaining():
             while not all(rank.has_published for rank in self._ranks.all):
                 self._pause(server)
@@ -91,7 +91,7 @@ class EngineBuild:
                     self._pause(server)
                 self._ask(server)
 
-    def measure(self) -> None:
+    def read_tuning(self) -> None:
         self._ranks.check()
         self._tunings.append([rank.tuning() for rank in self._ranks.all])
 
@@ -119,7 +119,7 @@ class EngineBuild:
         self._recipe.store(manifest)
         loading, attached = (start[index] for start in self._tunings)
         tuning = pb.Tuning(environment=self._environment, tables=self._parts, profiled=loading.profiled)
-        tuning.verdict.CopyFrom(judge(loading, attached, self._is_seeded))
+        tuning.verdict.CopyFrom(judge_tuning(loading, attached, self._is_seeded))
         manifest.preparation.tuning.CopyFrom(tuning)
         manifests.check(manifest)
         return rank.shard, rank.descriptors
@@ -133,12 +133,12 @@ class EngineBuild:
             manifest.key.rank = rank
             yield manifest
 
-    def _pause(self, server: Server) -> None:
+    def _pause(self, server: EngineServer) -> None:
         time.sleep(_POLL_SECONDS)
         self._ranks.check()
         server.check_running()
 
-    def _ask(self, server: Server) -> None:
+    def _ask(self, server: EngineServer) -> None:
         self._answers.append(
             [self._engine.answers(self._recipe, server.post) for _ in range(answers.REPEATS)]
         )
@@ -163,7 +163,7 @@ class EngineBuild:
             ) from None
 
 
-def judge(loading: pb.Tuning, attached: pb.Tuning, is_seeded: bool) -> pb.Condition:
+def judge_tuning(loading: pb.Tuning, attached: pb.Tuning, is_seeded: bool) -> pb.Condition:
     """By what the autotuner did in the two starts. `entries` are the lookups that it could answer."""
     if attached.profiled:
         return untuned(Untuned.FAILED, f"an attached engine timed {attached.profiled} tactics again")

@@ -20,7 +20,7 @@ from weightcache_daemon.process.spawning import spawn_piped
 _LAST_WORDS_SECONDS = 5.0
 
 
-class Server:
+class EngineServer:
     """It stays in the builder's process group, and so ends with the builder."""
 
     def __init__(self, title: str, launch: Launch, address: Path) -> None:

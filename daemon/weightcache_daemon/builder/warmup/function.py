@@ -18,7 +18,7 @@ from weightcache.engines.custom import functions
 from weightcache.errors import DeviceError, SettingsError, WeightCacheError, summary
 from weightcache.memory import devices
 from weightcache.protocol import messages as pb
-from weightcache.protocol.manifest import home
+from weightcache.protocol.manifest import engine_device
 from weightcache.protocol.sockets import SOCKET_DIR_VARIABLE
 from weightcache.protocol.status import Tuned, Untuned, untuned
 from weightcache.tuning import flashinfer
@@ -41,13 +41,13 @@ def request_for(
     os.environ.pop(SOCKET_DIR_VARIABLE, None)  # an attach would wait for this very function
     if request.ranks > 1 and not dist.is_initialized():
         _join_ranks(request, order)
-    if order.HasField("room_bytes") and devices.gpu_ids([home(cache.manifest)]):
-        peaks.Gauge(home(cache.manifest)).limit(order.room_bytes)
+    if order.HasField("room_bytes") and devices.gpu_ids([engine_device(cache.manifest)]):
+        peaks.Gauge(engine_device(cache.manifest)).limit(order.room_bytes)
     return request
 
 
 def probe(request: WarmUpRequest, settings: WarmUp) -> pb.Probed:
-    gpu = home(request.cache.manifest)
+    gpu = engine_device(request.cache.manifest)
     gauge = peaks.Gauge(gpu)
     baseline = gauge.reset()
     _call(str(settings.function), request)

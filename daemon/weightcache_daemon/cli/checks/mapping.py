@@ -31,7 +31,7 @@ def try_shard(folder: SocketDir, shard: pb.ShardStatus) -> Iterator[Finding]:
         manifest = lease.published.manifest
         if finding := versions.engine(manifest):
             yield finding
-        yield from map(sharing.gpu, devices.gpu_ids([manifests.home(manifest)]))
+        yield from map(sharing.gpu, devices.gpu_ids([manifests.engine_device(manifest)]))
         yield _read(lease)
         yield _make_tensors(lease)
 

@@ -35,7 +35,7 @@ class Builder:
         self.dismissed = False
         # The shards whose memory it owns.
         self.exported: set[object] = set()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._exit = asyncio.create_task(process.wait())
         self._exit.add_done_callback(self._hang_up)
 
@@ -56,7 +56,7 @@ class Builder:
         on_news: Callable[[pb.BuilderReport], None] = lambda report: None,
     ) -> tuple[pb.BuilderReport, tuple[int, ...]]:
         """The report that ends the order. `on_news` gets the stages and the progress before it."""
-        async with self._turn:
+        async with self._lock:
             try:
                 await send(self._frames, order, descriptors)
                 while True:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from weightcache.errors import WeightCacheError
 from weightcache.memory.devices import gpu_ids
 from weightcache.protocol import messages as pb
-from weightcache.protocol.manifest import home, resident_bytes
+from weightcache.protocol.manifest import engine_device, resident_bytes
 from weightcache.protocol.status import ConditionType, format_bytes
 from weightcache.tasks import all_of
 from weightcache_daemon.builder.orders import Action
@@ -21,8 +21,8 @@ _SLACK_BYTES = 4 << 20  # the driver takes pages of its own as it goes
 
 
 @dataclass(frozen=True)
-class Exporter:
-    """The builder that stays, as the owner of ipc memory."""
+class ExporterUse:
+    """What is held by the builder that stays, as the owner of ipc memory."""
 
     pid: int
     weight_bytes: int
@@ -35,7 +35,7 @@ class Footprint:
 
     device: str
     marks: Set[str]
-    exporter: Exporter | None
+    exporter: ExporterUse | None
 
 
 async def run(pool: BuilderPool) -> None:
@@ -62,8 +62,8 @@ async def _sweep(pool: BuilderPool, shard: Shard) -> Footprint:
     exporter = None
     if shard.exporter:
         report, _ = await shard.exporter.ask(pb.BuilderOrder(action=Action.SWEEP))
-        exporter = Exporter(shard.exporter.pid, resident_bytes(shard.manifest), report.swept)
-    return Footprint(home(shard.manifest), pool.marks_of(shard), exporter)
+        exporter = ExporterUse(shard.exporter.pid, resident_bytes(shard.manifest), report.swept)
+    return Footprint(engine_device(shard.manifest), pool.marks_of(shard), exporter)
 
 
 def judge(footprint: Footprint, before: pb.Readings, after: pb.Readings) -> pb.CleanUp:
@@ -93,7 +93,7 @@ def judge(footprint: Footprint, before: pb.Readings, after: pb.Readings) -> pb.C
     return result
 
 
-def _verdict(exporter: Exporter | None, had: Mapping[int, int], has: Mapping[int, int]) -> tuple[str, str]:
+def _verdict(exporter: ExporterUse | None, had: Mapping[int, int], has: Mapping[int, int]) -> tuple[str, str]:
     for pid in sorted(has.keys() - {exporter and exporter.pid}):
         held = f"process {pid}, which a builder started, still holds {format_bytes(has[pid])} of GPU memory"
         return HELD, f"{held}; end it, and have your function wait for what it starts"

@@ -15,7 +15,7 @@ from weightcache.errors import DeviceError, WeightCacheError
 from weightcache.memory.devices import gpu_ids
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import HUB_SCHEME, engine_of, split_hub_name
-from weightcache.protocol.manifest import home
+from weightcache.protocol.manifest import engine_device
 from weightcache.protocol.status import Stage, Tier
 from weightcache.tasks import all_of
 from weightcache.tuning.caches import key_of
@@ -50,14 +50,14 @@ class Loads:
         self._folder = options.folder
         self._capacities = Capacities(options.warm_up.gpu_bytes)
         self._preparer = Preparer(options.warm_up, state, self._capacities)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._pinned: dict[str, Settings] = {}
         self._exporters = Exporters(watch)
-        self.parker = Parker(options.parking, state, self._capacities, self._exporters, self._turn)
+        self.parker = Parker(options.parking, state, self._capacities, self._exporters, self._lock)
 
     async def adopt(self, settings: Settings, shards: Sequence[Shard]) -> None:
         """Serve what engines have handed back, if it is whole and intact. Otherwise let go of it."""
-        self._state.start_over()
+        self._state.forget_conditions()
         self._state.enter(Stage.VERIFYING)
         if objection := await self._objection_to(settings, shards):
             log.info("Not reusing the weights of %s that an engine holds: %s", settings.component, objection)
@@ -66,10 +66,10 @@ class Loads:
             return
         first = shards[0].manifest
         engine = engine_of(first.fingerprint)
-        devices = [home(shard.manifest) for shard in shards]
+        devices = [engine_device(shard.manifest) for shard in shards]
         transport = choose_transport("cuda", settings.transport)[1] if first.runs_on else first.transport
         self._pinned[settings.component] = settings.pinned(first.fingerprint.source)
-        self._describe(settings.component, first.fingerprint.source, engine, transport, devices)
+        self._show_config(settings.component, first.fingerprint.source, engine, transport, devices)
         self._note_size(settings, devices, sum(shard.size for shard in shards))
         if first.preparation.HasField("placement"):
             self._state.placement = first.preparation.placement
@@ -92,8 +92,8 @@ class Loads:
     async def _load(self, components: Sequence[Settings]) -> None:
         """All or none. A component whose bytes are unchanged stays as it is."""
         state = self._state
-        async with self._turn, BuilderPool() as pool:
-            state.start_over()
+        async with self._lock, BuilderPool() as pool:
+            state.forget_conditions()
             recipe = await self._preparer.recipe(pool)
             sources, configs = {}, []
             for given in components:
@@ -104,14 +104,20 @@ class Loads:
                     not each.parked_in or self._preparer.is_done(each, recipe) for each in shards
                 )
                 plan = await pool.plan(
-                    settings, self._warm_up, shards[0] if may_stay else None, self._hear, bool(self._nodes)
+                    settings,
+                    self._warm_up,
+                    shards[0] if may_stay else None,
+                    self._show_news,
+                    bool(self._nodes),
                 )
                 self._pinned[settings.component] = settings.pinned(plan.source)
                 config = from_json(Config, plan.config)
                 if settings.tier == Tier.AUTO and state.placement:
                     is_promoted = state.placement.tiers.get(config.component) == Tier.GPU
                     config = replace(config, on_host=config.on_host and not is_promoted)
-                self._describe(config.component, plan.source, config.engine, config.transport, config.devices)
+                self._show_config(
+                    config.component, plan.source, config.engine, config.transport, config.devices
+                )
                 self._preparer.check(config.devices)
                 if plan.unchanged:
                     for shard in shards:
@@ -129,7 +135,7 @@ class Loads:
                         del shard.manifest.fingerprint.source.files[:]
             if not configs:
                 return
-            state.start_over()
+            state.forget_conditions()
             state.enter(Stage.LOADING)
             for config in configs:
                 log.info("Loading %s with the %s engine", sources[config.component].names[0], config.engine)
@@ -158,7 +164,7 @@ class Loads:
                 state.touch(shard.key.component)
                 self._exporters.watch(shard)
 
-    def _hear(self, news: pb.BuilderReport) -> None:
+    def _show_news(self, news: pb.BuilderReport) -> None:
         if news.HasField("progress"):
             self._state.advance(news.progress)
         else:
@@ -166,7 +172,7 @@ class Loads:
 
     async def compare(self, component: str) -> list[pb.Outcome]:
         """Each resident rank against a fresh load, which stays on the host."""
-        async with self._turn, BuilderPool() as pool:
+        async with self._lock, BuilderPool() as pool:
             if not (shards := self._state.current(component)):
                 return []
             settings = self._pinned[component]
@@ -177,10 +183,10 @@ class Loads:
             with ExitStack() as leases:
                 for shard in shards:
                     leases.enter_context(self._state.lease(shard.key))
-                is_started = settings.engine in SERVERS
-                plan = await pool.plan(settings, self._warm_up, None, lambda _: None, is_started)
+                is_server = settings.engine in SERVERS
+                plan = await pool.plan(settings, self._warm_up, None, lambda _: None, is_server)
                 config = from_json(Config, plan.config)
-                if is_started:
+                if is_server:
                     return [await pool.check(shard, config.digest) for shard in shards]
                 loaded = await pool.load([config])
                 return await all_of(pool.compare(loaded[shard.key.rank], shard) for shard in shards)
@@ -272,7 +278,7 @@ class Loads:
             return str(error)
         return next(filter(None, objections), None)
 
-    def _describe(
+    def _show_config(
         self, component: str, source: pb.Source, engine: str, transport: str, devices: Sequence[str]
     ) -> None:
         config = pb.RunningConfig(

@@ -14,7 +14,7 @@ from weightcache.memory.devices import gpu_ids
 from weightcache.memory.transports import DEVICE_KINDS
 from weightcache.protocol import messages as pb
 from weightcache.protocol.framing import close_all
-from weightcache.protocol.manifest import home
+from weightcache.protocol.manifest import engine_device
 from weightcache.protocol.status import Stage
 from weightcache.tasks import all_of, in_time
 from weightcache_daemon.builder.orders import Action
@@ -147,7 +147,7 @@ class BuilderPool:
             details = to_json(replace(config, scratch=scratch))
             try:
                 await keep_pace()
-                for action in (Action.START, Action.NOTE, Action.STOP) * 2:
+                for action in (Action.START, Action.READ_TUNING, Action.STOP) * 2:
                     order = pb.BuilderOrder(
                         action=action, details=details, warm_up=to_json(warm_up), resident=blank
                     )
@@ -194,7 +194,7 @@ class BuilderPool:
         published.ipc_handles[:] = report.moved.ipc_handles
         if DEVICE_KINDS.get(transport) == "cuda":
             manifest = published.manifest
-            manifest.transport, manifest.device, manifest.runs_on = transport, home(manifest), ""
+            manifest.transport, manifest.device, manifest.runs_on = transport, engine_device(manifest), ""
             copy = Shard(published, descriptors, None if descriptors else builder)
         else:
             copy = Shard(published, descriptors, parked_in=transport)
@@ -239,7 +239,7 @@ class BuilderPool:
         return frozenset(builder.mark for builder in self._builders_by_shard[shard.key])
 
     async def measure(self) -> pb.Readings:
-        if not (gpus := gpu_ids(home(shard.manifest) for shard in self._shards)):
+        if not (gpus := gpu_ids(engine_device(shard.manifest) for shard in self._shards)):
             return pb.Readings()
         self._meter = self._meter or await self._start_builder()
         report, _ = await self._meter.ask(pb.BuilderOrder(action=Action.MEASURE, devices=gpus))

@@ -73,7 +73,7 @@ class Preparer:
     async def run(self, pool: BuilderPool, recipe: str, auto: Sequence[Config] = ()) -> None:
         """Fills in each shard's `manifest.preparation`. Raises if engines must not have the shards."""
         state, settings = self._state, self._settings
-        state.reach(LOADED)
+        state.note_condition(LOADED)
         prepare, placement = partial(self._prepare, pool, recipe), state.placement
         if auto and not placement:
             placement = await Placer(settings, state, self._capacities, pool, auto).run(prepare)
@@ -84,7 +84,7 @@ class Preparer:
             state.current(name) for name in state.configs if all(at.key.component != name for at in shards)
         ]
         if all(others):
-            state.reach(autotuned([*shards, *chain(*others)]))
+            state.note_condition(autotuned([*shards, *chain(*others)]))
         state.enter(Stage.RELEASING)
         await in_time(cleanup.run(pool), settings.timeout, "the clean-up", cleanup.HELD)
         if placement:

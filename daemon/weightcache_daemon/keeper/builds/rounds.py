@@ -45,7 +45,7 @@ class Round:
 
 
 class LeaderNode:
-    """Also for a model on one node, whose rounds need nobody else."""
+    """The keeper with rank 0, which the others call."""
 
     def __init__(self, nodes: int) -> None:
         self._nodes = nodes

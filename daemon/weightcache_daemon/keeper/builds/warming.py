@@ -6,7 +6,7 @@ from itertools import groupby
 
 from weightcache.errors import WeightCacheError
 from weightcache.protocol import messages as pb
-from weightcache.protocol.manifest import home
+from weightcache.protocol.manifest import engine_device
 from weightcache.protocol.status import shard_name
 from weightcache.tasks import all_of, in_time
 from weightcache_daemon.errors import WarmUpError
@@ -34,7 +34,7 @@ class Warmer:
                     action=action,
                     details=to_json(self._settings),
                     rendezvous=os.path.join(scratch, "ranks"),
-                    devices=[home(each.manifest) for each in ranks],
+                    devices=[engine_device(each.manifest) for each in ranks],
                     size=size,
                 )
                 reports += zip(ranks, await all_of(self._call(each, order) for each in ranks), strict=True)
@@ -47,7 +47,7 @@ class Warmer:
         return bytes_by_device([*self._pool.shards, *held])
 
     async def _call(self, shard: Shard, common: pb.BuilderOrder) -> pb.BuilderReport:
-        order, gpu = pb.BuilderOrder(), home(shard.manifest)
+        order, gpu = pb.BuilderOrder(), engine_device(shard.manifest)
         order.CopyFrom(common)
         if cap := self._settings.gpu_bytes:
             order.room_bytes = max(cap - self.weights()[gpu], 0) // common.devices[:].count(gpu)

@@ -35,14 +35,14 @@ class Parker:
         state: State,
         capacities: Capacities,
         exporters: Exporters,
-        turn: asyncio.Lock,
+        lock: asyncio.Lock,
     ) -> None:
-        """Whoever changes the shards holds `turn`."""
+        """Whoever changes the shards holds `lock`."""
         self._settings = settings
         self._state = state
         self._capacities = capacities
         self._exporters = exporters
-        self._turn = turn
+        self._lock = lock
         self._wanted: Counter[str] = Counter()
 
     @contextmanager
@@ -56,7 +56,7 @@ class Parker:
             self._state.touch(component)
 
     async def park(self, component: str) -> list[pb.Outcome]:
-        async with self._turn:
+        async with self._lock:
             shards = self._state.current(component)
             if not shards or any(shard.parked_in for shard in shards):
                 return [pb.Outcome(key=shard.manifest.key) for shard in shards]
@@ -71,7 +71,7 @@ class Parker:
             await first_of(
                 self._state.until(partial(self._may_wake, component)), asyncio.sleep(_GRACE_SECONDS)
             )
-        async with self._turn:
+        async with self._lock:
             shards = self._state.current(component)
             if not self._state.is_parked(component):
                 return [pb.Outcome(key=shard.manifest.key) for shard in shards]
@@ -82,7 +82,7 @@ class Parker:
                 raise UnavailableError(f"{component} stays parked: {error}", reason=error.reason) from None
 
     async def make_room(self, needed: Mapping[str, int], spared: Collection[str]) -> None:
-        """Park the least recently used until that fits, as far as any can go. The caller has the turn."""
+        """Park the least recently used until that fits, as far as any can go. The caller holds the lock."""
         while self._could_fit(needed, spared):
             crowded = self._capacities.crowded(needed, self._held(without=spared))
             if not (idle := self._idle(crowded, spared)):
@@ -96,7 +96,7 @@ class Parker:
                 return
 
     async def wake_beside(self, needed: Counter[str]) -> None:
-        """Those for which nothing need give way. The caller has the turn."""
+        """Those for which nothing need give way. The caller holds the lock."""
         for component in filter(self._state.is_parked, self._state.configs):
             shards = self._state.current(component)
             if not self._capacities.crowded(needed + bytes_by_device(shards, awake=True), self._held()):
@@ -115,7 +115,7 @@ class Parker:
 
         while seconds is not None and state.stage != Stage.DRAINING:
             changed = state.next_change()
-            async with self._turn:
+            async with self._lock:
                 component = min(self._idle(None, state.loading), key=due, default=None)
                 left = due(component) - time.monotonic() if component else math.inf
                 if component and left <= 0:

@@ -8,7 +8,7 @@ from weightcache.errors import WeightCacheError
 from weightcache.memory.devices import gpu_ids
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
-from weightcache.protocol.manifest import home
+from weightcache.protocol.manifest import engine_device
 from weightcache.protocol.status import Placed, Stage, Tier, format_bytes
 from weightcache.tasks import all_of
 from weightcache_daemon.builder.orders import Action
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 Reports = list[tuple[Shard, pb.BuilderReport]]
 # A rank's number and its GPU. Its components run in turn, so its peak is the highest of theirs.
-Seat = tuple[int, str]
+RankOnGpu = tuple[int, str]
 
 
 class Placer:
@@ -80,7 +80,7 @@ class Placer:
             each.key.component for each in shards if Traits.of(each.manifest.fingerprint).quantization
         )
         objections = {
-            "there is no GPU": not gpu_ids(home(shard.manifest) for shard in shards),
+            "there is no GPU": not gpu_ids(engine_device(shard.manifest) for shard in shards),
             "promotion is turned off": not settings.may_promote,
             "no workload is stated": not settings.workload,
             "there is no warm-up function to measure": not settings.function,
@@ -91,23 +91,23 @@ class Placer:
         return next((why for why, holds in objections.items() if holds), None)
 
     async def _measure(self) -> pb.Placement:
-        probes: defaultdict[Seat, list[Probe]] = defaultdict(list)
+        probes: defaultdict[RankOnGpu, list[Probe]] = defaultdict(list)
         saved: Counter[str] = Counter()
         tried: list[tuple[int, bool]] = []
         while size := next_size(self._settings.size, tried):
             reports = await self._probe(size)
             tried.append((size, bool(reports)))
-            for seat in set(map(_seat, self._pool.shards)):
-                own = [report.probed for shard, report in reports if _seat(shard) == seat]
+            for rank in set(map(_rank_on_gpu, self._pool.shards)):
+                own = [report.probed for shard, report in reports if _rank_on_gpu(shard) == rank]
                 baseline = min((each.baseline_bytes for each in own), default=0)
-                probes[seat].append(
+                probes[rank].append(
                     Probe(size, baseline, max((each.peak_bytes for each in own), default=None))
                 )
             if reports:
                 most = max(report.probed.peak_bytes for _, report in reports)
                 log.info("At size %d the warm-up needs %s", size, format_bytes(most))
             for shard, report in reports:
-                self._capacities.learn(home(shard.manifest), report.probed.capacity_bytes)
+                self._capacities.learn(engine_device(shard.manifest), report.probed.capacity_bytes)
                 saved.update(dict(report.probed.moved_bytes))
             # Where none has fitted, the warm-up has one more chance.
             self._size = max((size for size, fitted in tried if fitted), default=max(size // 2, 1))
@@ -138,9 +138,9 @@ class Placer:
             if placement.tiers[name] == Tier.GPU:
                 shards = [shard for shard in self._pool.shards if shard.key.component == name]
                 await all_of(self._pool.move(shard, config.transport) for shard in shards)
-        peaks: Counter[Seat] = Counter()
+        peaks: Counter[RankOnGpu] = Counter()
         for shard, report in await self._warmer.call(Action.PROBE, self._size):
-            peaks[_seat(shard)] = max(peaks[_seat(shard)], report.probed.peak_bytes)
+            peaks[_rank_on_gpu(shard)] = max(peaks[_rank_on_gpu(shard)], report.probed.peak_bytes)
         used = self._warmer.weights()
         for (_, gpu), peak in peaks.items():
             used[gpu] += peak
@@ -152,9 +152,9 @@ class Placer:
     def _bytes_by_gpu(self, component: str) -> Counter[str]:
         sizes: Counter[str] = Counter()
         for shard in self._pool.shards:
-            sizes[home(shard.manifest)] += shard.size * (shard.key.component == component)
+            sizes[engine_device(shard.manifest)] += shard.size * (shard.key.component == component)
         return +sizes
 
 
-def _seat(shard: Shard) -> Seat:
-    return shard.key.rank, home(shard.manifest)
+def _rank_on_gpu(shard: Shard) -> RankOnGpu:
+    return shard.key.rank, engine_device(shard.manifest)

@@ -19,7 +19,7 @@ from weightcache_daemon.keeper.cache import Cache, Tell
 from weightcache_daemon.keeper.frames import receive, send
 from weightcache_daemon.keeper.outcomes import PartlyDoneError
 from weightcache_daemon.keeper.servers.peers import AllowedUsers, Peer
-from weightcache_daemon.keeper.shards import Shard, key_of
+from weightcache_daemon.keeper.shards import Key, Shard
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class _Session:
             try:
                 if greeting.HasField("tally"):
                     self._access.check(Peer.of(self._frames.socket))
-                    self._state.count(greeting.tally)
+                    self._state.add_tally(greeting.tally)
                 else:
                     await first_of(self._admit(greeting), self._until_closed())
             except WeightCacheError as error:
@@ -98,11 +98,11 @@ class _Session:
             return self._command(commands[asks])
         self._access.check(peer)
         if asks == "tenant":
-            return self._house(greeting.tenant)
+            return self._tell_of_tenants(greeting.tenant)
         return self._grant(greeting.acquire) if asks == "acquire" else self._resume(greeting.resume)
 
     async def _grant(self, wanted: pb.Acquire) -> None:
-        unchecked = self._cache.at_hand(wanted) if wanted.may_be_unchecked else None
+        unchecked = self._cache.unchecked_shard(wanted) if wanted.may_be_unchecked else None
         shard = self._shard = unchecked or await self._cache.shard_for(wanted, self._tell)
         with self._state.lease(shard.key) as ticket:
             # A message here would have the manifest copied twice.
@@ -123,13 +123,13 @@ class _Session:
 
     async def _resume(self, key: pb.ShardKey) -> None:
         # This may be an earlier keeper's memory. That still occupies the GPU, so it counts.
-        with self._state.lease(key_of(key)):
+        with self._state.lease(Key.of(key)):
             if self._cache.recall.wants(key):
                 self._send(pb.LeaseFrame(recall=True))
             await self._warn_of_drain()
 
-    async def _house(self, tenant: pb.Tenant) -> None:
-        self._state.house(self, tenant)
+    async def _tell_of_tenants(self, tenant: pb.Tenant) -> None:
+        self._state.set_tenant(self, tenant)
         try:
             await asyncio.sleep(self._state.began + _RETURN_SECONDS - time.monotonic())
             told = None
@@ -138,7 +138,7 @@ class _Session:
                 if others != told:
                     self._send(pb.LeaseFrame(others=pb.Tenants(tenants=(told := others))))
         finally:
-            self._state.house(self, None)
+            self._state.set_tenant(self, None)
 
     async def _command(self, command: Command) -> None:
         try:
@@ -173,9 +173,9 @@ class _Session:
             if frame.HasField("hand_off") and not self._hand_off.done():
                 self._hand_off.set_result(frame.hand_off)
             elif frame.HasField("tally"):
-                self._state.count(frame.tally)
+                self._state.add_tally(frame.tally)
             elif frame.HasField("tenant") and self in self._state.tenants:
-                self._state.house(self, frame.tenant)
+                self._state.set_tenant(self, frame.tenant)
             elif frame.copy_found and self._shard:
                 copies = self._shard.published.copies
                 copies[:] = [*copies, frame.copy_found][-_MAX_COPIES:]
