@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.support.models import save_constant
 from tests.support.pauses import Pause
 from tests.support.processes import Keeper
 from tests.support.residency import Rig
@@ -36,6 +37,20 @@ def llama_keeper(small_llama, tmp_path_factory):
     """For tests that leave it as it is."""
     with Keeper(small_llama, tmp_path_factory.mktemp("s"), "--device=cpu", "--name=team/llama") as keeper:
         yield keeper.ready()
+
+
+@pytest.fixture
+def file(tmp_path):
+    return save_constant(tmp_path / "model/model.safetensors", 1)
+
+
+@pytest.fixture
+def offline_hub(tmp_path, monkeypatch):
+    """The hub cache of this process and of those that it starts."""
+    for name, value in dict(HF_HUB_CACHE=str(tmp_path / "hub"), HF_HUB_OFFLINE="1").items():
+        monkeypatch.setenv(name, value)
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+    return tmp_path / "hub"
 
 
 @pytest.fixture

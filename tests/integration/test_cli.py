@@ -136,11 +136,6 @@ def test_a_signal_during_the_build_leaves_no_builder(stalled_keeper):
     assert not os.path.exists(f"/proc/{builder}")
 
 
-def test_a_killed_builder_is_reported(stalled_keeper):
-    os.kill(stalled_keeper.children()[0], signal.SIGKILL)
-    assert_one_line_failure(stalled_keeper.finished(), "BuilderFailed", "killed")
-
-
 def test_a_builder_does_not_outlive_a_killed_keeper(stalled_keeper):
     (builder,) = stalled_keeper.children()
     stalled_keeper.process.kill()

@@ -28,11 +28,6 @@ STAGES = {
 }
 
 
-@pytest.fixture
-def file(tmp_path):
-    return save_constant(tmp_path / "model/model.safetensors", 1)
-
-
 @descriptor_transports
 def test_a_killed_keeper_gets_every_component_back_with_the_files_gone(serve, engine, file, transport):
     draft = save_constant(file.with_name("draft.safetensors"), 2)

@@ -5,23 +5,16 @@ import shutil
 from collections import Counter
 
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, LlamaForCausalLM
 
 import weightcache
+from tests.support.hub import add_snapshot
 from tests.support.models import edit_json, save_small_llama
 from tests.support.plain import assert_as_from_disk
 
 NAME, COMMIT = "team/model", "a" * 40
 SEEDS = range(300)
-
-
-def add_snapshot(cache, name, ref, commit):
-    repository = cache / f"models--{name.replace('/', '--')}"
-    (repository / "refs").mkdir(parents=True, exist_ok=True)
-    (repository / "refs" / ref).write_text(commit)
-    return repository / "snapshots" / commit
 
 
 def write_weights(dice, folder, tensors, variant):
@@ -84,11 +77,8 @@ def make_up_request(dice, scratch, cached, other):
     return dice.choice([AutoModelForCausalLM, LlamaForCausalLM, AutoModel]), name, options
 
 
-def test_every_hit_is_what_a_plain_load_gives(serve, tmp_path, monkeypatch):
-    for name, value in dict(HF_HUB_CACHE=str(tmp_path / "hub"), HF_HUB_OFFLINE="1").items():
-        monkeypatch.setenv(name, value)
-        monkeypatch.setattr(constants, name, value)
-    cached = save_small_llama(add_snapshot(tmp_path / "hub", NAME, "main", COMMIT))
+def test_every_hit_is_what_a_plain_load_gives(serve, tmp_path, offline_hub):
+    cached = save_small_llama(add_snapshot(offline_hub, NAME, "main", COMMIT))
     edit_json(cached / "generation_config.json", eos_token_id=[2, 7])
     other, keeper = save_small_llama(tmp_path / "other", seed=1), serve(NAME).ready()
     results = Counter()

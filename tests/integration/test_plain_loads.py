@@ -3,27 +3,21 @@
 import shutil
 
 import pytest
-from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
 import weightcache
+from tests.support.hub import add_snapshot
 from tests.support.models import edit_json, save_small_llama
 
 NAME = "team/model"
 
 
 @pytest.fixture
-def snapshot(tmp_path, monkeypatch):
+def snapshot(offline_hub):
     """Copies a model into an offline hub cache, as the commit that a ref names."""
-    for name, value in dict(HF_HUB_CACHE=str(tmp_path / "hub"), HF_HUB_OFFLINE="1").items():
-        monkeypatch.setenv(name, value)
-        monkeypatch.setattr(constants, name, value)
 
     def add(model, commit, ref="main", name=NAME):
-        repository = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
-        (repository / "refs").mkdir(parents=True, exist_ok=True)
-        (repository / "refs" / ref).write_text(commit * 40)
-        return shutil.copytree(model, repository / "snapshots" / (commit * 40))
+        return shutil.copytree(model, add_snapshot(offline_hub, name, ref, commit * 40))
 
     return add
 

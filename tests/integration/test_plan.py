@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support.hub import COMMIT, stand_in_hub
+from tests.support.hub import COMMIT, add_snapshot, stand_in_hub
 from tests.support.models import edit_json, save_sparse
 from tests.support.processes import assert_one_line_failure, cli, run_engine
 
@@ -181,10 +181,8 @@ def test_it_reads_no_weights_and_imports_no_torch(pipeline, small_llama):
 
 
 def test_a_hub_name_uses_the_local_snapshot(small_llama, tmp_path):
-    repository = tmp_path / "hub" / "models--team--model"
-    shutil.copytree(small_llama, repository / "snapshots" / COMMIT)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(COMMIT)
+    snapshot = shutil.copytree(small_llama, add_snapshot(tmp_path / "hub", "team/model", "main", COMMIT))
+    repository = snapshot.parents[1]
     assert size_of("team/model") == size_of(repository) == size_of(small_llama)
 
 

@@ -35,11 +35,6 @@ attachment.map_shard = map_late
 """
 
 
-@pytest.fixture
-def file(tmp_path):
-    return save_constant(tmp_path / "model/model.safetensors", 1)
-
-
 def value(keeper, **options):
     return weightcache.attach(keeper.folder, **options).tensors["weight"][0].item()
 

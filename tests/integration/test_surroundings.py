@@ -19,11 +19,6 @@ from weightcache_daemon.keeper.builds.scratch import scratch_folder
 ENDLESS = "import time\ndef warm_up(request):\n    time.sleep(600)\n"
 
 
-@pytest.fixture
-def file(tmp_path):
-    return save_constant(tmp_path / "model/model.safetensors", 1)
-
-
 def value(folder, **options):
     return weightcache.attach(folder, **options).tensors["weight"][0].item()
 

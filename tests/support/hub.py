@@ -22,6 +22,14 @@ def _entry(name, path):
     return {"type": "file", "path": name, "size": path.stat().st_size, "oid": digest}
 
 
+def add_snapshot(cache, name, ref, commit):
+    """Points a ref of a hub cache at a commit, and gives the place for that commit's files."""
+    repository = cache / f"models--{name.replace('/', '--')}"
+    (repository / "refs").mkdir(parents=True, exist_ok=True)
+    (repository / "refs" / ref).write_text(commit)
+    return repository / "snapshots" / commit
+
+
 @contextmanager
 def stand_in_hub(tmp_path):
     """Offers a folder as team/model to processes that start meanwhile, and counts the bytes it sends."""
