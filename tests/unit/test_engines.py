@@ -76,6 +76,13 @@ def test_a_wrong_guess_deletes_only_a_pod_that_will_be_made_again(owner, action)
     assert list(map(type, decided(seen))) == [action]
 
 
+@pytest.mark.parametrize("owner", ["../web-1", f"{'w' * 254}-1"])
+def test_a_pod_whose_owner_has_an_impossible_name_has_no_workload_and_holds_up_no_other(owner):
+    engines = [engine("odd", "daemon-0", OPEN, owner=owner), engine("a")]
+    assert engines[0].workload is None
+    assert outcomes(later(snapshot(cache(), [replica(cache())], engines))) == {"a": 0}
+
+
 @pytest.mark.parametrize(
     "stage",
     [None, "Starting", "Loading", "Filling", "Tuning", "Warming", "Releasing", "Draining", "Ready"],

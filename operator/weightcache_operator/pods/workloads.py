@@ -15,23 +15,20 @@ _LONGEST_WORKLOAD = 253
 
 
 def workload_of(pod: ReadOnly) -> Workload | None:
-    """The pod's author can write any name, and it goes into the path of a request."""
-    claimed = _claimed_workload(pod)
-    is_name = (
-        claimed and len(claimed.name) <= _LONGEST_WORKLOAD and re.fullmatch(names.NAME_FORM, claimed.name)
-    )
-    return claimed if is_name else None
-
-
-def _claimed_workload(pod: ReadOnly) -> Workload | None:
     labels, owner = pod["metadata"]["labels"], controller_of(pod)
     if name := labels.get(names.SET_LABEL):
-        return Workload(kind="LeaderWorkerSet", name=name)
+        return _named("LeaderWorkerSet", name)
     if owner.get("apiVersion") != "apps/v1":
         return None
     if owner["kind"] == "ReplicaSet" and (revision := labels.get("pod-template-hash")):
-        return Workload(kind="Deployment", name=owner["name"].removesuffix(f"-{revision}"))
-    return Workload(kind="StatefulSet", name=owner["name"]) if owner["kind"] == "StatefulSet" else None
+        return _named("Deployment", owner["name"].removesuffix(f"-{revision}"))
+    return _named("StatefulSet", owner["name"]) if owner["kind"] == "StatefulSet" else None
+
+
+def _named(kind: str, name: str) -> Workload | None:
+    """The pod's author can write any name, and it goes into the path of a request."""
+    is_name = len(name) <= _LONGEST_WORKLOAD and re.fullmatch(names.NAME_FORM, name)
+    return Workload.model_validate({"kind": kind, "name": name}) if is_name else None
 
 
 def revision_of(pod: ReadOnly) -> str | None:
