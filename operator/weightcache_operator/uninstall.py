@@ -11,6 +11,7 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.decisions.snapshot import is_going
 from weightcache_operator.kube import ApiError, Kube, connect, path_of
 from weightcache_operator.pods.ownership import controller_of
+from weightcache_operator.pods.parts import picked
 from weightcache_operator.pods.sockets import VOLUME_PREFIX
 
 log = logging.getLogger(__name__)
@@ -77,12 +78,11 @@ def sweeper(agent: Object) -> Object:
     root = PurePosixPath(next(each["hostPath"]["path"] for each in spec["volumes"] if "hostPath" in each))
     like = next(each for each in spec["containers"] if each["name"] == "node-agent")
     container = {
-        **{field: like[field] for field in ("image", "imagePullPolicy", "resources", "securityContext")},
+        **picked(like, ("image", "imagePullPolicy", "resources", "securityContext")),
         "name": "sweeper",
         "command": ["sh", "-c", _SWEEP, f"{_MOUNT}/{root.name}"],
         "volumeMounts": [{"name": "parent", "mountPath": _MOUNT}],
     }
-    kept = ("nodeName", "tolerations", "imagePullSecrets", "serviceAccountName")
     return {
         "apiVersion": "v1",
         "kind": "Pod",
@@ -95,7 +95,7 @@ def sweeper(agent: Object) -> Object:
             ],
         },
         "spec": {
-            **{field: spec[field] for field in kept if field in spec},
+            **picked(spec, ("nodeName", "tolerations", "imagePullSecrets", "serviceAccountName")),
             "restartPolicy": "Never",
             "automountServiceAccountToken": False,
             "containers": [container],

@@ -9,7 +9,6 @@ from weightcache_operator.decisions.rollout import awaits_room, is_serving, is_u
 from weightcache_operator.decisions.scaling import Scaling
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod, Replica
-from weightcache_operator.pods.keeper import users_claims
 from weightcache_operator.pods.workloads import uses_cache
 
 # Long enough for a workload to make the next pod.
@@ -75,7 +74,7 @@ class Idle:
     def _has_a_needed_claim(self, replica: Replica) -> bool:
         """Most volumes attach to one node at a time, and a pod has no address until its own have."""
         return any(
-            users_claims(each.body["spec"]) & users_claims(replica.body["spec"])
+            each.volume_claims & replica.volume_claims
             for each in self._snapshot.current_replicas
             if self._slots.staying(each)
             and each.node not in (None, replica.node)

@@ -29,10 +29,9 @@ from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.scaling import Scaling
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.views import Replica
+from weightcache_operator.decisions.views import Pod, Replica
 from weightcache_operator.installation import Installation
 from weightcache_operator.pods.daemon import daemon_pod, network_policy, prefer_node, tags
-from weightcache_operator.pods.keeper import users_claims
 from weightcache_operator.pods.seeding import keyed_for
 
 _UNWATCHED_SECONDS = 5  # nodes and ResourceClaims send no events
@@ -112,8 +111,8 @@ def _make(
 def _prefer_the_node_of_its_claims(pod: PodBody, snapshot: Snapshot) -> None:
     """Only for one that takes over. Most volumes attach to one node at a time."""
     if snapshot.outdated_replicas or any(each.rolls_with(snapshot.engines[0]) for each in snapshot.engines):
-        claims = users_claims(pod["spec"])
-        nodes = {each.node for each in snapshot.live_replicas if claims & users_claims(each.body["spec"])}
+        claims = Pod(pod).volume_claims
+        nodes = {each.node for each in snapshot.live_replicas if claims & each.volume_claims}
         if len(nodes) == 1 and (node := nodes.pop()):
             prefer_node(pod["spec"], node)
 

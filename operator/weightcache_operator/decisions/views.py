@@ -15,7 +15,9 @@ from weightcache_operator.api.asked import ASKED_VARIABLE, Asked, digest_of
 from weightcache_operator.api.core import PodBody
 from weightcache_operator.api.spec import Workload
 from weightcache_operator.pods.gpus import claimed_by
+from weightcache_operator.pods.keeper import users_claims
 from weightcache_operator.pods.ownership import controller_uid, ranked
+from weightcache_operator.pods.parts import containers_of
 from weightcache_operator.pods.workloads import revision_of, workload_of
 
 # A pod that its kubelet refuses would otherwise be made again in a tight loop.
@@ -68,6 +70,11 @@ class Pod:
     def claim(self) -> str | None:
         """The ResourceClaim that a daemon pod and its engines share."""
         return claimed_by(self.body["spec"])
+
+    @property
+    def volume_claims(self) -> set[str]:
+        """Those that its user chose."""
+        return users_claims(self.body["spec"].get("volumes", ()))
 
     @property
     def will_be_made_again(self) -> bool:
@@ -183,7 +190,7 @@ class Replica(Pod):
     @property
     def image(self) -> str | None:
         """Its keeper's, if that has a container of its own."""
-        containers = (*self.body["spec"].get("initContainers", ()), *self.body["spec"]["containers"])
+        containers = containers_of(self.body["spec"])
         keepers = (names.KEEPER_CONTAINER, names.SIDECAR_CONTAINER)
         return next((each["image"] for each in containers if each["name"] in keepers), None)
 

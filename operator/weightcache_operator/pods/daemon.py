@@ -8,19 +8,13 @@ from typing import NamedTuple, cast
 from weightcache.protocol.services import LIVENESS, READINESS
 from weightcache_operator.api import names
 from weightcache_operator.api.asked import Asked
-from weightcache_operator.api.core import Container, EnvVar, ObjectMeta, PodBody, PodSpec, Volume, VolumeMount
+from weightcache_operator.api.core import Container, EnvVar, ObjectMeta, PodBody, PodSpec, Volume
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.pods import gpus, keeper, memory, packages, sockets
+from weightcache_operator.pods import gpus, keeper, memory, packages, parts, sockets
 from weightcache_operator.pods.ownership import owned_metadata, ranked
-from weightcache_operator.pods.parts import (
-    SHARED_MEMORY,
-    UNPRIVILEGED_UID,
-    add_named,
-    add_once,
-    shared_memory_mount,
-)
+from weightcache_operator.pods.parts import SHARED_MEMORY, UNPRIVILEGED_UID
 from weightcache_operator.pods.selectors import PREFERRED, REQUIRED
 from weightcache_operator.pods.serve import serve_arguments
 from weightcache_operator.pods.wiring import Wiring, served, spec_hash
@@ -95,15 +89,10 @@ def daemon_pod(
     memory.cover(container, spec, host_bytes)
     if spec.nodes > 1:
         _join_group(metadata, pod, container, cache, following)
-    if spec.dialect and not (wiring.host_namespaces or shared_memory_mount(container)):
+    if spec.dialect and not (wiring.host_namespaces or parts.shared_memory_mount(container)):
         # The ranks' NCCL needs more than a container's usual 64 MiB.
-        add_named(
-            pod.setdefault("volumes", []), Volume(name="weightcache-shm", emptyDir={"medium": "Memory"})
-        )
-        add_once(
-            container.setdefault("volumeMounts", []),
-            VolumeMount(name="weightcache-shm", mountPath=SHARED_MEMORY),
-        )
+        volume = Volume(name="weightcache-shm", emptyDir={"medium": "Memory"})
+        parts.mount_volume(pod, container, volume, SHARED_MEMORY)
     pod["containers"] = [container]
     if wiring.access is Access.DRA:
         gpus.use_claim(pod, [container], resourceClaimName=gpus.claim_name(name, index, node_rank))
@@ -129,10 +118,8 @@ def _join_group(
     else:
         group = metadata["annotations"][names.REPLICA_ANNOTATION]
         leader, node_rank = f"$({_IP_VARIABLE}):{names.STATUS_PORT}", 0
-        add_named(
-            container.setdefault("env", []),
-            EnvVar(name=_IP_VARIABLE, valueFrom={"fieldRef": {"fieldPath": "status.podIP"}}),
-        )
+        own_address = EnvVar(name=_IP_VARIABLE, valueFrom={"fieldRef": {"fieldPath": "status.podIP"}})
+        parts.add_variables(container, own_address)
     container["args"][:0] = [f"--nodes={cache.spec.nodes}", f"--node-rank={node_rank}", f"--leader={leader}"]
     metadata["labels"][names.GROUP_LABEL] = group
     members = {names.OWNER_LABEL: cache.metadata.name, names.GROUP_LABEL: group}
@@ -199,7 +186,7 @@ def _likeness(asked: Asked | None, spec: Spec) -> tuple[PodSpec, Container]:
 
 def _keep_apart(pod: PodSpec, topology_key: str, labels: dict[str, str]) -> None:
     terms = pod.setdefault("affinity", {}).setdefault("podAntiAffinity", {}).setdefault(REQUIRED, [])
-    add_once(terms, {"topologyKey": topology_key, "labelSelector": {"matchLabels": labels}})
+    parts.add_once(terms, {"topologyKey": topology_key, "labelSelector": {"matchLabels": labels}})
 
 
 def _groups(spec: Spec) -> Object:

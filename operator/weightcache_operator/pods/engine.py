@@ -6,15 +6,8 @@ from weightcache_operator.api.asked import ASKED_VARIABLE, Asked
 from weightcache_operator.api.core import Container, EnvVar, PodBody, PodSpec
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.pods import gpus, launch, openshift, packages, restarts, sidecar, sockets
-from weightcache_operator.pods.parts import (
-    UNPRIVILEGED_UID,
-    UnwirableError,
-    add_named,
-    add_once,
-    literal,
-    shared_memory_mount,
-)
+from weightcache_operator.pods import gpus, launch, openshift, packages, parts, restarts, sidecar, sockets
+from weightcache_operator.pods.parts import UNPRIVILEGED_UID, UnwirableError
 from weightcache_operator.pods.wiring import Wiring, served
 from weightcache_operator.pods.workloads import cache_named_by
 
@@ -49,8 +42,8 @@ def inject(
     metadata, spec = pod["metadata"], pod["spec"]
     metadata["labels"][names.ROLE_LABEL] = names.ENGINE_ROLE
     annotations = metadata.setdefault("annotations", {})
-    add_named(spec.setdefault("schedulingGates", []), {"name": names.SCHEDULING_GATE})
-    add_once(spec.setdefault("readinessGates", []), {"conditionType": names.READINESS_GATE})
+    parts.add_named(spec.setdefault("schedulingGates", []), {"name": names.SCHEDULING_GATE})
+    parts.add_once(spec.setdefault("readinessGates", []), {"conditionType": names.READINESS_GATE})
     if is_copy(spec):
         annotations.pop(names.GPUS_ANNOTATION, None)
         return restarts.unheeded(pod)  # the operator will confirm its wiring like any other's
@@ -95,10 +88,10 @@ def inject(
             warnings.append(f"replaced {SOCKET_DIR_VARIABLE} in container {container['name']}")
         sockets.mount(container, writable=container is host)
         last_words = container.get("terminationMessagePath") or "/dev/termination-log"
-        add_named(
-            container.setdefault("env", []),
+        parts.add_variables(
+            container,
             EnvVar(name=TIMEOUT_VARIABLE, value=str(_ATTACH_SECONDS)),
-            EnvVar(name=FAILURE_FILE_VARIABLE, value=literal(last_words)),
+            EnvVar(name=FAILURE_FILE_VARIABLE, value=parts.literal(last_words)),
         )
         packages.supply(spec, container, cache.spec.engine.image if cache else None, image_path)
 
@@ -199,8 +192,8 @@ def _add_sidecar(
     """The keeper starts vLLM or SGLang too, so it takes the engine's user and its /dev/shm."""
     first = servers[0] if servers else None
     container = sidecar.sidecar(spec, cache, _uid_of(spec, first) if first else UNPRIVILEGED_UID)
-    if first and (mount := shared_memory_mount(first)) and not shared_memory_mount(container):
-        add_once(container.setdefault("volumeMounts", []), mount)
+    if first and (mount := parts.shared_memory_mount(first)) and not parts.shared_memory_mount(container):
+        parts.add_mounts(container, mount)
     if wiring.access is Access.DRA:
         template = gpus.template_name(cache.metadata.name, cache.spec.gpus)
         gpus.use_claim(spec, [container, *users], resourceClaimTemplateName=template)

@@ -9,7 +9,7 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Naming
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods.ownership import owned_metadata, ranked
-from weightcache_operator.pods.parts import add_named, from_annotation
+from weightcache_operator.pods.parts import add_named, containers_of, from_annotation
 
 VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
 _API = "resource.k8s.io/v1"
@@ -89,7 +89,7 @@ def use_reserved(pod: PodBody, users: list[Container], handover: Handover) -> li
         spec["runtimeClassName"] = handover.runtime_class
         warnings.append(f"set runtimeClassName to {handover.runtime_class}, which passes the GPUs on")
         # That runtime heeds the variable in every container, and CUDA's images set it to `all`.
-        others = (each for each in _containers(spec) if each not in users and not asks_for_gpus(each))
+        others = (each for each in containers_of(spec) if each not in users and not asks_for_gpus(each))
         given += [(container, EnvVar(name=VISIBLE_GPUS, value="void")) for container in others]
     for container, variable in given:
         before = container.get("env", [])
@@ -103,7 +103,7 @@ def naming_annotations(pod: PodBody, uuids: Sequence[str]) -> dict[str, str | No
     """They name these GPUs in the way that the pod was wired for."""
     naming = pod["metadata"]["annotations"].get(names.NAMING_ANNOTATION)
     devices = ",".join(f"{_CDI_KIND}={each}" if naming else each for each in uuids) or None
-    users = (each for each in _containers(pod["spec"]) if naming == Naming.NRI and _is_user(each))
+    users = (each for each in containers_of(pod["spec"]) if naming == Naming.NRI and _is_user(each))
     return {names.GPUS_ANNOTATION: devices} | {_NRI_PREFIX + each["name"]: devices for each in users}
 
 
@@ -117,10 +117,6 @@ def ignores_variable(node: Object) -> bool:
 def is_given_gpus(container: Container) -> bool:
     """By admission, on either route that two pods can share."""
     return _is_user(container) or {"name": _CLAIM_IN_POD} in container.get("resources", {}).get("claims", ())
-
-
-def _containers(spec: PodSpec) -> list[Container]:
-    return [*spec.get("initContainers", ()), *spec["containers"]]
 
 
 def _is_user(container: Container) -> bool:

@@ -3,7 +3,6 @@
 import json
 import posixpath
 import random
-from typing import cast
 
 from weightcache.engines.dialect import INTERCEPT_VARIABLE, MODEL, TRIPPED, Dialect
 from weightcache.engines.options import Options
@@ -11,12 +10,12 @@ from weightcache.engines.registry import SERVERS
 from weightcache.protocol.fingerprint import HUB_SCHEME
 from weightcache.protocol.sockets import STARTED_PORT_VARIABLE
 from weightcache_operator.api import names
-from weightcache_operator.api.core import Container, EnvVar, PodBody, PodSpec, Volume
+from weightcache_operator.api.core import Container, EnvVar, PodBody, PodSpec
 from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods import invocations, keeper, packages, restarts
 from weightcache_operator.pods.invocations import MANUAL, is_manual
-from weightcache_operator.pods.parts import UnwirableError, add_named, mount_of, shared_memory_mount
+from weightcache_operator.pods.parts import UnwirableError, add_variables, mount_of, shared_memory_mount
 from weightcache_operator.pods.wiring import Wiring
 
 _LAUNCH = [*keeper.PROGRAM, "launch", "--"]
@@ -65,7 +64,7 @@ def wire(
         if is_hidden:
             _intercept(pod, container, cache.spec)
         elif not container.get("startupProbe"):
-            add_named(container.setdefault("env", []), EnvVar(name=STARTED_PORT_VARIABLE, value=str(port)))
+            add_variables(container, EnvVar(name=STARTED_PORT_VARIABLE, value=str(port)))
             probe = {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": _START_SECONDS}
             container["startupProbe"] = probe
         keeper.mount_models(spec, container, cache.spec)  # the engine may name the daemon's path
@@ -101,8 +100,8 @@ def _intercept(pod: PodBody, container: Container, spec: Spec) -> None:
     through = [*_RUN, *restarts.run_arguments(pod, container)] if restarts.mode_of(pod) else _LAUNCH
     starts = [[dialect.name, "serve"], *(["-m", module] for module in dialect.modules)]
     plan = {"starts": starts, "through": " ".join(through[1:])}
-    add_named(
-        container.setdefault("env", []),
+    add_variables(
+        container,
         EnvVar(name=INTERCEPT_VARIABLE, value=json.dumps(plan)),
         EnvVar(name=dialect.tripwire, value=TRIPPED),
     )
@@ -119,12 +118,8 @@ def _unused_hub_claim(pod: PodSpec, container: Container, spec: Spec) -> str | N
     given = {each["name"]: each.get("value") for each in container.get("env", ())}
     home = given.get("HF_HOME") or f"{given.get('HOME') or '/root'}/.cache/huggingface"
     mount = mount_of(container, given.get("HF_HUB_CACHE") or f"{home}/hub") or {}
-    own = keeper.users_claims(
-        {"volumes": [at for at in pod.get("volumes", ()) if at["name"] == mount.get("name")]}
-    )
-    daemons = keeper.users_claims(
-        {"volumes": [cast(Volume, at.to_json()) for at in spec.pod_template.volumes]}
-    )
+    own = keeper.users_claims(at for at in pod.get("volumes", ()) if at["name"] == mount.get("name"))
+    daemons = keeper.users_claims(at.to_json() for at in spec.pod_template.volumes)
     return min(own - daemons, default=None)
 
 

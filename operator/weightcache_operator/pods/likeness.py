@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from weightcache_operator.api.core import Container, PodBody, VolumeMount
 from weightcache_operator.api.names import HOSTNAME_LABEL, ROLE_LABEL, Object
-from weightcache_operator.pods.parts import host_resources
+from weightcache_operator.pods.parts import host_resources, picked
 from weightcache_operator.pods.selectors import REQUIRED, selects
 
 _OF_POD = (
@@ -26,7 +26,7 @@ _TOKEN_PATH = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
 def of_container(container: Container) -> Object:
-    parts: Object = {field: value for field, value in container.items() if field in _OF_CONTAINER}
+    parts = picked(container, _OF_CONTAINER)
     parts["env"] = [
         each
         for each in container.get("env", ())
@@ -43,9 +43,9 @@ def of_container(container: Container) -> Object:
 def of_pod(pod: PodBody, engine: Container) -> Object:
     """With the init containers that fill the engine's volumes, as by downloading its model."""
     spec, mounts = pod["spec"], of_container(engine)["volumeMounts"]
-    parts: Object = {field: value for field, value in spec.items() if field in _OF_POD}
+    parts = picked(spec, _OF_POD)
     parts["initContainers"] = [
-        of_container(each) | {field: value for field, value in each.items() if field in _OF_INIT_CONTAINER}
+        of_container(each) | picked(each, _OF_INIT_CONTAINER)
         for each in writers(spec.get("initContainers", []), mounts)
     ]
     mounts += [mount for each in parts["initContainers"] for mount in each["volumeMounts"]]

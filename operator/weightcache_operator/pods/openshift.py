@@ -4,7 +4,7 @@ import re
 
 from weightcache_operator.api.core import PodBody, PodSpec
 from weightcache_operator.api.names import KEEPER_CONTAINER, OUR_PREFIX, Object
-from weightcache_operator.pods.parts import UNPRIVILEGED_UID
+from weightcache_operator.pods.parts import UNPRIVILEGED_UID, containers_of
 
 _RANGE_ANNOTATION = "openshift.io/sa.scc.uid-range"
 _ADMITTED_ANNOTATION = "openshift.io/scc"
@@ -25,7 +25,7 @@ def fit_daemon_pod(spec: PodSpec, namespace: Object) -> None:
 
 
 def _run_ours_as(spec: PodSpec, uid: int) -> None:
-    for container in (*spec.get("initContainers", ()), *spec["containers"]):
+    for container in containers_of(spec):
         if container["name"].startswith(OUR_PREFIX) or container["name"] == KEEPER_CONTAINER:
             _replace(container.get("securityContext", {}), uid)
 

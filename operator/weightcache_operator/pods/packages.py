@@ -2,11 +2,12 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import NamedTuple, cast
 
 from weightcache_operator.api.core import Container, PodBody, PodSpec, Volume, VolumeMount
 from weightcache_operator.pods.gpus import VISIBLE_GPUS
-from weightcache_operator.pods.parts import add_named, add_once, helper, literal
+from weightcache_operator.pods.parts import add_mounts, add_named, add_volumes, helper, literal, picked
 
 VOLUME = "weightcache-packages"
 _VERSION = re.compile(r"3\.\d{1,2}")
@@ -37,7 +38,7 @@ class Reported(NamedTuple):
 def add_copier(spec: PodSpec, operator_image: str, *, for_keeper: bool) -> None:
     """It copies the packages for every Python, as only the container itself knows which it runs."""
     sources = [f"{_IN_IMAGE}/packages/.", *[f"{_IN_IMAGE}/hub"] * for_keeper]
-    add_named(spec.setdefault("volumes", []), Volume(name=VOLUME, emptyDir={}))
+    add_volumes(spec, Volume(name=VOLUME, emptyDir={}))
     add_named(
         spec.setdefault("initContainers", []),
         helper(spec, VOLUME, operator_image, ["cp", "-R", *sources, _PATH], MOUNT),
@@ -46,7 +47,7 @@ def add_copier(spec: PodSpec, operator_image: str, *, for_keeper: bool) -> None:
 
 def add_image_volume(spec: PodSpec, operator_image: str) -> None:
     """In place of the copier. The whole image, as a subPath needs a newer runtime."""
-    add_named(spec.setdefault("volumes", []), Volume(name=VOLUME, image={"reference": operator_image}))
+    add_volumes(spec, Volume(name=VOLUME, image={"reference": operator_image}))
 
 
 def has_image_volume(spec: PodSpec) -> bool:
@@ -60,7 +61,7 @@ def supply(
 
     `image_path` is the PYTHONPATH of `engine_image`, if a daemon pod has reported it.
     """
-    add_once(container.setdefault("volumeMounts", []), MOUNT | VolumeMount(readOnly=True))
+    add_mounts(container, MOUNT | VolumeMount(readOnly=True))
     own = [variable for variable in container.setdefault("env", []) if variable["name"] == "PYTHONPATH"]
     rest = ""
     if own:
@@ -90,13 +91,12 @@ def _save_image_path(spec: PodSpec, container: Container) -> None:
     command = ["python3", "-I", "-S", "-c", _SAVE_PATH, file, _MESSAGE_FILE]
     reader = helper(spec, name, container["image"], command, _SAVED_MOUNT)
     del reader["securityContext"]  # its Python may be for its own user alone
-    alike = ("envFrom", "imagePullPolicy", "securityContext")
-    reader |= cast(Container, {field: value for field, value in container.items() if field in alike})
+    reader |= cast(Container, picked(container, ("envFrom", "imagePullPolicy", "securityContext")))
     path = [variable for variable in container["env"] if variable["name"] == "PATH" and "value" in variable]
     reader["env"] = [*path, {"name": VISIBLE_GPUS, "value": "void"}]
-    add_named(spec.setdefault("volumes", []), Volume(name=_SAVED_MOUNT["name"], emptyDir={}))
+    add_volumes(spec, Volume(name=_SAVED_MOUNT["name"], emptyDir={}))
     add_named(spec.setdefault("initContainers", []), reader)
-    add_once(container.setdefault("volumeMounts", []), _SAVED_MOUNT | VolumeMount(readOnly=True))
+    add_mounts(container, _SAVED_MOUNT | VolumeMount(readOnly=True))
     container["env"].append({"name": _SAVED_PATH_VARIABLE, "value": file})
 
 
@@ -104,16 +104,17 @@ def reported(daemon_pod: PodBody) -> Reported:
     """Nothing until its init container has said, or if the kubelet cut that short."""
     for status in daemon_pod.get("status", {}).get("initContainerStatuses", ()):
         if status["name"].startswith(_READER_PREFIX):
-            try:
-                said = json.loads(status.get("state", {}).get("terminated", {}).get("message", ""))
-            except (ValueError, RecursionError):
-                break
-            if not (isinstance(said, list) and len(said) == 2):
-                break
-            path, version = said
-            is_path = isinstance(path, str) and path.isprintable()
-            is_version = isinstance(version, str) and _VERSION.fullmatch(version)
-            return Reported(path if is_path else None, version if is_version else None)
+            return _parse_report(status.get("state", {}).get("terminated", {}).get("message", ""))
+    return Reported()
+
+
+def _parse_report(message: str) -> Reported:
+    with suppress(ValueError, RecursionError):
+        match json.loads(message):
+            case [path, version]:
+                is_path = isinstance(path, str) and path.isprintable()
+                is_version = isinstance(version, str) and _VERSION.fullmatch(version)
+                return Reported(path if is_path else None, version if is_version else None)
     return Reported()
 
 

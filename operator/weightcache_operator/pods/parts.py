@@ -1,11 +1,11 @@
-"""Small edits to a pod's spec, each of which changes nothing the second time."""
+"""Reads parts of a pod's spec, and makes small edits that change nothing the second time."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from weightcache_operator.api.core import Container, EnvVar, PodSpec, Volume, VolumeMount
-from weightcache_operator.api.names import Object
+from weightcache_operator.api.names import Object, ReadOnly
 
 ItemT = TypeVar("ItemT", bound=Mapping[str, Any])
 UNPRIVILEGED_UID = 65532
@@ -42,18 +42,45 @@ def add_once(present: list[ItemT], *items: ItemT) -> None:
             present.append(copy.deepcopy(item))
 
 
+def add_variables(container: Container, *variables: EnvVar) -> None:
+    add_named(container.setdefault("env", []), *variables)
+
+
+def add_mounts(container: Container, *mounts: VolumeMount) -> None:
+    add_once(container.setdefault("volumeMounts", []), *mounts)
+
+
+def add_volumes(pod: PodSpec, *volumes: Volume) -> None:
+    add_named(pod.setdefault("volumes", []), *volumes)
+
+
+def mount_volume(pod: PodSpec, container: Container, volume: Volume, path: str) -> None:
+    add_volumes(pod, volume)
+    add_mounts(container, VolumeMount(name=volume["name"], mountPath=path))
+
+
+def containers_of(pod: PodSpec) -> list[Container]:
+    """With the init containers, which come first."""
+    return [*pod.get("initContainers", ()), *pod["containers"]]
+
+
+def claim_of(volume: ReadOnly) -> str | None:
+    """The schema lets any value into a podTemplate's volume."""
+    source = volume.get("persistentVolumeClaim")
+    return source.get("claimName") if isinstance(source, dict) else None
+
+
+def picked(part: ReadOnly, fields: Collection[str]) -> Object:
+    return {field: value for field, value in part.items() if field in fields}
+
+
 def give_home(pod: PodSpec, container: Container) -> None:
     """The uid has no entry in the image's passwd file, and torch asks for a user name."""
     is_root = container.get("securityContext", {}).get("runAsUser") == 0
     if is_root and any(f"{at['mountPath']}/".startswith("/root/") for at in container["volumeMounts"]):
         return  # or a claim at /root/.cache would go unused
-    add_named(pod.setdefault("volumes", []), Volume(name="weightcache-home", emptyDir={}))
-    add_once(container.setdefault("volumeMounts", []), VolumeMount(name="weightcache-home", mountPath=_HOME))
-    add_named(
-        container.setdefault("env", []),
-        EnvVar(name="HOME", value=_HOME),
-        EnvVar(name="USER", value="weightcache"),
-    )
+    mount_volume(pod, container, Volume(name="weightcache-home", emptyDir={}), _HOME)
+    add_variables(container, EnvVar(name="HOME", value=_HOME), EnvVar(name="USER", value="weightcache"))
 
 
 def shared_memory_mount(container: Container) -> VolumeMount | None:
@@ -88,11 +115,7 @@ def from_annotation(variable: str, annotation: str) -> EnvVar:
 
 def host_resources(container: Container) -> Object:
     given = container.get("resources", {})
-    return {
-        kind: {name: amount for name, amount in given[kind].items() if name in ("cpu", "memory")}
-        for kind in ("requests", "limits")
-        if kind in given
-    }
+    return {kind: picked(given[kind], ("cpu", "memory")) for kind in ("requests", "limits") if kind in given}
 
 
 def helper(spec: PodSpec, name: str, image: str, command: list[str], mount: VolumeMount) -> Container:

@@ -6,7 +6,7 @@ from weightcache_operator.api.core import EnvVar, PodBody
 from weightcache_operator.api.names import PEERS_ANNOTATION, TLS_ROLE, Object
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods.ownership import owned_metadata
-from weightcache_operator.pods.parts import from_annotation
+from weightcache_operator.pods.parts import containers_of, from_annotation
 
 _PREFIX = "weightcache-tls-"
 _KEY = "tls.pem"
@@ -30,7 +30,7 @@ def variables(cache: WeightCache) -> list[EnvVar]:
 
 def keyed_for(pod: PodBody) -> str | None:
     """The UID of the cache whose key the pod has. None for a pod of release 0.1.0, which has no TLS."""
-    for container in (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]):
+    for container in containers_of(pod["spec"]):
         for variable in container.get("env", ()):
             name = variable.get("valueFrom", {}).get("secretKeyRef", {}).get("name", "")
             if variable["name"] == PEM_VARIABLE and name.startswith(_PREFIX):

@@ -15,7 +15,7 @@ from weightcache_operator.api import names
 from weightcache_operator.api.core import PodSpec, Volume
 from weightcache_operator.api.residency import Residency
 from weightcache_operator.api.spec import Component, Spec
-from weightcache_operator.pods.parts import literal
+from weightcache_operator.pods.parts import claim_of, containers_of, literal
 
 _MODELS_PATH = "/mnt/weightcache-model"
 _IN_IMAGE = "models"  # where KServe looks
@@ -69,8 +69,8 @@ def locate(spec: Spec, model: str) -> str:
 
 
 def _url_of(volume: Volume) -> str | None:
-    if claim := volume.get("persistentVolumeClaim"):
-        return f"{PVC_SCHEME}{claim.get('claimName')}"
+    if claim := claim_of(volume):
+        return PVC_SCHEME + claim
     return f"{OCI_SCHEME}{image.get('reference')}" if (image := volume.get("image")) else None
 
 
@@ -79,7 +79,7 @@ def with_volumes_named(message: str, pod: PodSpec) -> str:
     urls = {each["name"]: _url_of(each) for each in pod.get("volumes", ())}
     mounted = {
         mount["mountPath"]: url
-        for container in (*pod.get("initContainers", ()), *pod.get("containers", ()))
+        for container in containers_of(pod)
         for mount in container.get("volumeMounts", ())
         if (url := urls.get(mount["name"]))
     }

@@ -4,14 +4,8 @@ from weightcache_operator.api import names
 from weightcache_operator.api.core import Container, PodSpec, Volume, VolumeMount
 from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.pods import keeper, packages, sockets
-from weightcache_operator.pods.parts import (
-    UnwirableError,
-    add_named,
-    annotation_field,
-    helper,
-    restart_policy,
-)
+from weightcache_operator.pods import keeper, packages, parts, sockets
+from weightcache_operator.pods.parts import UnwirableError
 from weightcache_operator.pods.serve import serve_arguments
 
 _LINGER = "--linger=2"  # no container ends, so only the keeper itself can tell the operator why it failed
@@ -35,19 +29,19 @@ def sidecar(pod: PodSpec, cache: WeightCache, uid: int) -> Container:
 
 def await_gpus(pod: PodSpec, operator_image: str) -> None:
     """Hold the engine back until the operator has noted which GPUs the sidecar was given."""
-    items = [{"path": "uuids", **annotation_field(names.GPUS_ANNOTATION)}]
-    add_named(pod.setdefault("volumes", []), Volume(name=_GPUS_VOLUME, downwardAPI={"items": items}))
+    items = [{"path": "uuids", **parts.annotation_field(names.GPUS_ANNOTATION)}]
+    parts.add_volumes(pod, Volume(name=_GPUS_VOLUME, downwardAPI={"items": items}))
     mount = VolumeMount(name=_GPUS_VOLUME, mountPath=f"/{_GPUS_VOLUME}")
-    waiter = helper(pod, _GPUS_VOLUME, operator_image, ["sh", "-c", _AWAIT_GPUS], mount)
-    add_named(pod.setdefault("initContainers", []), waiter)
+    waiter = parts.helper(pod, _GPUS_VOLUME, operator_image, ["sh", "-c", _AWAIT_GPUS], mount)
+    parts.add_named(pod.setdefault("initContainers", []), waiter)
 
 
 def wrap(pod: PodSpec, container: Container, cache: WeightCache) -> None:
     """Run the keeper and the engine's own command under one supervisor."""
     _check_volumes(pod, cache.spec)
-    restart = restart_policy(pod, container)
+    restart = parts.restart_policy(pod, container)
     container["command"] = [*_supervisor(cache.spec), f"--restart={restart}", "--", *container["command"]]
-    add_named(container.setdefault("ports", []), _METRICS_PORT)
+    parts.add_named(container.setdefault("ports", []), _METRICS_PORT)
     keeper.equip(pod, container, cache)
 
 

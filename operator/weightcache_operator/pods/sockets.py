@@ -12,7 +12,7 @@ from weightcache_operator.api.names import (
 )
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods.ownership import owned_metadata
-from weightcache_operator.pods.parts import add_named, add_once, from_annotation
+from weightcache_operator.pods.parts import add_mounts, add_variables, add_volumes, from_annotation
 
 VOLUME = "weightcache-sockets"
 # Of a PersistentVolume's name, and so of its folder's.
@@ -72,7 +72,7 @@ def add_volume(pod: PodSpec, cache_name: str | None) -> None:
     volume = Volume(name=VOLUME, emptyDir={})
     if cache_name:
         volume = Volume(name=VOLUME, persistentVolumeClaim={"claimName": claim_name(cache_name)})
-    add_named(pod.setdefault("volumes", []), volume)
+    add_volumes(pod, volume)
 
 
 def drop_own_folder(container: Container) -> bool:
@@ -83,14 +83,14 @@ def drop_own_folder(container: Container) -> bool:
 
 
 def mount(container: Container, *, writable: bool) -> None:
-    add_once(
-        container.setdefault("volumeMounts", []),
+    add_mounts(
+        container,
         VolumeMount(name=VOLUME, mountPath=_SOCKETS_PATH, readOnly=not writable),
         # Engines write here too. The kubelet gives the folder its parent's mode, which lets any uid in.
         VolumeMount(name=VOLUME, mountPath=_CACHES_PATH, subPath="caches"),
     )
-    add_named(
-        container.setdefault("env", []),
+    add_variables(
+        container,
         from_annotation(_REPLICA_VARIABLE, REPLICA_ANNOTATION),
         # Replicas on one node share the volume, so each has a folder in it.
         EnvVar(name=SOCKET_DIR_VARIABLE, value=f"{_SOCKETS_PATH}/$({_REPLICA_VARIABLE})"),

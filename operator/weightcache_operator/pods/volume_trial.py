@@ -9,7 +9,7 @@ from weightcache_operator.api import names
 from weightcache_operator.api.core import PodBody, PodSpec
 from weightcache_operator.api.names import ReadOnly
 from weightcache_operator.pods import packages
-from weightcache_operator.pods.parts import helper
+from weightcache_operator.pods.parts import helper, picked
 
 # On a daemon pod: WORKS, or why not.
 ANNOTATION = f"{names.GROUP}/image-volumes"
@@ -34,7 +34,7 @@ def verdict_on(daemon: ReadOnly) -> bool | None:
 
 def trial_pod(daemon: ReadOnly, operator_image: str) -> PodBody:
     name, namespace, uid = (daemon["metadata"][field] for field in ("name", "namespace", "uid"))
-    spec = cast(PodSpec, {field: value for field, value in daemon["spec"].items() if field in _OF_DAEMON})
+    spec = cast(PodSpec, picked(daemon["spec"], _OF_DAEMON))
     command = ["python3", "-I", "-S", "-c", _MAP_AS_CODE, f"{packages.MOUNTED}/hook/sitecustomize.py"]
     container = helper(daemon["spec"], _NAME, operator_image, command, packages.MOUNT)
     resources = {"requests": _RESOURCES, "limits": _RESOURCES}
