@@ -9,6 +9,7 @@ TENSOR = "--tensor-parallel-size"
 PIPELINE = "--pipeline-parallel-size"
 DATA = "--data-parallel-size"
 MODEL = "--model"
+REVISION = "--revision"
 DTYPE = "--dtype"
 TRUST = "--trust-remote-code"
 LOAD_FORMAT = "--load-format"
@@ -19,6 +20,8 @@ INTERCEPT_VARIABLE = "WEIGHTCACHE_INTERCEPT"
 TRIPPED = (
     "WeightCache did not load: add to PYTHONPATH, never replace it, and list weightcache among any plugins"
 )
+# What to tell the author of a pod that spans nodes.
+ACROSS_NODES = "Use --nnodes and --node-rank, not Ray"
 
 _PYTHON = re.compile(r"python[\d.]*")
 MOVES_WEIGHTS = "it moves weights that the cache owns"
@@ -48,6 +51,14 @@ class Dialect:
     tripwire: str | None = None
     # The flag for the revision of `--tokenizer`, which is otherwise the model's.
     tokenizer_revision: str | None = None
+
+    @property
+    def starts(self) -> list[list[str]]:
+        """The two words of each command that serves. Python's own come before any `-m`."""
+        return [[self.name, "serve"], *(["-m", module] for module in self.modules)]
+
+    def owns_variable(self, name: str) -> bool:
+        return name.startswith(self.name.upper())
 
     def find(self, words: Sequence[str]) -> tuple[int, int] | None:
         """Where the server's program starts among these words, and where its arguments do."""

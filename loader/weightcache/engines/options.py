@@ -73,6 +73,11 @@ class Options:
             )
         return self.ranks // nodes
 
+    def deciding_weights(self) -> dict[str, str | None]:
+        """The values of the flags that shape the weights, or add a draft model's."""
+        drafts = (each.flag for each in self.given if each.flag.startswith("--speculative"))
+        return {flag: self.get(flag) for flag in (*self.dialect.shaping, *drafts)}
+
     def unsupported(self) -> Iterator[str]:
         for flag, (why, harmless) in self.dialect.unsupported.items():
             if (value := self.get(flag)) is not None and is_known(value) and value not in harmless:

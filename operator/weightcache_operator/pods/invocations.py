@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
+from weightcache.engines.base import ServerEngine
 from weightcache.engines.dialect import Dialect
 from weightcache.engines.options import Options
 from weightcache.engines.registry import SERVERS
@@ -95,16 +96,14 @@ def shown(pod: PodBody, container: Container, dialect: Dialect) -> list[Options]
 
 
 def is_manual(pod: PodBody) -> bool:
-    return bool(pod["metadata"].get("annotations", {}).get(LAUNCH_ANNOTATION) == MANUAL)
+    return pod["metadata"].get("annotations", {}).get(LAUNCH_ANNOTATION) == MANUAL
 
 
 def gpu_share(pod: PodBody) -> float:
     """How much of a GPU its server fills, whatever else runs there. Other engines take what they use."""
-    if not (engine := SERVERS.get(pod["metadata"]["annotations"].get(ENGINE_ANNOTATION, ""))):
+    if not (engine := _server_of(pod)):
         return 0
-    found = (
-        each for container in pod["spec"]["containers"] for each in shown(pod, container, engine.dialect)
-    )
+    found = (each for at in pod["spec"]["containers"] for each in shown(pod, at, engine.dialect))
     try:
         return max(float(each.get(engine.dialect.gpu_share) or 1) for each in found)
     except ValueError:  # no command is to be seen, or no number
@@ -113,11 +112,15 @@ def gpu_share(pod: PodBody) -> float:
 
 def borrows_as(pod: PodBody) -> str | None:
     """Its one server's image, if that server will ask for room before it touches a GPU."""
-    if engine := SERVERS.get(pod["metadata"]["annotations"].get(ENGINE_ANNOTATION, "")):
-        found = [(at, each) for at in pod["spec"]["containers"] for each in find(at, engine.dialect)]
-        if len(found) == 1 and found[0][1].is_launched and engine.can_borrow(found[0][1].options):
-            return str(found[0][0]["image"])
+    if engine := _server_of(pod):
+        match [(at, each) for at in pod["spec"]["containers"] for each in find(at, engine.dialect)]:
+            case [(container, server)] if server.is_launched and engine.can_borrow(server.options):
+                return container["image"]
     return None
+
+
+def _server_of(pod: PodBody) -> ServerEngine | None:
+    return SERVERS.get(pod["metadata"]["annotations"].get(ENGINE_ANNOTATION, ""))
 
 
 def put_before(container: Container, invocation: Invocation, prefix: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ import json
 import posixpath
 import random
 
-from weightcache.engines.dialect import INTERCEPT_VARIABLE, MODEL, TRIPPED, Dialect
+from weightcache.engines.dialect import ACROSS_NODES, INTERCEPT_VARIABLE, LOAD_FORMAT, MODEL, TRIPPED, Dialect
 from weightcache.engines.options import Options
 from weightcache.engines.registry import SERVERS
 from weightcache.protocol.fingerprint import HUB_SCHEME
@@ -35,8 +35,8 @@ def wire(
 ) -> list[Container]:
     """Returns the containers that run the engine, which are the `likely` ones if no command shows it."""
     spec, dialect = pod["spec"], SERVERS[cache.spec.engine.name].dialect
-    if (mode := restarts.mode_of(pod)) and (obstacle := _obstacle_to_run(pod, cache.spec)):
-        raise UnwirableError(obstacle)
+    if restarts.mode_of(pod):
+        _check_restartable(pod, cache.spec)
     of_image = [each for each in containers if packages.runs_image(each, cache.spec.engine.image)]
     if is_manual(pod):
         servers = of_image or containers
@@ -53,24 +53,16 @@ def wire(
 
     first_port = random.choice(_HOST_PORTS) if spec.get("hostNetwork") else names.STARTED_PORT
     for port, container in enumerate(servers, first_port):
-        for options in invocations.shown(pod, container, dialect):
-            _check(options, mode)
-        for each in reversed(invocations.find(container, dialect)):
-            if mode:
-                _check_forkable(each)
-                invocations.put_before(container, each, [*_RUN, *restarts.run_arguments(pod, container)])
-            elif not (each.is_launched or is_manual(pod)):
-                invocations.put_before(container, each, _LAUNCH)
+        _put_launcher_before(pod, container, dialect)
         if is_hidden:
-            _intercept(pod, container, cache.spec)
+            _intercept(pod, container, cache.spec, dialect)
         elif not container.get("startupProbe"):
             add_variables(container, EnvVar(name=STARTED_PORT_VARIABLE, value=str(port)))
             probe = {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": _START_SECONDS}
             container["startupProbe"] = probe
         keeper.mount_models(spec, container, cache.spec)  # the engine may name the daemon's path
-        if (
-            claim := _unused_hub_claim(spec, container, cache.spec)
-        ) and wiring.access is not Access.SAME_CONTAINER:
+        claim = _unused_hub_claim(spec, container, cache.spec)
+        if claim and wiring.access is not Access.SAME_CONTAINER:
             warnings.append(
                 f"the daemon downloads the model again, and not to the claim {claim}: "
                 "give the WeightCache a targetRef, or a hub.downloadClaim"
@@ -91,15 +83,27 @@ def may_run_a_server(container: Container) -> bool:
     )
 
 
-def _intercept(pod: PodBody, container: Container, spec: Spec) -> None:
+def _launcher(pod: PodBody, container: Container) -> list[str]:
+    return [*_RUN, *restarts.run_arguments(pod, container)] if restarts.mode_of(pod) else _LAUNCH
+
+
+def _put_launcher_before(pod: PodBody, container: Container, dialect: Dialect) -> None:
+    mode = restarts.mode_of(pod)
+    for options in invocations.shown(pod, container, dialect):
+        _check_options(options, mode)
+    for each in reversed(invocations.find(container, dialect)):
+        if mode:
+            _check_forkable(each)
+        if not (each.is_launched or is_manual(pod)):
+            invocations.put_before(container, each, _launcher(pod, container))
+
+
+def _intercept(pod: PodBody, container: Container, spec: Spec, dialect: Dialect) -> None:
     """Our sitecustomize finds the engine's command as it starts, and our plugin finds an embedded engine."""
-    dialect = SERVERS[spec.engine.name].dialect
     others = (each.dialect for each in SERVERS.values() if each.dialect is not dialect)
     if not dialect.tripwire or any(invocations.find(container, each) for each in others):
-        raise UnwirableError(_how_to_launch(spec))
-    through = [*_RUN, *restarts.run_arguments(pod, container)] if restarts.mode_of(pod) else _LAUNCH
-    starts = [[dialect.name, "serve"], *(["-m", module] for module in dialect.modules)]
-    plan = {"starts": starts, "through": " ".join(through[1:])}
+        raise UnwirableError(_how_to_launch(spec, dialect))
+    plan = {"starts": dialect.starts, "through": " ".join(_launcher(pod, container)[1:])}
     add_variables(
         container,
         EnvVar(name=INTERCEPT_VARIABLE, value=json.dumps(plan)),
@@ -123,19 +127,20 @@ def _unused_hub_claim(pod: PodSpec, container: Container, spec: Spec) -> str | N
     return min(own - daemons, default=None)
 
 
-def _obstacle_to_run(pod: PodBody, spec: Spec) -> str | None:
+def _check_restartable(pod: PodBody, spec: Spec) -> None:
     if spec.nodes > 1:
-        return f"an engine that spans nodes must restart on all of them: remove {names.RUN_ANNOTATION}"
+        raise UnwirableError(
+            f"an engine that spans nodes must restart on all of them: remove {names.RUN_ANNOTATION}"
+        )
     if is_manual(pod):
-        return (
+        raise UnwirableError(
             f"with {names.LAUNCH_ANNOTATION}: {MANUAL} no command is changed: "
             f"put `{' '.join(_RUN)} --` before the engine yourself, and remove {names.RUN_ANNOTATION}"
         )
-    return None
 
 
-def _check(options: Options, mode: str | None) -> None:
-    for refusal in options.unsupported():
+def _check_options(options: Options, mode: str | None) -> None:
+    if refusal := next(options.unsupported(), None):
         raise UnwirableError(refusal)
     if mode == "standby" and (problem := SERVERS[options.dialect.name].why_no_standby(options)):
         raise UnwirableError(f"{problem}: change that, or set {names.RUN_ANNOTATION} to fork")
@@ -153,15 +158,14 @@ def _check_forkable(invocation: invocations.Invocation) -> None:
         )
 
 
-def _how_to_launch(spec: Spec) -> str:
-    dialect = SERVERS[spec.engine.name].dialect
-    no_ray = ". Use --nnodes and --node-rank, not Ray" if spec.nodes > 1 else ""
+def _how_to_launch(spec: Spec, dialect: Dialect) -> str:
+    across_nodes = f". {ACROSS_NODES}" if spec.nodes > 1 else ""
     return (
         f"no container's command shows `{dialect.name} serve` or `python3 -m {dialect.modules[0]}`. "
         "If the image's entrypoint is that, write it out as `command`. "
         f"Where a script starts the engine, put `{' '.join(_LAUNCH)}` before that command, "
-        "which adds --load-format weightcache. "
-        f"Then give the pod the annotation {names.LAUNCH_ANNOTATION}: {MANUAL}{no_ray}"
+        f"which adds {LOAD_FORMAT} weightcache. "
+        f"Then give the pod the annotation {names.LAUNCH_ANNOTATION}: {MANUAL}{across_nodes}"
     )
 
 

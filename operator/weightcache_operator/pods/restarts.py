@@ -6,11 +6,7 @@ from collections.abc import Sequence
 
 from weightcache.engines.dialect import INTERCEPT_VARIABLE
 from weightcache_operator.api.core import Container, PodBody
-from weightcache_operator.api.names import (
-    CONTAINERS_ANNOTATION,
-    PRELOAD_ANNOTATION,
-    RUN_ANNOTATION,
-)
+from weightcache_operator.api.names import CONTAINERS_ANNOTATION, PRELOAD_ANNOTATION, RUN_ANNOTATION
 from weightcache_operator.pods import invocations, keeper
 from weightcache_operator.pods.parts import UnwirableError, restart_policy
 
@@ -31,7 +27,7 @@ def mode_of(pod: PodBody) -> str | None:
         return None
     if (mode := annotations[RUN_ANNOTATION]) not in _MODES:
         raise UnwirableError(f"{RUN_ANNOTATION} must be fork or standby, not {mode!r}")
-    return str(mode)
+    return mode
 
 
 def run_arguments(pod: PodBody, container: Container) -> list[str]:

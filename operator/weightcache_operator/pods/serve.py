@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from weightcache.engines.dialect import TENSOR
+from weightcache.engines.dialect import TENSOR, Dialect
 from weightcache.engines.options import Options
 from weightcache.engines.registry import SERVERS
 from weightcache.errors import SettingsError
@@ -26,7 +26,7 @@ _MOUNT_POINT = re.compile(rf"(?<![\w/]){_MODELS_PATH}[\w-]*")
 def serve_arguments(spec: Spec, *more: str) -> list[str]:
     main, *others = _components(spec)
     arguments = [
-        *(f"--component={each.name}={locate(spec, each.model)}" for each in others),
+        *(f"--component={each.name}={_path_of(spec, each.model)}" for each in others),
         *(flag for each in (main, *others) for flag in _flags(each)),
         f"--device={'cuda' if spec.gpus else 'cpu'}",
         f"--transport={spec.transport}",
@@ -41,18 +41,18 @@ def serve_arguments(spec: Spec, *more: str) -> list[str]:
         f"--http-address=[::]:{names.HTTP_PORT}",
         *more,
         "--",
-        locate(spec, main.model),
+        _path_of(spec, main.model),
     ]
     return list(map(literal, arguments))
 
 
-def engine_options(spec: Spec) -> Options:
-    """For vLLM or SGLang. GPUs that no other parallelism takes go to tensor parallelism."""
-    options = Options.parse(SERVERS[spec.engine.name].dialect, spec.engine.args)
+def _server_arguments(spec: Spec, dialect: Dialect) -> list[str]:
+    """GPUs that no other parallelism takes go to tensor parallelism."""
+    options = Options.parse(dialect, spec.engine.args)
     with suppress(SettingsError):  # the keeper will report it
         if options.get(TENSOR) is None and (size := spec.gpus * spec.nodes // options.ranks) > 1:
-            return options.plus(f"{TENSOR}={size}")
-    return options
+            return [*options.words, f"{TENSOR}={size}"]
+    return options.words
 
 
 def volume_paths(spec: Spec) -> dict[str, str]:
@@ -61,7 +61,7 @@ def volume_paths(spec: Spec) -> dict[str, str]:
     return {url: f"{_MODELS_PATH}-{index}" if index else _MODELS_PATH for index, url in enumerate(urls)}
 
 
-def locate(spec: Spec, model: str) -> str:
+def _path_of(spec: Spec, model: str) -> str:
     if not model.startswith(_MOUNTED):
         return model
     url, path = _split(model)
@@ -96,7 +96,7 @@ def _split(model: str) -> tuple[str, str]:
 
 def _components(spec: Spec) -> list[Component]:
     if spec.dialect:
-        arguments = engine_options(spec).words
+        arguments = _server_arguments(spec, spec.dialect)
     else:
         # The later wins.
         arguments = [*[f"--tensor-parallel={spec.gpus}"] * (spec.gpus > 1), *spec.engine.args]

@@ -3,7 +3,7 @@
 import posixpath
 from contextlib import suppress
 
-from weightcache.engines.dialect import MODEL, TENSOR
+from weightcache.engines.dialect import MODEL, REVISION, TENSOR
 from weightcache.engines.options import Options, is_known
 from weightcache.engines.registry import AUTO, SERVERS
 from weightcache.errors import SettingsError
@@ -21,10 +21,8 @@ _GIVE_IT = "make a WeightCache with a targetRef, a model and an engine.name, and
 def ask(pod: PodBody, containers: list[Container], spec: Spec) -> Asked:
     container, options = _engine(pod, containers, spec)
     resources = container.get("resources", {})
-    has_other_devices = any("/" in each for each in resources.get("limits", ())) and not gpus.asks_for_gpus(
-        container
-    )
-    if resources.get("claims") or has_other_devices:
+    has_devices = any("/" in each for each in resources.get("limits", ()))
+    if resources.get("claims") or (has_devices and not gpus.asks_for_gpus(container)):
         raise UnwirableError(
             f"ask for GPUs with {names.GPU_RESOURCE}: a cache can share no other device or claim"
         )
@@ -67,8 +65,9 @@ def _engine(pod: PodBody, containers: list[Container], spec: Spec) -> tuple[Cont
 
 def _model(pod: PodBody, container: Container, options: Options | None) -> str:
     if options is None:
-        raise UnwirableError(f"no container's command shows vLLM or SGLang and its model: {_GIVE_IT}")
-    model, revision = options.get(MODEL) or "", options.get("--revision")
+        titles = " or ".join(dict.fromkeys(each.dialect.title for each in SERVERS.values()))
+        raise UnwirableError(f"no container's command shows {titles} and its model: {_GIVE_IT}")
+    model, revision = options.get(MODEL) or "", options.get(REVISION)
     if model.startswith((*STORE_SCHEMES, OCI_SCHEME)) and is_known(model):
         return model.rstrip("/")
     if not (is_known(f"{model}{revision}") and (model.startswith("/") or HUB_NAME.fullmatch(model))):
@@ -78,12 +77,13 @@ def _model(pod: PodBody, container: Container, options: Options | None) -> str:
     if not model.startswith("/"):
         return HUB_SCHEME + (f"{model}@{revision}" if revision else model)
     mount = mount_of(container, model)
-    is_unfilled = mount and not likeness.writers(pod["spec"].get("initContainers", []), [mount])
-    for volume in pod["spec"].get("volumes", ()) if is_unfilled else ():
-        if mount and mount.get("name") == volume.get("name") and volume.keys() & {"emptyDir", "ephemeral"}:
-            raise UnwirableError(
-                f"the model is on the volume {volume['name']}, which no other pod can read: put it on a claim"
-            )
+    if mount and not likeness.writers(pod["spec"].get("initContainers", []), [mount]):
+        for volume in pod["spec"].get("volumes", ()):
+            if volume.get("name") == mount.get("name") and volume.keys() & {"emptyDir", "ephemeral"}:
+                raise UnwirableError(
+                    f"the model is on the volume {volume['name']}, which no other pod can read: "
+                    "put it on a claim"
+                )
     return posixpath.normpath(model)
 
 
@@ -113,11 +113,7 @@ def _deciding(asked: Asked, model: str) -> list[object]:
             "subPathExpr" in mount and variables,
         ]
     if asked.engine in SERVERS:
-        options = Options.parse(dialect := SERVERS[asked.engine].dialect, asked.args)
-        flags = {each.flag for each in options.given if each.flag.startswith("--speculative")}
-        found += [
-            {flag: options.get(flag) for flag in (*dialect.shaping, *flags)},
-            asked.container.get("envFrom"),
-        ]
-        found += [each for each in variables if each["name"].startswith(dialect.name.upper())]
+        dialect = SERVERS[asked.engine].dialect
+        found += [Options.parse(dialect, asked.args).deciding_weights(), asked.container.get("envFrom")]
+        found += [each for each in variables if dialect.owns_variable(each["name"])]
     return found
