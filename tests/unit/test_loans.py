@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.snapshots import GOING, INSTALLATION, NOW, snapshot, steps
 from tests.unit.test_server_replicas import SERVING, client, ended, leader, vllm
-from weightcache_operator.decisions.actions import Annotate, Bind, Create, Remake, Wake
+from weightcache_operator.decisions.actions import Bind, Create, Remake, Retag, Wake
 from weightcache_operator.decisions.engines import decide_engines
 
 OWNER = vllm()
@@ -66,9 +66,9 @@ def test_a_gpu_that_is_being_freed_comes_before_a_loan():
 
 def test_a_borrower_that_fails_is_made_again_and_its_like_goes_elsewhere():
     failed = ended(client("b", OWNER, "daemon-0"), "weightcache: NoRoom: lower --max-model-len")
-    (remake,), (mark,) = actions(Remake, predecessor(), failed), actions(Annotate, predecessor(), failed)
+    (remake,), (mark,) = actions(Remake, predecessor(), failed), actions(Retag, predecessor(), failed)
     assert (remake.engine.name, "lower --max-model-len" in remake.message) == ("b", True)
-    (daemon := lending()).body["metadata"]["annotations"][mark.name] = mark.value
+    (daemon := lending()).body["metadata"]["annotations"] |= mark.annotations
     assert steps(snapshot(OWNER, [daemon], [predecessor(), client("b", OWNER)])) == ELSEWHERE
     assert steps(snapshot(OWNER, [daemon], [predecessor(), client("c", OWNER)])) == [(Bind, "c", 0)]
     assert actions(Remake, failed) == []
@@ -87,10 +87,10 @@ def test_a_borrower_has_ten_minutes_to_serve_and_may_be_unready_after_that(age, 
 
 def test_a_lender_goes_first_while_its_successor_serves_unless_its_user_chose_a_cost():
     old, new = predecessor(), client("b", OWNER, "daemon-0", ["ContainersReady"])
-    assert actions(Annotate, old, client("b", OWNER, "daemon-0")) == []
-    (mark,) = actions(Annotate, old, new)
-    assert (mark.pod.name, mark.name, int(mark.value) < 0) == ("a", COST, True)
-    old.body["metadata"]["annotations"][COST] = mark.value
-    assert (actions(Annotate, old, new), actions(Annotate, old)) == ([], [Annotate(old, COST, None)])
+    assert actions(Retag, old, client("b", OWNER, "daemon-0")) == []
+    (mark,) = actions(Retag, old, new)
+    assert (mark.pod.name, [*mark.annotations], int(mark.annotations[COST]) < 0) == ("a", [COST], True)
+    old.body["metadata"]["annotations"] |= mark.annotations
+    assert (actions(Retag, old, new), actions(Retag, old)) == ([], [Retag(old, {COST: None})])
     old.body["metadata"]["annotations"][COST] = "5"
-    assert actions(Annotate, old, new) == actions(Annotate, old) == []
+    assert actions(Retag, old, new) == actions(Retag, old) == []

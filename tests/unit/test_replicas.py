@@ -15,15 +15,7 @@ from tests.support.snapshots import (
     snapshot,
 )
 from weightcache_operator.api.spec import Access
-from weightcache_operator.decisions.actions import (
-    Annotate,
-    Create,
-    Delete,
-    EnsureKey,
-    Guard,
-    Unprotect,
-    Wake,
-)
+from weightcache_operator.decisions.actions import Create, Delete, EnsureKey, Guard, Retag, Unprotect, Wake
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.storage import decide_storage, unbound_volumes
@@ -59,9 +51,9 @@ def test_a_replica_that_has_not_started_is_told_of_the_ready_ones_with_tables():
         replica(owner, 4, None),
     ]
     _, created, told = decide_replicas(snapshot(owner, pods), INSTALLATION)
-    assert told == Annotate(pods[4], "weightcache.io/seed-from", "10.0.0.1:7480,[fd00::2]:7480")
-    assert created.body["metadata"]["annotations"]["weightcache.io/seed-from"] == told.value
-    pods[4].body["metadata"]["annotations"]["weightcache.io/seed-from"] = told.value
+    assert told == Retag(pods[4], {"weightcache.io/seed-from": "10.0.0.1:7480,[fd00::2]:7480"})
+    assert created.body["metadata"]["annotations"].items() >= told.annotations.items()
+    pods[4].body["metadata"]["annotations"] |= told.annotations
     assert changes(snapshot(cache(replicas=5), pods)) == []
 
 

@@ -20,7 +20,7 @@ from tests.support.snapshots import (
     unplaced,
 )
 from weightcache_operator.controller.keepers import updated_report
-from weightcache_operator.decisions.actions import Annotate, Bind, Create, Delete, Remake, Restart, Retag
+from weightcache_operator.decisions.actions import Bind, Create, Delete, Remake, Restart, Retag
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.views import KeeperReport, Replica
@@ -125,7 +125,7 @@ def test_a_replica_beyond_the_number_stays_while_it_serves_and_then_counts_as_an
     idle = later(seen, engines=engines[1:])
     assert (steps(idle), steps(later(idle, 11))) == ([], [(Delete, "llama-daemon-0")])
     last = later(idle, replicas=seen.replicas[1:])
-    assert Annotate(seen.replicas[1], EXTRA, None) in decide_replicas(last, INSTALLATION)
+    assert Retag(seen.replicas[1], {EXTRA: None}) in decide_replicas(last, INSTALLATION)
 
 
 def test_a_pod_that_a_cordon_keeps_from_its_replica_gets_one_more_and_never_a_third():
@@ -143,7 +143,7 @@ def test_a_successor_that_its_node_cannot_take_is_made_again_for_a_replica_elsew
     seen = snapshot(owner, [replica(owner)], [old, new])
     note, again = decide_engines(seen, INSTALLATION)
     assert (type(again), again.engine) == (Remake, new)
-    note.pod.body["metadata"]["annotations"][note.name] = note.value
+    note.pod.body["metadata"]["annotations"] |= note.annotations
     assert steps(replace(seen, engines=(old, engine("next", owner="web-2")))) == [(Create, "llama-daemon-1")]
     assert steps(replace(seen, engines=(old, engine("mend", owner="web-3")))) == [(Bind, "mend", 0)]
 
@@ -154,7 +154,7 @@ def test_labels_and_annotations_change_in_place():
         snapshot(cache(podTemplate={"labels": {"a": "2"}}), [replica(before)]), INSTALLATION
     )
     assert isinstance(change, Retag)
-    assert (change.metadata["labels"], change.metadata["annotations"]["c"]) == ({"a": "2", "b": None}, None)
+    assert (change.labels, change.annotations["c"]) == ({"a": "2", "b": None}, None)
     assert list(decide_replicas(snapshot(before, [replica(before)]), INSTALLATION)) == []
     assert spec_hash(before.spec) == spec_hash(cache().spec)
 

@@ -48,16 +48,14 @@ class Applier:
                 await self._ensure(body)
             case actions.EnsureKey(cache):
                 await self._ensure(seeding.secret(cache, self._authority.issue(cache.metadata.uid)))
-            case actions.Annotate(pod, name, value):
-                await self._patch(pod.body, {"annotations": {name: value}})
             case actions.Resize(pod, name, memory):
                 container = {"name": name, "resources": {"requests": {"memory": memory}}}
                 await self._patch(pod.body, {}, "/resize", spec={"containers": [container]})
                 self.events.add(pod.body, "Resized", f"asked for {memory} of memory, to hold weights")
             case actions.Delete(body, reason, message, grace):
                 await self._delete(body, reason, message, grace)
-            case actions.Retag(pod, metadata):
-                await self._patch(pod.body, metadata)
+            case actions.Retag(pod, annotations, labels):
+                await self._patch(pod.body, {"annotations": annotations, "labels": labels})
             case actions.Guard(replica, is_guarded):
                 await self._guard(replica, is_guarded)
             case actions.Restart():
@@ -76,12 +74,12 @@ class Applier:
             case actions.Unprotect(claim):
                 await self._patch(claim, {"$deleteFromPrimitiveList/finalizers": [sockets.PROTECTION]})
             case actions.Bind(engine, replica, hostname):
-                annotations = {
+                binding = {
                     names.REPLICA_ANNOTATION: replica.annotation(names.REPLICA_ANNOTATION),
                     names.DAEMON_UID_ANNOTATION: replica.uid,
                     **gpus.naming_annotations(engine.body, replica.gpus),
                 }
-                await self._lift_gate(engine, annotations, nodeSelector={names.HOSTNAME_LABEL: hostname})
+                await self._lift_gate(engine, binding, nodeSelector={names.HOSTNAME_LABEL: hostname})
                 self.events.add(engine.body, "Bound", f"bound to {replica.name} on node {replica.node}")
             case actions.Start(engine, peers):
                 own = {names.DAEMON_UID_ANNOTATION: engine.uid, names.PEERS_ANNOTATION: peers}

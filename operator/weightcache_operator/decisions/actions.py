@@ -1,6 +1,7 @@
 """The changes that a decision can ask for."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.spec import Workload
@@ -35,10 +36,12 @@ class EnsureKey:
 
 
 @dataclass(frozen=True)
-class Annotate:
+class Retag:
+    """Change a pod's annotations and labels. None removes one."""
+
     pod: Pod
-    name: str
-    value: str | None
+    annotations: Mapping[str, str | None]
+    labels: Mapping[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,14 +60,6 @@ class Delete:
     message: str
     # None leaves a pod its own.
     grace_seconds: int | None = None
-
-
-@dataclass(frozen=True)
-class Retag:
-    """Change a pod's labels and annotations. None removes one."""
-
-    pod: Pod
-    metadata: Object
 
 
 @dataclass(frozen=True)
@@ -141,7 +136,6 @@ Write = (
     Create
     | Ensure
     | EnsureKey
-    | Annotate
     | Resize
     | Delete
     | Retag
@@ -155,3 +149,8 @@ Write = (
     | SetGate
 )
 Action = Write | Wake
+
+
+def after(seconds: float, write: Write) -> Action:
+    """The write if it is due, and otherwise another look once it is."""
+    return Wake(seconds) if seconds > 0 else write

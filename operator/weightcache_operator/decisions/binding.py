@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from weightcache_operator.api import names
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Bind, Remake, Wake
+from weightcache_operator.decisions.actions import Action, Bind, Remake, Wake, after
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.gates import hold
 from weightcache_operator.decisions.health import failure_of, unschedulable
@@ -21,12 +21,10 @@ _REMAKE_AFTER = timedelta(seconds=1.5)  # or a webhook that kept guessing wrong 
 
 
 def remake(engine: EnginePod, snapshot: Snapshot, message: str) -> Iterator[Action]:
-    if not engine.will_be_made_again:
-        yield from hold(engine, "WrongWiring", f"{message}; make the pod again")
-    elif (left := (_REMAKE_AFTER - engine.age(snapshot.taken)).total_seconds()) > 0:
-        yield Wake(left)
+    if engine.will_be_made_again:
+        yield after((_REMAKE_AFTER - engine.age(snapshot.taken)).total_seconds(), Remake(engine, message))
     else:
-        yield Remake(engine, message)
+        yield from hold(engine, "WrongWiring", f"{message}; make the pod again")
 
 
 def miswiring(snapshot: Snapshot, engine: EnginePod) -> str | None:

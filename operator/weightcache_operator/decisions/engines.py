@@ -5,7 +5,7 @@ from datetime import datetime
 
 from weightcache_operator.api import names
 from weightcache_operator.decisions import loans
-from weightcache_operator.decisions.actions import Action, Annotate, Delete, Evict, Wake
+from weightcache_operator.decisions.actions import Action, Delete, Evict, Retag, Wake
 from weightcache_operator.decisions.binding import Binder, is_worker, miswiring, remake
 from weightcache_operator.decisions.gates import follow, hold
 from weightcache_operator.decisions.groups import place_worker
@@ -54,7 +54,7 @@ def _tend(engine: EnginePod, replica: Replica, snapshot: Snapshot) -> Iterator[A
         if not problem:
             yield Wake(loans.seconds_left(engine, snapshot.taken))
     if problem:
-        yield Annotate(replica, names.CROWDED_ANNOTATION, engine.template)
+        yield Retag(replica, {names.CROWDED_ANNOTATION: engine.template})
         yield from remake(engine, snapshot, problem)
     else:
         yield from follow(engine, replica)

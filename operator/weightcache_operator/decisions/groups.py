@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from weightcache_operator.api import names
 from weightcache_operator.api.spec import Spec
-from weightcache_operator.decisions.actions import Action, Delete, Wake
+from weightcache_operator.decisions.actions import Action, Delete, after
 from weightcache_operator.decisions.binding import bind, remake
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.gates import hold
@@ -20,7 +20,7 @@ def end_together(snapshot: Snapshot) -> Iterator[Action]:
         led |= {each.uid for each in followers}
         if lost := next((each for each in followers if not each.live), None):
             left = 0 if lost.terminating else lost.seconds_until_replaced(snapshot.taken)
-            yield Wake(left) if left > 0 else Delete(leader.body, "GroupBroken", f"{lost.name} has ended")
+            yield after(left, Delete(leader.body, "GroupBroken", f"{lost.name} has ended"))
     for each in snapshot.replicas:
         if each.node_rank and each.uid not in led and not each.terminating:
             yield Delete(each.body, "GroupBroken", "its leader has gone")

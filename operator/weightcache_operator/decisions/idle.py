@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Delete, Wake
+from weightcache_operator.decisions.actions import Action, Delete, Wake, after
 from weightcache_operator.decisions.rollout import awaits_room, is_serving, is_unproven
 from weightcache_operator.decisions.scaling import Scaling
 from weightcache_operator.decisions.snapshot import Snapshot
@@ -45,7 +45,7 @@ class Idle:
             if not is_serving(seen, replica) or (is_in_the_way and replica in useless):
                 yield Delete(replica.body, "Outdated", message)
             elif is_due and self._scaling.idle_since(replica):
-                yield self._after(_LEAST_SECONDS, replica, "Outdated", message)
+                yield self._once_idle_for(_LEAST_SECONDS, replica, "Outdated", message)
 
     def _beyond_the_number(self, idle: list[Replica]) -> Iterator[Action]:
         left = list(self._snapshot.current_replicas)
@@ -53,7 +53,9 @@ class Idle:
             peers = [each for each in left if each.ready or not replica.ready]
             if len(peers) > self._cache.spec.replicas and not self._is_passed_over(replica):
                 left.remove(replica)
-                yield self._after(_LEAST_SECONDS, replica, "ScaledDown", "no engine needs it any more")
+                yield self._once_idle_for(
+                    _LEAST_SECONDS, replica, "ScaledDown", "no engine needs it any more"
+                )
 
     def _retained(self, idle: list[Replica]) -> Iterator[Action]:
         seen, spec = self._snapshot, self._cache.spec
@@ -68,7 +70,9 @@ class Idle:
                 yield Delete(replica.body, "ScaledDown", "another replica needs its room or its volume")
             elif not self._is_passed_over(replica):
                 seconds = max(spec.retain_seconds * replica.ready, _LEAST_SECONDS)
-                yield self._after(seconds, replica, "ScaledDown", f"it has had no engine for {seconds} s")
+                yield self._once_idle_for(
+                    seconds, replica, "ScaledDown", f"it has had no engine for {seconds} s"
+                )
                 yield Wake(_TARGET_POLL_SECONDS)
 
     def _has_a_needed_claim(self, replica: Replica) -> bool:
@@ -95,7 +99,7 @@ class Idle:
         said = (each.message for each in self._cache.status.conditions if each.reason == "CreateRefused")
         return bool(self._scaling.missing) and any("exceeded quota" in each for each in said)
 
-    def _after(self, seconds: float, replica: Replica, reason: str, message: str) -> Action:
+    def _once_idle_for(self, seconds: float, replica: Replica, reason: str, message: str) -> Action:
         since = datetime.fromisoformat(str(self._scaling.idle_since(replica)))
         left = seconds - (self._snapshot.taken - since).total_seconds()
-        return Wake(left) if left > 0 else Delete(replica.body, reason, message)
+        return after(left, Delete(replica.body, reason, message))

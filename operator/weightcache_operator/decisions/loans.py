@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from weightcache_operator.decisions.actions import Action, Annotate
+from weightcache_operator.decisions.actions import Action, Retag
 from weightcache_operator.decisions.health import engine_failure
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.invocations import borrows_as
@@ -43,4 +43,4 @@ def order_deletion(engine: EnginePod, neighbours: list[EnginePod], replica: Repl
     """If its ReplicaSet ended another pod first, one GPU would have two engines and another none."""
     is_replaced = any(each.holds("ContainersReady") and borrows(each, engine, replica) for each in neighbours)
     if engine.annotation(_DELETION_COST) == (None if is_replaced else _GOES_FIRST):
-        yield Annotate(engine, _DELETION_COST, _GOES_FIRST if is_replaced else None)
+        yield Retag(engine, {_DELETION_COST: _GOES_FIRST if is_replaced else None})

@@ -12,7 +12,6 @@ from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions import groups
 from weightcache_operator.decisions.actions import (
     Action,
-    Annotate,
     Create,
     Delete,
     Ensure,
@@ -20,6 +19,7 @@ from weightcache_operator.decisions.actions import (
     Guard,
     Retag,
     Wake,
+    after,
 )
 from weightcache_operator.decisions.gpu_claims import claims_are_free, decide_gpu_claims
 from weightcache_operator.decisions.health import lacks_config
@@ -122,14 +122,14 @@ def _keep_up(snapshot: Snapshot, cache: WeightCache) -> Iterator[Action]:
     peers = seed_peers(snapshot)
     for replica in snapshot.current_replicas:
         if replica.keeper is None and (replica.annotation(names.PEERS_ANNOTATION) or "") != peers:
-            yield Annotate(replica, names.PEERS_ANNOTATION, peers)
+            yield Retag(replica, {names.PEERS_ANNOTATION: peers})
         for each in (replica, *snapshot.followers(replica)):
             yield from _retag(each, cache.spec)
     for replica in (each for each in snapshot.replicas if each.live):
         if (is_used := bool(snapshot.engines_of(replica))) != bool(replica.label(names.GUARD_LABEL)):
             yield Guard(replica, is_used)
         if replica.annotation(names.EXTRA_ANNOTATION) and len(snapshot.live_replicas) <= cache.spec.replicas:
-            yield Annotate(replica, names.EXTRA_ANNOTATION, None)
+            yield Retag(replica, {names.EXTRA_ANNOTATION: None})
 
 
 def _retag(replica: Replica, spec: Spec) -> Iterator[Retag]:
@@ -142,11 +142,11 @@ def _retag(replica: Replica, spec: Spec) -> Iterator[Retag]:
     wanted = {kind: gone[kind] | given for kind, given in tags(spec).items()}
     present: names.ReadOnly = replica.body["metadata"]
     if any(present[kind].get(key) != value for kind in wanted for key, value in wanted[kind].items()):
-        yield Retag(replica, wanted)
+        yield Retag(replica, wanted["annotations"], wanted["labels"])
 
 
 def _finished(snapshot: Snapshot) -> Iterator[Action]:
     for replica in snapshot.own_replicas:
         if replica.finished and not replica.terminating:
             left = replica.seconds_until_replaced(snapshot.taken)
-            yield Wake(left) if left > 0 else Delete(replica.body, "Finished", "its keeper will not restart")
+            yield after(left, Delete(replica.body, "Finished", "its keeper will not restart"))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from weightcache_operator.api import names
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Annotate, Ensure, EnsureKey, Start
+from weightcache_operator.decisions.actions import Action, Ensure, EnsureKey, Retag, Start
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod
@@ -32,4 +32,4 @@ def tend_sidecars(snapshot: Snapshot) -> Iterator[Action]:
             and not replica.annotation(names.GPUS_ANNOTATION)
         ):
             devices = gpus.naming_annotations(replica.body, replica.gpus)[names.GPUS_ANNOTATION]
-            yield Annotate(replica, names.GPUS_ANNOTATION, devices)
+            yield Retag(replica, {names.GPUS_ANNOTATION: devices})
