@@ -23,8 +23,8 @@ from weightcache_daemon.keeper.servers import metrics as keeper_metrics
 from weightcache_operator import metrics as operator_metrics
 from weightcache_operator.api import crd
 from weightcache_operator.api.names import Object
-from weightcache_operator.api.status import Condition
-from weightcache_operator.api.types import Spec, Status
+from weightcache_operator.api.spec import Spec
+from weightcache_operator.api.status import Condition, Status
 
 Row = Sequence[str]
 

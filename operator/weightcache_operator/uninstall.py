@@ -8,9 +8,8 @@ from pathlib import PurePosixPath
 
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object
-from weightcache_operator.decisions.snapshot import is_going
 from weightcache_operator.kube import ApiError, Kube, connect, path_of
-from weightcache_operator.pods.ownership import controller_of
+from weightcache_operator.pods.ownership import controller_of, is_going, reference_to
 from weightcache_operator.pods.parts import picked
 from weightcache_operator.pods.sockets import VOLUME_PREFIX
 
@@ -74,7 +73,7 @@ async def _sweep(kube: Kube, namespace: str, daemon_set: str) -> None:
 
 def sweeper(agent: Object) -> Object:
     """A pod like the agent, which sees the folder's parent. The agent runs for too long to be given that."""
-    spec, metadata = agent["spec"], agent["metadata"]
+    spec = agent["spec"]
     root = PurePosixPath(next(each["hostPath"]["path"] for each in spec["volumes"] if "hostPath" in each))
     like = next(each for each in spec["containers"] if each["name"] == "node-agent")
     container = {
@@ -88,11 +87,9 @@ def sweeper(agent: Object) -> Object:
         "kind": "Pod",
         "metadata": {
             "generateName": "weightcache-sweeper-",
-            "namespace": metadata["namespace"],
+            "namespace": agent["metadata"]["namespace"],
             "labels": {"app.kubernetes.io/component": "sweeper"},
-            "ownerReferences": [
-                {"apiVersion": "v1", "kind": "Pod", "name": metadata["name"], "uid": metadata["uid"]}
-            ],
+            "ownerReferences": [reference_to(agent)],
         },
         "spec": {
             **picked(spec, ("nodeName", "tolerations", "imagePullSecrets", "serviceAccountName")),

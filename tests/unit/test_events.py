@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.snapshots import cache, replica, snapshot
 from weightcache.protocol.status import condition
-from weightcache_operator.api.types import Status
+from weightcache_operator.api.status import Status
 from weightcache_operator.controller.events import Recorder
 from weightcache_operator.decisions.events import decide_events
 from weightcache_operator.decisions.status import decide_status

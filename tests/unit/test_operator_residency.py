@@ -10,7 +10,7 @@ from tests.support.snapshots import INSTALLATION, cache, conditions, engine, rep
 from weightcache_daemon.cli import components, serve
 from weightcache_operator.api.asked import Asked
 from weightcache_operator.api.spec import Access
-from weightcache_operator.api.types import Status
+from weightcache_operator.api.status import Status
 from weightcache_operator.controller.authority import Authority, new_key
 from weightcache_operator.controller.passes import Pass
 from weightcache_operator.decisions.actions import Create, Resize

@@ -353,7 +353,8 @@ def test_a_new_replica_goes_where_its_claim_is_or_else_has_that_let_go():
 def test_auto_puts_the_keeper_beside_the_engine_only_where_pods_cannot_share_its_gpu(
     access, resources, placement
 ):
-    body = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"namespace": "team", "uid": "web"}}
+    metadata = {"namespace": "team", "name": "web", "uid": "web"}
+    body = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata}
     (made,) = decide_auto(snapshot(None, [], [admitted(written(**resources))], access=access, target=body))
     assert made.body["spec"]["placement"] == placement
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from weightcache_operator.api.names import GROUP, KIND, PLURAL, VERSION, Object
 from weightcache_operator.api.records import Record
-from weightcache_operator.api.types import Spec, Status
+from weightcache_operator.api.spec import Spec
+from weightcache_operator.api.status import Status
 
 _COLUMNS = [
     ("Model", "string", ".status.resolved.model"),

@@ -1,11 +1,10 @@
 """The WeightCache resource. The CRD and the reference page are generated from these types."""
 
+from weightcache_operator.api.asked import Asked
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.records import Record
 from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.status import Resolved, Status
-
-__all__ = ["Metadata", "Spec", "Status", "WeightCache"]
 
 
 class Metadata(Record):
@@ -24,6 +23,10 @@ class WeightCache(Record):
 
     def with_spec(self, spec: Spec) -> "WeightCache":
         return self.model_copy(update={"spec": spec})
+
+    def completed_by(self, asked: Asked | None) -> "WeightCache":
+        """As a replica runs it. Only the pods of a target ask for anything."""
+        return self.with_spec(asked.completing(self.spec)) if asked else self
 
     @property
     def resolved(self) -> Resolved | None:

@@ -7,7 +7,8 @@ from http import HTTPStatus
 
 from weightcache_operator.api import names
 from weightcache_operator.api.names import Object, ReadOnly
-from weightcache_operator.api.types import Status, WeightCache
+from weightcache_operator.api.status import Status
+from weightcache_operator.api.types import WeightCache
 from weightcache_operator.controller.authority import Authority
 from weightcache_operator.controller.events import Recorder
 from weightcache_operator.decisions import actions

@@ -6,6 +6,7 @@ from weightcache.protocol.status import printable
 from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.spec import Workload
 from weightcache_operator.kube import ApiError, Kube, path_of
+from weightcache_operator.pods.ownership import reference_to
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +38,7 @@ class Recorder:
             "apiVersion": "v1",
             "kind": "Event",
             "metadata": {"generateName": f"{metadata['name']}-", "namespace": metadata["namespace"]},
-            "involvedObject": {
-                **{field: body[field] for field in ("apiVersion", "kind")},
-                **{field: metadata[field] for field in ("namespace", "name", "uid")},
-            },
+            "involvedObject": reference_to(body) | {"namespace": metadata["namespace"]},
             "type": "Warning" if warning else "Normal",
             "reason": reason,
             "message": message[:1024],

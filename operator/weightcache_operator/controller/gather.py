@@ -12,10 +12,11 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.controller.keepers import Endpoint, Keepers
-from weightcache_operator.decisions.snapshot import CacheKey, Snapshot, is_going
+from weightcache_operator.decisions.snapshot import CacheKey, Snapshot
 from weightcache_operator.decisions.views import EnginePod, KeeperReport, Pod, Replica
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube
+from weightcache_operator.pods.ownership import is_going
 from weightcache_operator.pods.seeding import keyed_for
 from weightcache_operator.pods.sockets import claim_name
 from weightcache_operator.pods.wiring import current_hashes

@@ -22,6 +22,7 @@ from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.decisions.storage import decide_storage, unbound_volumes
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import ApiError, Kube
+from weightcache_operator.pods.ownership import reference_to
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,5 @@ class Controller:
     async def _release_reference(self) -> Object | None:
         name = self._installation.volume_owner
         if name and not self._release and (role := await self._kube.get("ClusterRole", None, name)):
-            kind = {field: role[field] for field in ("apiVersion", "kind")}
-            self._release = {**kind, "name": name, "uid": role["metadata"]["uid"]}
+            self._release = reference_to(role)
         return self._release

@@ -9,9 +9,9 @@ from http import HTTPStatus
 from weightcache_operator.api import names
 from weightcache_operator.api.core import PodBody
 from weightcache_operator.api.names import Object, ReadOnly
-from weightcache_operator.decisions.snapshot import is_going
 from weightcache_operator.kube import ApiError, Kube, path, path_of
 from weightcache_operator.pods import openshift, packages, volume_trial
+from weightcache_operator.pods.ownership import is_going
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from weightcache_operator.api.names import API_VERSION, KIND
 from weightcache_operator.api.spec import Access
 from weightcache_operator.decisions.actions import Action, Create, Delete
-from weightcache_operator.decisions.snapshot import Snapshot, is_going
+from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod
 from weightcache_operator.pods.gpus import is_given_gpus
+from weightcache_operator.pods.ownership import is_going
 from weightcache_operator.pods.workloads import auto_cache, uses_cache
 
 

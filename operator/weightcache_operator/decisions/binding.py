@@ -77,7 +77,7 @@ class Binder:
     def _take(self, engine: EnginePod, replica: Replica) -> Iterator[Action]:
         is_free = self.slots.is_free(engine, replica)
         self.slots.give(replica, engine)
-        if not self.slots.has_started(replica):
+        if not self._snapshot.has_started(replica):
             trouble = failure_of(replica) or unschedulable(replica)
             wait = f"it waits for {replica.name}"
             if self._is_successor(engine):
@@ -117,7 +117,7 @@ class Binder:
         if refusals and (self._cache.spec.target_ref or not slots.allowed(engine)):
             reasons = "; ".join(f"{why} rules out node {node}" for node, why in list(refusals.items())[:3])
             return "NoMatchingReplica", f"no replica of {name} is on a node for it: {reasons}"
-        if engine.claim and not engine.will_be_made_again:
+        if engine.is_tied_to_claim:
             return (
                 "NoRoom",
                 f"it can only use the replica with the claim {engine.claim}, which is full or not there",
@@ -128,7 +128,7 @@ class Binder:
     def _earns_a_replica(self, engine: EnginePod) -> bool:
         """Wherever the pod would have had a GPU of its own, unless the last such replica was of no use."""
         seen, spec, asked = self._snapshot, self._cache.spec, self._snapshot.asked_by(engine)
-        if engine.claim and not engine.will_be_made_again:
+        if engine.is_tied_to_claim:
             return False
         for each in seen.own_replicas:
             is_twin = seen.has_current_spec(each) and not each.terminating
@@ -142,7 +142,7 @@ class Binder:
 
     def _is_stranded(self, replica: Replica) -> bool:
         """On a node that would not take it now, as after a cordon."""
-        node = self._snapshot.nodes.get(replica.node or "")
+        node = self._snapshot.node_of(replica)
         return bool(node and objection(replica.body, node))
 
     def _is_successor(self, engine: EnginePod) -> bool:

@@ -73,8 +73,7 @@ def _repels(term: Object, other: ReadOnly, node: Object, its_node: Object) -> bo
     selector, domain = term.get("labelSelector"), _labels(node).get(term["topologyKey"])
     if domain is None or domain != _labels(its_node).get(term["topologyKey"]):
         return False
-    if term.get("namespaceSelector") or other["metadata"]["namespace"] not in term.get(
-        "namespaces", [other["metadata"]["namespace"]]
-    ):
+    namespace = other["metadata"]["namespace"]
+    if term.get("namespaceSelector") or namespace not in term.get("namespaces", [namespace]):
         return False  # about other namespaces, which only the scheduler can judge
     return selects(selector, _labels(other))

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Action, Create, Delete
-from weightcache_operator.decisions.snapshot import Snapshot, is_going
+from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.pods import gpus
-from weightcache_operator.pods.ownership import controller_uid
+from weightcache_operator.pods.ownership import controller_uid, is_going
 
 
 def decide_gpu_claims(

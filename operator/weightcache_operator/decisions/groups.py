@@ -3,14 +3,19 @@
 from collections.abc import Iterator
 
 from weightcache_operator.api import names
+from weightcache_operator.api.asked import Asked
 from weightcache_operator.api.spec import Spec
-from weightcache_operator.decisions.actions import Action, Delete, after
+from weightcache_operator.api.types import WeightCache
+from weightcache_operator.decisions.actions import Action, Create, Delete, Ensure, after
 from weightcache_operator.decisions.binding import bind, remake
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.gates import hold
+from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod, Replica
-from weightcache_operator.pods.daemon import Following
+from weightcache_operator.installation import Installation
+from weightcache_operator.pods.daemon import Following, daemon_pod, network_policy
+from weightcache_operator.pods.seeding import keyed_for
 
 
 def end_together(snapshot: Snapshot) -> Iterator[Action]:
@@ -30,12 +35,26 @@ def lacks_nodes(snapshot: Snapshot, spec: Spec, leader: Replica) -> bool:
     return sum(bool(each.node) for each in (leader, *snapshot.followers(leader))) < spec.nodes
 
 
-def vacancies(snapshot: Snapshot, spec: Spec, leader: Replica) -> list[Following]:
-    """Followers are told the leader's address, so they come once it has one."""
-    if not leader.status.get("podIP"):
-        return []
+def make_followers(
+    snapshot: Snapshot, cache: WeightCache, leader: Replica, asked: Asked | None, installation: Installation
+) -> Iterator[Action]:
+    """They are told the leader's address, so they come once it has one."""
+    spec = cache.completed_by(asked).spec
     taken = {each.node_rank for each in snapshot.replicas if each.index == leader.index}
-    return [Following(rank, leader.body) for rank in range(1, spec.nodes) if rank not in taken]
+    vacant = [rank for rank in range(1, spec.nodes) if rank not in taken]
+    if not (vacant and leader.status.get("podIP")):
+        return
+    if not keyed_for(leader.body):
+        yield Delete(leader.body, "GroupBroken", "it lacks a follower, and is too old for a new one")
+        return
+    if installation.network_policies:
+        yield Ensure(network_policy(leader.body))
+    wiring, image = snapshot.wiring(spec), installation.operator_image
+    for rank in vacant:
+        peers, place = seed_peers(snapshot, rank), Following(rank, leader.body)
+        yield Create(
+            daemon_pod(cache, leader.index, wiring, image, snapshot.taken, peers, place, asked=asked)
+        )
 
 
 def place_worker(snapshot: Snapshot, spec: Spec, worker: EnginePod) -> Iterator[Action]:
@@ -49,7 +68,7 @@ def place_worker(snapshot: Snapshot, spec: Spec, worker: EnginePod) -> Iterator[
             f"it waits for its leader to be bound, and for that replica's node {worker.node_rank} to start"
         )
         yield from hold(worker, "NoReplica", message)
-    elif why := objection(worker.body, snapshot.nodes[str(daemon.node)], ()):
+    elif why := objection(worker.body, snapshot.nodes[str(daemon.node)]):
         yield from hold(worker, "NoMatchingReplica", f"{why} rules out node {daemon.node} of {daemon.name}")
     elif len(snapshot.occupants(daemon)) >= (spec.slots or 1):
         yield from hold(worker, "SlotFreeing", f"it goes to {daemon.name} once an engine there has ended")
@@ -67,11 +86,6 @@ def _daemon_for(snapshot: Snapshot, worker: EnginePod) -> Replica | None:
     for replica in snapshot.live_replicas:
         if any(each.label(names.GROUP_KEY_LABEL) == key for each in snapshot.engines_of(replica)):
             for each in snapshot.followers(replica):
-                if (
-                    each.node_rank == worker.node_rank
-                    and each.live
-                    and each.knows_its_gpus
-                    and each.node in snapshot.nodes
-                ):
+                if each.node_rank == worker.node_rank and each.live and snapshot.has_started(each):
                     return each
     return None

@@ -66,7 +66,7 @@ def lacks_room(pod: Pod) -> bool:
 def lacks_config(pod: Pod) -> bool:
     """The kubelet waits for a Secret or a ConfigMap that a variable names."""
     reasons = (each.get("state", {}).get("waiting", {}).get("reason") for each in _containers(pod))
-    return any(reason == "CreateContainerConfigError" for reason in reasons)
+    return "CreateContainerConfigError" in reasons
 
 
 def _containers(pod: Pod) -> list[Object]:

@@ -10,6 +10,7 @@ from weightcache_operator.decisions.actions import Resize, Verdict
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import Replica
 from weightcache_operator.pods import keeper, memory
+from weightcache_operator.pods.parts import containers_of
 from weightcache_operator.pods.wiring import spec_hash
 
 MEMORY_RESERVED = "MemoryReserved"
@@ -28,7 +29,7 @@ def host_memory(snapshot: Snapshot, cache: WeightCache) -> HostMemory | None:
     wanted, before = spec_hash(cache.spec), cache.status.host_memory
     if said := max((each.keeper.host_bytes for each in snapshot.current_replicas if each.keeper), default=0):
         asked = next(filter(None, map(snapshot.asked_for, snapshot.current_replicas)), None)
-        spec = asked.completing(cache.spec) if asked else cache.spec
+        spec = cache.completed_by(asked).spec
         resources = _keeper_container(snapshot.current_replicas[0]).get("resources")
         return HostMemory(bytes=said, request=memory.needed(spec, said, resources), spec_hash=wanted)
     return before if before and before.spec_hash == wanted else None
@@ -89,9 +90,8 @@ def _shortage(replica: Replica, need: str, refusal: str | None) -> Verdict | Non
 
 def _keeper_container(replica: Replica) -> Container:
     spec = replica.body["spec"]
-    containers: list[Container] = [*spec["containers"], *spec.get("initContainers", ())]
-    found = (each for each in containers if each.get("command", [])[:4] in _KEEPER_COMMANDS)
-    return next(found, containers[0])
+    found = (each for each in containers_of(spec) if each.get("command", [])[:4] in _KEEPER_COMMANDS)
+    return next(found, spec["containers"][0])
 
 
 def _granted(replica: Replica, name: str) -> Object | None:

@@ -14,7 +14,6 @@ from weightcache_operator.decisions.actions import (
     Action,
     Create,
     Delete,
-    Ensure,
     EnsureKey,
     Guard,
     Retag,
@@ -31,8 +30,7 @@ from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import Pod, Replica
 from weightcache_operator.installation import Installation
-from weightcache_operator.pods.daemon import daemon_pod, network_policy, prefer_node, tags
-from weightcache_operator.pods.seeding import keyed_for
+from weightcache_operator.pods.daemon import daemon_pod, prefer_node, tags
 
 _UNWATCHED_SECONDS = 5  # nodes and ResourceClaims send no events
 
@@ -63,49 +61,46 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
 def _make(
     snapshot: Snapshot, cache: WeightCache, missing: list[Asked | None], installation: Installation
 ) -> Iterator[Action]:
-    def spec_of(asked: Asked | None) -> Spec:
-        return asked.completing(cache.spec) if asked else cache.spec
-
-    new: dict[int, Asked | None] = {}
-    missing = [each for each in missing if snapshot.wiring(spec_of(each)).possible]
-    standing = {
-        each.index: (each, asked)
+    standing = [
+        (each, asked)
         for each in snapshot.current_replicas
         if (asked := snapshot.asked_for(each)) or not cache.spec.target_ref
-    }
-    # One group at a time takes its nodes, or the leaders could take them all and no group ever form.
-    is_gathering = any(groups.lacks_nodes(snapshot, spec_of(asked), at) for at, asked in standing.values())
-    for asked in missing:
-        if spec_of(asked).nodes == 1 or not (is_gathering or new):
-            taken = {*new, *(each.index for each in snapshot.replicas)}
-            unused = (at for at in itertools.count() if at not in taken)
-            completed = cache.with_spec(spec_of(asked))
-            new[next(at for at in unused if claims_are_free(snapshot, completed, at))] = asked
+    ]
+    is_gathering = any(
+        groups.lacks_nodes(snapshot, cache.completed_by(asked).spec, leader) for leader, asked in standing
+    )
+    new = _by_free_index(snapshot, cache, missing, is_gathering)
     if snapshot.access is Access.DRA:
-        everyone = new | {index: asked for index, (_, asked) in standing.items()}
-        caches = {index: cache.with_spec(spec_of(asked)) for index, asked in everyone.items()}
+        everyone = new | {leader.index: asked for leader, asked in standing}
+        caches = {index: cache.completed_by(asked) for index, asked in everyone.items()}
         yield from decide_gpu_claims(snapshot, caches, installation.device_class)
     if new or any(each.live and lacks_config(each) for each in snapshot.replicas):
         yield EnsureKey(cache)
 
     image, now, known = installation.operator_image, snapshot.taken, host_memory(snapshot, cache)
     for count, (index, asked) in enumerate(new.items(), len(snapshot.live_replicas)):
-        wiring, peers = snapshot.wiring(spec_of(asked)), seed_peers(snapshot)
+        wiring, peers = snapshot.wiring(cache.completed_by(asked).spec), seed_peers(snapshot)
         pod = daemon_pod(cache, index, wiring, image, now, peers, None, known.bytes if known else 0, asked)
         if count >= cache.spec.replicas and not asked:
             pod["metadata"]["annotations"][names.EXTRA_ANNOTATION] = "true"
         _prefer_the_node_of_its_claims(pod, snapshot)
         yield Create(pod)
-    for index, (leader, asked) in standing.items():
-        places = groups.vacancies(snapshot, spec_of(asked), leader)
-        if places and not keyed_for(leader.body):
-            yield Delete(leader.body, "GroupBroken", "it lacks a follower, and is too old for a new one")
-            continue
-        if places and installation.network_policies:
-            yield Ensure(network_policy(leader.body))
-        for place in places:
-            wiring, peers = snapshot.wiring(spec_of(asked)), seed_peers(snapshot, place.node_rank)
-            yield Create(daemon_pod(cache, index, wiring, image, now, peers, place, asked=asked))
+    for leader, asked in standing:
+        yield from groups.make_followers(snapshot, cache, leader, asked, installation)
+
+
+def _by_free_index(
+    snapshot: Snapshot, cache: WeightCache, missing: list[Asked | None], is_gathering: bool
+) -> dict[int, Asked | None]:
+    """One group at a time takes its nodes, or the leaders could take them all and no group ever form."""
+    new: dict[int, Asked | None] = {}
+    for asked in missing:
+        whole = cache.completed_by(asked)
+        if snapshot.wiring(whole.spec).possible and (whole.spec.nodes == 1 or not (is_gathering or new)):
+            taken = {*new, *(each.index for each in snapshot.replicas)}
+            unused = (at for at in itertools.count() if at not in taken)
+            new[next(at for at in unused if claims_are_free(snapshot, whole, at))] = asked
+    return new
 
 
 def _prefer_the_node_of_its_claims(pod: PodBody, snapshot: Snapshot) -> None:

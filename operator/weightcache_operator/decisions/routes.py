@@ -18,7 +18,7 @@ def no_route(snapshot: Snapshot, spec: Spec) -> str | None:
 
 def no_route_to(snapshot: Snapshot, engine: EnginePod, replica: Replica) -> str | None:
     """Its node may have come after the route was chosen, or be unlike the others."""
-    spec, node = snapshot.spec_for(engine), snapshot.nodes.get(replica.node or "")
+    spec, node = snapshot.spec_for(engine), snapshot.node_of(replica)
     is_assumed = spec and spec.gpus and spec.gpu_access == "Auto" and snapshot.access is Access.DEVICE_PLUGIN
     if not (is_assumed and snapshot.handover.naming is Naming.UUID and node and ignores_variable(node)):
         return None

@@ -41,7 +41,7 @@ class Scaling:
             return None
         return self._snapshot.last_said(replica).idle_since or timestamp(self._snapshot.taken)
 
-    def _for(self, pods: int) -> int:
+    def _replicas_for(self, pods: int) -> int:
         return math.ceil(pods / (self._cache.spec.slots or pods or 1))
 
     def _shortage(self) -> int:
@@ -52,19 +52,18 @@ class Scaling:
         old = sum(is_serving(seen, each) for each in seen.outdated_replicas)
         is_proven = any(each.ready for each in seen.current_replicas)
         ahead = spec.replicas if is_proven and spec.slots != 1 else 1
-        due = (
-            min(max(spec.replicas - old, 0) + ahead, spec.replicas) - len(seen.current_replicas) - len(ending)
-        )
+        wanted = min(max(spec.replicas - old, 0) + ahead, spec.replicas)
+        due = wanted - len(seen.current_replicas) - len(ending)
         room = headroom(seen, self._cache)
         self.is_capped = due > 0 >= room
-        return max(min(max(due, self._for(len(self.binder.homeless))), room), 0)
+        return max(min(max(due, self._replicas_for(len(self.binder.homeless))), room), 0)
 
     def _for_target(self) -> Iterator[Asked | None]:
         seen = self._snapshot
         homeless = [each.asked for each in self.binder.homeless if each.asked]
         kinds = {each.digest: each for each in homeless}
         for digest, count in Counter(each.digest for each in homeless).items():
-            yield from [kinds[digest]] * self._for(count)
+            yield from [kinds[digest]] * self._replicas_for(count)
         tried = {each.weights for each in homeless}
         # One that has finished counts until it is deleted, or it would be made again in a tight loop.
         new = [each for each in seen.own_replicas if seen.has_current_spec(each) and not each.terminating]
@@ -76,4 +75,5 @@ class Scaling:
                 tried.add(asked.weights)
                 alike = [each.uid for each in new if each.annotation(WEIGHTS_ANNOTATION) == asked.weights]
                 self._trials.update(alike[:1])
-                yield from [] if alike else [asked]
+                if not alike:
+                    yield asked

@@ -25,11 +25,7 @@ def start_sidecars(
 def tend_sidecars(snapshot: Snapshot) -> Iterator[Action]:
     for replica in snapshot.replicas:
         awaits_gpus = replica.annotation(names.ACCESS_ANNOTATION) == Access.DEVICE_PLUGIN
-        if (
-            replica.has_own_keeper
-            and awaits_gpus
-            and replica.gpus
-            and not replica.annotation(names.GPUS_ANNOTATION)
-        ):
+        is_noted = replica.annotation(names.GPUS_ANNOTATION)
+        if replica.has_own_keeper and awaits_gpus and replica.gpus and not is_noted:
             devices = gpus.naming_annotations(replica.body, replica.gpus)[names.GPUS_ANNOTATION]
             yield Retag(replica, {names.GPUS_ANNOTATION: devices})

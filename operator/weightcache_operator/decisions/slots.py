@@ -31,24 +31,20 @@ class Slots:
         return self._suitable[engine.uid]
 
     def objection(self, engine: EnginePod, replica: Replica) -> str | None:
-        nodes = self._snapshot.nodes
+        seen = self._snapshot
         neighbours = (
-            (other.body, nodes[str(each.node)])
-            for each in self._snapshot.own_replicas
-            if each.node in nodes
+            (other.body, its_node)
+            for each in seen.own_replicas
+            if (its_node := seen.node_of(each))
             for other in self.staying(each)
         )
-        node = nodes.get(replica.node or "")
-        return objection(engine.body, node, neighbours) if node else None
+        return objection(engine.body, node, neighbours) if (node := seen.node_of(replica)) else None
 
     def allowed(self, engine: EnginePod) -> list[Replica]:
-        """A pod that nothing would make again is tied to the claim that it was admitted with."""
-        tied = engine.claim and not engine.will_be_made_again
-        return [
-            each
-            for each in self.suitable(engine)
-            if not (tied and each.claim != engine.claim) and not self.objection(engine, each)
-        ]
+        reachable = (
+            at for at in self.suitable(engine) if at.claim == engine.claim or not engine.is_tied_to_claim
+        )
+        return [each for each in reachable if not self.objection(engine, each)]
 
     def best(self, engine: EnginePod) -> list[Replica]:
         """Those with a slot that is free or being freed: the warm ones if there are any, the best first."""
@@ -67,10 +63,6 @@ class Slots:
     def is_free(self, engine: EnginePod, replica: Replica) -> bool:
         leaving = [each for each in self._snapshot.occupants(replica) if each.terminating]
         return self._has_room(engine, replica, [*self.staying(replica), *leaving])
-
-    def has_started(self, replica: Replica) -> bool:
-        """An engine may start before its replica is ready, so that its imports overlap the load."""
-        return replica.node in self._snapshot.nodes and replica.knows_its_gpus
 
     def staying(self, replica: Replica) -> list[EnginePod]:
         return self._staying[replica.uid]
@@ -97,7 +89,7 @@ class Slots:
             serves_otherwise(self._snapshot, engine, replica),
             self._snapshot.is_current(replica),
             failure_of(replica) is None,
-            self.has_started(replica),
+            self._snapshot.has_started(replica),
         )
 
 

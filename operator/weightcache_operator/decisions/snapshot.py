@@ -8,24 +8,20 @@ from typing import NamedTuple
 
 from weightcache_operator.api import names
 from weightcache_operator.api.asked import Asked
-from weightcache_operator.api.names import Object, ReadOnly
+from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.status import ReplicaStatus
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.daemon import leader_mark
 from weightcache_operator.pods.gpus import BY_UUID, Handover
-from weightcache_operator.pods.ownership import controller_uid
+from weightcache_operator.pods.ownership import controller_uid, is_going
 from weightcache_operator.pods.wiring import Wiring, current_hashes
 
 
 class CacheKey(NamedTuple):
     namespace: str
     name: str
-
-
-def is_going(body: ReadOnly) -> bool:
-    return "deletionTimestamp" in body["metadata"]
 
 
 def _sees_host(replica: Replica) -> bool:
@@ -63,8 +59,8 @@ class Snapshot:
         """What a new replica for this pod would run. None if it was admitted without what that needs."""
         if self.cache is None or not self.cache.spec.target_ref:
             return self.cache.spec if self.cache else None
-        spec = engine.asked.completing(self.cache.spec) if engine.asked else None
-        return spec if spec and spec.model and spec.engine.image else None
+        spec = self.cache.completed_by(engine.asked).spec
+        return spec if engine.asked and spec.model and spec.engine.image else None
 
     def asked_for(self, replica: Replica) -> Asked | None:
         """What it was made to be, while a pod of the target still asks for just that."""
@@ -149,9 +145,16 @@ class Snapshot:
     def outdated_replicas(self) -> list[Replica]:
         return [each for each in self.live_replicas if not self.is_current(each)]
 
+    def node_of(self, replica: Replica) -> Object | None:
+        return self.nodes.get(replica.node or "")
+
+    def has_started(self, replica: Replica) -> bool:
+        """An engine may start before its replica is ready, so that its imports overlap the load."""
+        return replica.node in self.nodes and replica.knows_its_gpus
+
     def is_lost(self, replica: Replica) -> bool:
         """Deleted, with no kubelet to confirm it, so it may be terminating for ever."""
-        conditions = self.nodes.get(replica.node or "", {}).get("status", {}).get("conditions", ())
+        conditions = (self.node_of(replica) or {}).get("status", {}).get("conditions", ())
         silent = any(each["type"] == "Ready" and each["status"] == "Unknown" for each in conditions)
         return replica.terminating and silent
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from weightcache_operator.api.names import Object
 from weightcache_operator.decisions.actions import Action, Create, Delete, Unprotect
-from weightcache_operator.decisions.snapshot import Snapshot, is_going
+from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.pods import sockets
+from weightcache_operator.pods.ownership import is_going
 
 
 def decide_storage(snapshot: Snapshot, node_root: str, release: Object | None) -> Iterator[Action]:

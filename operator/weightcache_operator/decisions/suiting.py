@@ -14,9 +14,8 @@ def serves_otherwise(snapshot: Snapshot, engine: EnginePod, replica: Replica) ->
     spec = snapshot.spec_for(engine) if replica.has_own_keeper else cache and cache.spec
     if not (spec and (spec.dialect or engine.annotation(names.ENGINE_ANNOTATION))):
         return False
-    return not snapshot.has_current_spec(replica) and replica.annotation(names.SERVES_ANNOTATION) != served(
-        spec
-    )
+    is_alike = replica.annotation(names.SERVES_ANNOTATION) == served(spec)
+    return not (is_alike or snapshot.has_current_spec(replica))
 
 
 def lacks_group(snapshot: Snapshot, engine: EnginePod) -> bool:

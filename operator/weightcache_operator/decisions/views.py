@@ -16,7 +16,7 @@ from weightcache_operator.api.core import PodBody
 from weightcache_operator.api.spec import Workload
 from weightcache_operator.pods.gpus import claimed_by
 from weightcache_operator.pods.keeper import users_claims
-from weightcache_operator.pods.ownership import controller_uid, ranked
+from weightcache_operator.pods.ownership import controller_uid, is_going, ranked
 from weightcache_operator.pods.parts import containers_of
 from weightcache_operator.pods.workloads import revision_of, workload_of
 
@@ -30,11 +30,11 @@ class Pod:
 
     @property
     def name(self) -> str:
-        return str(self.body["metadata"]["name"])
+        return self.body["metadata"]["name"]
 
     @property
     def uid(self) -> str:
-        return str(self.body["metadata"]["uid"])
+        return self.body["metadata"]["uid"]
 
     @property
     def node(self) -> str | None:
@@ -46,7 +46,7 @@ class Pod:
 
     @property
     def terminating(self) -> bool:
-        return "deletionTimestamp" in self.body["metadata"]
+        return is_going(self.body)
 
     @property
     def finished(self) -> bool:
@@ -59,7 +59,7 @@ class Pod:
     @property
     def has_own_keeper(self) -> bool:
         """An engine pod with `Sidecar` placement."""
-        is_engine = self.body["metadata"]["labels"][names.ROLE_LABEL] == names.ENGINE_ROLE
+        is_engine = self.label(names.ROLE_LABEL) == names.ENGINE_ROLE
         return is_engine and bool(self.annotation(names.SPEC_HASH_ANNOTATION))
 
     @property
@@ -85,7 +85,7 @@ class Pod:
 
     @property
     def created(self) -> str:
-        return str(self.body["metadata"]["creationTimestamp"])
+        return self.body["metadata"]["creationTimestamp"]
 
     def age(self, now: datetime) -> timedelta:
         return now - datetime.fromisoformat(self.created)
@@ -106,6 +106,11 @@ class EnginePod(Pod):
     def waiting(self) -> bool:
         """For the operator to lift its scheduling gate."""
         return self.live and self.gated
+
+    @property
+    def is_tied_to_claim(self) -> bool:
+        """Nothing would make it again, so it must keep the claim that it was admitted with."""
+        return bool(self.claim) and not self.will_be_made_again
 
     @property
     def daemon_uid(self) -> str | None:

@@ -13,7 +13,7 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods import gpus, keeper, memory, packages, parts, sockets
-from weightcache_operator.pods.ownership import owned_metadata, ranked
+from weightcache_operator.pods.ownership import owned_metadata, ranked, reference_to
 from weightcache_operator.pods.parts import SHARED_MEMORY, UNPRIVILEGED_UID
 from weightcache_operator.pods.selectors import PREFERRED, REQUIRED
 from weightcache_operator.pods.serve import serve_arguments
@@ -49,7 +49,7 @@ def daemon_pod(
     asked: Asked | None = None,
 ) -> PodBody:
     given, template = tags(cache.spec), cache.spec.pod_template
-    cache = cache.with_spec(asked.completing(cache.spec)) if asked else cache
+    cache = cache.completed_by(asked)
     name, spec = cache.metadata.name, cache.spec
     node_rank = following.node_rank if following else 0
     metadata = owned_metadata(cache, ranked(f"{name}-daemon-{index}", node_rank), names.DAEMON_ROLE)
@@ -166,8 +166,7 @@ def network_policy(leader: PodBody) -> Object:
 
 def _owned_by(daemon: PodBody) -> Object:
     name, namespace, uid = (daemon["metadata"][field] for field in ("name", "namespace", "uid"))
-    owner = {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid}
-    return {"name": f"{name}-{uid[:8]}", "namespace": namespace, "ownerReferences": [owner]}
+    return {"name": f"{name}-{uid[:8]}", "namespace": namespace, "ownerReferences": [reference_to(daemon)]}
 
 
 def prefer_node(pod: PodSpec, node: str) -> None:

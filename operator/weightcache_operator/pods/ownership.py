@@ -1,4 +1,4 @@
-"""Metadata that ties an object to its WeightCache."""
+"""Metadata that ties an object to its owner."""
 
 from weightcache_operator.api.core import ObjectMeta
 from weightcache_operator.api.names import API_VERSION, KIND, OWNER_LABEL, ROLE_LABEL, Object, ReadOnly
@@ -14,6 +14,16 @@ def owned_metadata(cache: WeightCache, name: str, role: str) -> ObjectMeta:
         "labels": {ROLE_LABEL: role, OWNER_LABEL: owner.name},
         "ownerReferences": [{**reference, "controller": True}],
     }
+
+
+def reference_to(body: ReadOnly) -> Object:
+    """For `ownerReferences`."""
+    name, uid = body["metadata"]["name"], body["metadata"]["uid"]
+    return {"apiVersion": body["apiVersion"], "kind": body["kind"], "name": name, "uid": uid}
+
+
+def is_going(body: ReadOnly) -> bool:
+    return "deletionTimestamp" in body["metadata"]
 
 
 def ranked(name: str, node_rank: int) -> str:

@@ -7,7 +7,7 @@ from weightcache_operator.api import names
 from weightcache_operator.api.asked import digest_of
 from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.spec import Workload
-from weightcache_operator.pods.ownership import controller_of
+from weightcache_operator.pods.ownership import controller_of, reference_to
 
 _REVISION_LABELS = (names.SET_REVISION_LABEL, "pod-template-hash", "controller-revision-hash")
 _LONGEST_NAME = 63
@@ -46,8 +46,7 @@ def auto_name(workload: Workload) -> str:
 
 
 def auto_cache(workload: Workload, body: ReadOnly, as_sidecar: bool) -> Object:
-    owner = {field: body[field] for field in ("apiVersion", "kind")}
-    owner |= {"name": workload.name, "uid": body["metadata"]["uid"], "controller": True}
+    owner = reference_to(body) | {"controller": True}
     metadata = {"name": auto_name(workload), "namespace": body["metadata"]["namespace"]}
     return {
         "apiVersion": names.API_VERSION,
