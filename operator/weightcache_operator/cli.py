@@ -19,6 +19,7 @@ from weightcache_operator.installation import Installation, SetupError
 
 _COMMAND = "weightcache-operator"
 _IMAGE = "--image=weightcache-operator:dev"
+_RELEASE = "weightcache-system/weightcache"
 _NODE_ROOT = "--node-root=/var/lib/weightcache"
 
 
@@ -46,16 +47,14 @@ def _parse(words: Sequence[str] | None = None) -> argparse.Namespace:
     agent = program(
         "node-agent", "make and remove socket folders on this node", f"{_NODE_ROOT} --folder-limit=50Gi"
     )
-    for name, purpose, kind, example in (
-        ("make-key", "make the controller's signing key, unless it is there", "Secret", "authority"),
-        (
-            "uninstall",
-            "remove the folders of these node agents, if no cache is left",
-            "DaemonSet",
-            "node-agent",
-        ),
-    ):
-        program(name, purpose, f"weightcache-system/weightcache-{example}").add_argument(
+    make_key = program(
+        "make-key", "make the controller's signing key, unless it is there", f"{_RELEASE}-authority"
+    )
+    removal = program(
+        "uninstall", "remove the folders of these node agents, if no cache is left", f"{_RELEASE}-node-agent"
+    )
+    for job, kind in ((make_key, "Secret"), (removal, "DaemonSet")):
+        job.add_argument(
             "target", type=partial(_qualified, kind), metavar="NAMESPACE/NAME", help=f"of the {kind}"
         )
     for add in (controller.add_argument, admission.add_argument):

@@ -12,6 +12,9 @@ from weightcache_operator import metrics
 from weightcache_operator.api.names import API_VERSION, KIND, PLURAL, Object, ReadOnly
 from weightcache_operator.installation import SetupError
 
+MERGE = "application/merge-patch+json"
+# Only built-in kinds take this one.
+STRATEGIC_MERGE = "application/strategic-merge-patch+json"
 _JSON = "application/json"
 _TIMEOUT = aiohttp.ClientTimeout(total=20, sock_connect=5)
 _WATCH_SECONDS = 50  # so a connection that has died in silence is noticed within a minute
@@ -130,11 +133,9 @@ class Kube:
                 return
 
     async def create(self, body: ReadOnly) -> Object:
+        where = path(body["kind"], body["metadata"].get("namespace"))
         # Strict, or a misspelt field in a pod template would be dropped in silence.
-        query = {"fieldValidation": "Strict"}
-        return await self.request(
-            "POST", path(body["kind"], body["metadata"].get("namespace")), body, query=query
-        )
+        return await self.request("POST", where, body, query={"fieldValidation": "Strict"})
 
     async def request(
         self,

@@ -63,7 +63,10 @@ async def resolve_route(
 
 async def needs_sidecar(kube: Kube, installation: Installation, namespace: str) -> bool:
     """For a cache that the operator is about to make, whose placement cannot be changed afterwards."""
-    route = await _choose(kube, installation, await _read_handover(kube), namespace, True, False)
+    handover = await _read_handover(kube)
+    route = await _choose(
+        kube, installation, handover, namespace, may_share_container=True, is_too_late=False
+    )
     return route.access is Access.SAME_CONTAINER
 
 

@@ -14,7 +14,7 @@ from weightcache_operator.controller.events import Recorder
 from weightcache_operator.decisions import actions
 from weightcache_operator.decisions.events import decide_events
 from weightcache_operator.decisions.views import EnginePod, Pod
-from weightcache_operator.kube import ApiError, Kube, path, path_of
+from weightcache_operator.kube import MERGE, STRATEGIC_MERGE, ApiError, Kube, path, path_of
 from weightcache_operator.pods import daemon, gpus, openshift, seeding, sockets, workloads
 
 log = logging.getLogger(__name__)
@@ -41,8 +41,7 @@ class Applier:
         match action:
             case actions.Create(body):
                 if body["kind"] == "Pod":
-                    where = path("Namespace", None, body["metadata"]["namespace"])
-                    openshift.fit_daemon_pod(body["spec"], await self._kube.request("GET", where))
+                    await fit_to_namespace(self._kube, body)
                 await self._kube.create(body)
                 log.info("created %s", path_of(body))
             case actions.Ensure(body):
@@ -87,8 +86,10 @@ class Applier:
                 await self._lift_gate(engine, own)
             case actions.SetGate(engine, verdict):
                 await self._set_gate(engine, verdict)
+            case actions.SetStatus(cache, status):
+                await self._set_status(cache, status)
 
-    async def write_status(self, cache: WeightCache, status: Status) -> None:
+    async def _set_status(self, cache: WeightCache, status: Status) -> None:
         if status == cache.status:
             return
         body = {
@@ -119,8 +120,7 @@ class Applier:
         where = path(action.workload.kind, first.body["metadata"]["namespace"], action.workload.name)
         body, mark = await self._kube.request("GET", where), f"{action.spec_hash}-{first.template}"
         if mark not in workloads.restart_marks(body):
-            patch = workloads.restart_patch(body, mark)
-            await self._kube.request("PATCH", where, patch, content_type="application/merge-patch+json")
+            await self._kube.request("PATCH", where, workloads.restart_patch(body, mark), content_type=MERGE)
             self.events.add(body, "Restarted", "restarted, to move its pods to its WeightCache's new spec")
         for engine in action.engines:
             await self._patch(engine.body, {"annotations": {names.MOVING_ANNOTATION: action.spec_hash}})
@@ -150,8 +150,12 @@ class Applier:
 
     async def _patch(self, body: ReadOnly, metadata: Object, subresource: str = "", **parts: Object) -> None:
         patch = {"metadata": {"uid": body["metadata"]["uid"], **metadata}, **parts}
-        kind = "application/strategic-merge-patch+json"
-        await self._kube.request("PATCH", path_of(body) + subresource, patch, content_type=kind)
+        await self._kube.request("PATCH", path_of(body) + subresource, patch, content_type=STRATEGIC_MERGE)
+
+
+async def fit_to_namespace(kube: Kube, pod: ReadOnly) -> None:
+    namespace = await kube.request("GET", path("Namespace", None, pod["metadata"]["namespace"]))
+    openshift.fit_daemon_pod(pod["spec"], namespace)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Takes a snapshot. It lists afresh, since kopf's indices can keep what went during a gap in a watch."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import cast
@@ -34,15 +34,10 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         list_volumes(kube, key),
     )
     cache = WeightCache.model_validate(body) if body and not is_going(body) else None
-    bodies = [
-        *owned_pods,
-        *(each for each in labelled_pods if names.OWNER_LABEL not in each["metadata"]["labels"]),
-    ]
-    views = [Pod(cast(PodBody, each)) for each in bodies]
+    unowned_pods = (each for each in labelled_pods if names.OWNER_LABEL not in each["metadata"]["labels"])
+    views = [Pod(cast(PodBody, each)) for each in (*owned_pods, *unowned_pods)]
     daemons = [each for each in views if each.label(names.ROLE_LABEL) == names.DAEMON_ROLE]
-    engines = tuple(
-        EnginePod(each.body) for each in views if each.label(names.ROLE_LABEL) == names.ENGINE_ROLE
-    )
+    engines = tuple(EnginePod(at.body) for at in views if at.label(names.ROLE_LABEL) == names.ENGINE_ROLE)
     pods = [*daemons, *(each for each in engines if each.has_own_keeper and each.daemon_uid == each.uid)]
     report = await keepers.follow(
         key,
@@ -53,16 +48,12 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         },
         held={each.daemon_uid for each in engines if not (each.finished or each.has_own_keeper)},
     )
-    waiting = [engine for engine in engines if engine.waiting]
-    route = await _route(kube, installation, cache, pods, bool(waiting)) if cache else Route()
+    has_waiting = any(engine.waiting for engine in engines)
+    route = await _route(kube, installation, cache, pods, has_waiting) if cache else Route()
     owned = {names.ROLE_LABEL: names.GPUS_ROLE, names.OWNER_LABEL: name}
     gpu_claims = await kube.list("ResourceClaim", namespace, owned) if route.access is Access.DRA else []
-    nodes = await _get_all(
-        kube,
-        "Node",
-        None,
-        (each.node for each in pods if each.terminating or (waiting and not each.has_own_keeper)),
-    )
+    node_names = {at.node for at in pods if at.terminating or (has_waiting and not at.has_own_keeper)}
+    nodes = await asyncio.gather(*(kube.get("Node", None, each) for each in node_names if each))
     snapshot = Snapshot(
         key=key,
         taken=datetime.now(UTC),
@@ -75,7 +66,7 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         handover=route.handover,
         route_obstacle=route.obstacle,
         gpu_claims={each["metadata"]["name"]: each for each in gpu_claims},
-        nodes=nodes,
+        nodes={each["metadata"]["name"]: each for each in nodes if each},
     )
     target = await _target(kube, snapshot)
     if target and not cache and await needs_sidecar(kube, installation, namespace):
@@ -111,15 +102,6 @@ async def _target(kube: Kube, snapshot: Snapshot) -> Object | None:
     else:
         workload = snapshot.cache.spec.target_ref
         is_asked_for = not (live and all(map(snapshot.engines_of, snapshot.live_replicas)))
-    return (
-        await kube.get(workload.kind, snapshot.key.namespace, workload.name)
-        if workload and is_asked_for
-        else None
-    )
-
-
-async def _get_all(
-    kube: Kube, kind: str, namespace: str | None, wanted: Iterable[str | None]
-) -> dict[str, Object]:
-    found = await asyncio.gather(*(kube.get(kind, namespace, name) for name in set(wanted) if name))
-    return {each["metadata"]["name"]: each for each in found if each}
+    if workload and is_asked_for:
+        return await kube.get(workload.kind, snapshot.key.namespace, workload.name)
+    return None

@@ -6,7 +6,7 @@ import logging
 import random
 from collections.abc import Awaitable, Callable
 
-from weightcache.tasks import within
+from weightcache.tasks import cancel, within
 from weightcache_operator import metrics
 from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.kube import ApiError
@@ -51,9 +51,7 @@ class Queue:
         self._after_listing = asyncio.get_running_loop().call_later(_LISTING_SECONDS, self.add_all)
 
     async def close(self) -> None:
-        for worker in self._workers:
-            worker.cancel()
-        await asyncio.gather(*self._workers, return_exceptions=True)
+        await cancel(*self._workers)
 
     async def _work(self, key: CacheKey) -> None:
         waker, backoff = self._wakers[key], _FIRST_RETRY_SECONDS

@@ -9,8 +9,9 @@ from http import HTTPStatus
 from weightcache_operator.api import names
 from weightcache_operator.api.core import PodBody
 from weightcache_operator.api.names import Object, ReadOnly
-from weightcache_operator.kube import ApiError, Kube, path, path_of
-from weightcache_operator.pods import openshift, packages, volume_trial
+from weightcache_operator.controller.apply import fit_to_namespace
+from weightcache_operator.kube import MERGE, ApiError, Kube, path, path_of
+from weightcache_operator.pods import packages, volume_trial
 from weightcache_operator.pods.ownership import is_going
 
 log = logging.getLogger(__name__)
@@ -72,12 +73,8 @@ class VolumeTrials:
             # With the UID, a successor of the same name is left alone.
             patch = {"uid": daemon["uid"], "annotations": {volume_trial.ANNOTATION: said}}
             await self._permit()
-            await self._kube.request(
-                "PATCH",
-                path("Pod", namespace, daemon["name"]),
-                {"metadata": patch},
-                content_type="application/merge-patch+json",
-            )
+            where = path("Pod", namespace, daemon["name"])
+            await self._kube.request("PATCH", where, {"metadata": patch}, content_type=MERGE)
 
     async def _remove(self, trial: PodBody) -> None:
         await self._permit()
@@ -87,11 +84,8 @@ class VolumeTrials:
     async def _try(self, trial: PodBody) -> str:
         await self._permit()
         try:
-            namespace = trial["metadata"]["namespace"]
-            openshift.fit_daemon_pod(
-                trial["spec"], await self._kube.request("GET", path("Namespace", None, namespace))
-            )
-            where = path("Pod", namespace)
+            await fit_to_namespace(self._kube, trial)
+            where = path("Pod", trial["metadata"]["namespace"])
             admitted = await self._kube.request("POST", where, trial, query={"dryRun": "All"})
             if not packages.has_image_volume(admitted["spec"]):
                 return "the API server drops image volumes"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.spec import Workload
+from weightcache_operator.api.status import Status
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.views import EnginePod, Pod, Replica
 
@@ -126,6 +127,12 @@ class SetGate:
 
 
 @dataclass(frozen=True)
+class SetStatus:
+    cache: WeightCache
+    status: Status
+
+
+@dataclass(frozen=True)
 class Wake:
     """Look again, for what no event will announce."""
 
@@ -147,6 +154,7 @@ Write = (
     | Bind
     | Start
     | SetGate
+    | SetStatus
 )
 Action = Write | Wake
 
