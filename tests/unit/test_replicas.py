@@ -32,7 +32,7 @@ def changes(seen):
 
 
 def test_a_new_cache_gets_a_volume_a_claim_and_its_pods():
-    assert changes(replace(snapshot(cache(replicas=2)), claim=None, volumes=())) == [
+    assert changes(replace(snapshot(cache(replicas=2)), socket_claim=None, volumes=())) == [
         (Create, "weightcache-cache-uid"),
         (Create, "llama-weightcache-sockets"),
         EnsureKey(cache(replicas=2)),
@@ -76,7 +76,7 @@ def test_surplus_and_finished_pods_go_and_a_terminating_one_is_waited_for():
 def test_a_deleted_caches_volume_goes_only_after_its_claim():
     seen = replace(snapshot(cache()), cache=None)
     assert changes(seen) == []
-    assert changes(replace(seen, claim=None)) == [(Delete, "weightcache-cache-uid")]
+    assert changes(replace(seen, socket_claim=None)) == [(Delete, "weightcache-cache-uid")]
 
 
 @pytest.mark.parametrize("phase", ["Pending", "Available", "Bound", "Released", "Failed"])
@@ -87,7 +87,7 @@ def test_of_a_namespace_that_cannot_be_read_only_a_bound_volume_stays(phase):
 
 def test_an_earlier_caches_claim_is_waited_out_and_its_holders_are_named():
     seen = snapshot(cache(), engines=[engine("running-job", "gone", nodeName="node0")])
-    seen.claim["metadata"]["ownerReferences"][0]["uid"] = "earlier"
+    seen.socket_claim["metadata"]["ownerReferences"][0]["uid"] = "earlier"
     assert changes(seen) == []
     degraded = conditions(seen)["Degraded"]
     assert (degraded.status, degraded.reason) == ("True", "ClaimInUse")
@@ -96,7 +96,7 @@ def test_an_earlier_caches_claim_is_waited_out_and_its_holders_are_named():
 
 def test_a_deleted_claim_takes_its_replicas_with_it():
     seen = snapshot(cache(), [replica(cache())])
-    seen.claim["metadata"] |= GOING
+    seen.socket_claim["metadata"] |= GOING
     assert changes(seen) == [(Delete, "llama-daemon-0")]
     assert conditions(seen)["Ready"].status == "False"
 
@@ -126,8 +126,8 @@ def test_only_finished_pods_lose_their_hold_on_a_deleted_claim(phase, released):
     job = engine("job", "gone", nodeName="node0")
     job.body["status"] = {"phase": phase}
     seen = replace(snapshot(cache(), engines=[job]), cache=None)
-    seen.claim["metadata"] |= {**GOING, "finalizers": ["kubernetes.io/pvc-protection"]}
-    assert changes(seen) == [Unprotect(seen.claim)] * released
+    seen.socket_claim["metadata"] |= {**GOING, "finalizers": ["kubernetes.io/pvc-protection"]}
+    assert changes(seen) == [Unprotect(seen.socket_claim)] * released
 
 
 class TestClaims:

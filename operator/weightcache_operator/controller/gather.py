@@ -60,7 +60,7 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         cache=cache,
         replicas=tuple(Replica(pod.body, report.get(pod.uid, KeeperReport())) for pod in pods),
         engines=engines,
-        claim=claim,
+        socket_claim=claim,
         volumes=tuple(volumes),
         access=route.access,
         handover=route.handover,

@@ -68,10 +68,8 @@ class Controller:
             *decide_engines(snapshot, self._installation),
         ]
         again = await Pass(self._kube, self._authority, self.leader, snapshot).carry_out(actions)
-        remains = (
-            snapshot.cache or snapshot.replicas or snapshot.engines or snapshot.volumes or snapshot.claim
-        )
-        return again if remains else None
+        parts = (snapshot.replicas, snapshot.engines, snapshot.volumes, snapshot.socket_claim)
+        return again if snapshot.cache or any(parts) else None
 
     async def _clear_up_after_namespace(self, key: CacheKey) -> float:
         """Our rights in a watched namespace are deleted with it, and its volumes are not."""

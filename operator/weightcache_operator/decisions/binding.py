@@ -9,11 +9,11 @@ from weightcache_operator.decisions.actions import Action, Bind, Remake, Wake, a
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.gates import hold
 from weightcache_operator.decisions.health import failure_of, unschedulable
+from weightcache_operator.decisions.matching import lacks_group
 from weightcache_operator.decisions.rollout import headroom
 from weightcache_operator.decisions.routes import NO_ROUTE, no_route_to
 from weightcache_operator.decisions.slots import Slots
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import lacks_group
 from weightcache_operator.decisions.views import EnginePod, Replica
 
 _NODE_POLL_SECONDS = 10
@@ -63,7 +63,7 @@ class Binder:
         unbound = []
         for engine in sorted(waiting, key=lambda each: (each.created, each.name)):
             # With DRA a pod can go only where the webhook guessed, and right guesses spare a remake.
-            best = (each for each in self.slots.best(engine) if each.claim == engine.claim)
+            best = (each for each in self.slots.best(engine) if each.gpu_claim == engine.gpu_claim)
             if replica := next(best, None):
                 yield from self._take(engine, replica)
             else:
@@ -92,38 +92,38 @@ class Binder:
             yield from hold(
                 engine, "SlotFreeing", f"it goes to {replica.name} once an engine there has ended"
             )
-        elif engine.claim != replica.claim:
+        elif engine.gpu_claim != replica.gpu_claim:
             self.awaited.add(replica.uid)
-            message = f"it was admitted with the claim {engine.claim}, and the room is on {replica.claim}"
-            yield from remake(engine, self._snapshot, message)
+            message = f"it was admitted with the claim {engine.gpu_claim}"
+            yield from remake(engine, self._snapshot, f"{message}, and the room is on {replica.gpu_claim}")
         else:
             yield bind(engine, replica, self._snapshot)
 
     def _why_not(self, engine: EnginePod) -> tuple[str, str]:
-        slots, name = self.slots, self._cache.metadata.name
+        """A reason and a message."""
+        name = self._cache.metadata.name
+        see_cache = f"see `kubectl describe weightcache {name}`"
         if lacks_group(self._snapshot, engine):
             return "NoMatchingReplica", f"{name} spans several nodes, so use a LeaderWorkerSet of that size"
         if self._earns_a_replica(engine):
             self.homeless.append(engine)
-            return "NoReplica", f"it waits for a new replica; see `kubectl describe weightcache {name}`"
-        if not slots.suitable(engine):
-            return (
-                "NoReplica",
-                f"no replica of the current spec runs; see `kubectl describe weightcache {name}`",
-            )
-        refusals = {
-            each.node: why for each in slots.suitable(engine) if (why := slots.objection(engine, each))
-        }
-        if refusals and (self._cache.spec.target_ref or not slots.allowed(engine)):
-            reasons = "; ".join(f"{why} rules out node {node}" for node, why in list(refusals.items())[:3])
+            return "NoReplica", f"it waits for a new replica; {see_cache}"
+        if not self.slots.suitable(engine):
+            return "NoReplica", f"no replica of the current spec runs; {see_cache}"
+        if reasons := self._why_no_node_fits(engine):
             return "NoMatchingReplica", f"no replica of {name} is on a node for it: {reasons}"
         if engine.is_tied_to_claim:
-            return (
-                "NoRoom",
-                f"it can only use the replica with the claim {engine.claim}, which is full or not there",
-            )
+            only = f"the replica with the claim {engine.gpu_claim}"
+            return "NoRoom", f"it can only use {only}, which is full or not there"
         advice = "raise spec.replicas or spec.enginesPerReplica"
         return "NoRoom", f"every replica of {name} that it can use is full; {advice}"
+
+    def _why_no_node_fits(self, engine: EnginePod) -> str | None:
+        slots = self.slots
+        if slots.allowed(engine) and not self._cache.spec.target_ref:
+            return None
+        refusals = {at.node: why for at in slots.suitable(engine) if (why := slots.objection(engine, at))}
+        return "; ".join(f"{why} rules out node {node}" for node, why in list(refusals.items())[:3])
 
     def _earns_a_replica(self, engine: EnginePod) -> bool:
         """Wherever the pod would have had a GPU of its own, unless the last such replica was of no use."""

@@ -15,7 +15,7 @@ def decide_gpu_claims(
 ) -> Iterator[Action]:
     """`caches` has the completed spec of each replica that is current or about to be made, by its index."""
     wanted = {name: cache for index, cache in caches.items() for name in _claim_names(cache, index)}
-    used = {replica.claim for replica in snapshot.replicas}
+    used = {replica.gpu_claim for replica in snapshot.replicas}
     for name, claim in snapshot.gpu_claims.items():
         if name not in wanted and name not in used and not is_going(claim):
             yield Delete(claim, "Unused", "its daemon pod is gone")
@@ -27,7 +27,7 @@ def decide_gpu_claims(
 def claims_are_free(snapshot: Snapshot, cache: WeightCache, index: int) -> bool:
     """Not while an engine still holds one, which would tie a new daemon pod to that engine's node."""
     names = _claim_names(cache, index)
-    held = {engine.claim for engine in snapshot.engines if engine.node and not engine.finished}
+    held = {engine.gpu_claim for engine in snapshot.engines if engine.node and not engine.finished}
     claims = filter(None, map(snapshot.gpu_claims.get, names))
     return held.isdisjoint(names) and all(_is_reusable(each, cache) for each in claims)
 

@@ -72,11 +72,9 @@ def place_worker(snapshot: Snapshot, spec: Spec, worker: EnginePod) -> Iterator[
         yield from hold(worker, "NoMatchingReplica", f"{why} rules out node {daemon.node} of {daemon.name}")
     elif len(snapshot.occupants(daemon)) >= (spec.slots or 1):
         yield from hold(worker, "SlotFreeing", f"it goes to {daemon.name} once an engine there has ended")
-    elif worker.claim != daemon.claim:
-        message = (
-            f"it was admitted with the claim {worker.claim}, and its leader's replica has {daemon.claim}"
-        )
-        yield from remake(worker, snapshot, message)
+    elif worker.gpu_claim != daemon.gpu_claim:
+        message = f"it was admitted with the claim {worker.gpu_claim}"
+        yield from remake(worker, snapshot, f"{message}, and its leader's replica has {daemon.gpu_claim}")
     else:
         yield bind(worker, daemon, snapshot)
 

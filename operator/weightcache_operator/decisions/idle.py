@@ -31,17 +31,19 @@ class Idle:
 
     def _outdated(self) -> Iterator[Action]:
         """One that is sound outlasts a new spec that fails, for an undo to come back to."""
-        seen, staying, message = self._snapshot, self._slots.staying, "its spec or its release is out of date"
+        seen, message = self._snapshot, "its spec or its release is out of date"
         current, outdated = seen.current_replicas, seen.outdated_replicas
-        is_urgent = self._is_over_quota() or any(
-            awaits_room(seen, each) and staying(each) for each in current
-        )
         is_due = self._cache.spec.target_ref or any(each.ready or awaits_room(seen, each) for each in current)
-        useless = [each for each in outdated if all(is_unproven(seen, at, each) for at in staying(each))]
-        newest = sorted(useless, key=lambda each: (each.created, each.index))[-1:]
+        useless = list(filter(self._has_no_proven_engine, outdated))
+        is_room_needed = self._is_over_quota() or any(map(self._holds_up_engines, current))
+        newest = max(useless, key=lambda each: (each.created, each.index), default=None)
         for replica in outdated:
-            is_in_the_way = is_urgent or seen.has_current_spec(replica) or self._has_a_needed_claim(replica)
-            is_in_the_way |= self._scaling.is_capped and replica in newest
+            is_in_the_way = (
+                is_room_needed
+                or seen.has_current_spec(replica)
+                or self._has_a_needed_claim(replica)
+                or (self._scaling.is_capped and replica is newest)
+            )
             if not is_serving(seen, replica) or (is_in_the_way and replica in useless):
                 yield Delete(replica.body, "Outdated", message)
             elif is_due and self._scaling.idle_since(replica):
@@ -61,10 +63,9 @@ class Idle:
         seen, spec = self._snapshot, self._cache.spec
         blocked = sum(awaits_room(seen, each) for each in seen.current_replicas if each not in idle)
         needed = max(blocked, self._is_over_quota()) - sum(each.terminating for each in seen.own_replicas)
+        is_used = spec.target_ref and seen.target and uses_cache(spec.target_ref, seen.target, seen.key.name)
         for at, replica in enumerate(idle):
-            if not (
-                spec.target_ref and seen.target and uses_cache(spec.target_ref, seen.target, seen.key.name)
-            ):
+            if not is_used:
                 yield Delete(replica.body, "ScaledDown", "its workload no longer uses the cache")
             elif at < needed or self._has_a_needed_claim(replica):
                 yield Delete(replica.body, "ScaledDown", "another replica needs its room or its volume")
@@ -74,6 +75,12 @@ class Idle:
                     seconds, replica, "ScaledDown", f"it has had no engine for {seconds} s"
                 )
                 yield Wake(_TARGET_POLL_SECONDS)
+
+    def _has_no_proven_engine(self, replica: Replica) -> bool:
+        return all(is_unproven(self._snapshot, each, replica) for each in self._slots.staying(replica))
+
+    def _holds_up_engines(self, replica: Replica) -> bool:
+        return awaits_room(self._snapshot, replica) and bool(self._slots.staying(replica))
 
     def _has_a_needed_claim(self, replica: Replica) -> bool:
         """Most volumes attach to one node at a time, and a pod has no address until its own have."""

@@ -72,7 +72,7 @@ def _shortage(replica: Replica, need: str, refusal: str | None) -> Verdict | Non
     if not memory.is_requested(need, resources):
         if replica.has_own_keeper:
             return unmet("RequestTooSmall", f"the operator resizes no engine's pod; {advice('requests')}")
-        if refusal and replica.claim and _CLAIM_REFUSAL in refusal:
+        if refusal and replica.gpu_claim and _CLAIM_REFUSAL in refusal:
             why = "this Kubernetes resizes no container that has a DRA claim"
             return unmet("ResizeRefused", f"delete the pod, or {advice('requests')}, as {why}")
         if refusal:

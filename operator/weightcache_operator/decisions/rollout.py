@@ -7,8 +7,8 @@ from weightcache_operator.api.spec import Workload
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Action, Remake, Restart
 from weightcache_operator.decisions.health import has_missed, lacks_room
+from weightcache_operator.decisions.matching import has_served, lacks_group, serves_otherwise, suitable
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import has_served, lacks_group, serves_otherwise, suitable
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.wiring import spec_hash
 from weightcache_operator.pods.workloads import revision_of

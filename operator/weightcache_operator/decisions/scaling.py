@@ -9,9 +9,9 @@ from weightcache_operator.api.names import WEIGHTS_ANNOTATION
 from weightcache_operator.api.records import timestamp
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.binding import Binder
+from weightcache_operator.decisions.matching import serves_otherwise
 from weightcache_operator.decisions.rollout import headroom, is_serving
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import serves_otherwise
 from weightcache_operator.decisions.views import Replica
 
 

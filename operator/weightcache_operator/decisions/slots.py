@@ -7,10 +7,10 @@ from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.health import failure_of, has_missed
 from weightcache_operator.decisions.loans import borrows
+from weightcache_operator.decisions.matching import serves_otherwise, suitable
 from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.routes import no_route_to
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import serves_otherwise, suitable
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.invocations import gpu_share
 
@@ -41,10 +41,8 @@ class Slots:
         return objection(engine.body, node, neighbours) if (node := seen.node_of(replica)) else None
 
     def allowed(self, engine: EnginePod) -> list[Replica]:
-        reachable = (
-            at for at in self.suitable(engine) if at.claim == engine.claim or not engine.is_tied_to_claim
-        )
-        return [each for each in reachable if not self.objection(engine, each)]
+        found = [each for each in self.suitable(engine) if not self.objection(engine, each)]
+        return [at for at in found if at.gpu_claim == engine.gpu_claim] if engine.is_tied_to_claim else found
 
     def best(self, engine: EnginePod) -> list[Replica]:
         """Those with a slot that is free or being freed: the warm ones if there are any, the best first."""

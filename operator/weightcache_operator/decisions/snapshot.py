@@ -37,7 +37,7 @@ class Snapshot:
     # Daemon pods, and engine pods with a keeper of their own, which are among `engines` too.
     replicas: tuple[Replica, ...] = ()
     engines: tuple[EnginePod, ...] = ()
-    claim: Object | None = None
+    socket_claim: Object | None = None
     volumes: tuple[Object, ...] = ()
     access: Access | None = None
     handover: Handover = BY_UUID
@@ -100,9 +100,9 @@ class Snapshot:
     @property
     def claim_is_stale(self) -> bool:
         """No new pod can use it, and no new claim can be made until every pod that uses it has gone."""
-        if self.claim is None or self.cache is None or self.cache.spec.in_engine_pod:
+        if self.socket_claim is None or self.cache is None or self.cache.spec.in_engine_pod:
             return False
-        return controller_uid(self.claim) != self.cache.metadata.uid or is_going(self.claim)
+        return controller_uid(self.socket_claim) != self.cache.metadata.uid or is_going(self.socket_claim)
 
     @cached_property
     def own_replicas(self) -> list[Replica]:
@@ -120,13 +120,14 @@ class Snapshot:
         if self.cache is None or self.claim_is_stale:
             return []
         needs_host = self.wiring(self.cache.spec).host_namespaces
+        deleted_claims = {name for name, claim in self.gpu_claims.items() if is_going(claim)}
         return [
             each
             for each in self.live_replicas
             if self.has_current_spec(each)
             and (_sees_host(each) or not needs_host)
             and not self._must_give_way(self.cache, each)
-            and not (each.claim in self.gpu_claims and is_going(self.gpu_claims[str(each.claim)]))
+            and each.gpu_claim not in deleted_claims
         ]
 
     def _must_give_way(self, cache: WeightCache, replica: Replica) -> bool:

@@ -9,7 +9,9 @@ from weightcache_operator.api import names
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.status import (
     LISTED_ENGINES,
+    ComponentStatus,
     Condition,
+    Placement,
     ReplicaStatus,
     Resolved,
     StageTime,
@@ -19,11 +21,10 @@ from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.conditions import decide_conditions
 from weightcache_operator.decisions.failures import failing_engines
 from weightcache_operator.decisions.image_volumes import image_volumes_work
+from weightcache_operator.decisions.matching import proven_templates
 from weightcache_operator.decisions.memory import host_memory
-from weightcache_operator.decisions.residency import components_of, placement_of
 from weightcache_operator.decisions.scaling import Scaling
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.suiting import proven_templates
 from weightcache_operator.decisions.views import Replica
 from weightcache_operator.pods.packages import reported
 from weightcache_operator.pods.workloads import auto_name
@@ -133,10 +134,10 @@ def _replica_status(snapshot: Snapshot, replica: Replica, scaling: Scaling) -> R
         revision=keeper.config.revision or None,
         digest=next((each.digest for each in served if each.key.component == DEFAULT_COMPONENT), "") or None,
         bytes=sum(shard.resident_bytes for shard in keeper.shards) or None,
-        components=components_of(keeper) or None,
-        placement=placement_of(keeper),
+        components=_components(keeper) or None,
+        placement=_placement(keeper),
         gpus=replica.gpus or None,
-        resource_claim=replica.claim,
+        resource_claim=replica.gpu_claim,
         engine_pods=len(engines),
         engines=engines[:LISTED_ENGINES] or None,
         # Or they would be told again when a silent keeper answers.
@@ -144,4 +145,29 @@ def _replica_status(snapshot: Snapshot, replica: Replica, scaling: Scaling) -> R
         idle_since=scaling.idle_since(replica),
         templates=proven_templates(snapshot, replica) or None,
         awaited=(replica.uid in awaited if awaited else was_awaited) or None,
+    )
+
+
+def _components(keeper: pb.Status) -> list[ComponentStatus]:
+    shards: dict[str, list[pb.ShardStatus]] = {}
+    for shard in keeper.shards:
+        if not shard.retired:
+            shards.setdefault(shard.key.component, []).append(shard)
+    return [
+        ComponentStatus(name=name, tier=ranks[0].tier or None, parked=any(each.parked for each in ranks))
+        for name, ranks in shards.items()
+    ]
+
+
+def _placement(keeper: pb.Status) -> Placement | None:
+    if not keeper.HasField("placement"):
+        return None
+    said = keeper.placement
+    return Placement(
+        reason=said.reason,
+        message=said.message,
+        capacity_bytes=said.capacity_bytes or None,
+        reserve_bytes=said.reserve_bytes or None,
+        estimated_bytes=said.estimated_bytes or None,
+        measured_bytes=said.measured_bytes or None,
     )

@@ -11,7 +11,7 @@ from weightcache_operator.pods.ownership import is_going
 
 def decide_storage(snapshot: Snapshot, node_root: str, release: Object | None) -> Iterator[Action]:
     """A deleted cache's claim is the garbage collector's to remove, so the cache needs no finalizer."""
-    cache, claim = snapshot.cache, snapshot.claim
+    cache, claim = snapshot.cache, snapshot.socket_claim
     wanted = cache and sockets.volume_name(cache)
     yield from _unused(snapshot.volumes, wanted, claim and claim["spec"].get("volumeName"))
     if claim and is_going(claim):

@@ -67,7 +67,7 @@ class Pod:
         return {"name": names.SCHEDULING_GATE} in self.body["spec"].get("schedulingGates", [])
 
     @property
-    def claim(self) -> str | None:
+    def gpu_claim(self) -> str | None:
         """The ResourceClaim that a daemon pod and its engines share."""
         return claimed_by(self.body["spec"])
 
@@ -110,7 +110,7 @@ class EnginePod(Pod):
     @property
     def is_tied_to_claim(self) -> bool:
         """Nothing would make it again, so it must keep the claim that it was admitted with."""
-        return bool(self.claim) and not self.will_be_made_again
+        return bool(self.gpu_claim) and not self.will_be_made_again
 
     @property
     def daemon_uid(self) -> str | None:

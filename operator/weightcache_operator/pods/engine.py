@@ -73,11 +73,6 @@ def inject(
     else:
         packages.add_copier(spec, operator_image, for_keeper=bool(own_keeper))
     if own_keeper and host:
-        if not host.get("command"):
-            raise UnwirableError(
-                f"the daemon must run in container {host.get('name')}, and admission cannot see an image's "
-                "entrypoint: write it out as that container's `command`"
-            )
         sidecar.wrap(spec, host, own_keeper)
         if wiring.access:
             gpus.reserve(host, own_keeper.spec.gpus)
@@ -86,13 +81,7 @@ def inject(
     for container in engines:
         if sockets.drop_own_folder(container):
             warnings.append(f"replaced {SOCKET_DIR_VARIABLE} in container {container['name']}")
-        sockets.mount(container, writable=container is host)
-        last_words = container.get("terminationMessagePath") or "/dev/termination-log"
-        parts.add_variables(
-            container,
-            EnvVar(name=TIMEOUT_VARIABLE, value=str(_ATTACH_SECONDS)),
-            EnvVar(name=FAILURE_FILE_VARIABLE, value=parts.literal(last_words)),
-        )
+        _connect_loader(container, has_keeper=container is host)
         packages.supply(spec, container, cache.spec.engine.image if cache else None, image_path)
 
     if own_keeper:
@@ -139,6 +128,16 @@ def engine_containers(pod: PodBody) -> list[Container]:
             f"name some of {', '.join(by_name)}"
         )
     return [by_name[name] for name in dict.fromkeys(listed)] or containers
+
+
+def _connect_loader(container: Container, *, has_keeper: bool) -> None:
+    sockets.mount(container, writable=has_keeper)
+    last_words = container.get("terminationMessagePath") or "/dev/termination-log"
+    parts.add_variables(
+        container,
+        EnvVar(name=TIMEOUT_VARIABLE, value=str(_ATTACH_SECONDS)),
+        EnvVar(name=FAILURE_FILE_VARIABLE, value=parts.literal(last_words)),
+    )
 
 
 def _host(engines: list[Container]) -> Container:

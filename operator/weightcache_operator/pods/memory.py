@@ -1,5 +1,6 @@
 """The memory request of a keeper's container, in which its builders run too."""
 
+import math
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -22,7 +23,7 @@ def needed(spec: Spec, host_bytes: int = 0, resources: Mapping[str, Any] | None 
     """A user who gives a figure has sized the builders, so only the weights can then call for more."""
     given = spec.pod_template.resources or Resources()
     builders = 0 if "memory" in given.requests | given.limits else _builders_mebibytes(spec)
-    least = _KEEPER_MEBIBYTES - (-host_bytes >> 20)
+    least = _KEEPER_MEBIBYTES + math.ceil(host_bytes / (1 << 20))
     # The builders' share is a guess, and must not push the weights past the limit of a target's pod.
     if limit := (resources or {}).get("limits", {}).get("memory"):
         builders = min(builders, max((int(_amount(limit)) >> 20) - least, 0))

@@ -38,6 +38,11 @@ def await_gpus(pod: PodSpec, operator_image: str) -> None:
 
 def wrap(pod: PodSpec, container: Container, cache: WeightCache) -> None:
     """Run the keeper and the engine's own command under one supervisor."""
+    if not container.get("command"):
+        raise UnwirableError(
+            f"the daemon must run in container {container.get('name')}, and admission cannot see an image's "
+            "entrypoint: write it out as that container's `command`"
+        )
     _check_volumes(pod, cache.spec)
     restart = parts.restart_policy(pod, container)
     container["command"] = [*_supervisor(cache.spec), f"--restart={restart}", "--", *container["command"]]
