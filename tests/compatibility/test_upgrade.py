@@ -5,17 +5,18 @@ import pytest
 from tests.support import snapshots
 from tests.support.snapshots import (
     GOING,
+    SERVING,
+    bind,
     cache,
     conditions,
     engine_body,
     replica,
     snapshot,
-    wiring_of,
+    wire,
 )
 from weightcache_operator.decisions.actions import Bind, Create, Delete, Evict, Remake
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.decisions.views import EnginePod, Replica
-from weightcache_operator.pods.engine import inject
 from weightcache_operator.pods.wiring import Wiring
 
 # What 0.1.0 wrote on an engine pod.
@@ -47,17 +48,13 @@ def new_engine(of, name="new", serves_on=None, is_bare=False):
         "image": "engine",
         "command": [of.spec.dialect.name, "serve", "org/llama"],
     }
-    inject(body, of, wiring_of(of), "operator")
+    wire(body, of)
     if not is_bare:
         body["metadata"]["ownerReferences"] = [
             {"kind": "ReplicaSet", "name": "a", "uid": "a", "controller": True}
         ]
     if serves_on:
-        body["metadata"]["annotations"]["weightcache.io/daemon-uid"] = serves_on
-        del body["spec"]["schedulingGates"]
-        body["status"] = {
-            "conditions": [{"type": at, "status": "True"} for at in ("weightcache.io/ready", "Ready")]
-        }
+        bind(body, serves_on, SERVING)
     return EnginePod(body)
 
 

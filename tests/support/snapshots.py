@@ -5,13 +5,15 @@ from datetime import UTC, datetime, timedelta
 
 from weightcache.protocol import messages as pb
 from weightcache.protocol.status import Stage
+from weightcache_daemon.cli.components import settings_from
+from weightcache_daemon.cli.main import build_parser
 from weightcache_daemon.keeper.report import status_of
 from weightcache_daemon.keeper.shards import Shard
 from weightcache_daemon.keeper.state import State
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.controller.keepers import updated_report
-from weightcache_operator.decisions.actions import Bind, Create, Delete, Evict, Remake, Restart
+from weightcache_operator.decisions.actions import Bind, Create, Delete, Evict, Remake, Restart, Write
 from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.snapshot import CacheKey, Snapshot
@@ -27,6 +29,7 @@ NOW = datetime(2026, 1, 1, 12, tzinfo=UTC)
 EARLIER = "2026-01-01T00:00:00Z"
 GOING = {"deletionTimestamp": "2026-01-01T12:10:00Z"}
 OPEN = {"status": "True"}
+SERVING = ("weightcache.io/ready", "Ready")
 INSTALLATION = Installation("operator", "/root")
 
 
@@ -59,8 +62,31 @@ def wiring_of(owner, access=None):
     return Wiring.of(owner.spec, access or (Access.DEVICE_PLUGIN if owner.spec.gpus else None))
 
 
+def wire(body, owner, access=None, **options):
+    """Admit an engine pod, and return its warnings."""
+    return inject(body, owner, wiring_of(owner, access), "operator", **options)
+
+
+def parsed(keeper):
+    """The arguments of a daemon pod's container, as its own parser reads them."""
+    return build_parser().parse_args([keeper["command"][-1], *keeper["args"]])
+
+
+def settings_of(keeper):
+    arguments = parsed(keeper)
+    return settings_from(arguments, arguments.nodes)
+
+
+def variables(container):
+    return {each["name"]: each.get("value") for each in container["env"]}
+
+
+def daemon_spec(owner):
+    return daemon_pod(owner, 0, wiring_of(owner), "operator", NOW)["spec"]
+
+
 def replica(owner, index=0, stage="Ready", gpus=(), status=None, access=None, asked=None, **metadata):
-    wiring = wiring_of(owner.with_spec(asked.completing(owner.spec)) if asked else owner, access)
+    wiring = wiring_of(owner.completed_by(asked), access)
     body = daemon_pod(owner, index, wiring, "operator", NOW, asked=asked)
     body["metadata"] |= {"uid": f"daemon-{index}", "creationTimestamp": EARLIER, **metadata}
     body["spec"]["nodeName"] = f"node{index}"
@@ -82,23 +108,26 @@ def own(body, replica_set):
     body["metadata"]["labels"]["pod-template-hash"] = replica_set.rpartition("-")[2]
 
 
+def bind(body, daemon_uid, holds=()):
+    """As the controller does. `holds` are the conditions that are true since."""
+    body["metadata"]["annotations"]["weightcache.io/daemon-uid"] = daemon_uid
+    del body["spec"]["schedulingGates"]
+    body["status"] = {"conditions": [{"type": kind, **OPEN} for kind in holds]}
+
+
 def engine(name, bound_to=None, gate=None, of=None, owner="web-1", claim=None, going=False, **spec):
     """`of` is the cache that it was admitted for, and `owner` its ReplicaSet. An open gate makes it ready."""
     body, of = engine_body(name), of or cache()
-    inject(body, of, wiring_of(of, claim and Access.DRA), "operator", claim)
+    wire(body, of, claim and Access.DRA, claim=claim)
     body["spec"] |= spec
-    metadata = body["metadata"]
     if owner:
         own(body, owner)
     if going:
-        metadata |= GOING
+        body["metadata"] |= GOING
     if bound_to:
-        metadata["annotations"]["weightcache.io/daemon-uid"] = bound_to
-        del body["spec"]["schedulingGates"]
+        bind(body, bound_to)
     if gate:
-        body["status"] = {
-            "conditions": [{"type": kind, **gate} for kind in ("weightcache.io/ready", "Ready")]
-        }
+        body["status"] = {"conditions": [{"type": kind, **gate} for kind in SERVING]}
     return EnginePod(body)
 
 
@@ -142,10 +171,15 @@ def later(seen, seconds=0, **changes):
     return replace(seen, cache=owner, taken=seen.taken + timedelta(seconds=seconds), nodes=nodes, **changes)
 
 
+def of_kind(kind, seen):
+    actions = (*decide_replicas(seen, INSTALLATION), *decide_engines(seen, INSTALLATION))
+    return [each for each in actions if isinstance(each, kind)]
+
+
 def steps(seen):
     """Each pod that is made, bound or ended and each workload that is restarted, with its name."""
     found = []
-    for action in (*decide_replicas(seen, INSTALLATION), *decide_engines(seen, INSTALLATION)):
+    for action in of_kind(Write, seen):
         match action:
             case Create(body) | Delete(body):
                 found.append((type(action), body["metadata"]["name"]))

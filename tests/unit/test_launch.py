@@ -6,13 +6,24 @@ import subprocess
 
 import pytest
 
-from tests.support.snapshots import NOW, cache, engine_body, wiring_of
+from tests.support.snapshots import (
+    NOW,
+    cache,
+    daemon_spec,
+    engine_body,
+    parsed,
+    settings_of,
+    variables,
+    wire,
+    wiring_of,
+)
 from weightcache_daemon.cli.components import settings_from
 from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.status import Resolved, Status
 from weightcache_operator.pods.daemon import daemon_pod
 from weightcache_operator.pods.engine import inject
+from weightcache_operator.pods.invocations import words_of
 from weightcache_operator.pods.parts import UnwirableError
 
 LAUNCH = ["python3", "-m", "weightcache_daemon", "launch", "--"]
@@ -36,8 +47,7 @@ def pod_with(annotations=None, **container):
 
 
 def admit(pod, of=None, access=None):
-    of = of or owner()
-    inject(pod, of, wiring_of(of, access), "operator")
+    wire(pod, of or owner(), access)
     return pod["spec"]["containers"][0]
 
 
@@ -45,10 +55,6 @@ def probed_port(container):
     port = container["startupProbe"]["tcpSocket"]["port"]
     assert {"name": "WEIGHTCACHE_STARTED_PORT", "value": str(port)} in container["env"]
     return port
-
-
-def words(container):
-    return [*container.get("command", ()), *container.get("args", ())]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +73,7 @@ def words(container):
 def test_the_launcher_goes_right_before_the_engine_and_only_once(name, written, before, after):
     pod = pod_with(**written)
     container = admit(pod, owner(name))
-    assert words(container) == [*before, *LAUNCH, *after]
+    assert words_of(container) == [*before, *LAUNCH, *after]
     assert probed_port(container) == 7470
     once = copy.deepcopy(pod)
     admit(pod, owner(name))
@@ -92,7 +98,7 @@ def test_a_real_shell_runs_the_launcher_where_it_would_have_run_the_engine(
     echo.chmod(0o755)
     container = admit(pod_with(annotations, command=["/bin/sh", "-ec"], args=[script]))
     done = subprocess.run(
-        words(container), env={"PATH": f"{tmp_path}:/usr/bin"}, capture_output=True, text=True
+        words_of(container), env={"PATH": f"{tmp_path}:/usr/bin"}, capture_output=True, text=True
     )
     assert shlex.split(done.stdout) == [*prefix, *SERVE, "--port=1"]
 
@@ -111,21 +117,21 @@ def test_an_sglang_script_that_cannot_be_seen_is_refused_with_what_to_add():
 @pytest.mark.parametrize("name", ["vllm", "sglang"])
 def test_a_script_that_launches_by_itself_is_only_probed(name):
     container = admit(pod_with({"launch": "manual"}, command=["/start.sh"]), owner(name))
-    assert (words(container), probed_port(container)) == (["/start.sh"], 7470)
+    assert (words_of(container), probed_port(container)) == (["/start.sh"], 7470)
     assert "WEIGHTCACHE_INTERCEPT" not in [each["name"] for each in container["env"]]
 
 
 def test_another_images_entrypoint_is_never_guessed():
     of = cache(engine={"name": "vllm", "image": "acme/own:1"}, gpus=1)
     pod = pod_with(image="acme/own:1", args=["org/other"])
-    assert words(admit(pod, of)) == ["org/other"]
+    assert words_of(admit(pod, of)) == ["org/other"]
 
 
 @pytest.mark.parametrize("launcher", ["launch", "run"])
 def test_a_launcher_of_the_users_own_is_kept_and_probed(launcher):
     command = ["weightcache", launcher, "--fallback", "--", *SERVE]
     container = admit(pod_with(command=command))
-    assert (words(container), probed_port(container)) == (command, 7470)
+    assert (words_of(container), probed_port(container)) == (command, 7470)
 
 
 def test_pods_on_the_nodes_network_do_not_all_take_one_port():
@@ -159,8 +165,7 @@ def test_vllm_keeps_its_user_its_home_and_its_own_mount_of_the_model(context):
     own = {"name": "own", "mountPath": "/root/models"}
     pod = pod_with(args=["/root/models/llama"], securityContext=context, volumeMounts=[own])
     pod["spec"]["volumes"] = [{"name": "own", "persistentVolumeClaim": {"claimName": "store"}}]
-    of = owner(model="pvc://store/llama")
-    assert inject(pod, of, wiring_of(of), "operator") == []
+    assert wire(pod, owner(model="pvc://store/llama")) == []
     (container,) = pod["spec"]["containers"]
     assert (container["securityContext"], container["volumeMounts"][0]) == (context, own)
     assert {"HOME", "USER"}.isdisjoint(each["name"] for each in container["env"])
@@ -182,12 +187,11 @@ def test_vllms_other_name_gives_the_same_pods():
 
 @pytest.mark.parametrize("name", ["vllm", "sglang"])
 def test_a_daemon_pod_has_the_shared_memory_and_the_home_that_an_engine_needs(name):
-    pod = daemon_pod(owner(name), 0, wiring_of(owner(name)), "operator", NOW)["spec"]
+    pod = daemon_spec(owner(name))
     (keeper,) = pod["containers"]
     volumes = {each["name"]: each.get("emptyDir") for each in pod["volumes"]}
     mounted = {each["mountPath"]: volumes[each["name"]] for each in keeper["volumeMounts"]}
-    home = next(each["value"] for each in keeper["env"] if each["name"] == "HOME")
-    assert (mounted["/dev/shm"], mounted[home]) == ({"medium": "Memory"}, {})
+    assert (mounted["/dev/shm"], mounted[variables(keeper)["HOME"]]) == ({"medium": "Memory"}, {})
 
 
 @pytest.mark.parametrize(("name", "command"), [("vllm", SERVE), ("sglang", SGLANG)])
@@ -223,11 +227,9 @@ def test_a_proxy_and_the_pods_own_startup_probe_are_left_alone():
     ],
 )
 def test_the_keeper_gets_the_engines_arguments_and_uses_every_gpu(args, added):
-    of = owner(args=args, gpus=4, nodes=2)
-    (keeper,) = daemon_pod(of, 0, wiring_of(of), "operator", NOW)["spec"]["containers"]
-    arguments = build_parser().parse_args([keeper["command"][-1], *keeper["args"]])
-    (settings,) = settings_from(arguments, arguments.nodes)
-    assert (settings.engine, settings.engine_args, arguments.nodes) == ("vllm", (*args, *added), 2)
+    (keeper,) = daemon_spec(owner(args=args, gpus=4, nodes=2))["containers"]
+    (settings,) = settings_of(keeper)
+    assert (settings.engine, settings.engine_args, parsed(keeper).nodes) == ("vllm", (*args, *added), 2)
 
 
 class TestFork:
@@ -246,29 +248,25 @@ class TestFork:
         pod = pod_with(FORK, **written)
         pod["spec"]["containers"].append(proxy := {"name": "proxy", "image": "envoy", "command": ["envoy"]})
         container = admit(pod)
-        assert (words(container), probed_port(container)) == ([*before, *RUN, *after], 7470)
+        assert (words_of(container), probed_port(container)) == ([*before, *RUN, *after], 7470)
         assert proxy["command"] == ["envoy"]
         once = copy.deepcopy(pod)
-        assert (inject(pod, owner(), wiring_of(owner()), "operator"), pod) == ([], once)
+        assert (wire(pod, owner()), pod) == ([], once)
 
     @pytest.mark.parametrize("share", ["--gpu-memory-utilization=0.45", "--gpu-memory-utilization=$(SHARE)"])
     def test_a_standby_is_taken_where_it_may_fit(self, share):
         pod = pod_with({"run": "standby"}, command=[*SERVE, share])
-        assert build_parser().parse_args(words(admit(pod))[3:]).standby
+        assert build_parser().parse_args(words_of(admit(pod))[3:]).standby
 
     def test_sglang_takes_a_standby_too(self):
         pod = pod_with({"run": "standby"}, command=["sglang", "serve", "org/llama", "--tp=1", "--dp-size=1"])
-        assert build_parser().parse_args(words(admit(pod, owner(name="sglang")))[3:]).standby
+        assert build_parser().parse_args(words_of(admit(pod, owner(name="sglang")))[3:]).standby
 
     def test_runs_own_parser_reads_the_preloads_and_the_restart_policy(self):
         pod = pod_with(FORK | {"preload": "my.plugin, numpy"}, command=SERVE)
         pod["spec"]["restartPolicy"] = "OnFailure"
-        parsed = build_parser().parse_args(words(admit(pod))[3:])
-        assert (parsed.preload, parsed.restart, parsed.words[-3:]) == (
-            ["my.plugin", "numpy"],
-            "on-failure",
-            SERVE,
-        )
+        read = build_parser().parse_args(words_of(admit(pod))[3:])
+        assert (read.preload, read.restart, read.words[-3:]) == (["my.plugin", "numpy"], "on-failure", SERVE)
 
     @pytest.mark.parametrize(
         ("annotations", "container", "cached", "why"),

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from tests.support.snapshots import GOING, INSTALLATION, NOW, snapshot, steps
-from tests.unit.test_server_replicas import SERVING, client, ended, leader, vllm
+from tests.support.snapshots import GOING, INSTALLATION, NOW, SERVING, snapshot, steps
+from tests.unit.test_server_replicas import client, ended, leader, vllm
 from weightcache_operator.decisions.actions import Bind, Create, Remake, Retag, Wake
 from weightcache_operator.decisions.engines import decide_engines
 
@@ -75,7 +75,8 @@ def test_a_borrower_that_fails_is_made_again_and_its_like_goes_elsewhere():
 
 
 @pytest.mark.parametrize(
-    ("age", "holds", "waits", "ends"), [(100, (), [500], 0), (600, (), [], 1), (900, SERVING[1:], [], 0)]
+    ("age", "holds", "waits", "ends"),
+    [(100, (), [500], 0), (600, (), [], 1), (900, ["weightcache.io/ready"], [], 0)],
 )
 def test_a_borrower_has_ten_minutes_to_serve_and_may_be_unready_after_that(age, holds, waits, ends):
     new = client("b", OWNER, "daemon-0", holds)

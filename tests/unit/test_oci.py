@@ -2,12 +2,10 @@
 
 import pytest
 
+from tests.support.snapshots import cache, daemon_spec, settings_of
 from tests.unit.test_launch import admit, owner, pod_with
-from tests.unit.test_specs import daemon_spec
 from weightcache.errors import ModelNotFoundError
 from weightcache_daemon.builder.sources.locate import locate
-from weightcache_daemon.cli.components import settings_from
-from weightcache_daemon.cli.main import build_parser
 from weightcache_daemon.settings import Settings
 from weightcache_operator.pods.parts import mount_of
 
@@ -17,9 +15,9 @@ URL, SECRETS = f"oci://{IMAGE}", [{"name": "login"}]
 
 def test_the_engine_finds_the_image_where_the_daemon_does():
     spec = dict(model=URL, podTemplate={"imagePullSecrets": SECRETS})
-    daemon, engine = daemon_spec(**spec), pod_with(args=[URL])
+    daemon, engine = daemon_spec(cache(**spec)), pod_with(args=[URL])
     admit(engine, owner(**spec))
-    (settings,) = settings_from(build_parser().parse_args(["serve", *daemon["containers"][0]["args"]]), 1)
+    (settings,) = settings_of(daemon["containers"][0])
     assert (settings.name, settings.model) == (URL, "/mnt/weightcache-model/models")
     for pod in daemon, engine["spec"]:
         mount = mount_of(pod["containers"][0], settings.model)

@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from tests.support.snapshots import cache, engine_body, replica, snapshot, wiring_of
+from tests.support.snapshots import cache, engine_body, replica, snapshot, wire
 from weightcache_operator.decisions.status import decide_status
-from weightcache_operator.pods.engine import inject
 
 COPIER, READER = "weightcache-packages", "weightcache-path-1"
 
@@ -29,7 +28,7 @@ def reporting(*messages, generation=3):
 def admit(owner, image_volumes=False, **container):
     pod = engine_body("a")
     pod["spec"]["containers"][0] |= {"image": "engine:1", **container}
-    inject(pod, owner, wiring_of(owner), "operator", image_volumes=image_volumes)
+    wire(pod, owner, image_volumes=image_volumes)
     return pod
 
 
@@ -82,7 +81,7 @@ def test_with_image_volumes_a_pod_needs_no_init_container_and_a_copy_is_left_alo
     assert outcome(pod) == ([], "/weightcache/opt/weightcache/packages/hook:/a")
     assert {"name": COPIER, "image": {"reference": "operator"}} in pod["spec"]["volumes"]
     again = copy.deepcopy(pod)
-    inject(again, owner, wiring_of(owner), "operator")
+    wire(again, owner)
     assert again == pod
 
 

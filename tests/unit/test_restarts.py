@@ -8,10 +8,9 @@ import sys
 
 import pytest
 
-from tests.support.snapshots import cache, engine_body, wiring_of
+from tests.support.snapshots import cache, engine_body, wire
 from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.api.spec import Access
-from weightcache_operator.pods.engine import inject
 from weightcache_operator.pods.invocations import words_of
 from weightcache_operator.pods.parts import UnwirableError
 
@@ -27,7 +26,7 @@ def pod_with(command="python3 app.py", args="", **annotations):
 
 
 def admit(pod, access=None, **spec):
-    inject(pod, cache(**spec), wiring_of(cache(**spec), access), "operator")
+    wire(pod, cache(**spec), access)
     return words_of(pod["spec"]["containers"][0])
 
 
@@ -112,7 +111,7 @@ def test_a_copy_of_a_wired_pod_is_warned_that_another_annotation_changes_nothing
     pod = pod_with(args="--standby", run=first)
     admit(pod)
     pod["metadata"]["annotations"]["weightcache.io/run"] = then
-    assert len(inject(pod, cache(), wiring_of(cache()), "operator")) == (first != then)
+    assert len(wire(pod, cache())) == (first != then)
 
 
 def test_a_containers_own_restart_policy_counts_before_its_pods():

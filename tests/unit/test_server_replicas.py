@@ -9,18 +9,21 @@ from tests.support.snapshots import (
     GOING,
     INSTALLATION,
     NOW,
-    OPEN,
+    SERVING,
+    bind,
     cache,
     conditions,
     engine_body,
     extra,
     keeper_status,
     later,
+    of_kind,
     own,
     replica,
     snapshot,
     steps,
     unplaced,
+    wire,
     wiring_of,
 )
 from weightcache.protocol.status import SEE_READY
@@ -28,15 +31,12 @@ from weightcache_operator.admission.admit import group_claim
 from weightcache_operator.api.spec import Access
 from weightcache_operator.controller.keepers import updated_report
 from weightcache_operator.decisions.actions import Bind, Create, Delete, Ensure, Remake, Restart, SetGate
-from weightcache_operator.decisions.engines import decide_engines
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.decisions.views import EnginePod, KeeperReport, Replica
 from weightcache_operator.pods.daemon import Following, daemon_pod
-from weightcache_operator.pods.engine import inject
 
 LWS = "leaderworkerset.sigs.k8s.io"
-SERVING = ("Ready", "weightcache.io/ready")
 
 
 def vllm(name="vllm", image="engine", args=(), **spec):
@@ -50,11 +50,9 @@ def client(name, of, bound_to=None, holds=(), group=None, rank=0, words=()):
     body["spec"]["containers"][0] |= {"image": of.spec.engine.image, "command": command}
     if group:
         body["metadata"]["labels"] |= {f"{LWS}/group-key": group, f"{LWS}/worker-index": str(rank)}
-    inject(body, of, wiring_of(of), "operator")
+    wire(body, of)
     if bound_to:
-        body["metadata"]["annotations"]["weightcache.io/daemon-uid"] = bound_to
-        del body["spec"]["schedulingGates"]
-    body["status"] = {"conditions": [{"type": kind, **OPEN} for kind in holds]}
+        bind(body, bound_to, holds)
     return EnginePod(body)
 
 
@@ -73,11 +71,6 @@ def follower(of, first, stage="Ready", **metadata):
     body["metadata"] |= {"uid": f"{first.uid}-1", "creationTimestamp": EARLIER, **metadata}
     body["spec"]["nodeName"] = f"{first.node}-1"
     return Replica(body, updated_report(KeeperReport(), keeper_status(stage, [f"GPU-{first.index}-1"])))
-
-
-def of_kind(kind, seen):
-    actions = [*decide_replicas(seen, INSTALLATION), *decide_engines(seen, INSTALLATION)]
-    return [each for each in actions if isinstance(each, kind)]
 
 
 def named(kind, seen):
@@ -185,10 +178,8 @@ class TestGroups:
     def test_a_deployment_cannot_use_it(self):
         seen = snapshot(self.owner, [leader(self.owner)], [client("a", self.owner)])
         (gate,) = of_kind(SetGate, seen)
-        assert (gate.verdict.reason, "use a LeaderWorkerSet" in gate.verdict.message) == (
-            "NoMatchingReplica",
-            True,
-        )
+        assert gate.verdict.reason == "NoMatchingReplica"
+        assert "use a LeaderWorkerSet" in gate.verdict.message
 
     def test_a_follower_comes_once_its_leader_has_an_address(self):
         assert named(Create, snapshot(self.owner, [replica(self.owner, 0, None)])) == []
@@ -200,9 +191,7 @@ class TestGroups:
     def test_a_policy_that_keeps_other_pods_from_the_engines_ports_comes_before_the_follower(self):
         first = leader(self.owner, stage="Gathering")
         seen = snapshot(self.owner, [first])
-        policy, made = (
-            at.body for at in decide_replicas(seen, INSTALLATION) if isinstance(at, Ensure | Create)
-        )
+        policy, made = (each.body for each in of_kind(Ensure | Create, seen))
         members, keepers = policy["spec"]["ingress"]
         selector = policy["spec"]["podSelector"]
         assert members == {"from": [{"podSelector": selector}]}

@@ -2,35 +2,27 @@ import copy
 
 import pytest
 
-from tests.support.snapshots import NOW, cache, engine_body, wiring_of
+from tests.support.snapshots import cache, daemon_spec, engine_body, parsed, settings_of, variables, wire
 from weightcache.errors import ModelNotFoundError, SettingsError
 from weightcache_daemon.builder.sources.locate import locate
-from weightcache_daemon.cli.components import settings_from
-from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.api.spec import Access
 from weightcache_operator.pods import gpus
-from weightcache_operator.pods.daemon import daemon_pod
-from weightcache_operator.pods.engine import inject
 from weightcache_operator.pods.parts import UnwirableError, mount_of
 from weightcache_operator.pods.wiring import spec_hash
 
 
-def daemon_spec(**spec):
-    return daemon_pod(cache(**spec), 0, wiring_of(cache(**spec)), "operator", NOW)["spec"]
-
-
-def wire(pod, access=None, **spec):
+def admit(pod, access=None, **spec):
     shared = "claim" if access is Access.DRA and "placement" not in spec else None
-    return inject(pod, cache(**spec), wiring_of(cache(**spec), access), "operator", shared)
+    return wire(pod, cache(**spec), access, claim=shared)
 
 
-def parsed(**spec):
-    (keeper,) = daemon_spec(**spec)["containers"]
-    return build_parser().parse_args([keeper["command"][-1], *keeper["args"]])
+def keeper_of(**spec):
+    (keeper,) = daemon_spec(cache(**spec))["containers"]
+    return keeper
 
 
 def keeper_arguments(**spec):
-    (settings,) = settings_from(parsed(**spec))
+    (settings,) = settings_of(keeper_of(**spec))
     return settings
 
 
@@ -43,7 +35,7 @@ def test_the_keepers_own_parser_reads_the_spec_from_its_arguments():
 @pytest.mark.parametrize(("given", "mode"), [("Required", "required"), ("Off", "off"), (False, "off")])
 def test_it_reads_the_warm_up_too(given, mode):
     warmup = {"function": "app:warm", "maxTokens": 64, "timeoutSeconds": 5}
-    arguments = parsed(autotune=given, warmup=warmup)
+    arguments = parsed(keeper_of(autotune=given, warmup=warmup))
     assert (arguments.autotune, arguments.warmup) == (mode, "app:warm")
     assert (arguments.max_tokens, arguments.warmup_timeout) == (64, 5)
 
@@ -70,13 +62,13 @@ def source_of(path, pod):
 def test_a_keeper_gets_the_keys_to_its_stores_and_a_volume_to_download_to(claim, kind):
     draft = {"name": "draft", "model": "gs://a/c"}
     pod = daemon_spec(
-        model="s3://a/b", components=[draft], hub={"storeSecret": "keys", "downloadClaim": claim}
+        cache(model="s3://a/b", components=[draft], hub={"storeSecret": "keys", "downloadClaim": claim})
     )
     (keeper,) = pod["containers"]
-    variables = {each["name"]: each.get("value") for each in keeper["env"]}
+    given = variables(keeper)
     assert keeper["envFrom"] == [{"secretRef": {"name": "keys"}}]
-    assert source_of(variables["GOOGLE_APPLICATION_CREDENTIALS"], pod)["secret"]["secretName"] == "keys"
-    assert kind in source_of(variables["WEIGHTCACHE_DOWNLOAD_DIR"], pod)
+    assert source_of(given["GOOGLE_APPLICATION_CREDENTIALS"], pod)["secret"]["secretName"] == "keys"
+    assert kind in source_of(given["WEIGHTCACHE_DOWNLOAD_DIR"], pod)
 
 
 def test_the_kubelet_cannot_expand_spec_text():
@@ -94,8 +86,8 @@ def test_only_a_change_to_a_replica_changes_its_hash():
 @pytest.mark.parametrize(("transport", "shared"), [("vmm", False), ("auto", False), ("ipc", True)])
 def test_host_namespaces_come_only_with_ipc(transport, shared):
     engine = engine_body("a")
-    wire(engine, gpus=1, transport=transport)
-    for spec in (engine["spec"], daemon_spec(gpus=1, transport=transport)):
+    admit(engine, gpus=1, transport=transport)
+    for spec in (engine["spec"], daemon_spec(cache(gpus=1, transport=transport))):
         assert spec.get("hostIPC", False) == spec.get("hostPID", False) == shared
 
 
@@ -111,13 +103,11 @@ def test_injection_reaches_every_container_and_is_idempotent(access, spec):
     pod = engine_body("a")
     pod["spec"]["containers"][0] |= {"command": ["serve"], "resources": {"limits": {"nvidia.com/gpu": "1"}}}
     pod["spec"]["containers"].append({"name": "second", "env": [{"name": "PYTHONPATH", "value": "/app"}]})
-    wire(pod, access, **spec)
+    admit(pod, access, **spec)
     once = copy.deepcopy(pod)
-    wire(pod, access, **spec)
+    admit(pod, access, **spec)
     assert pod == once
-    first, second = (
-        {each["name"]: each.get("value") for each in c["env"]} for c in pod["spec"]["containers"]
-    )
+    first, second = map(variables, pod["spec"]["containers"])
     assert first["WEIGHTCACHE_SOCKET_DIR"] == second["WEIGHTCACHE_SOCKET_DIR"]
     assert first["PYTHONPATH"] == "/weightcache/hook"
     assert second["PYTHONPATH"] == "/weightcache/hook:$(WEIGHTCACHE_OWN_PYTHONPATH)"
@@ -146,7 +136,7 @@ def test_only_the_engines_container_gets_the_gpus(access, spec, first, second, n
     containers = pod["spec"]["containers"]
     containers[0] |= copy.deepcopy(first)
     containers.append({"name": "second", "image": "proxy", **copy.deepcopy(second)})
-    wire(pod, access, **spec)
+    admit(pod, access, **spec)
     assert given == [
         each["name"]
         for each in containers
@@ -160,7 +150,7 @@ def test_an_engine_keeps_its_gpu_request_only_beside_a_cache_without_one(count, 
     pod = engine_body("a")
     limits = {"nvidia.com/gpu": "1"}
     pod["spec"]["containers"][0]["resources"] = {"limits": limits}
-    assert bool(wire(pod, gpus=count)) != kept
+    assert bool(admit(pod, gpus=count)) != kept
     assert bool(limits) == kept
 
 
@@ -170,7 +160,7 @@ def test_an_engine_keeps_its_gpu_request_only_beside_a_cache_without_one(count, 
 def test_the_init_container_adds_nothing_to_what_a_pod_reserves(resources):
     pod = engine_body("a")
     pod["spec"]["containers"][0]["resources"] = resources
-    wire(pod, gpus=1)
+    admit(pod, gpus=1)
     assert pod["spec"]["initContainers"][0]["resources"] == resources
 
 
@@ -183,7 +173,7 @@ def test_no_route_books_a_second_gpu(access, spec):
     }
     pod["spec"]["containers"][0] |= copy.deepcopy(asking)
     pod["spec"]["initContainers"] = [{"name": "check", **asking}]
-    wire(pod, access, **spec)
+    admit(pod, access, **spec)
     askers = [
         each["name"]
         for each in (*pod["spec"]["initContainers"], *pod["spec"]["containers"])
@@ -199,7 +189,7 @@ def test_no_route_books_a_second_gpu(access, spec):
 def test_each_component_gets_its_own_claim_and_arguments():
     draft = {"name": "draft", "model": "pvc://small/a=b", "args": ["--dtype=float16", "--trust-remote-code"]}
     engine = {"image": "engine", "args": ["--writable=draft=x"]}
-    main, second = settings_from(parsed(model="pvc://big/llama", gpus=4, engine=engine, components=[draft]))
+    main, second = settings_of(keeper_of(model="pvc://big/llama", gpus=4, engine=engine, components=[draft]))
     assert (main.ranks, main.dtype, main.writable, main.trust_remote_code) == (4, "auto", ("draft=x",), True)
     assert (second.ranks, second.dtype, second.name) == (1, "float16", "pvc://small/a=b")
     assert second.model == "/mnt/weightcache-model-1/a=b"
@@ -208,7 +198,7 @@ def test_each_component_gets_its_own_claim_and_arguments():
 def test_a_sidecar_shares_the_volume_of_a_claim_that_its_pod_already_has():
     pod = engine_body("a")
     pod["spec"]["volumes"] = [{"name": "own", "persistentVolumeClaim": {"claimName": "store"}}]
-    wire(pod, placement="Sidecar", model="pvc://store/llama")
+    admit(pod, placement="Sidecar", model="pvc://store/llama")
     assert [each["name"] for each in pod["spec"]["volumes"] if "persistentVolumeClaim" in each] == ["own"]
     assert pod["spec"]["initContainers"][-1]["volumeMounts"][0]["name"] == "own"
 
@@ -217,17 +207,17 @@ def test_naming_a_container_that_is_not_there_is_refused():
     pod = engine_body("a")
     pod["metadata"]["annotations"] = {"weightcache.io/containers": "main, typo"}
     with pytest.raises(UnwirableError, match=r"names typo.*: name some of main$"):
-        wire(pod)
+        admit(pod)
 
 
 def test_the_keeper_joins_the_container_that_asks_for_the_gpu_and_never_guesses():
     pod, spec = engine_body("a"), {"gpus": 1, "placement": "Sidecar"}
     pod["spec"]["containers"] = [{"name": name, "command": [name]} for name in ("proxy", "engine")]
     with pytest.raises(UnwirableError, match="name that one"):
-        wire(copy.deepcopy(pod), Access.SAME_CONTAINER, **spec)
+        admit(copy.deepcopy(pod), Access.SAME_CONTAINER, **spec)
     proxy, engine = pod["spec"]["containers"]
     gpus.reserve(engine, 1)
-    wire(pod, Access.SAME_CONTAINER, **spec)
+    admit(pod, Access.SAME_CONTAINER, **spec)
     assert (proxy["command"], gpus.asks_for_gpus(proxy)) == (["proxy"], False)
     assert "supervise" in engine["command"]
 
@@ -237,12 +227,12 @@ def test_a_sidecar_never_takes_the_pods_volume_for_the_templates():
     pod["spec"]["volumes"] = [{"name": "models", "persistentVolumeClaim": {"claimName": "v1"}}]
     template = {"volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "v2"}}]}
     with pytest.raises(UnwirableError, match="both have a volume models"):
-        wire(pod, placement="Sidecar", podTemplate=template)
+        admit(pod, placement="Sidecar", podTemplate=template)
 
 
 def test_whatever_the_schema_lets_in_reaches_the_api_server_to_be_judged():
     volume = {"name": "odd", "persistentVolumeClaim": "extra"}
-    assert volume in daemon_spec(model="pvc://store/a", podTemplate={"volumes": [volume]})["volumes"]
+    assert volume in daemon_spec(cache(model="pvc://store/a", podTemplate={"volumes": [volume]}))["volumes"]
     assert len(keeper_arguments(gpus=2, engine={"image": "a", "args": ["--writable=a"] * 32}).writable) == 32
 
 
@@ -250,7 +240,7 @@ def test_a_pods_own_socket_folder_is_replaced_with_a_warning():
     pod = engine_body("a")
     (container,) = pod["spec"]["containers"]
     container["env"] = [{"name": "WEIGHTCACHE_SOCKET_DIR", "value": "/own"}]
-    assert wire(pod) == ["replaced WEIGHTCACHE_SOCKET_DIR in container main"]
+    assert admit(pod) == ["replaced WEIGHTCACHE_SOCKET_DIR in container main"]
     assert "/own" not in [variable.get("value") for variable in container["env"]]
 
 
@@ -259,13 +249,13 @@ def test_a_pods_own_volume_with_one_of_our_names_is_refused_and_not_taken_for_a_
     pod = engine_body("a")
     pod["spec"]["volumes"] = [{"name": name, "emptyDir": {}}]
     with pytest.raises(UnwirableError, match=f"the volume {name} .*: rename it"):
-        wire(pod)
+        admit(pod)
 
 
 def test_a_volume_that_only_starts_like_ours_is_kept():
     pod, own = engine_body("a"), {"name": "weightcache-data", "emptyDir": {}}
     pod["spec"]["volumes"] = [own]
-    wire(pod)
+    admit(pod)
     assert [each["name"] for each in pod["spec"]["volumes"]] == [
         "weightcache-data",
         "weightcache-sockets",

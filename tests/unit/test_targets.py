@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import shlex
 from dataclasses import replace
 
 import pytest
@@ -10,24 +11,24 @@ from tests.support.api import Api
 from tests.support.snapshots import (
     INSTALLATION,
     NOW,
-    OPEN,
+    SERVING,
+    bind,
     cache,
     conditions,
     engine_body,
     later,
+    of_kind,
     own,
     replica,
+    settings_of,
     snapshot,
     steps,
     unplaced,
 )
-from weightcache_daemon.cli.components import settings_from
-from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.admission.admit import admit
 from weightcache_operator.api.spec import Access, Spec, Workload
 from weightcache_operator.decisions.actions import Bind, Create, Delete, Restart
 from weightcache_operator.decisions.auto import decide_auto
-from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.daemon import daemon_pod
 from weightcache_operator.pods.parts import UnwirableError
@@ -71,18 +72,15 @@ def written(name="a", revision=1, spec=None, **container):
 def admitted(body, owner=None, serves_on=None):
     asyncio.run(admit(Api(), OneCache(owner or following()), INSTALLATION, "team", body))
     if serves_on is not None:
-        del body["spec"]["schedulingGates"]
-        body["metadata"]["annotations"]["weightcache.io/daemon-uid"] = f"daemon-{serves_on}"
-        body["status"] = {"conditions": [{"type": at, **OPEN} for at in ("weightcache.io/ready", "Ready")]}
+        bind(body, f"daemon-{serves_on}", SERVING)
     return EnginePod(body)
 
 
 def daemon_for(body, owner=None):
     seen = snapshot(owner or following(), [], [admitted(body, owner)])
-    (made,) = (each.body for each in decide_replicas(seen, INSTALLATION) if isinstance(each, Create))
+    (made,) = (each.body for each in of_kind(Create, seen))
     (keeper,) = made["spec"]["containers"]
-    arguments = build_parser().parse_args(["serve", *keeper["args"]])
-    return made["spec"], keeper, *settings_from(arguments, arguments.nodes)
+    return made["spec"], keeper, *settings_of(keeper)
 
 
 def seeing(engines, *replicas, owner=None):
@@ -105,18 +103,7 @@ def test_the_daemon_has_the_pods_model_flags_gpus_token_volumes_user_and_nodes()
     placed = {"nodeSelector": {"pool": "a"}, "tolerations": [{"key": "k"}], "serviceAccountName": "engine"}
     pod, keeper, settings = daemon_for(
         written(
-            args=[
-                "--model=$(M)",
-                "--revision",
-                "v2",
-                "-tp",
-                "2",
-                "--port",
-                "80",
-                "--seed=$(SEED)",
-                "-q",
-                "fp8",
-            ],
+            args=shlex.split("--model=$(M) --revision v2 -tp 2 --port 80 --seed=$(SEED) -q fp8"),
             env=[{"name": "M", "value": "org/llama"}, token],
             volumeMounts=[*mounts, account],
             resources={"limits": {"nvidia.com/gpu": "2", "memory": "9Gi"}, "requests": {"memory": "8Gi"}},
@@ -329,11 +316,7 @@ def test_a_new_replica_goes_where_its_claim_is_or_else_has_that_let_go():
         )
 
     old, new = admitted(with_a_claim("a", 1), serves_on=0), admitted(with_a_claim("b", 2))
-    (made,) = (
-        each.body
-        for each in decide_replicas(seeing([old, new], [old]), INSTALLATION)
-        if isinstance(each, Create)
-    )
+    (made,) = (each.body for each in of_kind(Create, seeing([old, new], [old])))
     assert "node0" in str(made["spec"]["affinity"]["nodeAffinity"])
     seen = seeing([new], [old], [new, None])
     assert steps(seen) == []

@@ -10,23 +10,17 @@ import sys
 import pytest
 
 from tests.support import platforms
-from tests.support.snapshots import NOW, wiring_of
-from tests.unit.test_launch import FORK, SERVE, SGLANG, admit, owner, pod_with, words
+from tests.support.snapshots import daemon_spec, variables, wire
+from tests.unit.test_launch import FORK, SERVE, SGLANG, admit, owner, pod_with
 from tests.unit.test_targets import admitted, daemon_for, following, written
 from tools.sandbox import ROOT
 from weightcache.engines.dialect import TRIPPED
 from weightcache.engines.vllm.flags import VLLM
-from weightcache_operator.pods.daemon import daemon_pod
-from weightcache_operator.pods.engine import inject
-from weightcache_operator.pods.invocations import evaluated
+from weightcache_operator.pods.invocations import evaluated, words_of
 from weightcache_operator.pods.parts import UnwirableError
 
 HUB_CLAIM = {"name": "hub", "persistentVolumeClaim": {"claimName": "hub"}}
 AT_ROOT = {"name": "hub", "mountPath": "/root/.cache"}
-
-
-def variables(container):
-    return {each["name"]: each.get("value") for each in container["env"]}
 
 
 @pytest.fixture
@@ -63,7 +57,7 @@ def started(tmp_path):
 )
 def test_a_real_python_hands_only_the_engines_command_to_the_launcher(started, annotations, script, expected):
     container = admit(pod_with(annotations, command=["/start.sh"]))
-    assert (words(container), started(container, script)) == (["/start.sh"], expected)
+    assert (words_of(container), started(container, script)) == (["/start.sh"], expected)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +73,7 @@ def test_a_pod_that_hides_vllm_is_taken_as_it_is_and_only_its_engine_is_changed(
     pod = pod_with(resources=platforms.GPU, **written_as)
     pod["spec"]["containers"].append(proxy := {"name": "proxy", "image": "envoy"})
     container = admit(pod)
-    assert (words(container), "startupProbe" in container) == (words(written_as), False)
+    assert (words_of(container), "startupProbe" in container) == (words_of(written_as), False)
     assert variables(container)["VLLM_ENABLE_V1_MULTIPROCESSING"] == TRIPPED
     assert ["vllm", "serve"] in json.loads(variables(container)["WEIGHTCACHE_INTERCEPT"])["starts"]
     assert variables(proxy).keys().isdisjoint({"WEIGHTCACHE_INTERCEPT", "VLLM_ENABLE_V1_MULTIPROCESSING"})
@@ -89,7 +83,7 @@ def test_a_pod_that_hides_vllm_is_taken_as_it_is_and_only_its_engine_is_changed(
 def test_a_copy_of_such_a_pod_is_left_alone(mode):
     admit(pod := pod_with({"run": mode}, command=["/start.sh"]))
     once = copy.deepcopy(pod)
-    assert (inject(pod, owner(), wiring_of(owner()), "operator"), pod) == ([], once)
+    assert (wire(pod, owner()), pod) == ([], once)
 
 
 def test_a_pod_that_shows_another_engine_is_not_taken_for_one_that_hides_vllm():
@@ -167,7 +161,7 @@ def test_a_mirrored_image_with_arguments_alone_is_followed_and_keeps_its_entrypo
         "-q=fp8",
         "mirror/engine:1",
     )
-    assert words(body["spec"]["containers"][0]) == args
+    assert words_of(body["spec"]["containers"][0]) == args
     assert variables(keeper).keys().isdisjoint({"WEIGHTCACHE_INTERCEPT", "VLLM_ENABLE_V1_MULTIPROCESSING"})
 
 
@@ -190,14 +184,11 @@ def test_arguments_are_not_taken_for_vllms_where_they_name_no_model_or_the_spec_
 def test_a_pod_is_told_when_the_daemon_does_not_use_its_claim_of_downloads(spec, is_told):
     pod, of = pod_with(command=SERVE, volumeMounts=[AT_ROOT]), owner(**spec)
     pod["spec"]["volumes"] = [copy.deepcopy(HUB_CLAIM)]
-    assert ["not to the claim hub" in each for each in inject(pod, of, wiring_of(of), "operator")] == [
-        True
-    ] * is_told
+    assert ["not to the claim hub" in each for each in wire(pod, of)] == [True] * is_told
 
 
 @pytest.mark.parametrize(("uid", "home"), [(0, None), (7, "/var/cache/weightcache")])
 def test_a_daemon_that_runs_as_root_keeps_its_home_where_a_volume_is_in_that(uid, home):
     template = {"volumes": [HUB_CLAIM], "volumeMounts": [AT_ROOT], "securityContext": {"runAsUser": uid}}
-    of = owner(podTemplate=template)
-    (keeper,) = daemon_pod(of, 0, wiring_of(of), "operator", NOW)["spec"]["containers"]
+    (keeper,) = daemon_spec(owner(podTemplate=template))["containers"]
     assert variables(keeper).get("HOME") == home
