@@ -14,6 +14,7 @@ from tests.support.snapshots import (
     keeper_status,
     later,
     node,
+    of_kind,
     replica,
     snapshot,
     steps,
@@ -146,6 +147,14 @@ def test_a_successor_that_its_node_cannot_take_is_made_again_for_a_replica_elsew
     note.pod.body["metadata"]["annotations"] |= note.annotations
     assert steps(replace(seen, engines=(old, engine("next", owner="web-2")))) == [(Create, "llama-daemon-1")]
     assert steps(replace(seen, engines=(old, engine("mend", owner="web-3")))) == [(Bind, "mend", 0)]
+
+
+@pytest.mark.parametrize("neighbour", ["web-1", "batch-1", None])
+def test_a_successors_replica_goes_where_the_models_claim_is_whichever_pod_is_listed_first(neighbour):
+    owner = cache(model="pvc://store/llama", enginesPerReplica=2)
+    serving = [engine("a", "daemon-0", OPEN, owner=neighbour), engine("old", "daemon-0", OPEN)]
+    (made,) = of_kind(Create, snapshot(owner, [replica(owner)], [*serving, engine("new", owner="web-2")]))
+    assert "node0" in str(made.body["spec"].get("affinity"))
 
 
 def test_labels_and_annotations_change_in_place():

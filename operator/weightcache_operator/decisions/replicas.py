@@ -105,7 +105,9 @@ def _by_free_index(
 
 def _prefer_the_node_of_its_claims(pod: PodBody, snapshot: Snapshot) -> None:
     """Only for one that takes over. Most volumes attach to one node at a time."""
-    if snapshot.outdated_replicas or any(each.rolls_with(snapshot.engines[0]) for each in snapshot.engines):
+    one_of_each = {each.workload: each for each in snapshot.engines}
+    is_rolling = any(each.rolls_with(one_of_each[each.workload]) for each in snapshot.engines)
+    if snapshot.outdated_replicas or is_rolling:
         claims = Pod(pod).volume_claims
         nodes = {each.node for each in snapshot.live_replicas if claims & each.volume_claims}
         if len(nodes) == 1 and (node := nodes.pop()):
