@@ -32,7 +32,7 @@ def end_together(snapshot: Snapshot) -> Iterator[Action]:
 
 
 def lacks_nodes(snapshot: Snapshot, spec: Spec, leader: Replica) -> bool:
-    return sum(bool(each.node) for each in (leader, *snapshot.followers(leader))) < spec.nodes
+    return sum(bool(each.node) for each in snapshot.pods_of(leader)) < spec.nodes
 
 
 def make_followers(

@@ -120,7 +120,7 @@ def _keep_up(snapshot: Snapshot, cache: WeightCache) -> Iterator[Action]:
     for replica in snapshot.current_replicas:
         if replica.keeper is None and (replica.annotation(names.PEERS_ANNOTATION) or "") != peers:
             yield Retag(replica, {names.PEERS_ANNOTATION: peers})
-        for each in (replica, *snapshot.followers(replica)):
+        for each in snapshot.pods_of(replica):
             yield from _retag(each, cache.spec)
     for replica in (each for each in snapshot.replicas if each.live):
         if (is_used := bool(snapshot.engines_of(replica))) != bool(replica.label(names.GUARD_LABEL)):

@@ -20,7 +20,7 @@ def is_serving(snapshot: Snapshot, replica: Replica) -> bool:
 
 
 def awaits_room(snapshot: Snapshot, replica: Replica) -> bool:
-    return any(map(lacks_room, (replica, *snapshot.followers(replica))))
+    return any(map(lacks_room, snapshot.pods_of(replica)))
 
 
 def surplus(snapshot: Snapshot, cache: WeightCache) -> list[Replica]:

@@ -10,8 +10,7 @@ def seed_peers(snapshot: Snapshot, node_rank: int = 0) -> str:
     """Ready replicas with tuning tables. One of an older spec often has the same shapes."""
     addresses = [
         status_address(pod.status["podIP"])
-        for replica in (*snapshot.current_replicas, *snapshot.outdated_replicas)
-        for pod in (replica, *snapshot.followers(replica))
+        for pod in snapshot.pods_of(*snapshot.current_replicas, *snapshot.outdated_replicas)
         if pod.node_rank == node_rank and pod.ready and pod.keeper
         if any(shard.tuning.tables or shard.tuning.entries for shard in pod.keeper.shards)
     ]

@@ -97,6 +97,10 @@ class Snapshot:
         found = (each for each in self.replicas if each.annotation(names.LEADER_ANNOTATION) == mark)
         return sorted(found, key=lambda each: each.node_rank)
 
+    def pods_of(self, *replicas: Replica) -> list[Replica]:
+        """Each with its followers."""
+        return [pod for leader in replicas for pod in (leader, *self.followers(leader))]
+
     @property
     def claim_is_stale(self) -> bool:
         """No new pod can use it, and no new claim can be made until every pod that uses it has gone."""

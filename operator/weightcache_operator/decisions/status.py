@@ -38,7 +38,7 @@ def decide_status(
     ready = [replica for replica in snapshot.current_replicas if replica.ready]
     engines = [each.holds("Ready") for each in snapshot.engines if each.live]
     conditions = decide_conditions(snapshot, cache, scaling.wanted, failures, refusal, resize_refusal)
-    sizes = (served_bytes(each.keeper) * (1 + len(snapshot.followers(each))) for each in ready if each.keeper)
+    sizes = (served_bytes(each.keeper) * len(snapshot.pods_of(each)) for each in ready if each.keeper)
     return Status(
         observed_generation=cache.metadata.generation,
         resolved=_resolved(snapshot, cache),
