@@ -30,7 +30,16 @@ from weightcache.protocol.status import SEE_READY
 from weightcache_operator.admission.admit import group_claim
 from weightcache_operator.api.spec import Access
 from weightcache_operator.controller.keepers import updated_report
-from weightcache_operator.decisions.actions import Bind, Create, Delete, Ensure, Remake, Restart, SetGate
+from weightcache_operator.decisions.actions import (
+    Bind,
+    Create,
+    Delete,
+    Ensure,
+    Remake,
+    Resize,
+    Restart,
+    SetGate,
+)
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.decisions.views import EnginePod, KeeperReport, Replica
@@ -250,6 +259,17 @@ class TestGroups:
         for kind, status in {"Scheduled": "False", "Ready": "False", "Degraded": "True"}.items():
             assert (found[kind].status, found[kind].reason) == (status, "CreateRefused")
             assert found[kind].message == ("exceeded quota" if kind == "Ready" else SEE_READY)
+
+    def test_a_follower_requests_memory_for_the_weights_that_it_may_park(self):
+        owner = vllm(nodes=2, residency={"parking": True})
+        (first := leader(owner)).keeper.host_bytes = 1 << 30
+        (made,) = of_kind(Create, snapshot(owner, [first]))
+        assert made.body["spec"]["containers"][0]["resources"]["requests"]["memory"] == "4352Mi"
+        first.body["spec"]["containers"][0]["resources"]["requests"]["memory"] = "8Gi"
+        (second := follower(owner, first)).keeper.host_bytes = 2 << 30
+        seen = snapshot(owner, [first, second])
+        assert of_kind(Resize, seen) == [Resize(second, "keeper", "5376Mi")]
+        assert conditions(seen)["MemoryReserved"].reason == "Resizing"
 
     def test_the_end_of_either_ends_the_other(self):
         first = leader(self.owner)

@@ -10,6 +10,7 @@ from weightcache_operator.decisions.actions import Action, Create, Delete, Ensur
 from weightcache_operator.decisions.binding import bind, remake
 from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.gates import hold
+from weightcache_operator.decisions.memory import host_memory
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod, Replica
@@ -49,12 +50,11 @@ def make_followers(
         return
     if installation.network_policies:
         yield Ensure(network_policy(leader.body))
-    wiring, image = snapshot.wiring(spec), installation.operator_image
+    wiring, image, now = snapshot.wiring(spec), installation.operator_image, snapshot.taken
+    host_bytes = known.bytes if (known := host_memory(snapshot, cache)) else 0
     for rank in vacant:
         peers, place = seed_peers(snapshot, rank), Following(rank, leader.body)
-        yield Create(
-            daemon_pod(cache, leader.index, wiring, image, snapshot.taken, peers, place, asked=asked)
-        )
+        yield Create(daemon_pod(cache, leader.index, wiring, image, now, peers, place, host_bytes, asked))
 
 
 def place_worker(snapshot: Snapshot, spec: Spec, worker: EnginePod) -> Iterator[Action]:

@@ -27,7 +27,7 @@ def host_memory(snapshot: Snapshot, cache: WeightCache) -> HostMemory | None:
     if not cache.spec.uses_host_memory:
         return None
     wanted, before = spec_hash(cache.spec), cache.status.host_memory
-    if said := max((each.keeper.host_bytes for each in snapshot.current_replicas if each.keeper), default=0):
+    if said := max((each.keeper.host_bytes for each in _live_pods(snapshot) if each.keeper), default=0):
         asked = next(filter(None, map(snapshot.asked_for, snapshot.current_replicas)), None)
         spec = cache.completed_by(asked).spec
         resources = _keeper_container(snapshot.current_replicas[0]).get("resources")
@@ -37,7 +37,7 @@ def host_memory(snapshot: Snapshot, cache: WeightCache) -> HostMemory | None:
 
 def resize_daemons(snapshot: Snapshot, cache: WeightCache) -> Iterator[Resize]:
     if known := host_memory(snapshot, cache):
-        for replica in snapshot.current_replicas:
+        for replica in _live_pods(snapshot):
             container = _keeper_container(replica)
             if memory.should_raise(known.request, container.get("resources", {})):
                 yield Resize(replica, container["name"], known.request)
@@ -50,9 +50,14 @@ def memory_verdict(snapshot: Snapshot, cache: WeightCache, refusal: str | None) 
         return Verdict(False, _PENDING, "no keeper has said how much host memory the weights take")
     if not snapshot.current_replicas:
         return Verdict(False, _PENDING, "no replica runs the current spec")
-    unmet = (_shortage(replica, known.request, refusal) for replica in snapshot.current_replicas)
+    unmet = (_shortage(replica, known.request, refusal) for replica in _live_pods(snapshot))
     reserved = Verdict(True, "Reserved", f"each keeper has a memory request of at least {known.request}")
     return min(filter(None, unmet), key=lambda each: each.reason in PASSING_REASONS, default=reserved)
+
+
+def _live_pods(snapshot: Snapshot) -> list[Replica]:
+    """A follower parks its own ranks' weights."""
+    return [each for each in snapshot.pods_of(*snapshot.current_replicas) if each.live]
 
 
 def _shortage(replica: Replica, need: str, refusal: str | None) -> Verdict | None:
