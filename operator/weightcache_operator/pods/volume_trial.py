@@ -9,7 +9,6 @@ from weightcache_operator.api import names
 from weightcache_operator.api.core import PodBody, PodSpec
 from weightcache_operator.api.names import ReadOnly
 from weightcache_operator.pods import packages
-from weightcache_operator.pods.ownership import reference_to
 from weightcache_operator.pods.parts import helper, picked
 
 # On a daemon pod: WORKS, or why not.
@@ -34,7 +33,7 @@ def verdict_on(daemon: ReadOnly) -> bool | None:
 
 
 def trial_pod(daemon: ReadOnly, operator_image: str) -> PodBody:
-    namespace, uid = daemon["metadata"]["namespace"], daemon["metadata"]["uid"]
+    name, namespace, uid = (daemon["metadata"][field] for field in ("name", "namespace", "uid"))
     spec = cast(PodSpec, picked(daemon["spec"], _OF_DAEMON))
     command = ["python3", "-I", "-S", "-c", _MAP_AS_CODE, f"{packages.MOUNTED}/hook/sitecustomize.py"]
     container = helper(daemon["spec"], _NAME, operator_image, command, packages.MOUNT)
@@ -43,7 +42,7 @@ def trial_pod(daemon: ReadOnly, operator_image: str) -> PodBody:
     spec |= {"containers": [container], "restartPolicy": "Never", "automountServiceAccountToken": False}
     packages.add_image_volume(spec, operator_image)
     # With a controller, so that it does not stop a drain.
-    owner = reference_to(daemon) | {"controller": True}
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid, "controller": True}
     return {
         "apiVersion": "v1",
         "kind": "Pod",
