@@ -31,6 +31,7 @@ def main():
     parser.add_argument("--files", type=int, default=4)
     parser.add_argument("--mebibytes", type=int, default=1024, help="of each file")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rest", type=float, default=20, help="seconds before each download")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, store_in(Path(scratch)) as store:
         source, target = Path(scratch, "source"), Path(scratch, "target")
@@ -49,6 +50,9 @@ def main():
         for _ in range(arguments.rounds):
             for name, command in commands.items():
                 os.sync()
+                # A virtual machine gives freed memory back to its host, and pays to touch it again.
+                # With no rest, a download inherits whatever pages the one before it has paid for.
+                time.sleep(arguments.rest)
                 start, worked = time.monotonic(), cpu_seconds()
                 subprocess.run(command, env=env, check=True)
                 os.sync()

@@ -24,6 +24,7 @@ CHECKSUMS_VARIABLE = "WEIGHTCACHE_STORE_CHECKSUMS"
 PIECE_BYTES = 32 << 20
 _READ_BYTES = 1 << 20
 _TRIES = 3
+_FILES_AT_ONCE = 4  # not all, so that some can be checked while the rest arrive
 
 
 class _Piece(NamedTuple):
@@ -44,6 +45,9 @@ class Download:
         absent = {each: set(self._missing(each)) for each in objects if not self.path_of(each).exists()}
         # A file that lacks nothing gets an empty piece, so that it is checked like the others.
         pieces = [piece for each, own in absent.items() for piece in sorted(own) or [_Piece(each, 0, 0)]]
+        # Linux lets one thread at a time write to a file, so the connections share out a few files.
+        batch = {each: number // _FILES_AT_ONCE for number, each in enumerate(absent)}
+        pieces.sort(key=lambda piece: (batch[piece.of], piece.offset))
         total, needed = sum(each.size for each in absent), sum(each.size for each in pieces)
         if needed > (free := shutil.disk_usage(self._folder).free):
             lack = f"{format_bytes(needed)} more is needed, and {format_bytes(free)} is free"
