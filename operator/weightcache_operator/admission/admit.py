@@ -39,7 +39,7 @@ async def admit(
                 f"that: mend its targetRef, or label this pod {names.CACHE_LABEL}: {names.AUTO_CACHE}"
             )
         asked = target.ask(pod, engine_containers(pod), cache.spec)
-        cache = cache.with_spec(asked.completing(cache.spec))
+        cache = cache.completed_by(asked)
     name, spec = (cache.metadata.name, cache.spec) if cache else (name, _DEFAULT_SPEC)
     resolved = cache.resolved if cache else None
     access, handover, _ = await guess_route(kube, installation, spec, resolved)
