@@ -42,6 +42,7 @@ def dying_controller(system):
     unprobed = {field: value for field, value in spec["containers"][0].items() if not field.endswith("Probe")}
     spec["containers"] = [unprobed | {"command": program("dying_controller.py")}]
     system.kubectl("scale", "deployment/weightcache-controller", "--replicas=0")
+    until(lambda: not system.get("pods", "-l", CONTROLLERS)["items"], "the real controller to end")
     system.apply(bare_pod("dying", spec, {}))
     yield lambda: system.kubectl("logs", "dying")
     system.kubectl("delete", "pod", "dying")

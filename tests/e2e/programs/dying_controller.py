@@ -1,5 +1,6 @@
 """Runs the real controller again and again, and kills it after each write that changes something."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -8,11 +9,14 @@ from weightcache_operator.__main__ import main
 from weightcache_operator.kube import Kube
 
 request = Kube.request
+writing = asyncio.Lock()  # or one write could land unseen while another's answer kills the process
 
 
 async def fatal_request(self, method, where, body=None, **options):
-    answer = await request(self, method, where, body, **options)
-    if method != "GET" and "/leases" not in where and "dryRun" not in (options.get("query") or ()):
+    if method == "GET" or "/leases" in where or "dryRun" in (options.get("query") or ()):
+        return await request(self, method, where, body, **options)
+    async with writing:
+        answer = await request(self, method, where, body, **options)
         print("killed after", method, where, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
     return answer
