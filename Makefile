@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo up down test test-long test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu pack-vllm pack-sglang bench bench-vllm bench-sglang bench-download bench-growth bench-restart bench-replacement bench-operator generate dist image
+.PHONY: help setup demo up down test test-long test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu earlier-vllm pack-vllm pack-sglang bench bench-vllm bench-sglang bench-download bench-growth bench-restart bench-replacement bench-operator generate dist image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -13,6 +13,7 @@ RUN := $(WITH_SOURCES) $(PYTHON)
 # The oldest that the loader and the daemon run on, and the newest that torch has wheels for.
 PYTHONS ?= 3.10 3.15
 VLLM ?= 0.36.0
+EARLIER_VLLM ?= 0.35.0
 SGLANG ?= 1.0.1
 WHICH ?= not long
 # The engines' pins differ from ours, so each has an environment of its own.
@@ -46,7 +47,7 @@ test: setup build/vllm/.$(VLLM) ## Run every test that this machine can, but for
 	$(RUN) -m compileall -q loader daemon operator
 	$(if $(ARGS),$(RUN) -m pytest -n auto --dist loadgroup -m '$(WHICH)' $(ARGS),$(MAKE) --jobs=2 --keep-going e2e test-no-cluster CLUSTERS=2)
 
-test-long: ## Run the engines' other formats and layouts, and the longer trials of crashes
+test-long: earlier-vllm ## Run the engines' other formats and layouts, and the longer trials of crashes
 	$(MAKE) --keep-going test-vllm test-sglang e2e WHICH=long
 	$(RUN) -m pytest -m long --cluster=local-with-image-volumes tests/e2e/test_oci.py tests/e2e/test_gpu_routes.py
 	$(RUN) -m pytest -m long --cluster=local-with-mixed-runtimes tests/e2e/test_image_volumes.py
@@ -106,6 +107,13 @@ build/vllm/.$(VLLM): | setup
 		torch==2.13.0 torchvision==0.28.0 triton grpcio xxhash pytest pytest-timeout pytest-xdist
 	@# Images need none of the compiled operators that this describes, which a CPU build of torch cannot load.
 	truncate --size=0 build/vllm/lib/*/site-packages/torchvision/_meta_registrations.py
+	touch $@
+
+earlier-vllm: build/earlier-vllm/.$(EARLIER_VLLM) ## Install the release that upgrades start from
+
+build/earlier-vllm/.$(EARLIER_VLLM): | setup
+	@# It runs on the packages of build/vllm, which lack only orjson.
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(@D) vllm==$(EARLIER_VLLM) orjson
 	touch $@
 
 build/sglang/.$(SGLANG): | setup

@@ -52,12 +52,12 @@ class Load:
     def request(self):
         return {}
 
-    def run(self, on_built, on_processed):
+    def run(self, on_built, processing):
         model = torch.nn.Sequential(*(Layer(self._width, self._kernel) for _ in range(3)))
         on_built(model, lambda: self._read(model), lambda: None)
         for layer in model:
-            layer.quantize()
-            on_processed(layer)
+            with processing(layer):
+                layer.quantize()
         return model
 
     def _read(self, model):

@@ -12,10 +12,10 @@ from vllm.model_executor.model_loader import get_model  # noqa: E402
 from weightcache.engines.ranks import attaching  # noqa: E402
 from weightcache.engines.ranks.builder_link import Build  # noqa: E402
 from weightcache.engines.ranks.models import TARGET, record_of, weights_of  # noqa: E402
-from weightcache.engines.replay import replaying  # noqa: E402
+from weightcache.engines.replay import replaying, sharing  # noqa: E402
 from weightcache.engines.replay.state import snapshot  # noqa: E402
 from weightcache.engines.replay.steps import layers_of  # noqa: E402
-from weightcache.engines.replay.tensors import bytes_of, has_data  # noqa: E402
+from weightcache.engines.replay.tensors import bytes_of, has_data, is_large, is_uniform  # noqa: E402
 from weightcache.engines.vllm import plugin  # noqa: E402
 from weightcache.engines.vllm.load import VllmLoad  # noqa: E402
 from weightcache.errors import CacheMissError  # noqa: E402
@@ -50,6 +50,23 @@ def attached(builder, folder, arguments):
             kept = (each for name, each in model.named_parameters() if name not in record.unloaded)
             private += sum(each.nbytes for each in kept if not cache.holds(each))
     return found, private, {name for role in cache.manifest.engine_data for name in _unloaded(cache, role)}
+
+
+def shared(builder, folder, arguments):
+    """As another release loads.
+
+    Also gives the bytes of the large parameters outside the shard, and the share of them all that the load
+    held at once.
+    """
+    os.environ[BUILDER_SOCKET_VARIABLE] = str(builder)
+    cache = Build(0)._attachment
+    with stand_in_hopper.loading(folder, arguments) as config:
+        cached = list(filter(cache.holds, cache.tensors.values()))
+        made = [(load, *sharing.load_sharing(load, cached)) for load in _loads(config)]
+    large = [each for _, model, _ in made for each in model.parameters() if is_large(each)]
+    own = sum(each.nbytes for each in large if not (cache.holds(each) or is_uniform(each)))
+    held = max(passing for *_, passing in made) / sum(each.nbytes for each in large)
+    return [_describe(load, model) for load, model, _ in made], own, held
 
 
 def as_an_engine(builder, folder, arguments):

@@ -31,6 +31,7 @@ SMALL += ["--kv-cache-memory-bytes=100000000", "--gpu-memory-utilization=0.04"]
 EAGER = [*SMALL, "--enforce-eager"]
 # With this, vLLM sizes its KV cache last, which a CPU does on a stand-in.
 EXTENSIBLE = [each for each in EAGER if not each.startswith("--kv-cache")]
+EARLIER = Path(__file__).parents[2] / "build/earlier-vllm"
 _LOOPBACK = dict(
     VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1"
 )
@@ -170,6 +171,10 @@ class Site(ExitStack):
         (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
         (folder / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:register\n")
         folder.with_name(f"{name}.py").write_text(source)
+
+    def with_release(self, folder):
+        """Within it, processes take vLLM from a folder that pip has filled."""
+        return mock.patch.dict(self.env, PYTHONPATH=os.pathsep.join([str(folder), self.env["PYTHONPATH"]]))
 
     def start(self, kind, command):
         self._count += 1

@@ -54,13 +54,16 @@ def test_an_attached_model_is_the_one_from_disk(case, builder, tmp_path):
         in_a_rank("start", builder, folder, arguments)
     loaded = in_a_rank("from_disk", folder, arguments + OTHER_ARGUMENTS)
     attached, private_bytes, unloaded = in_a_rank("attached", builder, folder, arguments + OTHER_ARGUMENTS)
+    shared, unshared_bytes, held = in_a_rank("shared", builder, folder, arguments + OTHER_ARGUMENTS)
 
-    for one, other in zip(loaded, attached, strict=True):
+    for one, other in zip(loaded * 2, attached + shared, strict=True):
         differing = {
             path: (one.get(path), other.get(path)) for path in one | other if one.get(path) != other.get(path)
         }
         assert {path: pair for path, pair in differing.items() if path not in unloaded} == {}
     assert private_bytes < 16 << 10
+    assert held < 0.5  # each model has two layers
+    assert unshared_bytes == 0
     assert bool(unloaded) == (case == "eagle")
 
 

@@ -51,6 +51,8 @@ class Dialect:
     tripwire: str | None = None
     # The flag for the revision of `--tokenizer`, which is otherwise the model's.
     tokenizer_revision: str | None = None
+    # Whether one release can load beside another's cache, and share its tensors. It must load in one thread.
+    shares_across_releases: bool = False
 
     @property
     def starts(self) -> list[list[str]]:

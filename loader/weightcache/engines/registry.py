@@ -29,6 +29,11 @@ PACKAGES = {transformers.NAME: transformers.NAME} | {
 SCRIPT_PRELOADS = {transformers.NAME: transformers.PRELOADS}
 
 
+def shares_across_releases(engine: str, transport: str) -> bool:
+    """Nothing would stop an untried release from writing to `ipc` memory."""
+    return engine in SERVERS and SERVERS[engine].dialect.shares_across_releases and transport != "ipc"
+
+
 def default_for(files: Files, trust_remote_code: bool) -> str:
     config = files.json(CONFIG_FILE)
     if config and find_spec("transformers"):

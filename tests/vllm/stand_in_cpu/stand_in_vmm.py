@@ -91,7 +91,7 @@ def install():
     extensible_kv_cache.ExtensibleTensor = Tensor
     gpu_worker.vmm_unavailable_reason = lambda *_: None
     gpu_worker.extend_kv_cache = _extend
-    room._SPARE_BYTES = 0
+    room._SPARE_BYTES, room.passing_bytes = 0, [0]  # it holds only KV memory
     if SHARED:
         sizes._CORE_BYTES, sizes._OUTSIDE_TORCH_BYTES = 1 << 20, 0
         extensible_kv_cache.measure_kv_cache_bytes.__kwdefaults__["margin_floor_bytes"] = 1 << 20

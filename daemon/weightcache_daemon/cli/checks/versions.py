@@ -1,6 +1,6 @@
 """Whether the software here goes with the keeper's."""
 
-from weightcache.engines.registry import PACKAGES
+from weightcache.engines.registry import PACKAGES, shares_across_releases
 from weightcache.errors import ProtocolError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
@@ -35,6 +35,10 @@ def engine(manifest: pb.Manifest) -> Finding | None:
         machine=f"install {name}=={theirs} here, or run `weightcache serve` in this environment",
         pod="name this pod's image as the WeightCache's engine.image",
     )
+    if shares_across_releases(name, manifest.transport):
+        return Finding(
+            Check.VERSION, Grade.WARNING, f"{made}, so {name} {ours} here must read it too", remedy
+        )
     return Finding(Check.VERSION, Grade.FAILED, f"{made}, so {name} {ours} here would miss", remedy)
 
 

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from weightcache.checkpoint import identity
 from weightcache.client.attachment import Attachment, attaching, peek
-from weightcache.client.lease import count_miss
+from weightcache.client.lease import count_miss, tally
 from weightcache.client.options import AttachOptions
 from weightcache.engines.ranks.files import OutsideFiles
 from weightcache.engines.ranks.load import RankLoad
 from weightcache.engines.ranks.models import TARGET, record_of, weights_of
-from weightcache.engines.replay import replaying
+from weightcache.engines.registry import shares_across_releases
+from weightcache.engines.replay import replaying, sharing
 from weightcache.engines.replay.record import LoadRecord
 from weightcache.engines.transformers.pretrained import note_fallback, remember
 from weightcache.errors import CacheMissError, WeightCacheError
@@ -24,10 +27,16 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits, Wanted, differences, origin
 from weightcache.protocol.manifest import DEFAULT_COMPONENT, resident_bytes
 from weightcache.protocol.sockets import SocketDir
+from weightcache.protocol.status import Result
 
 DRAFT_COMPONENT = "draft"
 # The target's, with its name. It also has the drafts that were built with it.
 _targets: list[tuple[str, Attachment]] = []
+_RENAMED_BY_RELEASES: dict[str, Any] = dict.fromkeys(
+    ("engine_version", "architecture", "quantization", "kernel_backends")
+)
+# What each load has taken for a while, beyond what torch counts.
+passing_bytes = [0]
 
 
 class Attaching:
@@ -77,7 +86,11 @@ class Attaching:
                 return found
             records.extend(filter(None, [record_of(reply.manifest, TARGET)]))
             wanted = Wanted(model=load.name, revision=load.revision)
-            return identity.differences_from(wanted, reply, on_copy) or _differences(load, records[-1], [])
+            if found := identity.differences_from(wanted, reply, on_copy):
+                return found
+            if _other_release(load, reply.manifest):
+                return differences(replace(load.traits(), **_RENAMED_BY_RELEASES), reply.manifest.fingerprint)
+            return _differences(load, records[-1], [])
 
         origins = None
         try:
@@ -92,6 +105,8 @@ class Attaching:
                     )
                 if len(set(origins)) > 1:
                     raise CacheMissError("the ranks did not all attach to one checkpoint; start them again")
+                if _other_release(load, cache.manifest):
+                    return _share(load, cache), cache
                 return _replay(load, records[-1], cache, TARGET), cache
         except WeightCacheError:
             if origins is None:
@@ -103,6 +118,8 @@ class Attaching:
         for target_name, cache in _targets:
             own = [] if load.name == target_name else [OutsideFiles.of(load.name, load.model_config)]
             if record := record_of(cache.manifest, role):
+                if _other_release(load, cache.manifest):
+                    return _share(load, cache)
                 if not (found := _differences(load, record, own)):
                     return _replay(load, record, cache, role)
                 load.log.warning("The cache holds another draft model: %s", "; ".join(found))
@@ -154,6 +171,29 @@ def _differences(load: RankLoad, record: LoadRecord, own: list[OutsideFiles]) ->
         for now, then in pairs
         if not now.is_like(then)
     ]
+
+
+def _other_release(load: RankLoad, manifest: pb.Manifest) -> str | None:
+    """The difference, if this engine can share across it."""
+    if not shares_across_releases(load.engine, manifest.transport):
+        return None
+    wanted = Traits(engine_version=load.traits().engine_version)
+    return next(iter(differences(wanted, manifest.fingerprint)), None)
+
+
+def _share(load: RankLoad, cache: Attachment) -> torch.nn.Module:
+    difference = _other_release(load, cache.manifest)
+    load.log.warning("Reading %s from disk, to compare it with the cache (%s)", load.name, difference)
+    tally(SocketDir.locate(None), Result.FALLBACK, "OtherRelease")
+    try:
+        with load.replaying(load.request()):
+            model, passing = sharing.load_sharing(load, filter(cache.holds, cache.tensors.values()))
+    except (OSError, RuntimeError, CacheMissError) as error:
+        raise CacheMissError(f"{difference}, and a load beside the cache has failed: {error}") from error
+    passing_bytes.append(passing)
+    own = sum(each.nbytes for each in model.parameters() if not cache.holds(each))
+    load.log.info("Attached to the cached tensors that are equal, and kept %.1f MiB of its own", own / 2**20)
+    return remember(model, cache)  # type: ignore[no-any-return]
 
 
 def _replay(load: RankLoad, record: LoadRecord, cache: Attachment, role: str) -> torch.nn.Module:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import torch
 
-from weightcache.engines.replay.steps import Conventions, Module, OnBuilt
+from weightcache.engines.replay.steps import Conventions, Module, OnBuilt, Processing
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import Traits
@@ -70,7 +70,7 @@ class RankLoad(ABC):
     def from_disk(self) -> Module: ...
 
     @abstractmethod
-    def run(self, on_built: OnBuilt, on_processed: Callable[[Module], None]) -> Module: ...
+    def run(self, on_built: OnBuilt, processing: Processing) -> Module: ...
 
     @abstractmethod
     def replaying(self, request: Mapping[str, Any]) -> AbstractContextManager[None]:
@@ -107,12 +107,12 @@ class RankLoad(ABC):
         return values
 
 
-def follow_processing(model: Module, on_processed: Callable[[Module], None], patches: ExitStack) -> list[Any]:
-    """Until `patches` ends, each layer that a quantization method has processed goes to `on_processed`."""
+def follow_processing(model: Module, processing: Processing, patches: ExitStack) -> list[Any]:
+    """Until `patches` ends, each quantization method processes its layers within `processing`."""
     found = (getattr(layer, "quant_method", None) for layer in model.modules())
     methods = list({id(each): each for each in found if hasattr(each, PROCESS)}.values())
     for method in methods:
-        patches.enter_context(_followed_by(method, on_processed))
+        patches.enter_context(_followed_by(method, processing))
     return methods
 
 
@@ -130,12 +130,12 @@ def forgotten_on_error(*tables: dict[Any, Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _followed_by(method: Any, on_processed: Callable[[Module], None]) -> Iterator[None]:
+def _followed_by(method: Any, processing: Processing) -> Iterator[None]:
     process = getattr(method, PROCESS)
 
     def process_and_tell(layer: Module, *arguments: Any, **options: Any) -> None:
-        process(layer, *arguments, **options)
-        on_processed(layer)
+        with processing(layer):
+            process(layer, *arguments, **options)
 
     setattr(method, PROCESS, process_and_tell)
     try:

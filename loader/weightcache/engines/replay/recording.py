@@ -1,6 +1,7 @@
 """Watches a real load, to learn which tensors are its weights and what else it changed."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -57,7 +58,7 @@ def record(load: Load, may_lack_weights: bool = False) -> Recording:
                     unloaded.append(name)
 
     with blanks.marking():
-        model = load.run(on_built, lambda layer: None)
+        model = load.run(on_built, nullcontext)
         slots = (graph := load.conventions.graph(model)).slots()
         unwritten = _clear_unwritten(slots)
     if missing := [

@@ -1,7 +1,7 @@
 """Runs a recorded load again on scratch weights, and gives the model the cached ones."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -103,14 +103,16 @@ def _set_up(
         pass_over()
         restore(graph, record.loaded, scratch.allocate, load.device)
 
-    def on_processed(layer: Module) -> None:
+    @contextmanager
+    def processing(layer: Module) -> Iterator[None]:
+        yield
         for slot in load.conventions.graph(layer).slots(with_hidden=False).values():
             if has_data(slot.value) and Form.of(slot.value) in forms and not scratch.holds(slot.value):
                 scratch.take(slot.value)
 
     with building:
         building.enter_context(scratch.taking_parameters())
-        graph = load.conventions.graph(load.run(on_built, on_processed))
+        graph = load.conventions.graph(load.run(on_built, processing))
     slots, before = graph.slots(), {id(each.value) for each in built.values()}
     return (
         graph,

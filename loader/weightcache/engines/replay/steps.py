@@ -1,6 +1,7 @@
 """How an engine's load is shown to a recorder or a replayer."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +15,8 @@ Module = torch.nn.Module
 # Is given the new model and two functions, of which it calls one. The first reads the checkpoint into the
 # model. The second does what the engine would do meanwhile, such as quantizing, and reads nothing.
 OnBuilt = Callable[[Module, Callable[[], None], Callable[[], None]], None]
+# Is entered around the post-processing of each layer.
+Processing = Callable[[Module], AbstractContextManager[object]]
 
 
 class Load(Protocol):
@@ -28,8 +31,8 @@ class Load(Protocol):
     def request(self) -> dict[str, Any]:
         """All in the engine's resolved settings that bears on the weights, as JSON values."""
 
-    def run(self, on_built: OnBuilt, on_processed: Callable[[Module], None]) -> Module:
-        """Build the model, let `on_built` fill it, and post-process it. `on_processed` gets each layer."""
+    def run(self, on_built: OnBuilt, processing: Processing) -> Module:
+        """Build the model, let `on_built` fill it, and post-process it."""
 
 
 @dataclass(frozen=True)

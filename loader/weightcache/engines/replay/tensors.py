@@ -68,7 +68,9 @@ def chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 def is_uniform(tensor: torch.Tensor) -> bool:
     width = tensor.element_size()
     first = bytes_of(tensor)[:width]
-    return all(bool((chunk.view(-1, width) == first).all()) for chunk in chunks(tensor))
+    return all(
+        torch.equal(at[:width], first) and torch.equal(at[width:], at[:-width]) for at in chunks(tensor)
+    )
 
 
 def are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -18,7 +18,7 @@ from weightcache.engines.dialect import DTYPE
 from weightcache.engines.options import Options
 from weightcache.engines.ranks.load import PROCESS, RankLoad, follow_processing, forgotten_on_error
 from weightcache.engines.replay.scratch import large_blocks_kept_whole
-from weightcache.engines.replay.steps import Conventions, Module, OnBuilt
+from weightcache.engines.replay.steps import Conventions, Module, OnBuilt, Processing
 from weightcache.engines.sglang.hooks import hook
 from weightcache.engines.sglang.server import Sglang, kernel_folder
 from weightcache.errors import SettingsError
@@ -130,14 +130,14 @@ class SglangLoad(RankLoad):
     def from_disk(self) -> Module:
         return self._load_with(self._disk_loader())
 
-    def run(self, on_built: OnBuilt, on_processed: Callable[[Module], None]) -> Module:
+    def run(self, on_built: OnBuilt, processing: Processing) -> Module:
         loader, filled = self._disk_loader(), []
 
         def fill(model: Module, weights: Any, device: torch.device) -> None:
             filled.append(model)
             on_built(model, partial(hook("load_weights_only"), model, weights, device), lambda: None)
             with ExitStack() as patches:
-                follow_processing(model, on_processed, patches)
+                follow_processing(model, processing, patches)
                 hook("postprocess_weights")(model, device)
 
         loader.load_weights_and_postprocess = fill

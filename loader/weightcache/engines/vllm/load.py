@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
@@ -16,7 +16,7 @@ from weightcache.engines.base import Recipe
 from weightcache.engines.ranks.load import PROCESS, RankLoad, follow_processing, forgotten_on_error
 from weightcache.engines.replay.graph import literal
 from weightcache.engines.replay.recording import keep_own
-from weightcache.engines.replay.steps import Conventions, Module, OnBuilt
+from weightcache.engines.replay.steps import Conventions, Module, OnBuilt, Processing
 from weightcache.engines.vllm.hooks import hook
 from weightcache.engines.vllm.server import TUNING_VARIABLE, Vllm, tuning_folder
 from weightcache.protocol import messages as pb
@@ -146,14 +146,14 @@ class VllmLoad(RankLoad):
     def from_disk(self) -> Module:
         return self._load_with(self._disk_loader())
 
-    def run(self, on_built: OnBuilt, on_processed: Callable[[Module], None]) -> Module:
+    def run(self, on_built: OnBuilt, processing: Processing) -> Module:
         loader = self._disk_loader()
         read = loader.load_weights
         hook("load_dense_weights")  # before it is replaced
         with ExitStack() as patches:
 
             def load_weights(model: Module, model_config: Any) -> None:
-                methods = follow_processing(model, on_processed, patches)
+                methods = follow_processing(model, processing, patches)
 
                 def pass_over() -> None:
                     if any(getattr(each, "uses_meta_device", False) for each in methods):

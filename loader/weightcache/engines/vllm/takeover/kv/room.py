@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from weightcache.engines.ranks.attaching import await_build
+from weightcache.engines.ranks.attaching import await_build, passing_bytes
 from weightcache.engines.vllm.hooks import hook
 from weightcache.memory import devices
 
@@ -47,7 +47,8 @@ def note_use_before_start() -> None:
 def note_load() -> None:
     """For a moment an attach takes twice the largest tensor. vLLM is about to reset torch's peak."""
     if VARIABLE in os.environ:
-        _load_peaks.append(_used_here() + torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved())
+        passed = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved() + max(passing_bytes)
+        _load_peaks.append(_used_here() + passed)
 
 
 def note_profile(worker: Any) -> None:
