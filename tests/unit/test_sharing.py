@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.unit.test_replay import INPUT, WIDTH, Layer, Load
-from weightcache.engines.replay.deferral import Deferral
+from weightcache.engines.replay import deferral
 from weightcache.engines.replay.sharing import load_sharing
 from weightcache.errors import CacheMissError
 
@@ -40,6 +40,14 @@ def test_a_tensor_that_differs_in_its_last_number_is_the_engines_own():
     model = load_sharing(Load(), tensors_of(cached)).model
     assert list(map(int.__eq__, addresses(model), addresses(cached))) == [True] * 5 + [False]
     assert torch.equal(model(INPUT), expected(INPUT))
+
+
+def test_a_load_that_would_pass_its_cap_is_a_miss(monkeypatch):
+    cached = tensors_of(from_disk(Load()))
+    monkeypatch.setattr(deferral, "has_room", lambda _, size: size <= 3 * WIDTH * WIDTH * 4)
+    load_sharing(Load(), cached)
+    with pytest.raises(CacheMissError, match="more GPU memory at once"):
+        load_sharing(Load(), [])
 
 
 def test_working_memory_is_not_shared_with_a_weight_of_zeros():
@@ -96,10 +104,10 @@ def test_writes_that_are_put_off_give_what_they_would_have_at_once(mode):
         with mode():
             plain = made()
             expected = [*edit(seed, plain), *plain]
-            with Deferral(torch.device("cpu")) as deferral:
-                with deferral.taking_parameters():
+            with deferral.Deferral(torch.device("cpu")) as deferring:
+                with deferring.taking_parameters():
                     holder = made()
-                assert deferral.held_bytes == 0
+                assert deferring.held_bytes == 0
                 found = [*edit(seed, holder), *holder]
-                deferral.fill_all()
+                deferring.fill_all()
         assert all(itertools.starmap(torch.equal, zip(found, expected, strict=True))), seed

@@ -102,6 +102,8 @@ class Deferral(TorchDispatchMode):
         reservation = Reservation(self._memory, size := parameter.nbytes)
 
         def back() -> None:
+            if not has_room(self._device, self.held_bytes + size):
+                raise CacheMissError("it needs more GPU memory at once than it may take")
             reservation.fill()
             self.held_bytes += size
             self.peak_bytes = max(self.peak_bytes, self.held_bytes)
@@ -116,6 +118,15 @@ class Deferral(TorchDispatchMode):
             steps.append(partial(hollow.copy_, parameter.detach()[(0,) * parameter.dim()].clone()))
         parameter.data, self._waiting[hollow.untyped_storage()] = hollow, steps
         reservation.release()
+
+
+def has_room(device: torch.device, size: int) -> bool:
+    """Under torch's cap, which is all that keeps a borrower out of its lender's memory."""
+    if device.type != "cuda":
+        return True
+    torch.cuda.empty_cache()
+    cap = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.mem_get_info(device)[1]
+    return torch.cuda.memory_reserved(device) + size <= cap
 
 
 def _storages(values: object) -> list[torch.UntypedStorage]:
