@@ -20,6 +20,11 @@ def _stand_in_layers():
     return [layers.staged("stand-in-gpu", write)]
 
 
+def _earlier_layers():
+    """Pods mount both releases of vLLM, and this link puts the earlier one on their path."""
+    return [*_stand_in_layers(), layers.link("release", "earlier-vllm")]
+
+
 def _stand_in_tuner_layers():
     own = [*(_SUPPORT / "stand_in_flashinfer").glob("[a-z]*"), _SUPPORT / "warm_ups.py"]
     return [*ENGINE.layers(), layers.files("stand-in-tuner", {f"{layers.SITE}/{at.name}": at for at in own})]
@@ -34,5 +39,6 @@ STAND_IN_TUNER = Image(
     _stand_in_tuner_layers,
     env={"WARM_UP_FOLDER": "/run/weightcache-caches"},
 )
+EARLIER_VLLM = replace(STAND_IN_GPU, name="weightcache-stand-in-gpu:earlier", layers=_earlier_layers)
 NEXT_OPERATOR = replace(OPERATOR, name="weightcache-operator:next")
-IMAGES = [OPERATOR, NEXT_OPERATOR, ENGINE, STAND_IN_GPU, STAND_IN_TUNER]
+IMAGES = [OPERATOR, NEXT_OPERATOR, ENGINE, STAND_IN_GPU, EARLIER_VLLM, STAND_IN_TUNER]

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.e2e.history import ready_engines, recording
-from tests.e2e.images import STAND_IN_GPU
+from tests.e2e.images import EARLIER_VLLM, STAND_IN_GPU
 from tests.e2e.objects import (
     DAEMONS,
     ENGINES,
@@ -25,7 +25,8 @@ from tests.e2e.objects import (
 )
 from tests.e2e.wheels import await_build, mounted, packages_of
 from tests.support import platforms
-from tools.sandbox.cluster import until
+from tools.sandbox import ROOT
+from tools.sandbox.cluster import condition, until
 from tools.sandbox.traffic import steady_requests
 
 pytestmark = pytest.mark.timeout(1800)
@@ -199,10 +200,55 @@ def test_a_successor_borrows_its_predecessors_memory_and_one_that_fails_there_go
 
         container["args"].append("--max-model-len=100000")
         cluster.apply(deployment)
-        until(lambda: "failed in memory lent by" in cluster.kubectl("events"), "its failure")
+        until(lambda: "failed beside the pod that it replaces" in cluster.kubectl("events"), "its failure")
         until(lambda: len(cluster.pods(DAEMONS)) == 2, "a replica of its own")
     assert (outcomes["vllm"].failed, history.least(ready_engines)) == (0, 1)
     assert never_unready(cluster, new)
+
+
+@pytest.mark.long
+def test_set_image_with_no_room_for_a_replica_shares_the_old_weights_and_fails_no_request(
+    example, unavailable
+):
+    cluster, _, deployment = example
+    if not (earlier := ROOT / "build/earlier-vllm").exists():
+        unavailable("needs the earlier release of vLLM, which `make earlier-vllm` installs")
+    service, template = cluster.example("vllm-cache.yaml")[2], deployment["spec"]["template"]
+    service["spec"]["selector"] = {"app": "smollm"}
+    template["metadata"]["labels"]["weightcache.io/cache"] = "auto"
+    template["spec"]["volumes"].append({"name": "earlier", "hostPath": {"path": str(earlier)}})
+    (container,) = template["spec"]["containers"]
+    container["volumeMounts"].append({"name": "earlier", "mountPath": "/earlier-vllm", "readOnly": True})
+    (path,) = (each for each in container["env"] if each["name"] == "PYTHONPATH")
+    path["value"] = f"/release:{path['value']}"
+    container |= {"image": EARLIER_VLLM.name, "lifecycle": {"preStop": {"sleep": {"seconds": 8}}}}
+    cluster.apply(service, deployment)
+    until(lambda: cluster.pods(DAEMONS), "a daemon pod")
+    await_build(cluster, "smollm-deployment")
+    (old,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
+    expected = answer(cluster, old)
+
+    def up_to_date():
+        return condition(cluster.get("weightcache", "smollm-deployment"), "UpToDate")
+
+    with steady_requests(cluster, ["vllm"], "/v1/models") as outcomes, recording(cluster) as history:
+        # These pods have no GPU, so a quota takes the place of a full cluster. The client is one pod.
+        cluster.kubectl("create", "quota", "full", "--hard=pods=4")
+        until(lambda: cluster.get("quota", "full")["status"].get("used") == {"pods": "3"}, "a count")
+        cluster.kubectl("set", "image", "deployment/smollm", f"engine={STAND_IN_GPU.name}")
+        (new,) = serving(cluster, other_than=[old])
+        assert "kept 0.0 MiB of its own" in cluster.kubectl("logs", name_of(new), "-c", "engine")
+        assert (daemon_of(new), answer(cluster, new)) == (uid_of(daemon), expected)
+        until(lambda: len(cluster.pods(ENGINES)) == 1, "the old pod's end")
+        assert "has another image" in up_to_date()["message"]
+
+        cluster.kubectl("rollout", "undo", "deployment/smollm")
+        (undone,) = serving(cluster, other_than=[new])
+        assert "from disk" not in cluster.kubectl("logs", name_of(undone), "-c", "engine")
+        until(lambda: up_to_date()["status"] == "True", "UpToDate")
+        cluster.kubectl("delete", "quota", "full")
+    assert (outcomes["vllm"].failed, history.least(ready_engines)) == (0, 1)
+    assert [uid_of(each) for each in cluster.pods(DAEMONS)] == [uid_of(daemon)]
 
 
 @pytest.mark.long

@@ -51,10 +51,10 @@ def test_neither_sglang_nor_a_cache_with_a_limit_borrows(owner):
     assert steps(snapshot(owner, [lending(owner)], [predecessor(owner), client("b", owner)])) == ELSEWHERE
 
 
-def test_another_image_does_not_borrow_and_an_unready_engine_does_not_lend():
+def test_another_image_borrows_too_and_an_unready_engine_does_not_lend():
     (old := predecessor()).body["spec"]["containers"][0]["image"] = "earlier"
-    for each in (old, client("a", OWNER, "daemon-0")):
-        assert steps(snapshot(OWNER, [lending()], [each, client("b", OWNER)])) == ELSEWHERE
+    for each, expected in ((old, BESIDE), (client("a", OWNER, "daemon-0"), ELSEWHERE)):
+        assert steps(snapshot(OWNER, [lending()], [each, client("b", OWNER)])) == expected
 
 
 def test_a_gpu_that_is_being_freed_comes_before_a_loan():

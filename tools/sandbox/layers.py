@@ -94,6 +94,10 @@ def files(name: str, sources: Mapping[str, Path]) -> Path:
     return _make(name, fill)
 
 
+def link(path: str, target: str) -> Path:
+    return _make(f"link-{target}", lambda layer: layer.add_link(path, target))
+
+
 def staged(name: str, write: Callable[[Path], None], key: Sequence[str] | None = None) -> Path:
     """What `write` puts in an empty root folder."""
 

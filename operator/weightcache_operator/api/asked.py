@@ -38,6 +38,9 @@ class Asked(Record):
     def digest(self) -> str:
         return digest_of(self.model_dump(exclude_defaults=True))
 
+    def with_image(self, image: str) -> "Asked":
+        return self.model_copy(update={"image": self.image and image})
+
     def completing(self, spec: Spec) -> Spec:
         given = spec.engine
         engine = {

@@ -12,6 +12,7 @@ from weightcache_operator.decisions.memory import MEMORY_RESERVED, memory_verdic
 from weightcache_operator.decisions.rollout import awaited
 from weightcache_operator.decisions.routes import NO_ROUTE, no_route
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.upgrades import awaited_by_guests
 from weightcache_operator.decisions.views import Replica
 from weightcache_operator.pods.sockets import claim_name
 from weightcache_operator.pods.workloads import uses_cache
@@ -121,7 +122,7 @@ def _why_none(snapshot: Snapshot, cache: WeightCache, obstacle: Verdict | None) 
 
 
 def _up_to_date(snapshot: Snapshot, cache: WeightCache) -> Verdict:
-    if step := awaited(snapshot, cache):
+    if step := awaited(snapshot, cache) or awaited_by_guests(snapshot):
         return Verdict(False, "Progressing", f"waiting for {step}")
     return Verdict(True, "AsExpected", "no replica runs an earlier spec")
 

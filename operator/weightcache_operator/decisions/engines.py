@@ -15,6 +15,7 @@ from weightcache_operator.decisions.rollout import move_engines
 from weightcache_operator.decisions.routes import NO_ROUTE, no_route
 from weightcache_operator.decisions.sidecars import start_sidecars, tend_sidecars
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.upgrades import is_untried_guest
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.installation import Installation
 
@@ -46,10 +47,12 @@ def decide_engines(snapshot: Snapshot, installation: Installation) -> Iterator[A
 def _tend(engine: EnginePod, replica: Replica, snapshot: Snapshot) -> Iterator[Action]:
     """Only a try shows whether a node or a GPU has room for two, and a pod cannot be bound again."""
     neighbours, problem = list(filter(engine.rolls_with, snapshot.engines_of(replica))), None
-    has_served = engine.holds(names.READINESS_GATE)
     if neighbours and lacks_room(engine):
         problem = "its node has no room for it beside the pod that it replaces"
-    elif not has_served and any(loans.borrows(engine, each, replica) for each in neighbours):
+    elif not engine.holds(names.READINESS_GATE) and (
+        is_untried_guest(snapshot, engine, replica)
+        or any(loans.borrows(engine, at, replica) for at in neighbours)
+    ):
         problem = loans.why_to_end(engine, snapshot.taken)
         if not problem:
             yield Wake(loans.seconds_left(engine, snapshot.taken))

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions.actions import Action, Delete, Wake, after
-from weightcache_operator.decisions.rollout import awaits_room, is_serving, is_unproven
+from weightcache_operator.decisions.rollout import awaits_room, has_exceeded_quota, is_serving, is_unproven
 from weightcache_operator.decisions.scaling import Scaling
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod, Replica
@@ -103,8 +103,7 @@ class Idle:
         return any(replica in slots.suitable(each) and not is_placed(each) for each in waiting)
 
     def _is_over_quota(self) -> bool:
-        said = (each.message for each in self._cache.status.conditions if each.reason == "CreateRefused")
-        return bool(self._scaling.missing) and any("exceeded quota" in each for each in said)
+        return bool(self._scaling.missing) and has_exceeded_quota(self._snapshot)
 
     def _once_idle_for(self, seconds: float, replica: Replica, reason: str, message: str) -> Action:
         since = datetime.fromisoformat(str(self._scaling.idle_since(replica)))

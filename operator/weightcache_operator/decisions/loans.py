@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from weightcache_operator.decisions.actions import Action, Retag
 from weightcache_operator.decisions.health import engine_failure
 from weightcache_operator.decisions.views import EnginePod, Replica
-from weightcache_operator.pods.invocations import borrows_as
+from weightcache_operator.pods.invocations import asks_for_room
 
 # The lender has half of its KV cache and no standby meanwhile. A Deployment gives up on progress as soon.
 LONGEST_START = timedelta(minutes=10)
@@ -16,13 +16,10 @@ _GOES_FIRST = "-7480"
 
 
 def borrows(successor: EnginePod, predecessor: EnginePod, replica: Replica) -> bool:
-    """Another image nearly always has another engine, which would only miss."""
     if not (replica.keeper and replica.keeper.has_lender and successor.rolls_with(predecessor)):
         return False
-    image = borrows_as(successor.body)
     is_later = successor.gated or successor.created >= predecessor.created
-    has_image = any(each["image"] == image for each in predecessor.body["spec"]["containers"])
-    return is_later and has_image and predecessor.live and predecessor.holds("Ready")
+    return is_later and asks_for_room(successor.body) and predecessor.live and predecessor.holds("Ready")
 
 
 def seconds_left(borrower: EnginePod, now: datetime) -> float:
@@ -33,9 +30,9 @@ def seconds_left(borrower: EnginePod, now: datetime) -> float:
 def why_to_end(borrower: EnginePod, now: datetime) -> str | None:
     """Each further try would take the lender's memory again."""
     if failure := engine_failure(borrower):
-        return f"it has failed in memory lent by the pod that it replaces ({failure.message})"
+        return f"it has failed beside the pod that it replaces ({failure.message})"
     if seconds_left(borrower, now) <= 0:
-        return f"it is not ready after {LONGEST_START.seconds} s in memory lent by the pod that it replaces"
+        return f"it is not ready after {LONGEST_START.seconds} s beside the pod that it replaces"
     return None
 
 

@@ -23,6 +23,12 @@ def awaits_room(snapshot: Snapshot, replica: Replica) -> bool:
     return any(map(lacks_room, snapshot.pods_of(replica)))
 
 
+def has_exceeded_quota(snapshot: Snapshot) -> bool:
+    """At the last try to make a daemon pod."""
+    said = snapshot.cache.status.conditions if snapshot.cache else ()
+    return any(each.reason == "CreateRefused" and "exceeded quota" in each.message for each in said)
+
+
 def surplus(snapshot: Snapshot, cache: WeightCache) -> list[Replica]:
     """The least used, after the user has lowered the number of replicas."""
 

@@ -11,6 +11,7 @@ from weightcache_operator.decisions.matching import serves_otherwise, suitable
 from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.routes import no_route_to
 from weightcache_operator.decisions.snapshot import Snapshot
+from weightcache_operator.decisions.upgrades import hosts, is_guest
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.invocations import gpu_share
 
@@ -27,6 +28,7 @@ class Slots:
         """Those that have not started too, so that no two pods wait for one slot."""
         if engine.uid not in self._suitable:
             found = suitable(self._snapshot, engine)
+            found += hosts(self._snapshot, engine, found)
             self._suitable[engine.uid] = [each for each in found if each.uid not in self._going]
         return self._suitable[engine.uid]
 
@@ -85,7 +87,7 @@ class Slots:
             replica.ready,
             # Its like has served there, and might miss on a replica of the new spec.
             serves_otherwise(self._snapshot, engine, replica),
-            self._snapshot.is_current(replica),
+            self._snapshot.is_current(replica) and not is_guest(self._snapshot, engine, replica),
             failure_of(replica) is None,
             self._snapshot.has_started(replica),
         )

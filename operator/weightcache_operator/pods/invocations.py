@@ -110,13 +110,13 @@ def gpu_share(pod: PodBody) -> float:
         return 1
 
 
-def borrows_as(pod: PodBody) -> str | None:
-    """Its one server's image, if that server will ask for room before it touches a GPU."""
+def asks_for_room(pod: PodBody) -> bool:
+    """Whether its one server does, before it touches a GPU."""
     if engine := _server_of(pod):
-        match [(at, each) for at in pod["spec"]["containers"] for each in find(at, engine.dialect)]:
-            case [(container, server)] if server.is_launched and engine.can_borrow(server.options):
-                return container["image"]
-    return None
+        match [each for at in pod["spec"]["containers"] for each in find(at, engine.dialect)]:
+            case [server]:
+                return server.is_launched and engine.can_borrow(server.options)
+    return False
 
 
 def _server_of(pod: PodBody) -> ServerEngine | None:

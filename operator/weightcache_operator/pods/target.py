@@ -40,7 +40,11 @@ def ask(pod: PodBody, containers: list[Container], spec: Spec) -> Asked:
     )
     if spec.in_engine_pod and asked.nodes > 1:
         raise UnwirableError("an engine that spans nodes needs a WeightCache with placement Pod")
-    return asked.model_copy(update={"weights": digest_of(_deciding(asked, spec.model or asked.model))})
+    return asked.model_copy(update={"weights": weights_of(asked, spec)})
+
+
+def weights_of(asked: Asked, spec: Spec) -> str:
+    return digest_of(_deciding(asked, spec.model or asked.model))
 
 
 def _engine(pod: PodBody, containers: list[Container], spec: Spec) -> tuple[Container, Options | None]:
