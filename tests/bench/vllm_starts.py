@@ -17,18 +17,19 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
-from tests.bench import vllm_crashes
+from tests.bench import vllm_crashes, vllm_rollouts
 from tests.support import gpu, models
 from tests.support.kinds import evict
 from tests.support.processes import eventually, free_address, http_get, memory_mib
 from tests.vllm.checkpoints import save_packed_experts, write_tokenizer
-from tests.vllm.servers import EXTENSIBLE, ON_GPU, Process, Site
+from tests.vllm.servers import EARLIER, EXTENSIBLE, ON_GPU, Process, Site
 from weightcache.protocol.status import served_bytes, stage_seconds
 
 MODELS = dict(
     small=models.save_llama_8b,
     large=partial(models.save_random_llama, **models.LLAMA_60GB),
     experts=save_packed_experts,
+    rollouts=models.save_llama_8b,
 )
 # On a CPU, with a tiny --model, this only tries the benchmark itself.
 FLAGS = [] if ON_GPU else EXTENSIBLE
@@ -199,7 +200,7 @@ def stop(*processes, below):
     eventually(lambda: used_bytes() < below)
 
 
-PARTS = dict(starts=small, crashes=small, experts=experts, large=large)
+PARTS = dict(starts=small, crashes=small, experts=experts, large=large, rollouts=vllm_rollouts.rollouts)
 
 
 def start_targets(of):
@@ -222,8 +223,11 @@ def large_targets(of):
     return [("Answers of the large model that are identical", of("identical", min), 1, None)]
 
 
+TARGETS = dict(starts=start_targets, large=large_targets, rollouts=vllm_rollouts.targets)
+
+
 def judge(samples, part):
-    targets = dict(starts=start_targets, large=large_targets).get(part, vllm_crashes.targets)
+    targets = TARGETS.get(part, vllm_crashes.targets)
     return report(targets(lambda name, summary=median: summary(samples[f"{PARTS[part].__name__}.{name}"])))
 
 
@@ -237,14 +241,16 @@ def report(rows):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="large is of 60 GB")
+    parser, usual = argparse.ArgumentParser(description=__doc__), ["starts", "crashes", "experts", "large"]
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=usual, help="large is of 60 GB")
     parser.add_argument("--model", type=Path, help="a folder, in place of the random weights")
     parser.add_argument("--runs", type=int, choices=range(2, 10), default=3)
     parser.add_argument("--json", type=Path, default=Path("build/bench-vllm.json"))
     arguments, samples = parser.parse_args(), defaultdict(list)
-    if not (ON_GPU or (arguments.model and arguments.parts == ["crashes"])):
-        return "this needs an NVIDIA GPU with 80 GB, or else --parts crashes --model FOLDER"
+    if not (ON_GPU or (arguments.model and {*arguments.parts} <= {"crashes", "rollouts"})):
+        return "this needs an NVIDIA GPU with 80 GB, or else --parts crashes rollouts --model FOLDER"
+    if "rollouts" in arguments.parts and not EARLIER.exists():
+        return f"the rollouts need an earlier release in {EARLIER}; run `make earlier-vllm`"
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that the samples so far are saved
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     for measure in dict.fromkeys(map(PARTS.get, arguments.parts)):
