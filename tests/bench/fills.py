@@ -34,7 +34,8 @@ def forked(function, *arguments):
 def ours(path, engine):
     """As a builder does it. Also gives the checkpoint's digest, and the peak of host memory."""
     before = memory_mib("self", "VmRSS")
-    config = from_json(Config, resolve(Settings(str(path), engine=engine), None, lambda stage: None).config)
+    plan = resolve(Settings(str(path), engine=engine), None, False, path.parent, lambda **news: None)
+    config = from_json(Config, plan.config)
     seconds, (shard, descriptors) = probes.timed(
         lambda: build.fill(build.load(config, pb.ShardKey(), ""), lambda done: None)
     )
