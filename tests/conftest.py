@@ -26,6 +26,7 @@ def pytest_addoption(parser):
             "local-with-image-volumes",
             "local-with-mixed-runtimes",
             "local-ipv6",
+            "local-with-no-limits",
         ],
         help="which to start",
     )

@@ -296,3 +296,9 @@ def llava():
         tie_word_embeddings=False,
     )
     return config, found
+
+
+def deep_model():
+    """With fewer layers, a GPU would hold millions of blocks of KV cache."""
+    layers = [f"model.layers.{each}" for each in range(32 if torch.cuda.is_available() else 2)]
+    return decoder("Qwen3ForCausalLM", "qwen3", [qwen3_attention(at) | mlp(f"{at}.mlp") for at in layers])

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.vllm import architectures
+from tests.vllm.architectures import deep_model
 from tests.vllm.checkpoints import Case
 from tests.vllm.faults import Brake
 from tests.vllm.servers import EAGER, ON_GPU
@@ -34,12 +34,6 @@ from weightcache.engines.vllm.takeover.kv import room
 def register():
     room.note_load = lambda: os.kill(os.getpid(), signal.SIGSTOP)
 """
-
-
-def deep_model():
-    layers = [f"model.layers.{each}" for each in range(32 if ON_GPU else 2)]
-    parts = [architectures.qwen3_attention(at) | architectures.mlp(f"{at}.mlp") for at in layers]
-    return architectures.decoder("Qwen3ForCausalLM", "qwen3", parts)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.vllm.architectures import deep_model
 from tests.vllm.checkpoints import Case
 from tests.vllm.servers import EAGER, EARLIER
 from tests.vllm.test_hooks import LATER
@@ -13,7 +14,6 @@ from tests.vllm.test_rollout import (
     LAUNCH,
     STANDBY,
     crash_core,
-    deep_model,
     size_after_growth,
     steady_requests,
 )

@@ -8,6 +8,7 @@
 #   IMAGE_VOLUMES   true or false
 #   OLD_NODE        the number of a node that keeps the containerd in DEBIAN, or 0
 #   IPV6            true for IPv6 alone, false for IPv4 alone
+#   LIMITS          true needs cgroup v1. With false, pods get cgroups of v2 that limit only devices
 set -euo pipefail
 
 # N stands for a node's number.
@@ -71,6 +72,11 @@ make_credentials() {
 # The cluster's cgroups go below the caller's, whose limits then still hold.
 list_cgroups() {
   local controller key own
+  if ! $LIMITS; then
+    own=$(sed -n 's/^0:://p' /proc/self/cgroup)
+    echo "$(findmnt -nft cgroup2 -o TARGET)${own%/}/${STATE##*/}"
+    return
+  fi
   for controller in "${CONTROLLERS[@]}"; do
     case $controller in systemd) key=name=systemd ;; unified) key= ;; *) key=$controller ;; esac
     own=$(awk -F: -v key="$key" '$2 == key { print $3 }' /proc/self/cgroup)
@@ -162,11 +168,8 @@ enter_node() { # N
   exec unshare --cgroup "$0" node "$1"
 }
 
-mount_node() { # FOLDER
-  local controller setting
-  # A new /sys, whose cgroup mounts show this node's subtree alone.
-  umount -R /sys
-  mount -t sysfs -o ro sysfs /sys
+mount_controllers() {
+  local controller
   mount -t tmpfs tmpfs /sys/fs/cgroup
   for controller in "${CONTROLLERS[@]}"; do
     mkdir "/sys/fs/cgroup/$controller"
@@ -176,6 +179,14 @@ mount_node() { # FOLDER
       *) mount -t cgroup -o "$controller" cgroup "/sys/fs/cgroup/$controller" ;;
     esac
   done
+}
+
+mount_node() { # FOLDER
+  local setting
+  # A new /sys, whose cgroup mounts show this node's subtree alone.
+  umount -R /sys
+  mount -t sysfs -o ro sysfs /sys
+  if $LIMITS; then mount_controllers; else mount -t cgroup2 none /sys/fs/cgroup; fi
   # These are the node's own. A hostPath anywhere else is the real machine's.
   mount -t tmpfs tmpfs /run
   mount -t tmpfs tmpfs /dev/shm
@@ -202,6 +213,7 @@ disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.
 sandbox_image = "pause:local"
 restrict_oom_score_adj = true # root may lack CAP_SYS_RESOURCE
 disable_apparmor = true
+$($LIMITS || echo 'disable_cgroup = true')
 cni = {bin_dir = "$DEBIAN/usr/lib/cni", conf_dir = "$2/cni"}
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes]
 runc = {runtime_type = "io.containerd.runc.v2"}
@@ -214,6 +226,7 @@ kind: KubeletConfiguration
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 authentication: {x509: {clientCAFile: "$PKI/ca.crt"}}
 cgroupDriver: cgroupfs
+$($LIMITS || printf 'cgroupsPerQOS: false\nenforceNodeAllocatable: [none]')
 featureGates: {ImageVolume: $IMAGE_VOLUMES}
 failCgroupV1: false
 failSwapOn: false

@@ -46,12 +46,13 @@ def start(
     image_volumes: bool = False,
     old_node: int = 0,
     ipv6: bool = False,
+    limits: bool = True,
 ) -> Iterator[Cluster]:
     """The volume binder goes through every claim at that interval. Kubernetes' own is 15 s.
 
     The node numbered `old_node` has a runtime with no image volumes, whatever its kubelet has.
     """
-    _check_machine()
+    _check_machine(limits)
     kubernetes = (f"kubernetes-{part}={programs.KUBERNETES}" for part in ("server", "node", "client"))
     servers = programs.install("kubernetes", "etcd", *kubernetes)
     debian = programs.unpack_debian(_DEBIAN_PACKAGES)
@@ -73,6 +74,7 @@ def start(
             "IMAGE_VOLUMES": json.dumps(image_volumes),
             "OLD_NODE": str(old_node),
             "IPV6": json.dumps(ipv6),
+            "LIMITS": json.dumps(limits),
         }
         stack.callback(lambda: subprocess.run([_SCRIPT, "remove-cgroups"], env=env))
         log = stack.enter_context((state / "start.log").open("w"))
@@ -92,10 +94,10 @@ def start(
         yield Cluster(state / "admin.conf", launcher, host_pid=process.pid)
 
 
-def _check_machine() -> None:
+def _check_machine(limits: bool) -> None:
     if sys.platform != "linux" or os.geteuid() != 0:
         raise CannotRunError("it needs root on Linux")
-    if not Path("/sys/fs/cgroup/memory/tasks").exists():
+    if limits and not Path("/sys/fs/cgroup/memory/tasks").exists():
         raise CannotRunError("it needs cgroup v1, and this machine has v2")
     if missing := [program for program in _HOST_PROGRAMS if not shutil.which(program)]:
         raise CannotRunError(f"it needs {', '.join(missing)}")

@@ -15,6 +15,7 @@ _STARTERS: dict[str, Callable[[Sequence[Image]], AbstractContextManager[Cluster]
     "local-with-image-volumes": partial(local.start, image_volumes=True),
     "local-with-mixed-runtimes": partial(local.start, image_volumes=True, old_node=2),
     "local-ipv6": partial(local.start, ipv6=True),
+    "local-with-no-limits": partial(local.start, limits=False),
 }
 
 
