@@ -105,8 +105,8 @@ class Attaching:
                     )
                 if len(set(origins)) > 1:
                     raise CacheMissError("the ranks did not all attach to one checkpoint; start them again")
-                if _other_release(load, cache.manifest):
-                    return _share(load, cache), cache
+                if difference := _other_release(load, cache.manifest):
+                    return _share(load, cache, difference), cache
                 return _replay(load, records[-1], cache, TARGET), cache
         except WeightCacheError:
             if origins is None:
@@ -118,8 +118,8 @@ class Attaching:
         for target_name, cache in _targets:
             own = [] if load.name == target_name else [OutsideFiles.of(load.name, load.model_config)]
             if record := record_of(cache.manifest, role):
-                if _other_release(load, cache.manifest):
-                    return _share(load, cache)
+                if difference := _other_release(load, cache.manifest):
+                    return _share(load, cache, difference)
                 if not (found := _differences(load, record, own)):
                     return _replay(load, record, cache, role)
                 load.log.warning("The cache holds another draft model: %s", "; ".join(found))
@@ -181,8 +181,7 @@ def _other_release(load: RankLoad, manifest: pb.Manifest) -> str | None:
     return next(iter(differences(wanted, manifest.fingerprint)), None)
 
 
-def _share(load: RankLoad, cache: Attachment) -> torch.nn.Module:
-    difference = _other_release(load, cache.manifest)
+def _share(load: RankLoad, cache: Attachment, difference: str) -> torch.nn.Module:
     load.log.warning("Reading %s from disk, to compare it with the cache (%s)", load.name, difference)
     tally(SocketDir.locate(None), Result.FALLBACK, "OtherRelease")
     try:

@@ -112,7 +112,7 @@ def follow_processing(model: Module, processing: Processing, patches: ExitStack)
     found = (getattr(layer, "quant_method", None) for layer in model.modules())
     methods = list({id(each): each for each in found if hasattr(each, PROCESS)}.values())
     for method in methods:
-        patches.enter_context(_followed_by(method, processing))
+        patches.enter_context(_processing_within(method, processing))
     return methods
 
 
@@ -130,14 +130,14 @@ def forgotten_on_error(*tables: dict[Any, Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _followed_by(method: Any, processing: Processing) -> Iterator[None]:
+def _processing_within(method: Any, processing: Processing) -> Iterator[None]:
     process = getattr(method, PROCESS)
 
-    def process_and_tell(layer: Module, *arguments: Any, **options: Any) -> None:
+    def wrapped(layer: Module, *arguments: Any, **options: Any) -> None:
         with processing(layer):
             process(layer, *arguments, **options)
 
-    setattr(method, PROCESS, process_and_tell)
+    setattr(method, PROCESS, wrapped)
     try:
         yield
     finally:

@@ -47,7 +47,7 @@ class Deferral(TorchDispatchMode):
         return register_module_parameter_registration_hook(self._take)
 
     def fill(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._fill([each.untyped_storage() for each in tensors if has_data(each)])
+        self._fill(_storages([*tensors]))
 
     def fill_all(self) -> None:
         while self._waiting:  # one by one, as those that the model has dropped then go at once
