@@ -14,7 +14,7 @@ FILLING = [] if ON_GPU else ["--gpu-memory-utilization=0.9", "--block-size=32"]
 # It leaves less than the weights' size beside them.
 BALLAST = """
 import time, torch
-held = torch.empty(torch.cuda.mem_get_info()[0] - int(1.95 * {size}), dtype=torch.uint8, device="cuda")
+held = torch.empty(torch.cuda.mem_get_info()[0] - int(1.99 * {size}), dtype=torch.uint8, device="cuda")
 print("held", flush=True)
 time.sleep(3600)
 """
