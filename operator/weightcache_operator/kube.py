@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
+from typing import Any
 
 import aiohttp
-from kubernetes.aio import client, config
+from kubernetes.aio import client, config, dynamic, watch
 
 from weightcache_operator import metrics
 from weightcache_operator.api.names import API_VERSION, KIND, PLURAL, Object, ReadOnly
@@ -74,7 +76,7 @@ def path_of(body: ReadOnly) -> str:
     return path(body["kind"], body["metadata"].get("namespace"), body["metadata"]["name"])
 
 
-async def connect() -> client.ApiClient:
+async def connect() -> "Kube":
     settings = client.Configuration()
     settings.disable_strict_ssl_verification = True  # many clusters' own CAs would fail it
     # A pod's proxy is for the outside, and compressing costs more than it saves within a cluster.
@@ -92,15 +94,16 @@ async def connect() -> client.ApiClient:
         settings.refresh_api_key_hook = loader.load_and_set  # it renews a token that has expired
     api = client.ApiClient(settings)
     api.user_agent = "weightcache-operator"
-    return api
+    return Kube(api)
 
 
 class Kube:
     def __init__(self, api: client.ApiClient) -> None:
-        self._api = api
+        # It is given whole paths, as its discovery keeps a cache of kinds on disk and would need refreshing.
+        self._api = dynamic.DynamicClient(api)
 
     async def close(self) -> None:
-        await self._api.close()
+        await self._api.client.close()
 
     async def get(self, kind: str, namespace: str | None, name: str) -> Object | None:
         try:
@@ -147,62 +150,44 @@ class Kube:
         content_type: str = _JSON,
     ) -> Object:
         metrics.API_REQUESTS.labels(method).inc()
-        with _reaching():
-            reply = await self._open(method, where, body, query, content_type, _TIMEOUT)
+        with _as_api_errors(where):
+            reply = await self._open(
+                method, where, query or {}, _TIMEOUT, body=body, content_type=content_type
+            )
             return dict(json.loads(await reply.read()))
 
-    async def watch(self, where: str, version: str) -> AsyncIterator[tuple[str, Object]]:
+    async def watch(self, where: str, version: str, **query: str) -> AsyncIterator[tuple[str, Object]]:
         """Each change after this version, with its type. It ends only with an ApiError."""
-        while True:
-            query = {"watch": "1", "allowWatchBookmarks": "1", "timeoutSeconds": str(_WATCH_SECONDS)}
-            query["resourceVersion"], rest = version, b""
-            with _reaching():
-                async with await self._open("GET", where, None, query, _JSON, _WATCH_TIMEOUT) as reply:
-                    async for data in reply.content.iter_any():  # a line can be too long for its readline
-                        *lines, rest = (rest + data).split(b"\n")
-                        for kind, body in ((each["type"], each["object"]) for each in map(json.loads, lines)):
-                            if kind == "ERROR":
-                                raise ApiError(body["code"], body["message"])
-                            version = body["metadata"]["resourceVersion"]
-                            if kind != "BOOKMARK":
-                                yield kind, body
+        query |= {"allowWatchBookmarks": "1", "timeoutSeconds": str(_WATCH_SECONDS)}
+        resume = partial(self._open, "GET", where, query, _WATCH_TIMEOUT)
+        with _as_api_errors(where):
+            async with watch.Watch("object").stream(resume, resource_version=version) as events:
+                async for event in events:
+                    if not isinstance(event, dict):  # the client passes on a line that is no JSON
+                        raise ApiError(HTTPStatus.BAD_GATEWAY, event)
+                    if event["type"] != "BOOKMARK":
+                        yield event["type"], event["raw_object"]
 
     async def _open(
-        self,
-        method: str,
-        where: str,
-        body: ReadOnly | None,
-        query: dict[str, str] | None,
-        content_type: str,
-        limit: aiohttp.ClientTimeout,
-    ) -> aiohttp.ClientResponse:
-        call = await self._api.param_serialize(
-            method,
-            where,
-            query_params=query,
-            header_params={"Accept": _JSON, "Content-Type": content_type},
-            body=body,
-            auth_settings=["BearerToken"],
-        )
-        reply: aiohttp.ClientResponse = (await self._api.call_api(*call, _request_timeout=limit)).response
-        if reply.status >= HTTPStatus.BAD_REQUEST:
-            message = _message(await reply.read())
-            is_unserved = reply.status == HTTPStatus.NOT_FOUND and reply.content_type != _JSON
-            raise ApiError(reply.status, f"this cluster does not serve {where}" if is_unserved else message)
-        return reply
+        self, method: str, where: str, query: dict[str, str], limit: aiohttp.ClientTimeout, **options: Any
+    ) -> Any:
+        options |= {"query_params": list(query.items()), "_request_timeout": limit}
+        return await self._api.request(method, where, serialize=False, **options)
 
 
 @contextmanager
-def _reaching() -> Iterator[None]:
+def _as_api_errors(where: str) -> Iterator[None]:
     try:
         yield
+    except client.ApiException as error:
+        raise ApiError(error.status, _message(error, where)) from None
     except (aiohttp.ClientError, TimeoutError) as error:
         cause = str(error) or "it timed out"
         raise ApiError(HTTPStatus.SERVICE_UNAVAILABLE, f"cannot reach the API server: {cause}") from None
 
 
-def _message(data: bytes) -> str:
-    try:
-        return str(json.loads(data)["message"])
-    except (ValueError, KeyError):
-        return data.decode(errors="replace")
+def _message(error: client.ApiException, where: str) -> str:
+    with suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(error.body)["message"])
+    is_unserved = error.status == HTTPStatus.NOT_FOUND
+    return f"this cluster does not serve {where}" if is_unserved else str(error.body or error.reason)

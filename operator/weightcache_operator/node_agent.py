@@ -13,13 +13,10 @@ from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import NamedTuple
 
-import aiohttp
-from kubernetes.aio import client, watch
-
 from weightcache.protocol.sockets import STORE_COPY_PREFIX
 from weightcache_operator.api.names import ROLE_LABEL, SOCKETS_ROLE
 from weightcache_operator.installation import SetupError
-from weightcache_operator.kube import connect
+from weightcache_operator.kube import ApiError, Kube, connect, path
 from weightcache_operator.pods.sockets import VOLUME_PREFIX
 
 log = logging.getLogger(__name__)
@@ -77,13 +74,13 @@ def prune(folder: Path, limit: int) -> None:
 
 def _files(folder: Path) -> Iterator[_File]:
     """By descriptor, so that no link that a pod makes can lead out. Sockets and locks are a keeper's life."""
-    for path, _, files, parent in os.fwalk(folder):
+    for place, _, files, parent in os.fwalk(folder):
         for name in files:
             with contextlib.suppress(OSError):
                 found = os.stat(name, dir_fd=parent, follow_symlinks=False)
                 if stat.S_ISREG(found.st_mode) and found.st_size + found.st_blocks:
                     size = max(found.st_blocks * 512, _BLOCK_BYTES)
-                    yield _File(parent, name, size, (_is_needed(path, name), found.st_ctime_ns))
+                    yield _File(parent, name, size, (_is_needed(place, name), found.st_ctime_ns))
 
 
 def _is_needed(folder: str, name: str) -> bool:
@@ -94,29 +91,27 @@ def _is_needed(folder: str, name: str) -> bool:
 async def run(root: Path, limit: int, label: str | None) -> None:
     if not root.is_dir():
         raise SetupError(f"--node-root {root} is no folder: make it, or mount the node's there")
-    list_volumes = client.CoreV1Api(await connect()).list_persistent_volume
-    ours = {"label_selector": f"{ROLE_LABEL}={SOCKETS_ROLE}", "_request_timeout": 2 * _RESYNC_SECONDS}
+    kube = await connect()
     while True:
         try:
-            listed = await list_volumes(**ours)
-            volumes = {volume.metadata.name for volume in listed.items}
-            sync_folders(root, volumes, label)
-            for name in volumes:
-                with contextlib.suppress(RecursionError):
-                    prune(root / name, limit)
-            async for event in watch.Watch().stream(
-                list_volumes,
-                resource_version=listed.metadata.resource_version,
-                timeout_seconds=_RESYNC_SECONDS,
-                **ours,
-            ):
-                if not isinstance(event, dict):  # the client passes on a reply that is no JSON
-                    raise client.ApiException(reason=event)
-                folder = root / event["object"].metadata.name
-                if event["type"] == "DELETED":
-                    _remove(folder)
-                else:
-                    _make(folder, label)
-        except (client.ApiException, aiohttp.ClientError, TimeoutError) as error:
+            await _follow_until_resync(kube, root, limit, label)
+        except ApiError as error:
             log.warning("cannot follow the volumes: %s", error)
             await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _follow_until_resync(kube: Kube, root: Path, limit: int, label: str | None) -> None:
+    where, ours = path("PersistentVolume"), {"labelSelector": f"{ROLE_LABEL}={SOCKETS_ROLE}"}
+    listed = await kube.request("GET", where, query=ours)
+    volumes = {volume["metadata"]["name"] for volume in listed["items"]}
+    sync_folders(root, volumes, label)
+    for name in volumes:
+        with contextlib.suppress(RecursionError):
+            prune(root / name, limit)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_RESYNC_SECONDS):
+            async for change, volume in kube.watch(where, listed["metadata"]["resourceVersion"], **ours):
+                if change == "DELETED":
+                    _remove(root / volume["metadata"]["name"])
+                else:
+                    _make(root / volume["metadata"]["name"], label)

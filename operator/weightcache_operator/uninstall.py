@@ -25,7 +25,7 @@ _SWEEP = 'until [ ! -e "$0" ] || rmdir "$0" 2>/dev/null; do sleep 1; done'
 
 async def run(namespace: str, daemon_set: str) -> None:
     """It never fails, since a folder that stays is no reason to refuse an uninstall."""
-    kube = Kube(await connect())
+    kube = await connect()
     try:
         await _until(lambda: _deleted_caches_are_gone(kube), _DRAIN_SECONDS)
         if volumes := await _volumes(kube):

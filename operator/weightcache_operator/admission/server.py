@@ -61,7 +61,7 @@ def _denial(result: str, code: int, message: str) -> Object:
 
 
 async def serve(installation: Installation, tls_dir: Path, port: int) -> None:
-    certificate, kube, stop = Certificate(tls_dir), Kube(await connect()), asyncio.Event()
+    certificate, kube, stop = Certificate(tls_dir), await connect(), asyncio.Event()
     mirror = Mirror(kube)
 
     async def inject(request: web.Request) -> web.Response:

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from weightcache.protocol.tls import HOST_NAME, Identity
 from weightcache_operator.installation import SetupError
-from weightcache_operator.kube import ApiError, Kube, connect
+from weightcache_operator.kube import ApiError, connect
 
 KEY_VARIABLE = "WEIGHTCACHE_AUTHORITY_KEY"
 # A keeper cannot take a new certificate without a restart, so none expires. RFC 5280 gives the last date.
@@ -59,7 +59,7 @@ def new_key() -> ec.EllipticCurvePrivateKey:
 
 async def make_key(namespace: str, name: str) -> None:
     """Helm does not make it, as `helm template` would make another each time and an uninstall delete it."""
-    kube, metadata = Kube(await connect()), {"namespace": namespace, "name": name}
+    kube, metadata = await connect(), {"namespace": namespace, "name": name}
     data = {"key.pem": _pem(new_key()).decode()}
     try:
         await kube.create({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data})

@@ -16,7 +16,7 @@ from weightcache_operator.controller.reconcile import Controller
 from weightcache_operator.controller.volume_trials import VolumeTrials
 from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.installation import Installation
-from weightcache_operator.kube import Kube, connect
+from weightcache_operator.kube import connect
 from weightcache_operator.listeners import listen
 from weightcache_operator.pods.workloads import cache_named_by
 
@@ -34,7 +34,7 @@ def run(installation: Installation, lease: str) -> None:
     settings.networking.error_backoffs = itertools.repeat(3)
     kopf.on.login(registry=registry)(kopf.login_via_client)
     identity = os.environ.get("POD_ID") or f"{socket.gethostname()}-{os.getpid()}"
-    kube = Kube(asyncio.run(connect()))
+    kube = asyncio.run(connect())
     controller = Controller(kube, Authority.own(), installation, lease, identity)
     trials = VolumeTrials(kube, installation.operator_image, controller.leader.wait)
     _register(registry, settings, controller, trials, installation)
