@@ -24,7 +24,7 @@ MAX_JSON_BYTES = 200_000_000  # an index of the most tensors that a checkpoint m
 MAX_JSON_DEPTH = 100
 PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 INDEX_SUFFIX = ".safetensors.index.json"
-# What vLLM and SGLang may read besides: Mistral's own format, and the settings of some quantizations.
+# For an engine that chooses its own files: Mistral's format, and the settings of some quantizations.
 OTHER_FILES = (
     "*.safetensors",
     "params.json",

@@ -10,6 +10,7 @@ from weightcache.checkpoint.checkpoint import digest_of_files, open_checkpoint
 from weightcache.checkpoint.files import CONFIG_FILE, Files, local_path, read_json, select
 from weightcache.checkpoint.hub import Lookup
 from weightcache.checkpoint.stamps import hides_edits
+from weightcache.engines.registry import RUN_MODEL_CODE
 from weightcache.errors import InvalidModelError, ModelNotFoundError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.fingerprint import (
@@ -178,7 +179,7 @@ class _Comparison:
 
     def _by_files(self, files: Files) -> Match:
         fingerprint = self._fingerprint
-        runs_code = "code_digest" in fingerprint.traits and engine_of(fingerprint) == "transformers"
+        runs_code = "code_digest" in fingerprint.traits and engine_of(fingerprint) in RUN_MODEL_CODE
         code = digest_of_files(files.folder, files.code) if runs_code else None
         found = differences(Traits(config=files.json(CONFIG_FILE), code_digest=code), fingerprint)
         return Match(found + self._other_bytes(files), files.folder, is_whole=True, files=files)

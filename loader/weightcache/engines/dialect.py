@@ -37,11 +37,15 @@ class Dialect:
     port: int
     # The flag for the part of a GPU that it fills.
     gpu_share: str
+    # The variable that names its folder of compiled code.
+    cache_variable: str
     aliases: Mapping[str, str]
     # The flags that decide the weights. An engine that leaves one out takes the cache's.
     shaping: tuple[str, ...]
     # Why the cache cannot serve an engine that has the flag, and the values that are harmless all the same.
     unsupported: Mapping[str, tuple[str, tuple[str, ...]]]
+    # Whether each of its releases gets other compile caches. A change would leave stored ones unused.
+    keys_compile_caches: bool = True
     # Whether `--disable-NAME` turns `--enable-NAME` off.
     has_disable_flags: bool = False
     # Part of the name of an image whose entrypoint is `NAME serve`.

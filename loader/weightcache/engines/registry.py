@@ -20,11 +20,16 @@ AS_STORED = "safetensors"
 LOADERS = (AS_STORED, transformers.NAME)
 # A builder starts each of these as a user would.
 SERVERS: dict[str, ServerEngine] = {"vllm": Vllm(), "vllm-plugin": Vllm(), "sglang": Sglang()}
+# One for each server, by its own name.
+DIALECTS = {each.dialect.name: each.dialect for each in SERVERS.values()}
+TITLES = [each.title for each in DIALECTS.values()]
 NAMES = (AUTO, *LOADERS, *SERVERS)
 # By engine, the package whose version an attach must share with the keeper.
 PACKAGES = {transformers.NAME: transformers.NAME} | {
     name: each.dialect.name for name, each in SERVERS.items()
 }
+# The `code_digest` of these engines is that of the Python files in a model's folder.
+RUN_MODEL_CODE = (transformers.NAME,)
 # What `weightcache run` imports for a script, by the package that must be installed.
 SCRIPT_PRELOADS = {transformers.NAME: transformers.PRELOADS}
 

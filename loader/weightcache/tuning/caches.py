@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from weightcache.engines.registry import DIALECTS
 from weightcache.errors import ProtocolError
 from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import CACHE_DIR_VARIABLE
@@ -24,7 +25,8 @@ log = logging.getLogger("weightcache")
 
 OFF = "off"
 _KEY = re.compile(r"[0-9a-f]{32}")
-_COMPILERS = ("flashinfer", "torch", "triton", "vllm")
+_ENGINES = [name for name, dialect in DIALECTS.items() if dialect.keys_compile_caches]
+_COMPILERS = ("flashinfer", "torch", "triton", *_ENGINES)
 _RECORD = re.compile(rf"({'|'.join(_COMPILERS)})[-_].*\.dist-info$")
 _FLASHINFER = "FLASHINFER_WORKSPACE_BASE"
 _INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
@@ -32,8 +34,7 @@ _FOLDERS = {
     _FLASHINFER: "flashinfer",
     _INDUCTOR: "inductor",
     "TRITON_CACHE_DIR": "triton",
-    "VLLM_CACHE_ROOT": "vllm",
-    "SGLANG_CACHE_DIR": "sglang",
+    **{each.cache_variable: each.name for each in DIALECTS.values()},
 }
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, ConfigDict, Field, field_validator
 
 from weightcache.engines.dialect import Dialect
-from weightcache.engines.registry import NAMES, SERVERS
+from weightcache.engines.registry import AS_STORED, DIALECTS, NAMES, SERVERS, TITLES
 from weightcache.protocol.manifest import DEFAULT_COMPONENT
 from weightcache.protocol.status import Tier
 from weightcache_operator.api.names import NAME_FORM
@@ -61,7 +61,7 @@ EngineName = Annotated[str, Field(json_schema_extra={"enum": list(NAMES)}), Afte
 _IS_SERVER = f"self.engine.name in {list(SERVERS)}"
 _NO_COMPONENTS = "!has(self.components) || size(self.components) == 0"
 _PARKS = "has(self.residency) && (self.residency.parking || has(self.residency.idleSeconds))"
-_NEEDS_GPU_TIER = "vLLM and SGLang need their weights on the GPU: leave out tier"
+_NEEDS_GPU_TIER = f"{' and '.join(TITLES)} need their weights on the GPU: leave out tier"
 
 
 def _known_arguments(engine_field: str) -> ConfigDict:
@@ -72,7 +72,7 @@ def _known_arguments(engine_field: str) -> ConfigDict:
     message = (
         "args must be --dtype=auto|bfloat16|float16|float32|float64, --tensor-parallel=1 to 64, "
         "--writable=PATTERN, --subfolder=PATH, --variant=NAME or --trust-remote-code, "
-        "unless the engine is vLLM or SGLang"
+        f"unless the engine is {' or '.join(TITLES)}"
     )
     return ConfigDict(json_schema_extra=rules((rule, message)))
 
@@ -214,8 +214,8 @@ class Spec(Record):
                 "gpuAccess SameContainer runs the daemon in the engine's pod: set placement to Sidecar",
             ),
             (
-                "self.gpus <= 1 || self.engine.name != 'safetensors'",
-                "the safetensors engine cannot shard a model: set gpus to 1",
+                f"self.gpus <= 1 || self.engine.name != '{AS_STORED}'",
+                f"the {AS_STORED} engine cannot shard a model: set gpus to 1",
             ),
             (
                 "self.gpus > 0 || (self.tier == 'GPU'"
@@ -226,7 +226,7 @@ class Spec(Record):
             (f"self.gpus > 0 || !({_PARKS})", "parking frees a GPU's memory: set gpus to 1"),
             (
                 f"self.nodes == 1 || ({_IS_SERVER} && self.placement == 'Pod')",
-                "nodes needs the engine vllm or sglang, and placement Pod",
+                f"nodes needs the engine {' or '.join(DIALECTS)}, and placement Pod",
             ),
             (f"self.nodes == 1 || {_NO_COMPONENTS}", "a replica that spans nodes takes no components"),
             (

@@ -6,7 +6,7 @@ import random
 
 from weightcache.engines.dialect import ACROSS_NODES, INTERCEPT_VARIABLE, LOAD_FORMAT, MODEL, TRIPPED, Dialect
 from weightcache.engines.options import Options
-from weightcache.engines.registry import SERVERS
+from weightcache.engines.registry import DIALECTS, SERVERS
 from weightcache.protocol.fingerprint import HUB_SCHEME
 from weightcache.protocol.sockets import STARTED_PORT_VARIABLE
 from weightcache_operator.api import names
@@ -74,12 +74,11 @@ def wire(
 
 
 def may_run_a_server(container: Container) -> bool:
-    dialects = (engine.dialect for engine in SERVERS.values())
     return any(
         _has_stock_entrypoint(container, each)
         or invocations.find(container, each)
         or invocations.evaluated(container, each)
-        for each in dialects
+        for each in DIALECTS.values()
     )
 
 
@@ -100,7 +99,7 @@ def _put_launcher_before(pod: PodBody, container: Container, dialect: Dialect) -
 
 def _intercept(pod: PodBody, container: Container, spec: Spec, dialect: Dialect) -> None:
     """Our sitecustomize finds the engine's command as it starts, and our plugin finds an embedded engine."""
-    others = (each.dialect for each in SERVERS.values() if each.dialect is not dialect)
+    others = (each for each in DIALECTS.values() if each is not dialect)
     if not dialect.tripwire or any(invocations.find(container, each) for each in others):
         raise UnwirableError(_how_to_launch(spec, dialect))
     plan = {"starts": dialect.starts, "through": " ".join(_launcher(pod, container)[1:])}

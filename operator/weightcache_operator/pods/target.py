@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from weightcache.engines.dialect import MODEL, REVISION, TENSOR
 from weightcache.engines.options import Options, is_known
-from weightcache.engines.registry import AUTO, SERVERS
+from weightcache.engines.registry import AUTO, SERVERS, TITLES
 from weightcache.errors import SettingsError
 from weightcache.protocol.fingerprint import HUB_NAME, HUB_SCHEME, OCI_SCHEME, STORE_SCHEMES
 from weightcache_operator.api import names
@@ -69,8 +69,7 @@ def _engine(pod: PodBody, containers: list[Container], spec: Spec) -> tuple[Cont
 
 def _model(pod: PodBody, container: Container, options: Options | None) -> str:
     if options is None:
-        titles = " or ".join(dict.fromkeys(each.dialect.title for each in SERVERS.values()))
-        raise UnwirableError(f"no container's command shows {titles} and its model: {_GIVE_IT}")
+        raise UnwirableError(f"no container's command shows {' or '.join(TITLES)} and its model: {_GIVE_IT}")
     model, revision = options.get(MODEL) or "", options.get(REVISION)
     if model.startswith((*STORE_SCHEMES, OCI_SCHEME)) and is_known(model):
         return model.rstrip("/")

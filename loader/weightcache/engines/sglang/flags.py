@@ -18,6 +18,8 @@ SGLANG = Dialect(
     modules=("sglang.launch_server",),
     port=30000,
     gpu_share="--mem-fraction-static",
+    cache_variable="SGLANG_CACHE_DIR",
+    keys_compile_caches=False,
     aliases={
         "--model-path": MODEL,
         "--tp": TENSOR,

@@ -107,9 +107,9 @@ def for_warm_up(
 ) -> Any:
     """As `from_pretrained`, on weights that a builder has mapped."""
     from weightcache.engines.transformers import model as adapter
-    from weightcache.engines.transformers.request import Request
+    from weightcache.engines.transformers.request import ENGINE, Request
 
-    if (engine := cache.traits.engine) != "transformers":
+    if (engine := cache.traits.engine) != ENGINE:
         raise CacheMissError(f"{cache.manifest.key.component!r} has the {engine} engine; use its tensors")
     if ranks > 1:
         options.setdefault("distributed_config", {"tp_size": ranks})

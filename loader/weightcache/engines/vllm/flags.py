@@ -19,6 +19,7 @@ VLLM = Dialect(
     modules=("vllm.entrypoints.openai.api_server", "vllm.entrypoints.launchers.api_server.entry"),
     port=8000,
     gpu_share="--gpu-memory-utilization",
+    cache_variable="VLLM_CACHE_ROOT",
     aliases={
         "-tp": TENSOR,
         "--tensor-parallel": TENSOR,
