@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from weightcache.checkpoint.files import local_path
+from weightcache.engines.stored.job import Choices
 from weightcache.errors import SettingsError, WeightCacheError
 from weightcache.memory import devices
 from weightcache.memory.devices.host import HOST_ID
@@ -57,25 +58,16 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(Choices):
     """Settings with every choice made, by `builder.resolve`. Loads and status read only this."""
 
     component: str
-    path: str
     # Of the files as they were checked. Every rank must load those very files.
     stamp: str
-    engine: str
-    # None keeps the model's own.
-    dtype: str | None
-    writable: tuple[str, ...]
-    trust_remote_code: bool
     transport: str
-    # One for each rank.
-    devices: tuple[str, ...]
     engine_args: tuple[str, ...] = ()
     # Its segments are host memory, though `devices` are GPUs.
     on_host: bool = False
-    variant: str = ""
     # The rest are for an engine whose own start is the build.
     digest: str = ""
     nodes: int = 1

@@ -52,19 +52,7 @@ def checkpoint_of(config: Config) -> Checkpoint:
 
 def load(config: Config, key: pb.ShardKey, rendezvous: str) -> LoadedShard:
     checkpoint = checkpoint_of(config)
-    job = Job(
-        engine=config.engine,
-        path=config.path,
-        variant=config.variant,
-        dtype=config.dtype,
-        writable=config.writable,
-        trust_remote_code=config.trust_remote_code,
-        devices=config.devices,
-        checkpoint=checkpoint,
-        rank=key.rank,
-        rendezvous=rendezvous,
-    )
-    weights = registry.load(job)
+    weights = registry.load(Job(config, checkpoint, key.rank, rendezvous))
     return LoadedShard(config, key, checkpoint, weights, layout.plan(weights.extents))
 
 

@@ -72,9 +72,10 @@ def distributions_of(engine: str) -> list[str]:
 
 def load(job: Job) -> Weights:
     """Any name that is not a loader's names a function of the user's."""
+    engine = job.choices.engine
     try:
-        module = import_module(f"{__package__}.{job.engine if job.engine in LOADERS else 'custom'}.load")
+        module = import_module(f"{__package__}.{engine if engine in LOADERS else 'custom'}.load")
     except ModuleNotFoundError as error:
-        raise SettingsError(f"the {job.engine} engine needs the package {error.name}; install it") from None
+        raise SettingsError(f"the {engine} engine needs the package {error.name}; install it") from None
     weights: Weights = module.load(job)
     return weights

@@ -17,20 +17,20 @@ from weightcache.memory import devices
 
 def load(job: Job) -> Weights:
     job.checkpoint.check_as_stored()
-    mapped = MappedCheckpoint(job.checkpoint)
+    choices, mapped = job.choices, MappedCheckpoint(job.checkpoint)
     request = BuildRequest(
-        path=Path(job.path),
+        path=Path(choices.path),
         tensors=mapped.tensors,
         config=job.checkpoint.files.json(CONFIG_FILE),
-        dtype=getattr(torch, job.dtype) if job.dtype else None,
+        dtype=getattr(torch, choices.dtype) if choices.dtype else None,
         rank=job.rank,
-        ranks=len(job.devices),
-        device=torch.device(devices.torch_name(job.devices[job.rank])),
+        ranks=len(choices.devices),
+        device=torch.device(devices.torch_name(choices.devices[job.rank])),
     )
-    result = functions.find(job.engine)(request)
+    result = functions.find(choices.engine)(request)
     result = result if isinstance(result, Publication) else publish(result)
     if torch.cuda.is_initialized():  # the segments need the room that the module had
         gc.collect()
         torch.cuda.empty_cache()
-    traits = replace(result.traits, code_digest=functions.code_digest(job.engine))
-    return Weights(mapped.from_files(extents_of(result, job.writable)), traits, result.engine_data)
+    traits = replace(result.traits, code_digest=functions.code_digest(choices.engine))
+    return Weights(mapped.from_files(extents_of(result, choices.writable)), traits, result.engine_data)

@@ -9,7 +9,7 @@ from weightcache.protocol.fingerprint import Traits
 def load(job: Job) -> Weights:
     checkpoint = job.checkpoint
     checkpoint.check_as_stored()
-    writable = matching(job.writable, [tensor.name for tensor in checkpoint.tensors])
+    writable = matching(job.choices.writable, [tensor.name for tensor in checkpoint.tensors])
     extents = []
     for tensor in checkpoint.tensors:
         sizes = [max(size, 1) for size in tensor.shape]

@@ -11,7 +11,9 @@ from weightcache.protocol.fingerprint import Traits
 
 
 @dataclass(frozen=True)
-class Job:
+class Choices:
+    """The part of a component's resolved settings that an engine follows."""
+
     engine: str
     path: str
     variant: str
@@ -21,6 +23,11 @@ class Job:
     trust_remote_code: bool
     # One for each rank.
     devices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    choices: Choices
     checkpoint: Checkpoint
     rank: int
     # A file through which the ranks find each other.

@@ -40,29 +40,30 @@ _GUESSES = ("AutoModelForSeq2SeqLM", "AutoModelForCausalLM", "AutoModel")
 
 
 def load(job: Job) -> Weights:
-    files = job.checkpoint.files
-    settings = _settings(files, job.trust_remote_code)
-    code = digest_of_files(files.folder, files.code) if _runs_code(settings, job) else None
+    files, chosen = job.checkpoint.files, job.choices
+    settings = _settings(files, chosen.trust_remote_code)
+    runs_code = chosen.trust_remote_code and settings.get("auto_map")
+    code = digest_of_files(files.folder, files.code) if runs_code else None
     transformers.logging.disable_progress_bar()
     with _clean_copy(files, code) as folder, _as_rank(job) as options, _explained(files):
-        _check_choice(files, job.variant)
+        _check_choice(files, chosen.variant)
         mapped = MappedCheckpoint(job.checkpoint)
         stored = _unpickled(files) if files.are_pickled else mapped.tensors
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=bool(code))
-        stored_dtype = choice.stored_dtype(files, job.variant)
+        stored_dtype = choice.stored_dtype(files, chosen.variant)
         own_dtype = dtype_name(config.dtype or stored_dtype)
         data = {"config": json.dumps(config.to_dict()), "own_dtype": own_dtype, "stored_dtype": stored_dtype}
-        options |= {"config": config, "dtype": job.dtype or own_dtype}
+        options |= {"config": config, "dtype": chosen.dtype or own_dtype}
         model, absent = _load_model(_model_classes(config, folder if code else None), stored, options, files)
         routes, unused = origins.route(model, stored)
-        is_whole = len(job.devices) == 1
+        is_whole = len(chosen.devices) == 1
         spare = spares.for_other_classes(model, config, stored, unused) if unused and is_whole else {}
     own = publish(model, writable=_WRITTEN_TO.get(config.model_type, ()))
     # Each engine makes its own values for what the checkpoint lacks.
     tensors = {name: tensor for name, tensor in own.tensors.items() if name not in absent}
     spare = {key: tensor for key, tensor in spare.items() if key not in own.tensors}
     routes |= {key: origins.Origin(key) for key in spare}
-    extents = extents_of(replace(own, tensors=tensors | spare), job.writable)
+    extents = extents_of(replace(own, tensors=tensors | spare), chosen.writable)
     data |= {"class": type(model).__name__, "origins": origins.encode([*tensors, *spare], routes)}
     if (generation := choice.generation_settings(files.folder)) is not None:
         data["generation_config"] = json.dumps(generation)
@@ -112,10 +113,6 @@ def _settings(files: Files, trust_remote_code: bool) -> dict[str, Any]:
     return settings
 
 
-def _runs_code(settings: dict[str, Any], job: Job) -> bool:
-    return job.trust_remote_code and bool(settings.get("auto_map"))
-
-
 @contextlib.contextmanager
 def _clean_copy(files: Files, code_digest: str | None) -> Iterator[Path]:
     """A folder with the config as plain UTF-8, and the model's code if that may run."""
@@ -131,7 +128,7 @@ def _clean_copy(files: Files, code_digest: str | None) -> Iterator[Path]:
 @contextlib.contextmanager
 def _as_rank(job: Job) -> Iterator[dict[str, Any]]:
     """The options that make a load give this rank's shard."""
-    ranks = len(job.devices)
+    ranks = len(job.choices.devices)
     if ranks == 1:
         yield {}
         return
