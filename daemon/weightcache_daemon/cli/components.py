@@ -2,7 +2,8 @@
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -71,68 +72,62 @@ def settings_from(arguments: argparse.Namespace, nodes: int = 1) -> list[Setting
             )
         chosen[match["component"]] = {"model": match["value"]}
 
-    def apply(flag: str, field: str, parse: Callable[[str, Any], Any]) -> None:
+    def apply(flag: str, field: str, parse: Callable[[str], Any] = str, repeats: bool = False) -> None:
         for text in getattr(arguments, flag.replace("-", "_")):
             match = _FOR_COMPONENT.fullmatch(text)
             component, value = match.groups() if match else (DEFAULT_COMPONENT, text)
-            if component not in chosen:
+            if (own := chosen.get(component)) is None:
                 raise SettingsError(f"--{flag} {text} is for a component that no --component names")
-            chosen[component][field] = parse(value, chosen[component].get(field))
+            own[field] = (*own.get(field, ()), value) if repeats else parse(value)
 
-    apply("engine", "engine", lambda text, _: _engine(text))
-    apply("engine-arg", "engine_args", lambda text, earlier: (*(earlier or ()), text))
-    apply("dtype", "dtype", lambda text, _: _dtype(text))
-    apply("tensor-parallel", "ranks", lambda text, _: _ranks(text))
-    apply("writable", "writable", lambda text, earlier: (*(earlier or ()), text))
-    apply("tier", "tier", lambda text, _: _tier(text))
-    apply("name", "name", lambda text, _: text)
-    apply("subfolder", "subfolder", lambda text, _: _subfolder(text))
-    apply("variant", "variant", lambda text, _: text)
-    for own in chosen.values():
-        if own.keys() & {"subfolder", "variant"} and own.get("engine") in SERVERS:
-            raise SettingsError(
-                f"--engine {own['engine']} chooses its own files; drop --subfolder and --variant"
-            )
-        if "engine_args" in own and own.get("engine") not in SERVERS:
-            raise SettingsError(f"--engine-arg needs an --engine of {', '.join(SERVERS)}")
-        if own.get("tier", Tier.GPU) != Tier.GPU and own.get("engine") in SERVERS:
-            raise SettingsError(f"--engine {own['engine']} needs its weights on the GPU; drop --tier")
+    apply("engine", "engine", _engine)
+    apply("engine-arg", "engine_args", repeats=True)
+    apply("dtype", "dtype", _dtype)
+    apply("tensor-parallel", "ranks", _ranks)
+    apply("writable", "writable", repeats=True)
+    apply("tier", "tier", _tier)
+    apply("name", "name")
+    apply("subfolder", "subfolder", _subfolder)
+    apply("variant", "variant")
     shared = {name: getattr(arguments, name) for name in ("device", "transport", "trust_remote_code")}
-    for own in chosen.values():
-        if own.get("engine") in SERVERS:
-            _check_agreement(shared | own)
-    return [Settings(component=name, **_settled(shared | own, nodes)) for name, own in chosen.items()]
+    return [_settled(Settings(component=name, **shared, **own), own, nodes) for name, own in chosen.items()]
 
 
-def _check_agreement(fields: dict[str, Any]) -> None:
-    """Three settings can be given in our words or in the engine's."""
-    options = Options.parse(SERVERS[fields["engine"]].dialect, fields.get("engine_args", ()))
-    for flag, own_flag, field, unset in (
-        (TENSOR, "--tensor-parallel", "ranks", None),
-        (DTYPE, DTYPE, "dtype", AUTO),
-        (TRUST, TRUST, "trust_remote_code", False),
-    ):
-        text, own = options.get(flag), fields.get(field, unset)
-        if text is not None and own != unset and (shown := str(own).lower()) != DTYPE_ALIASES.get(text, text):
-            raise SettingsError(
-                f"{own_flag} is {shown}, and --engine-arg gives {flag} {text}; drop one of them"
-            )
-
-
-def _settled(fields: dict[str, Any], nodes: int) -> dict[str, Any]:
-    """The engine gets all three in its own words, and the keeper learns how many ranks this node has."""
-    if not (engine := SERVERS.get(fields.get("engine", ""))):
-        return fields
-    options = engine.settle(Options.parse(engine.dialect, fields.get("engine_args", ())))
-    options = options.completed(
-        fields.get("ranks", 1), fields.get("dtype", AUTO), fields["trust_remote_code"]
+def _settled(settings: Settings, given: Collection[str], nodes: int) -> Settings:
+    """A server gets our settings in its own words, and the keeper learns how many ranks this node has."""
+    if not (engine := SERVERS.get(settings.engine)):
+        if settings.engine_args:
+            raise SettingsError(f"--engine-arg needs an --engine of {', '.join(SERVERS)}")
+        return settings
+    if "subfolder" in given or "variant" in given:
+        raise SettingsError(
+            f"--engine {settings.engine} chooses its own files; drop --subfolder and --variant"
+        )
+    if settings.tier != Tier.GPU:
+        raise SettingsError(f"--engine {settings.engine} needs its weights on the GPU; drop --tier")
+    options = Options.parse(engine.dialect, settings.engine_args)
+    _check_agreement(settings, options, "ranks" in given)
+    options = engine.settle(options).completed(settings.ranks, settings.dtype, settings.trust_remote_code)
+    return replace(
+        settings,
+        engine=engine.dialect.name,
+        engine_args=tuple(options.words),
+        ranks=_ranks(str(options.ranks_on_each(nodes)), "each node"),
+        trust_remote_code=options.get(TRUST) == ON,
     )
-    return fields | {
-        "engine": engine.dialect.name,
-        "engine_args": tuple(options.words),
-        "ranks": _ranks(str(options.ranks_on_each(nodes)), "each node"),
-        "trust_remote_code": options.get(TRUST) == ON,
-    }
+
+
+def _check_agreement(settings: Settings, options: Options, has_ranks: bool) -> None:
+    """Three settings can be given in our words or in the engine's."""
+    for flag, own_flag, own, is_given in (
+        (TENSOR, "--tensor-parallel", str(settings.ranks), has_ranks),
+        (DTYPE, DTYPE, settings.dtype, settings.dtype != AUTO),
+        (TRUST, TRUST, ON, settings.trust_remote_code),
+    ):
+        if is_given and (text := options.get(flag)) is not None and own != DTYPE_ALIASES.get(text, text):
+            raise SettingsError(
+                f"{own_flag} is {own}, and --engine-arg gives {flag} {text}; drop one of them"
+            )
 
 
 def _engine(text: str) -> str:
