@@ -17,27 +17,31 @@ class Verdict:
     message: str
 
 
+class Write:
+    """An action that goes to the API server."""
+
+
 @dataclass(frozen=True)
-class Create:
+class Create(Write):
     body: ReadOnly
 
 
 @dataclass(frozen=True)
-class Ensure:
+class Ensure(Write):
     """Create it unless it is there, for a kind that the operator does not read."""
 
     body: ReadOnly
 
 
 @dataclass(frozen=True)
-class EnsureKey:
+class EnsureKey(Write):
     """The operator cannot read Secrets, so it makes this one whenever a keeper is about to start."""
 
     cache: WeightCache
 
 
 @dataclass(frozen=True)
-class Retag:
+class Retag(Write):
     """Change a pod's annotations and labels. None removes one."""
 
     pod: Pod
@@ -46,7 +50,7 @@ class Retag:
 
 
 @dataclass(frozen=True)
-class Resize:
+class Resize(Write):
     """Raise a container's memory request, with no restart."""
 
     pod: Pod
@@ -55,7 +59,7 @@ class Resize:
 
 
 @dataclass(frozen=True)
-class Delete:
+class Delete(Write):
     body: ReadOnly
     reason: str
     message: str
@@ -64,7 +68,7 @@ class Delete:
 
 
 @dataclass(frozen=True)
-class Guard:
+class Guard(Write):
     """Keep drains from evicting a daemon pod, or let them."""
 
     replica: Replica
@@ -72,7 +76,7 @@ class Guard:
 
 
 @dataclass(frozen=True)
-class Restart:
+class Restart(Write):
     """Have the workload of these pods replace them, by its own strategy."""
 
     workload: Workload
@@ -81,7 +85,7 @@ class Restart:
 
 
 @dataclass(frozen=True)
-class Remake:
+class Remake(Write):
     """Delete an unready pod, for its controller to make again. The webhook then reads the status."""
 
     engine: EnginePod
@@ -89,7 +93,7 @@ class Remake:
 
 
 @dataclass(frozen=True)
-class Evict:
+class Evict(Write):
     """Within the pod's disruption budget."""
 
     engine: Pod
@@ -99,21 +103,21 @@ class Evict:
 
 
 @dataclass(frozen=True)
-class Unprotect:
+class Unprotect(Write):
     """Let a deleted claim go."""
 
     claim: Object
 
 
 @dataclass(frozen=True)
-class Bind:
+class Bind(Write):
     engine: EnginePod
     replica: Replica
     hostname: str
 
 
 @dataclass(frozen=True)
-class Start:
+class Start(Write):
     """Lift the gate of a pod that has a keeper of its own."""
 
     engine: EnginePod
@@ -121,13 +125,13 @@ class Start:
 
 
 @dataclass(frozen=True)
-class SetGate:
+class SetGate(Write):
     engine: EnginePod
     verdict: Verdict
 
 
 @dataclass(frozen=True)
-class SetStatus:
+class SetStatus(Write):
     cache: WeightCache
     status: Status
 
@@ -139,23 +143,6 @@ class Wake:
     seconds: float
 
 
-Write = (
-    Create
-    | Ensure
-    | EnsureKey
-    | Resize
-    | Delete
-    | Retag
-    | Guard
-    | Restart
-    | Remake
-    | Evict
-    | Unprotect
-    | Bind
-    | Start
-    | SetGate
-    | SetStatus
-)
 Action = Write | Wake
 
 
