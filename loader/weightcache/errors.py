@@ -1,6 +1,8 @@
 """Errors, typed by what the caller can do about them."""
 
 import errno
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
 class WeightCacheError(Exception):
@@ -61,6 +63,17 @@ class ProtocolError(WeightCacheError):
     """The keeper and the loader do not understand each other."""
 
     reason = "ProtocolError"
+
+
+@contextmanager
+def explained_by(explain: Callable[[Exception], WeightCacheError]) -> Iterator[None]:
+    """Around a library whose errors share no base, even between its versions. Ours pass as they are."""
+    try:
+        yield
+    except WeightCacheError:
+        raise
+    except Exception as error:
+        raise explain(error) from None
 
 
 def summary(error: BaseException) -> str:

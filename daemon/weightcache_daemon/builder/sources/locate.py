@@ -5,6 +5,7 @@ import glob
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from weightcache.checkpoint.files import (
     read_index,
     usual_names,
 )
-from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError
+from weightcache.errors import ModelNotFoundError, SettingsError, WeightCacheError, explained_by
 from weightcache.protocol.fingerprint import (
     HUB_NAME,
     HUB_SCHEME,
@@ -58,12 +59,8 @@ def locate(settings: Settings, every_file: bool, caches: Path, tell: Callable[..
     check_hub_name(model)
     tell(stage=Stage.DOWNLOADING)
     name, revision = split_hub_name(model)
-    try:
+    with explained_by(partial(explain_hub_error, model)):
         snapshot = _fetch(name, revision, settings, every_file)
-    except WeightCacheError:
-        raise
-    except Exception as error:  # the client's errors share no base across its versions
-        raise explain_hub_error(model, error) from None
     revisions = tuple(dict.fromkeys([revision or "main", snapshot.name]))
     return Location(snapshot / settings.subfolder, (name,), revisions)
 

@@ -1,9 +1,10 @@
 """Reads a model's headers, on this machine or from the hub. Never reads or fetches its weights."""
 
 import os
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from weightcache.checkpoint import hub
@@ -18,7 +19,7 @@ from weightcache.checkpoint.files import (
     select,
 )
 from weightcache.checkpoint.header import DTYPES
-from weightcache.errors import InvalidModelError, ModelNotFoundError, SettingsError, WeightCacheError
+from weightcache.errors import InvalidModelError, ModelNotFoundError, SettingsError, explained_by
 from weightcache.protocol.fingerprint import STORE_SCHEMES, split_hub_name
 from weightcache_daemon.builder.sources.locate import check_hub_name, explain_hub_error
 from weightcache_daemon.cli.forecast.sizes import Headers, Tensor
@@ -36,7 +37,11 @@ def read_headers(settings: Settings) -> Headers:
         return _from_disk(select(hub.snapshot_in(path) / lookup.subfolder, variant=lookup.variant))
     check_hub_name(model)
     files = hub.downloaded(*split_hub_name(model), lookup)
-    return _from_disk(files) if files else _from_hub(model, lookup)
+    if files:
+        return _from_disk(files)
+    # A folder of its own, so that no snapshot without weights is left in the user's hub cache.
+    with explained_by(partial(explain_hub_error, model)), TemporaryDirectory(prefix="weightcache") as scratch:
+        return _from_hub(model, lookup, scratch)
 
 
 def _from_disk(files: Files) -> Headers:
@@ -49,18 +54,7 @@ def _from_disk(files: Files) -> Headers:
     return Headers(tensors, files.json(CONFIG_FILE) or {})
 
 
-def _from_hub(model: str, lookup: hub.Lookup) -> Headers:
-    try:
-        # A folder of its own, so that no snapshot without weights is left in the user's hub cache.
-        with tempfile.TemporaryDirectory(prefix="weightcache") as scratch:
-            return _fetch(model, lookup, scratch)
-    except WeightCacheError:
-        raise
-    except Exception as error:  # the client's errors share no base across its versions
-        raise explain_hub_error(model, error) from None
-
-
-def _fetch(model: str, lookup: hub.Lookup, scratch: str) -> Headers:
+def _from_hub(model: str, lookup: hub.Lookup, scratch: str) -> Headers:
     from huggingface_hub import HfApi
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

@@ -12,6 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from weightcache.engines.stored.job import Job, Weights
 from weightcache.engines.stored.mapped import MappedCheckpoint
 from weightcache.engines.transformers import choice, origins, spares
 from weightcache.engines.transformers.ranks import placed_on
-from weightcache.errors import InvalidModelError, WeightCacheError, out_of_memory
+from weightcache.errors import InvalidModelError, WeightCacheError, explained_by, out_of_memory
 from weightcache.memory.slots import dtype_name
 from weightcache.protocol.fingerprint import Traits
 
@@ -45,7 +46,7 @@ def load(job: Job) -> Weights:
     runs_code = chosen.trust_remote_code and settings.get("auto_map")
     code = digest_of_files(files.folder, files.code) if runs_code else None
     transformers.logging.disable_progress_bar()
-    with _clean_copy(files, code) as folder, _as_rank(job) as options, _explained(files):
+    with _clean_copy(files, code) as folder, _as_rank(job) as options, explained_by(partial(_explain, files)):
         _check_choice(files, chosen.variant)
         mapped = MappedCheckpoint(job.checkpoint)
         stored = _unpickled(files) if files.are_pickled else mapped.tensors
@@ -142,17 +143,11 @@ def _as_rank(job: Job) -> Iterator[dict[str, Any]]:
     dist.destroy_process_group()
 
 
-@contextlib.contextmanager
-def _explained(files: Files) -> Iterator[None]:
-    try:
-        yield
-    except WeightCacheError:
-        raise
-    except Exception as error:  # transformers raises all kinds
-        cause = " ".join(str(error).split())[:300]
-        raise out_of_memory(error) or InvalidModelError(
-            f"transformers cannot load {files.folder} ({cause}); mend it, {_AS_STORED}"
-        ) from None
+def _explain(files: Files, error: Exception) -> WeightCacheError:
+    cause = " ".join(str(error).split())[:300]
+    return out_of_memory(error) or InvalidModelError(
+        f"transformers cannot load {files.folder} ({cause}); mend it, {_AS_STORED}"
+    )
 
 
 def _model_classes(config: Any, code_folder: Path | None) -> list[Any]:

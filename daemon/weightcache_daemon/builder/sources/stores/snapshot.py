@@ -9,10 +9,11 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from weightcache.checkpoint.files import entry_among, read_index
-from weightcache.errors import ModelNotFoundError, WeightCacheError
+from weightcache.errors import ModelNotFoundError, explained_by
 from weightcache.files import write_if_changed
 from weightcache.protocol.sockets import DOWNLOAD_DIR_VARIABLE, STORE_COPY_PREFIX
 from weightcache.tuning.caches import key_of
@@ -30,12 +31,8 @@ _LOCK = ".lock"
 
 
 def snapshot_of(settings: Settings, every_file: bool, caches: Path, tell: Callable[..., None]) -> Path:
-    try:
+    with explained_by(partial(explain, settings.model)):
         return _snapshot(settings, every_file, caches, tell)
-    except WeightCacheError:
-        raise
-    except Exception as error:  # the clients' errors share no base
-        raise explain(settings.model, error) from None
 
 
 def _snapshot(settings: Settings, every_file: bool, caches: Path, tell: Callable[..., None]) -> Path:
