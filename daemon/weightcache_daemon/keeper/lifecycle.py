@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 import grpc
 
@@ -26,7 +27,7 @@ from weightcache_daemon.keeper.folder import claim, creating_sockets, forget_man
 from weightcache_daemon.keeper.options import KeeperOptions
 from weightcache_daemon.keeper.report import status_of
 from weightcache_daemon.keeper.servers.leases import listen, serve_leases
-from weightcache_daemon.keeper.servers.seeder import Seeder
+from weightcache_daemon.keeper.servers.seeder import get_table
 from weightcache_daemon.keeper.servers.services import Methods, health_server, local_server, status_server
 from weightcache_daemon.keeper.state import State
 from weightcache_daemon.settings import Settings
@@ -64,8 +65,7 @@ async def run(
         group = LeaderNode(options.place.nodes) if options.place.rank == 0 else FollowerNode(options.place)
         try:
             if options.status_address:  # first, so that it can tell of any other failure
-                seeder = Seeder(state, options.warm_up.folder)
-                methods: Methods = {GET_TABLE: seeder.get_table}
+                methods: Methods = {GET_TABLE: partial(get_table, state, options.warm_up.folder)}
                 if isinstance(group, LeaderNode):
                     methods[MEET] = group.meet
                 await _start(stack, status_server(state, options.status_address, methods, Identity.own()))
