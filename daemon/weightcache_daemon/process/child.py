@@ -51,7 +51,7 @@ class Child:
     def advance(self) -> None:
         now = time.monotonic()
         if self._strays:
-            if system.has_children_in(self._strays) and now < self._ended + _STRAY_SECONDS:
+            if system.has_children(self._strays) and now < self._ended + _STRAY_SECONDS:
                 return
             self._strays = None
         if self._due is not None and now >= self._due:

@@ -68,17 +68,10 @@ def kill_group(group: int) -> None:
         os.killpg(group, signal.SIGKILL)
 
 
-def has_children() -> bool:
-    return _has_any(os.P_ALL, 0)
-
-
-def has_children_in(group: int) -> bool:
-    return _has_any(os.P_PGID, group)
-
-
-def _has_any(kind: int, number: int) -> bool:
+def has_children(group: int = 0) -> bool:
+    """In that group, or in any."""
     try:
-        os.waitid(kind, number, _PEEK)
+        os.waitid(os.P_PGID if group else os.P_ALL, group, _PEEK)
     except ChildProcessError:
         return False
     return True

@@ -38,11 +38,10 @@ class Mirror:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _follow(self, namespace: str | None) -> None:
-        listed = await self._kube.request("GET", path(KIND, namespace))
+        where = path(KIND, namespace)
+        listed = await self._kube.request("GET", where)
         seen = self._seen[namespace] = {_key(each): _text(each) for each in listed.pop("items")}
-        async for kind, body in self._kube.watch(
-            path(KIND, namespace), listed["metadata"]["resourceVersion"]
-        ):
+        async for kind, body in self._kube.watch(where, listed["metadata"]["resourceVersion"]):
             if kind == "DELETED":
                 seen.pop(_key(body), None)
             else:
