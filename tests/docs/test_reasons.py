@@ -28,7 +28,7 @@ NOT_REASONS = {
         "StatefulSet",
     ),  # values in a spec
     *("Age", "Engines", "Model", "Size", "Status"),  # kubectl's columns
-    *("DaemonSet", "Lease", "Namespace", "Node", "Secret"),  # kinds that the operator names
+    *("DaemonSet", "Lease", "Namespace", "Node", "PersistentVolume", "Secret"),  # kinds that are named
     "Karpenter",
     *("AutoModel", "AutoModelForCausalLM"),
     *("ChunkedLocalAttentionManager", "FullAttentionManager", "SlidingWindowManager"),  # vLLM's classes
@@ -38,7 +38,7 @@ NOT_REASONS = {
     *("Body", "ContentLength", "Key", "ResponseMetadata"),  # fields of their replies
     *("ExpiredToken", "ExpiredTokenException", "InvalidIdentityToken", "InvalidToken"),
     *("KiB", "Mi", "MiB", "GiB", "TiB"),
-    *("True", "False", "Reconciles", "Degraded", "UpToDate", "WeightCache", "BearerToken"),
+    *("True", "False", "Reconciles", "Degraded", "UpToDate", "WeightCache"),
 }
 # These take the name of a kind, a condition or the like.
 LOOKUPS = {
