@@ -1,5 +1,6 @@
 """A real load beside cached tensors, where waiting parameters have addresses that the driver has reserved."""
 
+import gc
 from contextlib import nullcontext
 
 import pytest
@@ -30,12 +31,14 @@ class OnGpu(Load):
 
 @pytest.fixture
 def cached():
-    yield OnGpu(WIDTH).run(lambda model, read, _: read(), nullcontext)
+    model = OnGpu(WIDTH).run(lambda model, read, _: read(), nullcontext)
+    gc.collect()  # or what earlier tests have left would make room later
+    torch.cuda.empty_cache()
+    yield model
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def test_equal_tensors_are_shared_and_take_no_memory_afterwards(cached):
-    torch.cuda.empty_cache()
     before = torch.cuda.memory_allocated()
     model, passing_bytes = load_sharing(OnGpu(WIDTH), tensors_of(cached))
     assert addresses(model) == addresses(cached)
@@ -43,7 +46,6 @@ def test_equal_tensors_are_shared_and_take_no_memory_afterwards(cached):
 
 
 def test_a_load_that_would_pass_torchs_cap_is_a_miss(cached):
-    torch.cuda.empty_cache()
     cap = torch.cuda.memory_reserved() + 2.5 * WEIGHT_BYTES
     torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
     with pytest.raises(CacheMissError, match="more GPU memory at once"):

@@ -34,6 +34,11 @@ def test_equal_tensors_are_shared_and_only_one_layer_ever_has_memory():
     assert passing_bytes == 3 * WIDTH * WIDTH * 4
 
 
+def test_a_view_that_is_shared_keeps_none_of_the_memory_that_it_was_made_from():
+    model = load_sharing(Load(), tensors_of(cached := from_disk(Load()))).model
+    assert [each.packed._base.data_ptr() for each in model] == [each.packed.data_ptr() for each in cached]
+
+
 def test_a_tensor_that_differs_in_its_last_number_is_the_engines_own():
     expected, cached = from_disk(Load()), from_disk(Load())
     cached[2].offsets[-1, -1] += 1

@@ -34,7 +34,9 @@ def load_sharing(load: Load, cached: Iterable[torch.Tensor]) -> Shared:
 
     def tensors_of(module: Module) -> list[torch.Tensor]:
         found = (each.value for each in load.conventions.graph(module).slots(with_hidden=False).values())
-        return [each for each in found if has_data(each) and each.device == load.device and is_large(each)]
+        own = [each for each in found if has_data(each) and each.device == load.device and is_large(each)]
+        # A view keeps the tensor that it was made from, and so that one's memory.
+        return [*own, *(each._base for each in own if each._base is not None)]
 
     def share(tensors: Iterable[torch.Tensor]) -> None:
         for own in tensors:
