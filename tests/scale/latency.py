@@ -32,6 +32,19 @@ async def admissions(api, keys, samples):
     return labelled, unlabelled
 
 
+async def creations(api, keys, samples):
+    """Real ones, each deleted again, with a pause in which the scheduler and the controller catch up."""
+    labelled, unlabelled = [], []
+    for index in range(samples):
+        for times in (labelled, unlabelled):
+            name = f"probe-{len(labelled) + len(unlabelled)}"
+            pod = objects.engine(keys[index % len(keys)], name, labelled=times is labelled)
+            times.append(await create_pod(api, pod))
+            await api.send("DELETE", path_of(pod), gracePeriodSeconds=0)
+            await asyncio.sleep(_PAUSE_SECONDS)
+    return labelled, unlabelled
+
+
 async def gates(api, observer, keepers, keys):
     """For caches whose engines wait on a keeper that is still loading."""
     peer = objects.engine(keys[0], "peer", labelled=False)

@@ -58,6 +58,7 @@ class Figures:
     restart: Rest | None = None
     admission: list[float] | None = None
     unlabelled: list[float] | None = None
+    creations: tuple[list[float], list[float]] | None = None
     gate: list[float] | None = None
     patch: list[float] | None = None
     last_peaks: list[float] | None = None
@@ -132,6 +133,10 @@ def _rows(figures):
         yield Row("  p50 (ms)", [plain, labelled], "at most twice", labelled <= 2 * plain)
         met = p99(figures.admission) < _ADMISSION_MS
         yield Row("  p99 (ms)", [*map(p99, both)], f"under {_ADMISSION_MS}", met)
+    if figures.creations:
+        labelled, plain = map(median, figures.creations)
+        yield Row(f"Pod creation, {len(figures.creations[0])} real ones each", ["no label", "labelled"])
+        yield Row("  p50 (ms)", [plain, labelled], "at most twice", labelled <= 2 * plain)
     if figures.gate:
         both = figures.patch, figures.gate
         yield Row(f"Ready keeper to last open gate, {len(figures.gate)} caches", ["one PATCH", "gates"])

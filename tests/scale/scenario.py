@@ -17,6 +17,7 @@ from tests.scale.report import Growth, Rest
 
 _CREATORS = 4
 _ADMISSION_SAMPLES = 1000
+_CREATION_SAMPLES = 100
 _GATE_SAMPLES = 30
 # Longer than the controller's resync.
 _REST_SECONDS = 305
@@ -63,6 +64,8 @@ class Scenario:
         _say("timing gates")
         await self.hold(extra)
         figures.gate, figures.patch = await latency.gates(self.api, self.observer, self.keepers, extra)
+        _say("timing creations")
+        figures.creations = await latency.creations(self.api, full, _CREATION_SAMPLES)
         figures.last_peaks = [(await each.usage()).peak_mib for each in (self.controller, self.webhook)]
 
     async def prepare(self):
