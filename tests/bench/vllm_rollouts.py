@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from tests.vllm.servers import EARLIER, ON_GPU, Process
+from tests.vllm.test_rollout import size_after_growth
 
 CLIENTS, CONTEXT, TOKENS = (16, 1024, 64) if ON_GPU else (1, 40, 8)
 FILLING = [] if ON_GPU else ["--gpu-memory-utilization=0.9", "--block-size=32"]
@@ -46,11 +47,10 @@ def under_load(bench, name, server):
 
 def replace(bench, name, old):
     with under_load(bench, name, old):
-        new = bench.start(name, FILLING, ["run"])
+        new = bench.start(name, FILLING, ["run", "--max-crashes=2"])
     with under_load(bench, name, new):
         old.process.terminate()
-        grown = new.until(lambda: re.search(r"has grown from \d+ to (\d+) blocks", new.log))
-    bench.note(f"{name}_blocks", int(grown[1]))
+        bench.note(f"{name}_blocks", size_after_growth(new))
     return new
 
 
@@ -59,6 +59,8 @@ def rollouts(bench, *_):
         size = sum(path.stat().st_size for path in bench.model.glob("*.safetensors"))
         ballast = bench.site.start(Process, [sys.executable, "-c", BALLAST.format(size=size)])
         ballast.until(lambda: "held" in ballast.log)
+    else:
+        bench.site.share_a_stand_in_gpu(is_tight=True)
     with bench.site.with_release(EARLIER):
         keeper = bench.build()
         first = bench.start("first", FILLING, ["run"])

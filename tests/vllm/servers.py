@@ -176,6 +176,13 @@ class Site(ExitStack):
         """Within it, processes take vLLM from a folder that pip has filled."""
         return mock.patch.dict(self.env, PYTHONPATH=os.pathsep.join([str(folder), self.env["PYTHONPATH"]]))
 
+    def share_a_stand_in_gpu(self, is_tight=False):
+        """On a tight one, another process holds most, and half of a KV cache is too little for a core."""
+        self.env["STAND_IN_GPU"] = name = str(self.folder).replace("/", "-")
+        if is_tight:
+            self.env["STAND_IN_TIGHT"] = "1"
+            self.enter_context(open(os.memfd_create(f"stand-in-kv{name}-0"), "wb")).truncate(53 << 20)  # noqa: SIM115
+
     def start(self, kind, command):
         self._count += 1
         started = kind(command, self.folder / f"{self._count}.log", self.env)

@@ -45,7 +45,7 @@ def start(site, tmp_path):
         return site.server(tmp_path, [*FLAGS, *more], through)
 
     Case(deep_model).make(tmp_path)
-    site.env["STAND_IN_GPU"] = str(site.folder).replace("/", "-")
+    site.share_a_stand_in_gpu()
     start.keepers = keepers = []
     return start
 
@@ -91,6 +91,7 @@ def crash_core(server):
     ],
 )
 def test_a_rollout_on_a_full_gpu_fails_no_request_and_loses_no_memory(site, start, old_way, new_way, layout):
+    site.share_a_stand_in_gpu(is_tight=old_way == LAUNCH)
     brake, old = Brake(site), start(old_way, *layout)
     expected, undisturbed = old.answer(), ask(old, HELD)
     (keeper,), full = start.keepers, int(re.search(r"Extended KV cache to (\d+)", old.log)[1])

@@ -31,7 +31,7 @@ def test_an_upgrade_on_a_full_gpu_and_its_undo_fail_no_request(site, tmp_path):
         pytest.skip("needs the earlier release of vLLM, which `make earlier-vllm` installs")
     Case(deep_model).make(tmp_path)
     expected = site.from_disk(tmp_path, FLAGS)
-    site.env["STAND_IN_GPU"] = str(site.folder).replace("/", "-")
+    site.share_a_stand_in_gpu()
     with site.with_release(EARLIER):
         keeper = site.keeper(tmp_path, [*FLAGS, *(each for each in EAGER if "memory" in each)]).ready()
         old = site.server(tmp_path, FLAGS, FORK)

@@ -39,8 +39,11 @@ class Tenancy:
         """A GPU takes two engines, once the first has made room for the second."""
         return [self._own.since_ns in each.made_room_for for each in self.earlier] in ([], [True])
 
-    def announce(self, can_lend: bool, headroom_bytes: int, made_room_for: Sequence[pb.Tenant]) -> None:
-        state = pb.Tenant(since_ns=self._own.since_ns, can_lend=can_lend, headroom_bytes=headroom_bytes)
+    def announce(
+        self, can_lend: bool, headroom_bytes: int, made_room_for: Sequence[pb.Tenant], held_bytes: int = 0
+    ) -> None:
+        state = pb.Tenant(since_ns=self._own.since_ns, can_lend=can_lend)
+        state.headroom_bytes, state.held_bytes = headroom_bytes, held_bytes
         state.made_room_for.extend(each.since_ns for each in made_room_for)
         with self._lock, contextlib.suppress(OSError):
             is_news, self._own = state != self._own, state

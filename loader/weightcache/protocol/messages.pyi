@@ -488,16 +488,18 @@ class LeaseFrame(_message.Message):
     def __init__(self, version: _Optional[int] = ..., acquire: _Optional[_Union[Acquire, _Mapping]] = ..., resume: _Optional[_Union[ShardKey, _Mapping]] = ..., waiting: _Optional[str] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., refusal: _Optional[_Union[Failure, _Mapping]] = ..., draining: _Optional[bool] = ..., recall: _Optional[bool] = ..., offer: _Optional[_Union[ShardKey, _Mapping]] = ..., copy_found: _Optional[str] = ..., hand_off: _Optional[_Union[HandOff, _Mapping]] = ..., released: _Optional[bool] = ..., reload: _Optional[bool] = ..., verify: _Optional[bool] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., done: _Optional[bool] = ..., tally: _Optional[_Union[Tally, _Mapping]] = ..., park: _Optional[_Union[Components, _Mapping]] = ..., wake: _Optional[_Union[Components, _Mapping]] = ..., is_current: _Optional[bool] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ..., others: _Optional[_Union[Tenants, _Mapping]] = ...) -> None: ...
 
 class Tenant(_message.Message):
-    __slots__ = ("since_ns", "can_lend", "headroom_bytes", "made_room_for")
+    __slots__ = ("since_ns", "can_lend", "headroom_bytes", "made_room_for", "held_bytes")
     SINCE_NS_FIELD_NUMBER: _ClassVar[int]
     CAN_LEND_FIELD_NUMBER: _ClassVar[int]
     HEADROOM_BYTES_FIELD_NUMBER: _ClassVar[int]
     MADE_ROOM_FOR_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     since_ns: int
     can_lend: bool
     headroom_bytes: int
     made_room_for: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, since_ns: _Optional[int] = ..., can_lend: _Optional[bool] = ..., headroom_bytes: _Optional[int] = ..., made_room_for: _Optional[_Iterable[int]] = ...) -> None: ...
+    held_bytes: int
+    def __init__(self, since_ns: _Optional[int] = ..., can_lend: _Optional[bool] = ..., headroom_bytes: _Optional[int] = ..., made_room_for: _Optional[_Iterable[int]] = ..., held_bytes: _Optional[int] = ...) -> None: ...
 
 class Tenants(_message.Message):
     __slots__ = ("tenants",)

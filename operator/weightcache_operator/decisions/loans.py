@@ -8,7 +8,7 @@ from weightcache_operator.decisions.health import engine_failure
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.invocations import asks_for_room
 
-# The lender has half of its KV cache and no standby meanwhile. A Deployment gives up on progress as soon.
+# The lender has less KV cache and no standby meanwhile. A Deployment gives up on progress as soon.
 LONGEST_START = timedelta(minutes=10)
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 # No user would choose this value, so ours can be told from theirs.

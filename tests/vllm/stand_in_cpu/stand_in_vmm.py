@@ -16,7 +16,9 @@ from weightcache.memory import devices
 
 # Processes with the same value share one small GPU. Without it, each has a large one.
 SHARED = os.environ.get("STAND_IN_GPU", "")
-MEMORY_BYTES = 8 << 20 if SHARED else 4 << 30
+# With this the shared one is larger, as a test holds most of it, and a core takes some for itself.
+IS_TIGHT = "STAND_IN_TIGHT" in os.environ
+MEMORY_BYTES = (64 if IS_TIGHT else 8) << 20 if SHARED else 4 << 30
 _NO_ACCESS, _FIXED, _UNRESERVED = 0, 0x10, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
@@ -84,6 +86,11 @@ def _extend(runner, _config, blocks):
     gpu_worker.logger.info("Extended KV cache to %d blocks (%.2f GiB).", blocks, size)
 
 
+def make_context():
+    if IS_TIGHT:
+        Driver().create(sizes._OUTSIDE_TORCH_BYTES)
+
+
 def install():
     driver = Driver()
     vmm_driver.CudaVmmDriver = lambda: driver
@@ -95,6 +102,8 @@ def install():
     if SHARED:
         sizes._CORE_BYTES, sizes._OUTSIDE_TORCH_BYTES = 1 << 20, 0
         extensible_kv_cache.measure_kv_cache_bytes.__kwdefaults__["margin_floor_bytes"] = 1 << 20
+    if IS_TIGHT:
+        sizes._CORE_BYTES = sizes._OUTSIDE_TORCH_BYTES = 3 << 20
     room.used_bytes = lambda: {devices.current_id(): driver.mapped}
     torch.cuda.set_per_process_memory_fraction = lambda *_: None
     mock.patch.multiple(

@@ -45,6 +45,7 @@ class ExtensibleWorker(StandInWorker):
         stand_in_vmm.install()
         room.note_use(self)  # only a GPU's worker has the hook for that
         super().init_device()
+        stand_in_vmm.make_context()
         if stand_in_vmm.SHARED:
             self.init_free_memory, self.requested_memory = torch.accelerator.get_memory_info()
         runner, initialize = self.model_runner, self.model_runner.initialize_kv_cache
@@ -58,7 +59,7 @@ class ExtensibleWorker(StandInWorker):
         runner.initialize_kv_cache = initialize_extensible
 
     def determine_available_memory(self):
-        return 8 << 20
+        return stand_in_vmm.MEMORY_BYTES if stand_in_vmm.SHARED else 8 << 20
 
     def compile_or_warm_up_model(self):
         blocks = measure_kv_cache_blocks(

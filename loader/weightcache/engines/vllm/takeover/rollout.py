@@ -1,6 +1,6 @@
 """Lets two servers that would each fill a GPU share it, as they must in a rollout.
 
-The later one waits until the earlier has lent it half of its KV memory. Whichever stays then takes it all.
+The later one waits until the earlier has lent it KV memory. Whichever stays then takes it all.
 """
 
 from __future__ import annotations
@@ -91,7 +91,8 @@ def _await_room(tenancy: Tenancy) -> None:
 def _note_neighbours(others: list[pb.Tenant]) -> None:
     """For the cores that start from now on."""
     if others:
-        os.environ[BESIDE_VARIABLE] = str(sum(each.headroom_bytes for each in others))
+        headroom, held = sum(each.headroom_bytes for each in others), sum(each.held_bytes for each in others)
+        os.environ[BESIDE_VARIABLE] = f"{headroom} {held}"
     else:
         os.environ.pop(BESIDE_VARIABLE, None)
 
@@ -126,7 +127,7 @@ async def _settle(tenancy: Tenancy, fit: Callable[[bool], Awaitable[Any]]) -> bo
         standing = Standing(*await fit(bool(others)))
         given = others if standing.is_small else []
         _note_neighbours(given)
-        tenancy.announce(standing.can_lend, standing.headroom_bytes, given)
+        tenancy.announce(standing.can_lend, standing.headroom_bytes, given, standing.held_bytes)
         if not standing.can_lend or standing.is_small == bool(others):
             return standing.can_lend
         await asyncio.sleep(_STEP_SECONDS if others else _SETTLING_SECONDS)

@@ -45,7 +45,7 @@ def install() -> None:
 
 def _fit(core: Any, is_crowded: bool) -> Standing:
     loan = getattr(getattr(core, "weightcache_estate", None), "loan", None)
-    return loan.fit(is_crowded) if loan else Standing(False, False, 0)
+    return loan.fit(is_crowded) if loan else Standing(False, False, 0, 0)
 
 
 def stay_clear(device: Any) -> None:

@@ -31,7 +31,8 @@ class Parts(NamedTuple):
     def choose(cls, fits: list[sizes.Fit], top: int, concurrency: float | None) -> Parts:
         """Either engine must have room for a request of the greatest length."""
         request = math.ceil(top / concurrency) + 1 if concurrency else top
-        first, least_loan = max(top // 2, request), request + max(each.core for each in fits)
+        least_loan = request + max(each.core for each in fits)
+        first = max(min(top // 2, top - request - max(each.successor for each in fits)), request)
         if sizes.beside() is None:
             return cls(top, (first, top) if top - first >= least_loan else (top,), least_loan)
         if (now := min(each.now for each in fits)) < request:
@@ -40,7 +41,9 @@ class Parts(NamedTuple):
                 f"needs {request}; lower --max-model-len, or stop that engine first",
                 reason=NO_ROOM,
             )
-        return cls(top, (min(now, first, top),), least_loan)
+        # It can never lend what it takes now, and its own successor may need more than it did.
+        modest = max(now - max(each.headroom for each in fits), request)
+        return cls(top, (min(modest, first, top),), least_loan)
 
     @property
     def is_small(self) -> bool:
@@ -52,6 +55,7 @@ class Standing(NamedTuple):
     # Or has done so.
     can_lend: bool
     headroom_bytes: int
+    held_bytes: int
 
 
 class Loan:
@@ -73,8 +77,8 @@ class Loan:
             self._shrink()
         if not is_crowded:
             self._tail.begin_at(self.parts.ends[-1])
-        headroom = max(self._in_ranks(sizes.headroom))
-        return Standing(self.parts.is_small, self.parts.is_small or self._can_lend(), headroom)
+        headroom, held = map(max, zip(*self._in_ranks(sizes.claims), strict=True))
+        return Standing(self.parts.is_small, self.parts.is_small or self._can_lend(), headroom, held)
 
     def _add_first_request(self, *arguments: Any) -> None:
         self._tail.begin_at(self.parts.ends[-1])

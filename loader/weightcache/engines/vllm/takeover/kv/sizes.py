@@ -16,7 +16,7 @@ from weightcache.protocol.status import format_bytes
 
 log = logging.getLogger("vllm.weightcache")
 
-# Set while another engine is on the GPU: the free bytes that it counts on.
+# Set while another engine is on the GPU: the free bytes that it counts on, and the most that it holds.
 BESIDE_VARIABLE = "WEIGHTCACHE_VLLM_BESIDE"
 # Less than any core needs beside its KV cache, and more than it takes before torch can be capped.
 _CORE_BYTES = 3 << 30
@@ -29,7 +29,10 @@ class Fit(NamedTuple):
     now: int
     # With the GPU to itself. Beside another engine, this is only an upper bound.
     alone: int
+    # What any core needs beside its KV cache, and what one like this needs when both are at their busiest.
     core: int
+    successor: int
+    headroom: int
 
 
 class Budget(NamedTuple):
@@ -42,7 +45,7 @@ class Budget(NamedTuple):
 
 
 def beside() -> int | None:
-    return int(text) if (text := os.environ.get(BESIDE_VARIABLE)) else None
+    return int(text.split()[0]) if (text := os.environ.get(BESIDE_VARIABLE)) else None
 
 
 def stay_clear(device: torch.device, spoken_for: int) -> None:
@@ -72,15 +75,19 @@ def measure(worker: Any, usual: int, with_standby: bool) -> Fit:
     if spoken_for is None:
         now = alone = room.blocks_without(worker, cache, standby) if with_standby else usual
     else:
+        # Another process may hold some of the GPU for good.
+        held = int(os.environ[BESIDE_VARIABLE].split()[1]) or _free_alone(worker)
         # The neighbour may have taken its headroom since this rank first looked.
-        neighbours = _free_alone(worker) - worker.init_free_memory + spoken_for
+        neighbours = min(_free_alone(worker) - worker.init_free_memory, held) + spoken_for
         alone = room.blocks_without(worker, cache, standby - neighbours)
         now = room.blocks_without(worker, cache, spoken_for)  # last, as it also caps torch
     left = _free(worker.device) + cache.physical_bytes - cache.physical_bytes_for(now)
     headroom = max(left - (standby if spoken_for is None else spoken_for), 0)
     own = torch.accelerator.memory_reserved(worker.device)
     worker.weightcache_budget = Budget(headroom, headroom + standby + own)
-    return Fit(now, alone, _CORE_BYTES // cache.bytes_per_block)
+    # A successor has its own headroom, and leaves all of this core's free though some may be in use.
+    successor = max(own + _OUTSIDE_TORCH_BYTES + 2 * headroom - standby, 0)
+    return Fit(now, alone, *(each // cache.bytes_per_block for each in (_CORE_BYTES, successor, headroom)))
 
 
 def _free_alone(worker: Any) -> int:
@@ -89,8 +96,10 @@ def _free_alone(worker: Any) -> int:
     return int(worker.requested_memory + unwanted)
 
 
-def headroom(worker: Any) -> int:
-    return int(worker.weightcache_budget.headroom)
+def claims(worker: Any) -> tuple[int, int]:
+    """The free bytes that this rank counts on, and the most that it holds."""
+    headroom, allowance = worker.weightcache_budget
+    return headroom, worker.model_runner.extensible_kv_cache.physical_bytes + allowance + _CORE_BYTES
 
 
 def fitting(worker: Any) -> int:
