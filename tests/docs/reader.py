@@ -84,12 +84,6 @@ class Reader:
         path.write_text(text)
         return path
 
-    def hub_snapshot(self, name):
-        """Where a stand-in for that model goes, to be found as if it had been downloaded."""
-        commit, folder = "0" * 40, f"hub/models--{name.replace('/', '--')}"
-        self.write(f"{folder}/refs/main", commit)
-        return self.folder / folder / "snapshots" / commit
-
     def own(self, text):
         """With this machine's paths and ports for the manual's."""
         return re.sub("|".join(map(re.escape, self.names)), lambda found: str(self.names[found[0]]), text)

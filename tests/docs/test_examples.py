@@ -14,8 +14,9 @@ from tests.docs.pages import find
 from tests.docs.reader import Reader
 from tests.support import models, tuning
 from tests.support.engines import EngineError
+from tests.support.hub import COMMIT, add_snapshot
 from tests.support.pipelines import save_pipeline
-from tests.support.processes import free_address
+from tests.support.processes import free_address, free_port
 from tests.support.residency import Rig
 from tools.sandbox import ROOT
 
@@ -49,10 +50,6 @@ def tokens_from_disk(folder):
     return models.greedy(transformers.AutoModelForCausalLM.from_pretrained(folder))
 
 
-def free_port():
-    return free_address().rpartition(":")[2]
-
-
 @shows(
     serve=("docs/engines.md", "weightcache status"),
     doctor=("docs/troubleshooting.md", "weightcache doctor"),
@@ -63,7 +60,7 @@ def free_port():
     stream=("docs/engines.md", "stream.py"),
 )
 def test_one_model_on_one_machine(shown, reader, engine):
-    folder = models.save_small_llama(reader.hub_snapshot(models.SMOLLM))
+    folder = models.save_small_llama(add_snapshot(reader.folder / "hub", models.SMOLLM, "main", COMMIT))
     models.byte_tokenizer().save_pretrained(folder)
     other = shutil.copytree(folder, reader.folder / "models/llama")
     models.edit_json(other / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 500000.0})
@@ -105,7 +102,9 @@ def test_components_and_ranks(shown, reader, engine):
     assert shards == [("model", 0), ("model", 1), ("draft", 0)]
 
     imports = f"{IMPORTS}; from transformers.distributed import DistributedConfig; NAME = {str(target)!r}"
-    group = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+    group = dict(
+        MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo"
+    )
     ranks = [engine(imports, {**group, "RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(2)]
     for rank in ranks:
         rank.begin(shown["load"].text + "greedy(model)")

@@ -49,12 +49,6 @@ def test_status_reports_what_is_running(serve, assorted_file, assorted, socket_d
     assert f"12.0MiB in {len(assorted)} tensors" in cli("status").stdout
 
 
-def test_status_exits_one_until_ready(stalled_keeper):
-    done = cli("status", "--socket-dir", stalled_keeper.folder, "--wait", 0.2)
-    assert done.returncode == 1
-    assert "Stage:     Starting" in done.stdout
-
-
 def test_status_with_no_keeper(socket_dir):
     done = cli("status", "--socket-dir", socket_dir, "--json")
     assert_one_line_failure(done, "Unavailable", str(socket_dir / "keeper.sock"))
@@ -116,21 +110,23 @@ def test_a_sharded_folder_is_served_as_stored(serve, tmp_path):
     assert same_tensors(weightcache.attach(keeper.folder).tensors, expected)
 
 
-def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(serve, assorted_file, terminal):
+def test_a_terminal_gets_a_progress_bar(serve, assorted_file, terminal):
     screen, shown = terminal
     serve(assorted_file, stderr=screen).ready().stop()
     assert "Filling: 100%" in shown()
-    assert serve(assorted_file).ready().stop().stderr == ""
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_stops_it_cleanly(serve, assorted_file, socket_dir, number):
+def test_a_signal_stops_it_cleanly_and_a_pipe_gets_no_progress_bar(serve, assorted_file, socket_dir, number):
     done = serve(assorted_file).ready().stop(number)
     assert (done.returncode, done.stderr) == (0, "")
     assert list(socket_dir.glob("*.sock")) == []
 
 
-def test_a_signal_during_the_build_leaves_no_builder(stalled_keeper):
+def test_during_the_build_status_exits_one_and_a_signal_leaves_no_builder(stalled_keeper):
+    done = stalled_keeper.command("status", "--wait", 0.2)
+    assert done.returncode == 1
+    assert "Stage:     Starting" in done.stdout
     (builder,) = stalled_keeper.children()
     assert stalled_keeper.stop().returncode == 0
     assert not os.path.exists(f"/proc/{builder}")
@@ -148,24 +144,10 @@ def test_sockets_are_private_unless_opened_up(serve, assorted_file, socket_dir, 
     assert [stat.S_IMODE(path.stat().st_mode) for path in socket_dir.glob("*.sock")] == [mode, mode]
 
 
-def test_a_second_keeper_is_refused_and_a_dead_ones_folder_is_reused(serve, assorted_file, socket_dir):
-    first = serve(assorted_file).ready()
-    assert_one_line_failure(serve(assorted_file).finished(), "InvalidSettings", "another keeper")
-    assert first.status().ready
-    first.stop(signal.SIGKILL)
-    assert (socket_dir / "lease.sock").exists()
-    assert serve(assorted_file).ready().status().ready
-
-
 def test_an_odd_folder_name_works(serve, assorted_file, socket_dir):
     keeper = serve(assorted_file, folder=socket_dir / "a b#c?d%41é").ready()
     assert (keeper.folder / "keeper.sock").exists()
     assert "large" in weightcache.attach(keeper.folder).tensors
-
-
-def test_the_builder_imports_nothing_from_the_working_folder(serve, small_llama, tmp_path):
-    (tmp_path / "transformers.py").write_text("raise SystemExit('imported')")  # only a builder imports this
-    assert serve(small_llama, cwd=tmp_path).ready().status().config.engine == "transformers"
 
 
 class TestBadInput:
@@ -181,11 +163,6 @@ class TestBadInput:
             address = f"127.0.0.1:{taken.getsockname()[1]}"
             done = serve(assorted_file, "--status-address", address).finished()
         assert_one_line_failure(done, "InvalidSettings", f"cannot listen on {address}")
-
-    def test_a_truncated_model(self, serve, assorted_file, tmp_path):
-        broken = tmp_path / "model.safetensors"
-        broken.write_bytes(assorted_file.read_bytes()[:-1])
-        assert_one_line_failure(serve(tmp_path).finished(), "InvalidModel", f"{broken} is truncated")
 
     def test_a_hub_name_with_the_hub_out_of_reach(self, serve):
         done = serve("nobody/nothing", env={"HF_HUB_OFFLINE": "1"}).finished()

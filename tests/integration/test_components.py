@@ -1,5 +1,6 @@
 """A draft beside its target, and a model over two ranks."""
 
+import json
 import signal
 from functools import partial
 
@@ -9,8 +10,11 @@ from transformers import AutoModelForCausalLM
 
 import weightcache
 from tests.support.models import PROMPT, greedy, save_small_llama
-from tests.support.processes import Keeper
+from tests.support.pauses import python_path
+from tests.support.processes import Keeper, cli
 from tests.support.transports import IPC, VMM
+from tests.support.tuning import calls, warm_up
+from tools.sandbox import ROOT
 
 RANK = """
     import json, torch.distributed as dist
@@ -39,10 +43,23 @@ def draft(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def load(small_llama, draft, tmp_path_factory):
+def keeper(small_llama, draft, tmp_path_factory):
     flags = "--device", "cpu", "--component", f"draft={draft}", "--dtype", "draft=bfloat16"
     with Keeper(small_llama, tmp_path_factory.mktemp("s"), *flags) as keeper:
-        yield partial(weightcache.from_pretrained, AutoModelForCausalLM, socket_dir=keeper.ready().folder)
+        yield keeper.ready()
+
+
+@pytest.fixture
+def load(keeper):
+    return partial(weightcache.from_pretrained, AutoModelForCausalLM, socket_dir=keeper.folder)
+
+
+def assert_plan_is_near(shards, arguments, doubt, most=1.01):
+    found = json.loads(cli("plan", *arguments, "--gpu-memory=24GiB", "--json").stdout)
+    (component,) = found["components"]
+    assert (component["estimated"], component["ranks"]) == (True, len(shards))
+    assert doubt in found["notes"][0]
+    assert all(0.99 <= component["bytes_per_rank"] / shard.resident_bytes <= most for shard in shards)
 
 
 @pytest.mark.xdist_group("one draft")
@@ -71,6 +88,11 @@ class TestADraft:
         assert weightcache.attachment_of(helper) is None
         assert torch.equal(helper.lm_head.weight, AutoModelForCausalLM.from_pretrained(draft).lm_head.weight)
 
+    def test_is_near_the_plans_estimate_as_its_target_is(self, keeper, small_llama, draft):
+        target, helper = keeper.status().shards
+        assert_plan_is_near([target], [small_llama], "may tie, drop or add")
+        assert_plan_is_near([helper], [draft, "--dtype=bfloat16"], "cast to bfloat16")
+
 
 class Ranks(list):
     def __init__(self, engine, store, env):
@@ -85,17 +107,24 @@ class Ranks(list):
         return [each.result() for each in [each.begin(code) for each in self]]
 
 
-def test_two_ranks_give_the_output_of_one(serve, engine, tmp_path):
+def test_two_ranks_give_the_output_of_one_to_a_warm_up_and_to_an_engine(serve, engine, tmp_path):
     folder = save_small_llama(tmp_path / "model")
-    keeper = serve(folder, "--tensor-parallel", 2)
+    env = {"WARM_UP_FOLDER": str(tmp_path), "PYTHONPATH": python_path(ROOT)}
+    start = partial(serve, folder, "--tensor-parallel", 2, *warm_up("generate"), env=env)
+    keeper = start()
     ranks = Ranks(engine, tmp_path / "store", {"CUDA_VISIBLE_DEVICES": ""})
     keeper.ready()
     whole = AutoModelForCausalLM.from_pretrained(folder)
+    assert sorted(calls(tmp_path), key=str) == [
+        {"shard": ["model", rank], "tokens": greedy(whole)} for rank in (0, 1)
+    ]
     assert ranks.run(f"model = load('{folder}'); greedy(model)") == [greedy(whole)] * 2
     for logits in ranks.run("model(PROMPT).logits.tolist()"):
         torch.testing.assert_close(torch.tensor(logits), whole(PROMPT).logits)
     assert ranks.run("all(map(weightcache.attachment_of(model).holds, model.parameters()))") == [True, True]
     assert_sharded(keeper, whole)
+    # This model's embedding is sharded too.
+    assert_plan_is_near(keeper.status().shards, [folder, "--tensor-parallel=2"], "split over 2 ranks", 1.2)
     assert ranks.run("compare_the_host_tier_with(model)") == [[True] * 3] * 2
 
     with pytest.raises(weightcache.CacheMissError, match="tensor_parallel_size: wanted 1, cached 2"):
@@ -103,7 +132,7 @@ def test_two_ranks_give_the_output_of_one(serve, engine, tmp_path):
 
     before = [shard.key for shard in keeper.status().shards]
     keeper.stop(signal.SIGKILL)
-    keeper = serve(folder, "--tensor-parallel", 2).ready()
+    keeper = start().ready()
     assert [shard.key for shard in keeper.status().shards] == before
 
     # A rank that falls back takes the others with it, or they could hold parts of two checkpoints.

@@ -14,17 +14,15 @@ def keeper(serve, assorted_file, transport):
 
 
 @every_transport
-def test_copies_are_private_and_need_no_lease(keeper, assorted):
+def test_copies_are_private_and_need_no_lease_and_otherwise_only_declared_tensors_are_copied(
+    keeper, assorted
+):
     cache = weightcache.attach(keeper.folder, mode="copy")
     assert same_tensors(cache.tensors, assorted)
     assert not any(map(cache.holds, cache.tensors.values()))
     assert cache.tensors["large"].zero_().sum() == 0
     assert (keeper.status().ready, keeper.status().leases) == (True, 0)
-    assert same_tensors(weightcache.attach(keeper.folder).tensors, assorted)
 
-
-@every_transport
-def test_only_declared_tensors_are_copied_otherwise(keeper, assorted):
     cache = weightcache.attach(keeper.folder)
     assert same_tensors(cache.tensors, assorted)
     private = {name for name, each in cache.tensors.items() if each.numel() and not cache.holds(each)}

@@ -1,12 +1,10 @@
 """Many engines, each forked from one process that has imported torch and has not touched a GPU."""
 
-from pathlib import Path
-
 import pytest
 
 from tests.support.gpu import used_bytes
 from tests.support.models import save_constant
-from tests.support.processes import eventually
+from tests.support.processes import eventually, memory_mib
 from tests.support.transports import MEMFD, descriptor_transports
 
 CROWD = """
@@ -70,34 +68,23 @@ def keeper(serve, tmp_path, transport):
     return serve(save_constant(tmp_path / "model.safetensors", 7, 1 << 20), transport=transport).ready()
 
 
-def resident_kib(keeper):
-    lines = Path(f"/proc/{keeper.process.pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS"))
-
-
-ALONE_WITH_VMM = [MEMFD, pytest.param("vmm", marks=[pytest.mark.gpu, pytest.mark.alone])]
-
-
-@pytest.mark.parametrize("transport", ALONE_WITH_VMM)
-def test_64_engines_attach_at_once(keeper, engine):
-    crowd = engine(CROWD)
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "transport", [MEMFD, pytest.param("vmm", marks=[pytest.mark.gpu, pytest.mark.alone])]
+)
+def test_64_engines_attach_at_once_and_1000_killed_ones_leak_nothing(keeper, engine, transport):
+    gpu_bytes = used_bytes if transport == "vmm" else int
+    crowd, descriptors, memory = engine(CROWD), len(keeper.descriptors()), gpu_bytes()
     assert crowd.run("pids, answers = start(64); answers") == "7" * 64
     assert keeper.status().leases == 64
     crowd.run("kill(pids)")
-    eventually(lambda: keeper.status().leases == 0)
 
-
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("transport", ALONE_WITH_VMM)
-def test_1000_killed_engines_leak_nothing(keeper, engine, transport):
-    gpu_bytes = used_bytes if transport == "vmm" else int
-    crowd, descriptors, memory = engine(CROWD), len(keeper.descriptors()), gpu_bytes()
     assert crowd.run("cycles(100)") == "7" * 100
-    warmed_up = resident_kib(keeper)
+    warmed_up = memory_mib(keeper.process.pid, "VmRSS")
     assert crowd.run("cycles(900)") == "7" * 900
     eventually(lambda: keeper.status().leases == 0)
     eventually(lambda: len(keeper.descriptors()) <= descriptors and gpu_bytes() <= memory)
-    assert resident_kib(keeper) - warmed_up < 2048
+    assert memory_mib(keeper.process.pid, "VmRSS") - warmed_up < 2
 
 
 @descriptor_transports

@@ -159,28 +159,25 @@ class TestKeeper:
         counted = json.loads(keeper.command("status", "--json").stdout)["attaches"]
         assert counted == [{"result": "miss", "reason": "OtherWeights", "count": 1}]
 
-    def test_one_whose_checkpoint_has_been_damaged(self, serve, doctor, file):
+    def test_one_whose_checkpoint_has_been_damaged_or_whose_weights_were_released(self, serve, doctor, file):
         keeper, whole = serve(file).ready(), file.read_bytes()
         file.write_bytes(whole[:-1])
         doctor().assert_has("keeper", "is truncated", "run `weightcache reload`; the keeper's log")
         file.write_bytes(whole)
         assert keeper.command("reload").returncode == 0
         assert doctor().healthy
-
-    def test_weights_that_were_released(self, serve, doctor, file):
-        weightcache.attach(serve(file).ready().folder, mode="copy", release=True)
+        weightcache.attach(keeper.folder, mode="copy", release=True)
         doctor().assert_has("keeper", "`weightcache reload` loads them again")
 
 
 @pytest.mark.usefixtures("as_root")
 class TestUser:
-    @pytest.mark.parametrize("flags", [[], ["--allow-uid=1002"]], ids=["by the socket", "by the keeper"])
-    def test_one_who_is_refused_gets_in_by_the_remedy(self, serve, doctor, file, flags):
-        keeper, program = serve(file, *flags).ready(), python(AS_USER, 1001)
-        doctor(program=program).assert_has(
-            "user", "runs as uid 0, and does not let uid 1001", "--allow-uid 1001"
-        )
-        keeper.stop()
+    def test_one_who_is_refused_by_the_socket_or_the_keeper_gets_in_by_the_remedy(self, serve, doctor, file):
+        program, refusal = python(AS_USER, 1001), "runs as uid 0, and does not let uid 1001"
+        for flags in ([], ["--allow-uid=1002"]):
+            keeper = serve(file, *flags).ready()
+            doctor(program=program).assert_has("user", refusal, "--allow-uid 1001")
+            keeper.stop()
         serve(file, "--allow-uid", 1001).ready()
         doctor(program=program).assert_has("mapping", "the digests match", verdict="ok")
 
@@ -220,12 +217,17 @@ class TestVersion:
 
 
 class TestGpu:
-    def test_another_one_and_none(self, serve, doctor, file, stand_in_driver):
+    def test_another_one_none_and_a_full_one(self, serve, doctor, file, stand_in_driver, tmp_path):
         serve(file, "--device=cuda", "--autotune=off", transport="vmm", env=stand_in_driver(0)).ready()
         remedy = f"{GPUS[0]} in CUDA_VISIBLE_DEVICES"
         doctor(env=stand_in_driver(1)).assert_has("gpu", f"{GPUS[0]} and this process sees {GPUS[1]}", remedy)
         doctor(env={"CUDA_VISIBLE_DEVICES": ""}).assert_has("gpu", "no GPU can be used", remedy)
         doctor(program=_without("cuda")).assert_has("gpu", "CUDA cannot be called", "install cuda-bindings")
+        with (tmp_path / "site/cuda/bindings/driver.py").open("a") as driver:
+            driver.write(
+                "def cuDevicePrimaryCtxRetain(_): return [SimpleNamespace(name='CUDA_ERROR_OUT_OF_MEMORY')]"
+            )
+        doctor(env=stand_in_driver(0)).assert_has("memory", "cuDevicePrimaryCtxRetain", "free about 1GiB")
 
     def test_a_host_tier_component_needs_its_gpu_too(self, serve, doctor, file, stand_in_driver):
         flags = ["--device=cuda", "--autotune=off", "--tier=host"]
@@ -233,14 +235,6 @@ class TestGpu:
         doctor("--component=model", env=stand_in_driver(1)).assert_has("gpu", GPUS[0])
         if not torch.backends.cuda.is_built():
             doctor(env=stand_in_driver(0)).assert_has("torch", "CUDA", "build of torch")
-
-    def test_one_with_no_room_for_a_context(self, serve, doctor, file, stand_in_driver, tmp_path):
-        serve(file, "--device=cuda", "--autotune=off", transport="vmm", env=stand_in_driver(0)).ready()
-        with (tmp_path / "site/cuda/bindings/driver.py").open("a") as driver:
-            driver.write(
-                "def cuDevicePrimaryCtxRetain(_): return [SimpleNamespace(name='CUDA_ERROR_OUT_OF_MEMORY')]"
-            )
-        doctor(env=stand_in_driver(0)).assert_has("memory", "cuDevicePrimaryCtxRetain", "free about 1GiB")
 
     @pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a CPU build of torch")
     def test_other_bytes_and_a_torch_with_no_cuda(self, serve, doctor, file, stand_in_driver):

@@ -11,7 +11,6 @@ import grpc
 import pytest
 
 import weightcache
-from tests.support.engines import EngineError
 from tests.support.models import save_constant, save_sparse
 from tests.support.pauses import Pause
 from tests.support.processes import assert_one_line_failure, eventually, is_running
@@ -28,36 +27,30 @@ STAGES = {
 }
 
 
+def files_held(keeper):
+    links = (entry.path for entry in os.scandir(f"/proc/{keeper.process.pid}/fd"))
+    return {os.stat(link).st_ino for link in links if "memfd:weightcache" in os.path.realpath(link)}
+
+
 @descriptor_transports
-def test_a_killed_keeper_gets_every_component_back_with_the_files_gone(serve, engine, file, transport):
+def test_a_killed_keeper_gets_the_very_same_memory_back_with_the_files_gone(serve, engine, file, transport):
     draft = save_constant(file.with_name("draft.safetensors"), 2)
     flags = file, "--component", f"draft={draft}"
     keeper, survivor = serve(*flags, transport=transport), engine()
     total = "sum(each.tensors['weight'].sum().item() for each in caches)"
     survivor.run("caches = [weightcache.attach(component=c, timeout=120) for c in ('model', 'draft')]")
-    before = [shard.key for shard in keeper.status().shards]
+    before, held = [shard.key for shard in keeper.status().shards], files_held(keeper)
+    assert len(held) == (2 if transport == "memfd" else 0)
     shutil.rmtree(file.parent)
     for _ in range(2):
         keeper.stop(signal.SIGKILL)
         assert survivor.run(total) == 12
         keeper = serve(*flags, transport=transport).ready()
         assert [shard.key for shard in keeper.status().shards] == before
-        assert (keeper.segments(), keeper.children()) == (2, [])
+        assert (keeper.segments(), keeper.children(), files_held(keeper)) == (2, [], held)
     survivor.kill()
     assert weightcache.attach(keeper.folder, component="draft").tensors["weight"].tolist() == [2] * 4
     assert "Loading" not in keeper.stop().stdout
-
-
-def test_the_memory_that_comes_back_is_the_very_same(serve, file):
-    def files_held(keeper):
-        links = (entry.path for entry in os.scandir(f"/proc/{keeper.process.pid}/fd"))
-        return {os.stat(link).st_ino for link in links if "memfd:weightcache" in os.path.realpath(link)}
-
-    keeper = serve(file).ready()
-    survivor, (before,) = weightcache.attach(keeper.folder), files_held(keeper)
-    keeper.stop(signal.SIGKILL)
-    assert files_held(serve(file).ready()) == {before}
-    assert survivor.tensors["weight"][0] == 1
 
 
 @pytest.mark.parametrize("change", ["another model", "other flags", "a manifest of another user"])
@@ -179,15 +172,19 @@ def test_memory_that_runs_out_in_the_fill_is_reported(serve, tmp_path):
 def test_an_engine_can_start_long_before_the_daemon_and_on_a_stale_socket(serve, engine, file, transport):
     dead = serve(file, transport=transport).ready()
     dead.stop(signal.SIGKILL)
-    patient, impatient = engine(), engine()
+    assert (dead.folder / "lease.sock").exists()
+    patient = engine()
     patient.run("None")
     patient.begin("weightcache.attach(timeout=300).tensors['weight'].tolist()")
-    with pytest.raises(EngineError, match="no keeper answers"):
-        impatient.run("weightcache.attach()")  # after the whole of the default wait
+    with pytest.raises(weightcache.UnavailableError, match="no keeper answers") as raised:
+        weightcache.attach(dead.folder)  # after the whole of the default wait
+    assert str(dead.folder / "lease.sock") in str(raised.value)
+    assert "check that `weightcache serve` runs" in str(raised.value)
     first, second = serve(file, transport=transport), serve(file, transport=transport)
     assert patient.result() == [1] * 4
     loser = eventually(lambda: [each for each in (first, second) if each.process.poll() is not None])
     assert_one_line_failure(*(each.finished() for each in loser), "InvalidSettings", "another keeper serves")
+    assert (second if first in loser else first).status().ready
 
 
 @every_transport

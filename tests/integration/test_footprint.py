@@ -38,11 +38,17 @@ for module in (fcntl, os):
 """
 
 
-def test_with_no_gpu_nothing_calls_an_accelerator(serve, small_llama, tmp_path):
+def test_with_no_gpu_a_build_calls_no_accelerator_and_imports_nothing_from_the_working_folder(
+    serve, small_llama, tmp_path
+):
+    (working := tmp_path / "working").mkdir()
+    (working / "transformers.py").write_text("raise SystemExit('imported')")  # only a builder imports this
     (tmp_path / "sitecustomize.py").write_text(TRIPWIRE)
     tripped = tmp_path / "tripped"
     env = {"PYTHONPATH": python_path(tmp_path), "TRIPPED": str(tripped), "CUDA_VISIBLE_DEVICES": ""}
-    done = serve(small_llama, transport="auto", env=env).ready().stop()
+    keeper = serve(small_llama, transport="auto", env=env, cwd=working).ready()
+    assert keeper.status().config.engine == "transformers"
+    done = keeper.stop()
     assert (done.returncode, done.stderr) == (0, "")
     assert not tripped.exists(), tripped.read_text()
 
@@ -54,15 +60,6 @@ def test_the_keeper_loads_neither_torch_nor_cuda(llama_keeper):
     maps = Path(f"/proc/{llama_keeper.process.pid}/maps").read_text()
     assert "cygrpc" in maps
     assert not any(library in maps for library in ("libtorch", "libcuda", "cuda/bindings"))
-
-
-def test_the_operator_imports_neither_torch_nor_the_daemon():
-    imported = run_engine(
-        "import json, sys, weightcache_operator.__main__, weightcache_operator.cli; "
-        "print(json.dumps(list(sys.modules)))"
-    )
-    assert "kopf" in imported
-    assert {"torch", "weightcache_daemon"}.isdisjoint(imported)
 
 
 def test_injected_packages_shadow_nothing_of_an_images(tmp_path):

@@ -3,12 +3,19 @@
 import json
 import signal
 import socket
-import subprocess
 import sys
 
 import pytest
 
-from tests.support.processes import CLI, assert_one_line_failure, cli, eventually, free_address, http_get
+from tests.support.processes import (
+    CLI,
+    assert_one_line_failure,
+    cli,
+    eventually,
+    free_port,
+    http_get,
+)
+from tests.support.runners import Logged
 from weightcache.engines.health import accepts
 
 STAND_IN = """
@@ -29,34 +36,8 @@ if "--port" in sys.argv:
 def launch(tmp_path, socket_dir):
     (program := tmp_path / "sglang").write_text(f"#!{sys.executable}\n{STAND_IN}")
     program.chmod(0o755)
-    return lambda own=(), *words: [
-        "launch",
-        "--socket-dir",
-        socket_dir,
-        *own,
-        "--",
-        program,
-        "serve",
-        "m",
-        *words,
-    ]
-
-
-@pytest.fixture
-def start():
-    started = []
-
-    def start(words):
-        command = [*map(str, [*CLI, *words])]
-        started.append(
-            subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-        )
-        return started[-1]
-
-    yield start
-    for each in started:
-        each.kill()
-        each.communicate()
+    ours, theirs = ["launch", "--socket-dir", socket_dir], ["--", program, "serve", "m"]
+    return lambda own=(), *words: [*ours, *own, *theirs, *words]
 
 
 def test_an_engine_gets_our_format_and_the_keepers_caches(launch, serve, assorted_file, cache_dir):
@@ -100,21 +81,17 @@ def test_a_command_that_cannot_attach_is_refused(launch, tmp_path):
         assert_one_line_failure(cli(*words), "InvalidSettings", text)
 
 
-def test_a_waiting_launcher_stops_when_it_is_told_to(launch, start, socket_dir):
-    with socket.create_server(str(socket_dir / "lease.sock"), family=socket.AF_UNIX) as silent:
-        waiting = start(launch())
-        with silent.accept()[0]:
-            waiting.terminate()
-            assert waiting.wait() == 128 + signal.SIGTERM  # by a handler, which PID 1 needs
+def test_a_waiting_launcher_stops_when_it_is_told_to(launch, socket_dir, tmp_path):
+    silent = socket.create_server(str(socket_dir / "lease.sock"), family=socket.AF_UNIX)
+    with silent, Logged([*CLI, *launch()], tmp_path / "log") as waiting, silent.accept()[0]:
+        assert waiting.stop() == 128 + signal.SIGTERM  # by a handler, which PID 1 needs
 
 
-def test_the_started_port_opens_only_after_the_engines_own_warm_up(
-    launch, start, serve, assorted_file, tmp_path
-):
+def test_the_started_port_opens_only_after_the_engines_own_warm_up(launch, serve, assorted_file, tmp_path):
     serve(assorted_file).ready()
-    address, started = free_address(), int(free_address().rpartition(":")[2])
-    start(launch([f"--started-port={started}"], "--port", port := address.rpartition(":")[2]))
-    eventually(lambda: accepts("127.0.0.1", int(port)))
-    assert (http_get(address, "/health")[0], accepts("127.0.0.1", started)) == (503, False)
-    (tmp_path / "warm").touch()
-    eventually(lambda: accepts("127.0.0.1", started))
+    port, started = free_port(), free_port()
+    with Logged([*CLI, *launch([f"--started-port={started}"], "--port", port)], tmp_path / "log"):
+        eventually(lambda: accepts("127.0.0.1", port))
+        assert (http_get(f"127.0.0.1:{port}", "/health")[0], accepts("127.0.0.1", started)) == (503, False)
+        (tmp_path / "warm").touch()
+        eventually(lambda: accepts("127.0.0.1", started))

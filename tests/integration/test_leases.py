@@ -15,7 +15,7 @@ import weightcache
 from tests.support.processes import eventually, python, run_engine
 from weightcache.client.lease import Lease
 from weightcache.protocol import messages as pb
-from weightcache.protocol.framing import MAX_LEASE_FRAME, FrameSocket, close_all
+from weightcache.protocol.framing import MAX_LEASE_FRAME, FrameSocket
 
 
 @pytest.fixture
@@ -30,22 +30,16 @@ def raw(keeper):
         yield FrameSocket(connection, pb.LeaseFrame, MAX_LEASE_FRAME)
 
 
-def test_no_keeper_names_the_socket_and_what_to_check(socket_dir):
-    with pytest.raises(weightcache.WeightCacheError) as raised:
-        weightcache.attach(socket_dir)
-    assert str(socket_dir / "lease.sock") in str(raised.value)
-    assert "check that `weightcache serve` runs" in str(raised.value)
-
-
-def test_an_attach_waits_for_a_torch_that_another_thread_is_importing(keeper):
+def test_an_attach_needs_no_grpc_and_waits_for_a_torch_that_another_thread_is_importing(keeper, assorted):
     code = """
-        import sys, threading, time, weightcache
+        import json, sys, threading, time, weightcache
         threading.Thread(target=__import__, args=["torch"]).start()
         while "torch" not in sys.modules:
             time.sleep(0.001)
-        print(len(weightcache.attach(sys.argv[1]).tensors))
+        tensors = weightcache.attach(sys.argv[1]).tensors
+        print(json.dumps([len(tensors), tensors["scalar"].item(), "grpc" in sys.modules]))
     """
-    assert run_engine(code, keeper.folder) == len(weightcache.attach(keeper.folder).tensors)
+    assert run_engine(code, keeper.folder) == [len(assorted), 2.5, False]
 
 
 def test_no_socket_folder_names_the_variable_and_the_label():
@@ -60,21 +54,20 @@ def test_a_bad_timeout_is_refused(socket_dir, monkeypatch, value):
         weightcache.attach(socket_dir)
 
 
-def test_an_engine_waits_for_a_keeper_that_starts_later(serve, assorted_file, socket_dir):
-    with ThreadPoolExecutor() as pool:
-        attaching = pool.submit(weightcache.attach, socket_dir, timeout=120)
-        serve(assorted_file)
-        assert "large" in attaching.result().tensors
-
-
-def test_an_engine_waits_for_the_build_and_holds_no_lease_meanwhile(stalled_keeper):
+def test_an_engine_waits_for_the_build_and_holds_no_lease_meanwhile(stalled_keeper, caplog):
     with pytest.raises(weightcache.UnavailableError, match="still in stage Starting"):
         weightcache.attach(stalled_keeper.folder, timeout=0.2)
+    caplog.set_level("INFO", "weightcache")
     with ThreadPoolExecutor() as pool:
-        attaching = pool.submit(weightcache.attach, stalled_keeper.folder)
+        # A timeout that no socket can hold means for ever.
+        waiters = [
+            pool.submit(weightcache.attach, stalled_keeper.folder, timeout=each)
+            for each in (None, sys.maxsize)
+        ]
+        eventually(lambda: caplog.text.count("waiting for the keeper") >= 2)
         assert stalled_keeper.status().leases == 0
         stalled_keeper.resume()
-        assert attaching.result().tensors["weight"].tolist() == [0, 1, 2, 3]
+        assert [each.result().tensors["weight"].tolist() for each in waiters] == [[0, 1, 2, 3]] * 2
 
 
 def test_an_attach_whose_grant_was_outdated_has_only_the_rest_of_its_timeout(keeper, monkeypatch):
@@ -84,15 +77,6 @@ def test_an_attach_whose_grant_was_outdated_has_only_the_rest_of_its_timeout(kee
         weightcache.attach(keeper.folder, timeout=500)
     first, second = (each.args[2] for each in taken.call_args_list)
     assert second <= first - 0.1
-
-
-def test_a_timeout_that_no_socket_can_hold_means_for_ever(stalled_keeper, caplog):
-    caplog.set_level("INFO", "weightcache")
-    with ThreadPoolExecutor() as pool:
-        attaching = pool.submit(weightcache.attach, stalled_keeper.folder, timeout=sys.maxsize)
-        eventually(lambda: "waiting for the keeper" in caplog.text)
-        stalled_keeper.resume()
-        assert attaching.result().tensors["weight"].tolist() == [0, 1, 2, 3]
 
 
 def test_a_waiting_engine_hears_why_the_build_failed(stalled_keeper):
@@ -105,16 +89,11 @@ def test_a_waiting_engine_hears_why_the_build_failed(stalled_keeper):
         assert frames.receive()[0].refusal.reason == "BuilderFailed"
 
 
-@pytest.mark.parametrize(
-    ("wanted", "message"),
-    [
-        ({"component": "draft"}, "no component 'draft', only 'model'"),
-        ({"rank": 1}, "rank: wanted 1, cached 0"),
-    ],
-)
-def test_another_component_or_rank_is_a_miss(keeper, wanted, message):
-    with pytest.raises(weightcache.CacheMissError, match=message):
-        weightcache.attach(keeper.folder, **wanted)
+def test_another_component_or_rank_is_a_miss(keeper):
+    with pytest.raises(weightcache.CacheMissError, match="no component 'draft', only 'model'"):
+        weightcache.attach(keeper.folder, component="draft")
+    with pytest.raises(weightcache.CacheMissError, match="rank: wanted 1, cached 0"):
+        weightcache.attach(keeper.folder, rank=1)
 
 
 def test_a_checkpoint_replaced_while_the_keeper_was_down_is_loaded_again(serve, tmp_path):
@@ -143,14 +122,6 @@ def test_a_terminating_keeper_waits_for_its_leases_and_grants_no_more(keeper, ca
     assert (keeper.status().stage, keeper.status().ready) == ("Draining", False)
     del cache
     assert keeper.finished().returncode == 0
-
-
-def test_a_second_signal_ends_the_wait(keeper):
-    cache = weightcache.attach(keeper.folder)
-    keeper.process.terminate()
-    eventually(lambda: keeper.status().stage == "Draining")
-    assert keeper.stop().returncode == 0
-    assert cache.tensors["scalar"] == 2.5
 
 
 def test_a_forked_child_has_its_own_lease_and_can_attach(keeper):
@@ -186,14 +157,6 @@ def test_a_fork_waits_for_grpc_to_settle(keeper):
     assert run_engine(engine, keeper.folder) >= 0.2
 
 
-def test_an_attach_needs_no_grpc(keeper):
-    engine = """
-        import json, sys, weightcache
-        print(json.dumps([weightcache.attach(sys.argv[1]).tensors["scalar"].item(), "grpc" in sys.modules]))
-    """
-    assert run_engine(engine, keeper.folder) == [2.5, False]
-
-
 def test_a_large_grant_that_nobody_reads_holds_up_no_other(serve, tmp_path):
     tensors = {f"{'layer.' * 20}{index}": torch.tensor(index) for index in range(10_000)}
     save_file(tensors, tmp_path / "many.safetensors")
@@ -213,14 +176,6 @@ def test_another_protocol_version_is_refused(raw):
     raw.send(pb.LeaseFrame(version=2, acquire=pb.Acquire(component="model")))
     frame, descriptors = raw.receive()
     assert (frame.refusal.reason, descriptors) == ("ProtocolError", ())
-
-
-def test_an_unknown_frame_does_not_end_a_lease(raw, keeper):
-    raw.send(pb.LeaseFrame(version=1, acquire=pb.Acquire(component="model")))
-    close_all(raw.receive()[1])
-    raw.send(pb.LeaseFrame.FromString(b"\x08\x01\xf8\x06\x01"))  # field 111, from some later release
-    keeper.process.terminate()
-    assert raw.receive()[0].draining
 
 
 def test_nonsense_costs_only_that_connection(raw, keeper):

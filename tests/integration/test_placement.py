@@ -75,23 +75,17 @@ def test_explicit_tiers_stay_and_a_placement_outlasts_reloads_and_restarts(gpu):
 
 @stand_in_gpu
 @pytest.mark.parametrize(
-    ("probe", "workload", "sizes", "reason", "said"),
+    ("function", "probe", "workload", "sizes", "reason", "said"),
     [
-        (800, 100, [800, 400, 200, 100, 200, 200], "Promoted", "measured at size 100"),
-        (400, 400, [400, 200, 100, 200], "ProbeOutOfMemory", "out of GPU memory at size 400"),
-        (1600, 100, [1600, 800, 400, 200], "ProbeOutOfMemory", "out of GPU memory at size 400"),
+        ("fails_in_a_library", 800, 100, [800, 400, 200, 100, 200, 200], "Promoted", "measured at size 100"),
+        ("linear", 400, 400, [400, 200, 100, 200], "ProbeOutOfMemory", "out of GPU memory at size 400"),
+        ("linear", 1600, 100, [1600, 800, 400, 200], "ProbeOutOfMemory", "out of GPU memory at size 400"),
     ],
 )
-def test_a_probe_that_runs_out_of_memory_is_halved(gpu, probe, workload, sizes, reason, said):
-    placement = serve(gpu, "linear", f"--probe-size={probe}", workload=workload).ready().status().placement
+def test_a_probe_that_runs_out_of_memory_is_halved(gpu, function, probe, workload, sizes, reason, said):
+    placement = serve(gpu, function, f"--probe-size={probe}", workload=workload).ready().status().placement
     assert ([size for size, _ in calls(gpu)], placement.reason) == (sizes, reason)
     assert said in placement.message
-
-
-@stand_in_gpu
-def test_cuda_and_its_libraries_can_run_out_of_memory_too(gpu):
-    keeper = serve(gpu, "fails_in_a_library", "--probe-size=800").ready()
-    assert (keeper.status().placement.reason, calls(gpu)[0]) == ("Promoted", (200, []))
 
 
 @stand_in_gpu

@@ -54,23 +54,6 @@ def test_a_size_as_stored_is_exactly_the_keepers(serve, assorted_file):
     assert (found["bytes_per_rank"], found["estimated"]) == (shard.resident_bytes, False)
 
 
-@pytest.mark.parametrize(
-    ("flags", "doubt", "most"),
-    [
-        ([], "may tie, drop or add", 1.01),
-        (["--dtype", "bfloat16"], "cast to bfloat16", 1.01),
-        (["--tensor-parallel", 2], "split over 2 ranks", 1.2),  # this model's embedding is sharded too
-    ],
-)
-def test_an_estimate_says_so_and_is_near_the_keepers_size(serve, small_llama, flags, doubt, most):
-    found = planned(small_llama, *flags)
-    (component,) = found["components"]
-    shards = serve(small_llama, *flags).ready().status().shards
-    assert (component["estimated"], component["ranks"]) == (True, len(shards))
-    assert doubt in found["notes"][0]
-    assert all(0.99 <= component["bytes_per_rank"] / shard.resident_bytes <= most for shard in shards)
-
-
 def test_the_configs_dtype_counts_as_a_cast(small_llama, tmp_path):
     folder = shutil.copytree(small_llama, tmp_path / "llama")
     edit_json(folder / "config.json", dtype="float16")

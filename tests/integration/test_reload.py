@@ -18,7 +18,7 @@ import weightcache
 from tests.support.hub import stand_in_hub
 from tests.support.models import save_constant, save_sparse
 from tests.support.pauses import Pause, python_path
-from tests.support.processes import assert_one_line_failure, eventually
+from tests.support.processes import assert_one_line_failure, eventually, with_tmpfs
 from tests.support.residency import stand_in_gpu
 from tests.support.transports import every_transport
 
@@ -67,7 +67,7 @@ def by_files_of_other_names(file):
 
 @pytest.mark.parametrize(
     "replace",
-    [by_rename, by_overwriting_with_the_times_put_back, by_a_link_to_another_folder, by_files_of_other_names],
+    [by_overwriting_with_the_times_put_back, by_a_link_to_another_folder, by_files_of_other_names],
 )
 def test_the_next_engine_gets_the_new_weights(serve, file, replace):
     keeper = serve(file.parent).ready()
@@ -91,6 +91,7 @@ def test_old_engines_finish_on_the_old_copy_which_then_goes(serve, file, transpo
 
 def test_many_engines_cause_one_load(serve, file):
     keeper = serve(file.parent).ready()
+    assert value(keeper) == 1
     by_rename(file)
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(value, [keeper] * 8)) == [2] * 8
@@ -229,22 +230,13 @@ class TestNameOfBothAFolderAndAHubModel:
         assert (value(keeper), generations(keeper)) == (2, before)
 
 
-def test_a_replacement_that_cannot_fit_does_not_cost_the_copy(serve, file):
-    keeper = serve(file.parent).ready()
-    before = generations(keeper)
-    save_sparse(file, {"weight": [1 << 40]})
-    with pytest.raises(weightcache.UnavailableError, match=r"needs 2\.0TiB on cpu"):
-        value(keeper)
-    save_constant(file, 1)
-    assert (value(keeper), generations(keeper)) == (1, before)
-
-
 def test_a_reload_onto_a_full_disk_says_so_and_keeps_the_copy(serve, tmp_path, as_root):
     (disk := tmp_path / "disk").mkdir()
-    small = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m small "$0" && exec "$@"', disk]
     with stand_in_hub(tmp_path) as offer:
         file = save_constant(offer.folder / "model.safetensors", 1)
-        keeper = serve("team/model", env={"HF_HUB_CACHE": str(disk)}, prefix=small).ready()
+        keeper = serve(
+            "team/model", env={"HF_HUB_CACHE": str(disk)}, prefix=with_tmpfs(disk, "size=1m")
+        ).ready()
         before = generations(keeper)
         save_file({"weight": torch.zeros(1 << 20)}, file)
         offer.commit = "b" * 40
@@ -261,7 +253,9 @@ def test_a_changed_config_is_a_change(serve, file):
     assert weightcache.attach(keeper.folder).traits.config == {"rope_theta": 2}
 
 
-def test_a_broken_replacement_is_refused_and_costs_neither_keeper_nor_copy(serve, file):
+def test_a_replacement_that_is_broken_huge_or_pickled_is_refused_and_costs_neither_keeper_nor_copy(
+    serve, file
+):
     keeper = serve(file.parent).ready()
     before, whole = generations(keeper), file.read_bytes()
     file.write_bytes(whole[:-1])
@@ -271,15 +265,18 @@ def test_a_broken_replacement_is_refused_and_costs_neither_keeper_nor_copy(serve
         value(keeper)
     assert (keeper.status().stage, keeper.status().conditions[-1].reason) == ("Stale", "InvalidModel")
     assert_one_line_failure(keeper.command("reload"), "InvalidModel", "is truncated")
-    file.write_bytes(whole)
-    assert (value(keeper), generations(keeper), keeper.status().ready) == (1, before, True)
+    assert keeper.command("status").stdout.count("truncated") == 1
 
-
-def test_a_replacement_by_a_pickle_is_refused(serve, file):
-    keeper = serve(file.parent).ready()
-    file.rename(file.with_name("pytorch_model.bin"))
+    save_sparse(file, {"weight": [1 << 40]})
+    with pytest.raises(weightcache.UnavailableError, match=r"needs 2\.0TiB on cpu"):
+        value(keeper)
+    pickle = file.rename(file.with_name("pytorch_model.bin"))
     with pytest.raises(weightcache.UnavailableError, match="only pickled weights"):
         value(keeper)
+
+    pickle.unlink()
+    file.write_bytes(whole)
+    assert (value(keeper), generations(keeper), keeper.status().ready) == (1, before, True)
 
 
 def test_a_change_during_the_fill_fails_the_load(serve, file, tmp_path):

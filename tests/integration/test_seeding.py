@@ -1,6 +1,5 @@
 """Tuning tables between keepers, with a stand-in for FlashInfer."""
 
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,10 +26,7 @@ def peer(tmp_path_factory):
     folder, address = tmp_path_factory.mktemp("peer"), free_address()
     file = save_layers(folder / "model.safetensors", (16, 8))
     flags = "--transport", "memfd", "--status-address", address, "--cache-dir", folder, *TOKENS
-    with (
-        tempfile.TemporaryDirectory(prefix="wc") as sockets,
-        Keeper(file, sockets, *flags, env=stand_in(**keyed())) as keeper,
-    ):
+    with Keeper(file, folder / "s", *flags, env=stand_in(**keyed())) as keeper:
         tuning = keeper.ready().status().shards[0].tuning
         (table,) = folder.glob("tables/*/*")
         yield SimpleNamespace(file=file, address=address, table=table, environment=dict(tuning.environment))

@@ -4,11 +4,6 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support.keys import channel_to, keyed
-from tests.support.processes import eventually, free_address
-from weightcache.protocol import messages as pb
-from weightcache.protocol.services import GET_MANIFEST, GET_STATUS
-
 Health = health_pb2.HealthCheckResponse
 
 
@@ -26,17 +21,3 @@ def test_health_follows_the_build(stalled_keeper):
         assert next(watch).status == check("readiness") == Health.SERVING
         with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
             check("other")
-
-
-def test_tls_serves_health_and_status_but_no_manifest(serve, assorted_file):
-    address = free_address()
-    keeper = serve(assorted_file, "--status-address", address, env=keyed())
-    eventually(lambda: keeper.status().ready)
-    with channel_to(address) as channel:
-        assert (
-            health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
-            == Health.SERVING
-        )
-        assert len(GET_STATUS.on(channel)(pb.StatusRequest()).shards) == 1
-        with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
-            GET_MANIFEST.on(channel)(pb.ManifestRequest())

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from safetensors.torch import save
 
 import weightcache
-from tests.support.processes import assert_one_line_failure, cli, eventually
+from tests.support.processes import assert_one_line_failure, cli, eventually, with_tmpfs
 from tests.support.store import KEYS, TOKEN, Relay, store_in, without_cloud
 from tools.sandbox import CannotRunError
 from weightcache.engines.options import Options
@@ -282,16 +282,8 @@ def test_a_key_that_leaves_its_folder_is_refused(fetch, relay, key):
 
 @pytest.mark.parametrize("limit", ["size=1m", "nr_inodes=4"])
 def test_a_full_disk_is_named(serve, store, as_root, tmp_path, limit):
-    mounting = [
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        f'mount -t tmpfs -o {limit} none "$0" && exec "$@"',
-        tmp_path,
-    ]
     env = store.env | {"WEIGHTCACHE_DOWNLOAD_DIR": str(tmp_path)}
-    done = serve("s3://models/large", env=env, prefix=mounting).finished()
+    done = serve("s3://models/large", env=env, prefix=with_tmpfs(tmp_path, limit)).finished()
     assert_one_line_failure(done, "DiskFull", "the disk has no room for s3://models/large")
 
 

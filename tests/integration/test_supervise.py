@@ -111,7 +111,7 @@ class TestEngine:
 
     @pytest.mark.parametrize(
         ("policy", "statuses", "expected"),
-        [("on-failure", [3, -9, 0], 0), ("never", [0], 0), ("never", [3], 3), ("never", [-9], 137)],
+        [("on-failure", [3, -9, 0], 0), ("never", [0], 0), ("never", [3], 3)],
     )
     def test_ended_for_good_it_gives_its_status(self, supervise, policy, statuses, expected):
         supervisor = supervise("--restart", policy, engine=EXITING.format(statuses))
@@ -122,7 +122,7 @@ class TestEngine:
         supervisor = supervise("--restart=never", engine="pass").ready()
         keeper = supervisor.keeper()
         os.kill(supervisor.reports(1)[0]["pid"], signal.SIGKILL)
-        supervisor.finished()
+        assert (supervisor.finished().returncode, len(supervisor.reports())) == (137, 1)
         assert not exists(keeper)
         assert list(socket_dir.glob("*.sock")) == []
 
@@ -222,16 +222,14 @@ class TestProcesses:
         os.kill(outer.children()[0], signal.SIGTERM)
         assert outer.finished().returncode == 128 + signal.SIGTERM
 
-    def test_no_child_outlives_a_killed_supervisor(self, supervise):
+    def test_it_loads_neither_torch_nor_cuda_and_no_child_outlives_its_kill(self, supervise):
         supervisor = supervise(engine="pass").ready()
+        maps = Path(f"/proc/{supervisor.process.pid}/maps").read_text()
+        assert "_ctypes" in maps or "libffi" in maps
+        assert not any(library in maps for library in ("libtorch", "libcuda", "cuda/bindings"))
         keeper, engine = supervisor.keeper(), supervisor.reports(1)[0]["pid"]
         supervisor.stop(signal.SIGKILL)
         eventually(lambda: not (is_running(keeper) or is_running(engine)))
-
-    def test_it_loads_neither_torch_nor_cuda(self, supervise):
-        maps = Path(f"/proc/{supervise().ready().process.pid}/maps").read_text()
-        assert "_ctypes" in maps or "libffi" in maps
-        assert not any(library in maps for library in ("libtorch", "libcuda", "cuda/bindings"))
 
 
 class TestArguments:

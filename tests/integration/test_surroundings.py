@@ -11,7 +11,7 @@ import pytest
 
 import weightcache
 from tests.support.models import save_constant
-from tests.support.processes import eventually
+from tests.support.processes import eventually, with_tmpfs
 from weightcache.client import lease
 from weightcache_daemon.errors import BuilderError
 from weightcache_daemon.keeper.builds.scratch import scratch_folder
@@ -42,22 +42,11 @@ def test_names_reach_the_log_and_the_status_as_plain_text(serve, file):
         assert all(line.isprintable() for line in text.split("\n"))
 
 
-def test_a_failure_is_said_once(serve, file):
-    keeper = serve(file).ready()
-    file.write_bytes(b"")
-    with pytest.raises(weightcache.UnavailableError, match="truncated"):
-        value(keeper.folder)
-    assert keeper.command("status").stdout.count("truncated") == 1
-
-
 def test_each_want_of_inodes_is_named(serve, file, tmp_path, as_root):
     (disk := tmp_path / "disk").mkdir()
     for inodes in count(1):
-        mount = f'mount -t tmpfs -o nr_inodes={inodes} small "$0" && exec "$@"'
         env = {"TMPDIR": str(disk), "WEIGHTCACHE_CACHE_DIR": str(disk / "caches")}
-        keeper = serve(
-            file, folder=disk / "s", env=env, prefix=["unshare", "--mount", "sh", "-c", mount, disk]
-        )
+        keeper = serve(file, folder=disk / "s", env=env, prefix=with_tmpfs(disk, f"nr_inodes={inodes}"))
         if any(line.startswith("Ready") for line in keeper.process.stdout):
             break
         said = keeper.finished().stderr
@@ -82,18 +71,16 @@ def test_an_old_keeper_leaves_the_files_in_a_folder_that_was_made_anew(serve, fi
     assert (new.status().ready, value(folder)) == (True, 1)
 
 
-def test_a_folder_works_whose_path_is_too_long_for_a_socket(serve, file, socket_dir):
-    keeper = serve(file, folder=socket_dir / ("x" * 200)).ready()
-    assert value(keeper.folder) == 1
-    assert [keeper.command(each).returncode for each in ("status", "reload", "doctor")] == [0, 0, 0]
-
-
-def test_keepers_in_two_long_folders_are_told_apart(serve, file, socket_dir):
+def test_keepers_in_two_folders_whose_paths_are_too_long_for_a_socket_work_and_are_told_apart(
+    serve, file, socket_dir
+):
     keepers = {name: serve(file, "--name", name, folder=socket_dir / (name * 200)) for name in "ab"}
     for keeper in keepers.values():
         keeper.ready()
     names = [*keepers] * 200
     assert [keepers[name].status().config.model for name in names] == names
+    assert value(keepers["a"].folder) == 1
+    assert [keepers["a"].command(each).returncode for each in ("status", "reload", "doctor")] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("stop", "timeout"), [(signal.SIGKILL, None), (signal.SIGTERM, 300)])

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import tempfile
 from types import SimpleNamespace
 
 import grpc
@@ -26,14 +25,11 @@ PRIVATE = (services.GET_STATUS, services.WATCH_STATUS, services.HOLD, services.G
 
 
 @pytest.fixture(scope="module")
-def keeper(assorted_file):
+def keeper(assorted_file, tmp_path_factory):
     at = SimpleNamespace(status=free_address(), health=free_address(), http=free_address())
     flags = [f"--{name}-address={address}" for name, address in vars(at).items()]
     env = {"WEIGHTCACHE_TLS_PEM": AUTHORITY.issue("ours").pem.decode()}
-    with (
-        tempfile.TemporaryDirectory(prefix="wc") as sockets,
-        Keeper(assorted_file, sockets, "--transport=memfd", *flags, env=env) as started,
-    ):
+    with Keeper(assorted_file, tmp_path_factory.mktemp("s"), "--transport=memfd", *flags, env=env) as started:
         started.ready()
         yield at
 
@@ -56,9 +52,11 @@ def plain(address):
     return grpc.insecure_channel(address, services.CHANNEL_OPTIONS)
 
 
-def test_another_certificate_of_the_same_cache_gets_every_answer(keeper):
+def test_another_certificate_of_the_same_cache_gets_every_answer_but_a_manifest(keeper):
     found = codes(channel_to(keeper.status, AUTHORITY.issue("ours").parts))
     assert found == ["OK", "OK", "OK", "NOT_FOUND", "OK"]
+    others = [services.CHECK_HEALTH, services.GET_MANIFEST]
+    assert codes(channel_to(keeper.status, AUTHORITY.issue("ours").parts), others) == ["OK", "UNIMPLEMENTED"]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def keeper(serve, assorted_file, transport):
 
 
 @every_transport
-def test_tensors_are_the_checkpoints(keeper, assorted, transport):
+def test_tensors_are_the_checkpoints_and_the_saved_manifest_has_their_digests(keeper, assorted, transport):
     assert len(keeper.children()) == (transport == "ipc")
     cache = weightcache.attach(keeper.folder, timeout=0)  # a ready keeper needs no waiting
     assert same_tensors(cache.tensors, assorted)
@@ -31,10 +31,6 @@ def test_tensors_are_the_checkpoints(keeper, assorted, transport):
     assert all(cache.holds(tensor) for tensor in cache.tensors.values() if tensor.numel())
     assert not cache.holds(cache.tensors["large"].clone())
 
-
-@every_transport
-def test_the_saved_manifest_has_each_segments_digest(keeper):
-    cache = weightcache.attach(keeper.folder)
     saved = pb.Manifest.FromString((keeper.folder / "model.0.manifest").read_bytes())
     assert saved == cache.manifest
     for segment, mapped in zip(saved.segments, cache.segments, strict=True):

@@ -12,7 +12,7 @@ import weightcache
 from tests.support.models import save_constant
 from tests.support.pauses import python_path
 from tests.support.processes import assert_one_line_failure
-from tests.support.tuning import last_line, save_layers, stand_in, verdicts, warm_up
+from tests.support.tuning import calls, last_line, save_layers, stand_in, verdicts, warm_up
 
 LAYERS = """
     import flashinfer
@@ -83,7 +83,7 @@ def test_a_flashinfer_that_cannot_be_imported_is_not_the_functions_fault(serve, 
     env = stand_in(STAND_IN_FAULT="import", WARM_UP_FOLDER=str(tmp_path))
     keeper = serve(save_constant(tmp_path / "float32.safetensors", 1), *warm_up("record"), env=env).ready()
     assert verdicts(keeper.status())["Autotuned"] == (False, "TuningFailed")
-    assert len((tmp_path / "calls").read_text().splitlines()) == 1
+    assert len(calls(tmp_path)) == 1
 
 
 def test_a_failure_or_a_lost_table_is_made_good_with_no_load(serve, tmp_path, cache_dir):
@@ -119,7 +119,7 @@ def test_a_crash_while_tuning_costs_neither_the_weights_nor_the_warm_up(serve, f
     env = stand_in(STAND_IN_FAULT="crash", WARM_UP_FOLDER=str(tmp_path))
     keeper = serve(file, *warm_up("record"), env=env).ready()
     assert verdicts(keeper.status())["Autotuned"] == (False, "TuningFailed")
-    assert len((tmp_path / "calls").read_text().splitlines()) == 1
+    assert len(calls(tmp_path)) == 1
     assert keeper.children() == []
     assert weightcache.attach(keeper.folder).tensors["2.weight"].shape == (8, 8)
 

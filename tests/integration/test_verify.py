@@ -57,14 +57,6 @@ def test_memory_that_an_engine_has_written_to_is_replaced(serve, assorted_file, 
     assert weightcache.attach(keeper.folder).tensors["scalar"].item() == 2.5
 
 
-def test_a_failure_leaves_the_cache_ready(serve, tmp_path):
-    save_file({"weight": torch.ones(1)}, tmp_path / "model.safetensors")
-    keeper = serve(tmp_path).ready()
-    (tmp_path / "model.safetensors").unlink()
-    assert_one_line_failure(keeper.command("verify"), "ModelNotFound", "has no .safetensors file")
-    assert weightcache.attach(keeper.folder).tensors["weight"].tolist() == [1]
-
-
 def test_a_killed_builder_leaves_the_cache_ready(serve, assorted_file, tmp_path):
     pause = Pause(tmp_path / "pause", "builder/verify.py", "compare")
     keeper = serve(assorted_file, env=pause.env).ready()

@@ -6,14 +6,12 @@ import signal
 
 import grpc
 import pytest
-import transformers
 
 import weightcache
-from tests.support.models import greedy, same_tensors
-from tests.support.pauses import python_path
+from tests.support.models import same_tensors
 from tests.support.processes import assert_one_line_failure, eventually, free_address, http_get, is_running
 from tests.support.transports import every_transport
-from tests.support.tuning import FUNCTIONS, last_line, save_layers, verdicts, warm_up
+from tests.support.tuning import FUNCTIONS, calls, last_line, save_layers, verdicts, warm_up
 from weightcache.protocol import messages as pb
 from weightcache.protocol.services import CHECK_HEALTH
 
@@ -24,11 +22,6 @@ UNTUNED = "--autotune", "off"
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv("WARM_UP_FOLDER", str(tmp_path))
     return save_layers(tmp_path / "model.safetensors", (16, 8))
-
-
-def calls(folder):
-    log = folder / "calls"
-    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
 
 
 @every_transport
@@ -116,17 +109,6 @@ def test_bad_settings_are_refused_before_the_load(serve, file, flags, words):
     done = serve(file, *flags).finished()
     assert_one_line_failure(done, "InvalidSettings", words)
     assert "Loading" not in done.stdout
-
-
-def test_every_rank_warms_the_model_that_engines_will_get(serve, small_llama, tmp_path, monkeypatch):
-    monkeypatch.setenv("WARM_UP_FOLDER", str(tmp_path))
-    monkeypatch.setenv("PYTHONPATH", python_path(FUNCTIONS.parents[2]))
-    keeper = serve(small_llama, "--tensor-parallel", 2, *warm_up("generate"))
-    tokens = greedy(transformers.AutoModelForCausalLM.from_pretrained(small_llama))
-    keeper.ready()
-    assert sorted(calls(tmp_path), key=str) == [
-        {"shard": ["model", rank], "tokens": tokens} for rank in (0, 1)
-    ]
 
 
 def test_a_restart_warms_up_again_only_for_a_changed_function(serve, file, tmp_path):

@@ -37,7 +37,7 @@ def helm(*command, settings, namespace="system"):
 
 
 def by_name(text):
-    objects = [each for each in yaml.safe_load_all(text) if each]
+    objects = [each for each in yaml.load_all(text, yaml.CSafeLoader) if each]
     keys = [(each["kind"], each["metadata"]["name"], each["metadata"].get("namespace")) for each in objects]
     assert len(set(keys)) == len(keys)
     return dict(zip(keys, objects, strict=True))

@@ -31,9 +31,13 @@ def eventually(check, seconds=120):
     return result
 
 
-def free_address():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        return f"127.0.0.1:{free.getsockname()[1]}"
+        return free.getsockname()[1]
+
+
+def free_address():
+    return f"127.0.0.1:{free_port()}"
 
 
 def http_get(address, path):
@@ -58,6 +62,11 @@ def assert_one_line_failure(done, reason, text):
 
 def python(code, *arguments):
     return [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+
+
+def with_tmpfs(folder, limit):
+    """Put before a command, it gives that command alone a small disk at the folder."""
+    return ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o {limit} small "$0" && exec "$@"', folder]
 
 
 def run_engine(code, *arguments, prefix=(), **options):

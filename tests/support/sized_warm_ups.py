@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -64,9 +65,9 @@ def never_recovers(request):
 
 def fails_in_a_library(request):
     errors = {800: "CUDA error: out of memory", 400: "CUDA error: CUBLAS_STATUS_ALLOC_FAILED"}
-    if request.size in errors:
-        raise RuntimeError(errors[request.size])
-    linear(request)
+    with suppress(torch.OutOfMemoryError):
+        return linear(request)
+    raise RuntimeError(errors[request.size])
 
 
 def raises(request):

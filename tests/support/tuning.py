@@ -1,5 +1,6 @@
 """What the tests of tuning, warm-up and clean-up share."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -17,6 +18,12 @@ def stand_in(**variables):
 
 def warm_up(name):
     return "--warmup", f"{FUNCTIONS}:{name}"
+
+
+def calls(folder):
+    """What the warm-up functions have recorded there."""
+    log = folder / "calls"
+    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
 
 
 def save_layers(path, *shapes):

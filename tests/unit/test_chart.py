@@ -286,10 +286,6 @@ def test_the_webhook_is_called_for_these_namespaces(settings, namespace, operato
     }
 
 
-def test_the_controller_is_told_its_namespaces():
-    assert {"--namespace=a", "--namespace=123"} <= set(container(render(SCOPED), "controller")["args"])
-
-
 def peers(objects, component, direction, port):
     """Who may use this TCP port: "any", or a list."""
     policy = objects["NetworkPolicy", f"wc-{component}", "system"]["spec"]

@@ -128,7 +128,6 @@ def test_every_alert_is_tried():
 def promtool_test(folder, rules, series, minute, expected):
     """`expected` gives each query's samples at that minute, and `series` one value a minute."""
     (folder / "rules.yaml").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
-    run(programs.find("promtool"), "check", "rules", folder / "rules.yaml")
     case = {
         "interval": "1m",
         "input_series": [{"series": name, "values": values} for name, values in series.items()],
@@ -204,7 +203,7 @@ def test_an_alert_fires_when_it_should(tmp_path, name, series, fires):
     promtool_test(tmp_path, [rule], series, 80, {firing: [{"labels": named, "value": 1}] if fires else []})
 
 
-def test_every_dashboard_query_finds_data(tmp_path):
+def test_every_dashboard_query_finds_data_and_the_rules_are_well_formed(tmp_path):
     keepers = ["resident_bytes", "overhead_bytes", "leases", "stage_seconds", "hits_total", "misses_total"]
     names = [
         *(LEADER, WEBHOOK, REFUSED, OK, DEGRADED, READY, WANTED, WAITING, FALLBACKS, RESTARTS),
@@ -219,3 +218,4 @@ def test_every_dashboard_query_finds_data(tmp_path):
     ]
     expected = {f"absent({query})": [] for query in dashboard_queries()}
     promtool_test(tmp_path, list(alerts().values()), dict.fromkeys(names, RISING), 10, expected)
+    run(programs.find("promtool"), "check", "rules", tmp_path / "rules.yaml")

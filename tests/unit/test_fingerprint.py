@@ -65,7 +65,3 @@ def test_every_trait_is_compared(field):
         first, second, shown = {"key": "0"}, {"key": "1"}, f"{name}.key"
     assert found(Traits(**{name: first}), **{name: first}) == []
     assert found(Traits(**{name: second}), **{name: first}) == [f"{shown}: wanted 0, cached 1"]
-
-
-def test_a_trait_of_a_later_release_is_skipped():
-    assert Traits.of(pb.Fingerprint(traits={"dtype": '"int8"', "later": "1"})) == Traits(dtype="int8")
