@@ -16,6 +16,7 @@ PORTABLE = ["--attention-backend=triton", "--sampling-backend=pytorch", "--gramm
 _ON_GPU = [*PORTABLE, "--mem-fraction-static=0.9"]
 _ON_GPU += ["--cuda-graph-max-bs-decode=4", "--cuda-graph-max-bs-prefill=64"]
 _ON_CPU = ["--device=cpu", "--disable-overlap-schedule", "--grammar-backend=none"]
+_ON_CPU += ["--sleep-on-idle"]  # or each scheduler takes a whole core while its test waits for another
 SMALL = ["--max-total-tokens=2048", "--context-length=256", *(_ON_GPU if servers.ON_GPU else _ON_CPU)]
 
 

@@ -212,3 +212,9 @@ CASES |= {
     "mtp": Case(architectures.mimo, arguments=speculation("mtp")),
     "draft-model": Case(architectures.llama, companion=draft("draft_model", architectures.qwen3)),
 }
+
+
+def make_awkward(folder, name):
+    """A model of that class in awkward.py. Gives its arguments."""
+    classes = json.dumps({"Qwen3ForCausalLM": f"tests.vllm.awkward:{name}"})
+    return [*CASES["bf16-native-dense"].make(folder), f"--model-class-overrides={classes}"]

@@ -1,5 +1,8 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +25,23 @@ def sites(socket_dir, cache_dir):
         print(f"--- {log}\n{first_error}\n...\n{text[-3000:]}")
 
 
+@pytest.fixture(scope="session")
+def model_infos(tmp_path_factory):
+    """vLLM starts one more interpreter to inspect each class of model that its caches do not describe."""
+    return tmp_path_factory.mktemp("model-infos")
+
+
 @pytest.fixture
-def site(sites):
-    return sites("a")
+def site(sites, model_infos):
+    made = sites("a")
+    own = shutil.copytree(model_infos, Path(made.env["VLLM_CACHE_ROOT"], "modelinfos"))
+    yield made
+    shutil.copytree(own, model_infos, dirs_exist_ok=True)
+
+
+@pytest.fixture
+def pool():
+    """It waits for no request, as one that a failed test has left held ends only with its server."""
+    pool = ThreadPoolExecutor(32)
+    yield pool
+    pool.shutdown(wait=False)

@@ -1,6 +1,7 @@
 """A plugin for vLLM's scheduler that holds answers half-way, and crashes on one prompt."""
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def register():
         self.running[:] = [each for each in self.running if each not in held]
         scheduled = schedule(self, *arguments, **options)
         self.running += held
+        if held and not scheduled.total_num_scheduled_tokens:
+            time.sleep(0.02)  # or the core would spin for as long as the test holds them
         return scheduled
 
     Scheduler.schedule = schedule_with_faults

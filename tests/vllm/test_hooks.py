@@ -2,8 +2,6 @@
 
 from tests.vllm.checkpoints import CASES
 from tests.vllm.servers import EAGER
-from weightcache.client.attachment import peek
-from weightcache.protocol.manifest import DEFAULT_COMPONENT
 
 # A plugin that makes the installed vLLM look like a later release.
 LATER = """
@@ -15,12 +13,6 @@ def register():
     if {is_lacking}:
         del rotary_embedding._ROPE_DICT
 """
-
-
-def test_a_later_release_builds(site, tmp_path):
-    site.add_plugin("later", LATER.format(is_lacking=False))
-    keeper = site.keeper(tmp_path, [*CASES["bf16-dense"].make(tmp_path), *EAGER]).ready()
-    assert peek(keeper.folder, DEFAULT_COMPONENT, 0, 10).fingerprint.traits["engine_version"] == '"9.0.0"'
 
 
 def test_a_missing_hook_is_named(site, tmp_path):

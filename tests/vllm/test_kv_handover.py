@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import openai
@@ -13,7 +12,7 @@ from tests.vllm import stray_writes
 from tests.vllm.checkpoints import CASES, write_adapter, write_tensors
 from tests.vllm.faults import Brake
 from tests.vllm.servers import EAGER, EXTENSIBLE, ON_GPU
-from tests.vllm.test_takeover import ask, like
+from tests.vllm.test_takeover import ask, end_core, like, ranks_of
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.alone]
 
@@ -33,9 +32,7 @@ def found_cached(server, tokens):
 def replace_core(server, act):
     """Gives the number of blocks that were whole, and of all that were cached."""
     before = server.log.count("has taken over")
-    core = server.living()[0]
-    act([*(each for each in server.living("Worker") if each in core.children()), core][0])
-    server.until(lambda: server.log.count("has taken over") > before)
+    end_core(server, lambda core: act(ranks_of(server, core)[0]))
     return tuple(map(int, re.findall(r"with (\d+) of its (\d+) cached blocks whole", server.log)[before]))
 
 
@@ -47,7 +44,7 @@ def replace_core(server, act):
         pytest.param(["--standby"], RANKS, marks=pytest.mark.long, id="standby-with-ranks"),
     ],
 )
-def test_whole_blocks_survive_and_damaged_ones_are_computed_again(site, tmp_path, ours, layout):
+def test_whole_blocks_survive_and_damaged_ones_are_computed_again(site, tmp_path, pool, ours, layout):
     arguments = [*CASES["bf16-dense"].make(tmp_path), *FLAGS, *layout]
     site.keeper(tmp_path, [*arguments, *FIXED_KV]).ready()
     brake, site.env["VLLM_SERVER_DEV_MODE"] = Brake(site), "1"
@@ -64,28 +61,25 @@ def test_whole_blocks_survive_and_damaged_ones_are_computed_again(site, tmp_path
         process.send_signal(stray_writes.DAMAGE_AND_FAULT)
         brake.hold_at(28)  # as a GPU may report its fault only to later work
 
-    with ThreadPoolExecutor() as pool:
-        try:
-            brake.hold_at(16)
-            answers = pool.map(partial(ask, server), requests)
-            server.until(lambda: brake.holds(3))
-            settle()
-            # Three blocks of the finished request, and four of each open one.
-            assert replace_core(server, lambda process: process.kill()) == (15, 15)
-            assert found_cached(server, prompt(9)) == 3 * BLOCK
+    brake.hold_at(16)
+    answers = pool.map(partial(ask, server), requests)
+    server.until(lambda: brake.holds(3))
+    settle()
+    # Three blocks of the finished request, and four of each open one.
+    assert replace_core(server, lambda process: process.kill()) == (15, 15)
+    assert found_cached(server, prompt(9)) == 3 * BLOCK
 
-            brake.hold_at(20)
-            server.until(lambda: brake.holds(3))
-            settle()
-            whole, cached = replace_core(server, damage)
-            assert 0 < whole < cached == 15
-        finally:
-            brake.release()
-        assert [*answers] == [*map(like, expected)]
+    brake.hold_at(20)
+    server.until(lambda: brake.holds(3))
+    settle()
+    whole, cached = replace_core(server, damage)
+    assert 0 < whole < cached == 15
+    brake.release()
+    assert [*answers] == [*map(like, expected)]
     assert "The standby has ended" not in server.log
 
 
-def test_no_answer_mixes_two_versions_of_an_adapter(site, tmp_path, monkeypatch):
+def test_no_answer_mixes_two_versions_of_an_adapter(site, tmp_path, pool, monkeypatch):
     monkeypatch.chdir(tmp_path)
     site.env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     own, file = CASES["lora"].make(tmp_path), tmp_path / "adapter" / "adapter_model.safetensors"
@@ -96,18 +90,15 @@ def test_no_answer_mixes_two_versions_of_an_adapter(site, tmp_path, monkeypatch)
     expected, old = ask(server, plain), ask(server, adapted)
 
     def through_a_crash(tokens, change, message):
-        with ThreadPoolExecutor() as pool:
-            try:
-                brake.hold_at(tokens)
-                kept, lost = (pool.submit(ask, server, each) for each in (plain, adapted))
-                server.until(lambda: brake.holds(2))
-                change()
-                replace_core(server, lambda process: process.kill())
-            finally:
-                brake.release()
-            assert kept.result() == like(expected)
-            with pytest.raises(openai.InternalServerError, match=message):
-                lost.result()
+        brake.hold_at(tokens)
+        kept, lost = (pool.submit(ask, server, each) for each in (plain, adapted))
+        server.until(lambda: brake.holds(2))
+        change()
+        replace_core(server, lambda process: process.kill())
+        brake.release()
+        assert kept.result() == like(expected)
+        with pytest.raises(openai.InternalServerError, match=message):
+            lost.result()
 
     other = {name: each * (-1 if "lora_B" in name else 1) for name, each in load_file(file).items()}
     through_a_crash(4, lambda: write_tensors(file, other), "the adapter 'adapter' has changed")
@@ -130,7 +121,9 @@ def test_no_answer_mixes_two_versions_of_an_adapter(site, tmp_path, monkeypatch)
     ("case", "dtype", "env"),
     [("bf16-native-dense", "bfloat16", dict(VLLM_BATCH_INVARIANT="1")), ("eagle", "float32", {})],
 )
-def test_with_cuda_graphs_greedy_answers_are_those_of_an_undisturbed_run(site, tmp_path, case, dtype, env):
+def test_with_cuda_graphs_greedy_answers_are_those_of_an_undisturbed_run(
+    site, tmp_path, pool, case, dtype, env
+):
     """Where vLLM's sums do not depend on its batches, or are too fine to change a token."""
     arguments = [*CASES[case].make(tmp_path), *FLAGS, f"--dtype={dtype}"]
     arguments.remove("--enforce-eager")
@@ -145,13 +138,10 @@ def test_with_cuda_graphs_greedy_answers_are_those_of_an_undisturbed_run(site, t
     ]
     expected = [ask(server, each) for each in requests]
 
-    with ThreadPoolExecutor() as pool:
-        try:
-            brake.hold_at(20)
-            answers = pool.map(partial(ask, server), [dict(each, cache_salt="new") for each in requests])
-            server.until(lambda: brake.holds(len(requests)))
-            server.await_standby()
-            assert replace_core(server, lambda process: process.kill())[0] >= 3 * len(requests)
-        finally:
-            brake.release()
-        assert [*answers] == expected
+    brake.hold_at(20)
+    answers = pool.map(partial(ask, server), [dict(each, cache_salt="new") for each in requests])
+    server.until(lambda: brake.holds(len(requests)))
+    server.await_standby()
+    assert replace_core(server, lambda process: process.kill())[0] >= 3 * len(requests)
+    brake.release()
+    assert [*answers] == expected

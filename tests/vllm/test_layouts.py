@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.keys import keyed
-from tests.support.processes import CLI, eventually, free_address
+from tests.support.processes import CLI, eventually, free_address, free_port
 from tests.vllm.checkpoints import CASES
 from tests.vllm.servers import EAGER, ON_GPU, Process
 
@@ -41,11 +41,7 @@ def test_two_nodes_build_together_and_again_when_one_has_lost_its_weights(sites,
     assert [each.key.generation != before.key.generation for each in first.status().shards] == [True]
 
     expected = nodes[0].from_disk(tmp_path, arguments)
-    arguments += [
-        "--nnodes=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_address().rpartition(':')[2]}",
-    ]
+    arguments += ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     follower = [*CLI, "launch", "--", "vllm", "serve", tmp_path, *arguments, "--node-rank=1", "--headless"]
     nodes[1].start(Process, follower)
     assert nodes[0].server(tmp_path, arguments, ["launch"]).answer() == expected

@@ -6,22 +6,8 @@ import shutil
 import pytest
 import torch
 
-from tests.vllm.checkpoints import CASES, write_json, write_tensors
+from tests.vllm.checkpoints import CASES, make_awkward, write_json, write_tensors
 from tests.vllm.servers import EAGER
-
-
-@pytest.fixture
-def awkward(tmp_path):
-    def make(name):
-        classes = json.dumps({"Qwen3ForCausalLM": f"tests.vllm.awkward:{name}"})
-        return [*CASES["bf16-native-dense"].make(tmp_path), *EAGER, f"--model-class-overrides={classes}"]
-
-    return make
-
-
-def test_numbers_that_loading_derives_from_the_weights_reach_the_engine(site, awkward, tmp_path):
-    site.keeper(tmp_path, arguments := awkward("InAnAttribute")).ready()
-    assert site.server(tmp_path, arguments, ["launch"]).answer() == site.from_disk(tmp_path, arguments)
 
 
 def test_an_embedding_model_has_the_dense_layer_of_its_own_folder(site, tmp_path):
@@ -51,9 +37,7 @@ def test_an_embedding_model_has_the_dense_layer_of_its_own_folder(site, tmp_path
         ("InAGlobal", "the model answers prompt 1 with -"),
     ],
 )
-def test_state_that_cannot_be_cached_is_refused_with_the_first_difference(
-    site, awkward, tmp_path, name, difference
-):
-    last = site.keeper(tmp_path, awkward(name)).failure().splitlines()[-1]
+def test_state_that_cannot_be_cached_is_refused_with_the_first_difference(site, tmp_path, name, difference):
+    last = site.keeper(tmp_path, [*make_awkward(tmp_path, name), *EAGER]).failure().splitlines()[-1]
     assert last.startswith("weightcache: ProofFailed: ")
     assert difference in last

@@ -11,15 +11,49 @@ from safetensors.torch import load_file
 
 from tests.support.models import edit_json
 from tests.support.processes import cli, eventually
-from tests.vllm.checkpoints import CASES, write_tensors
+from tests.vllm.checkpoints import CASES, make_awkward, write_tensors
 from tests.vllm.servers import EAGER, ON_GPU, SMALL, await_end
 from weightcache.protocol.status import Stage, stage_seconds
+
+# A plugin that stands in for a GPU with no room, once.
+FULL = """
+import os
+
+def register():
+    if os.path.exists({flag!r}):
+        os.unlink({flag!r})
+        raise RuntimeError("CUDA out of memory")
+"""
 
 
 def kill_in_place(server, name):
     """Returns once the next engine has begun."""
     os.kill(server.pid_of(name), signal.SIGKILL)
     server.until(lambda: ("forking another" if name == "APIServer" else "The core has died") in server.log)
+
+
+def assert_nothing_outlives(server):
+    tree = server.tree()
+    server.process.kill()
+    await_end(tree)
+
+
+def assert_old_weights_outlast_a_build_that_fails_and_give_way_to_one_that_lacks_room(site, keeper, model):
+    site.add_plugin("full", FULL.format(flag=str(flag := site.folder / "full")))
+    eventually(lambda: len(keeper.status().shards) == 1 and not keeper.status().leases)
+    (old,), config = keeper.status().shards, (model / "config.json").read_text()
+    reload = ["reload", "--socket-dir", keeper.folder.path]
+
+    edit_json(model / "config.json", model_type="unknown", architectures=["Unknown"])
+    assert "cannot reload" in cli(*reload).stderr
+    (model / "config.json").write_text(config)
+    assert cli(*reload).returncode == 0
+    assert [each.key for each in keeper.status().shards] == [old.key]
+
+    edit_json(model / "config.json", model_type="unknown", architectures=["Unknown"])
+    flag.touch()
+    assert "cannot reload" in cli(*reload).stderr
+    assert (keeper.log.count("do not fit beside them"), keeper.status().shards[:]) == (1, [])
 
 
 @pytest.mark.parametrize(
@@ -46,35 +80,33 @@ def test_the_tokens_of_a_disk_load_outlast_the_engine_and_the_keeper(site, tmp_p
     assert server.answer() == expected
     assert keeper.hits() == {"hit": 1, "restart": 1}
 
-    tree = server.tree()
-    server.process.kill()
-    await_end(tree)
+    assert_nothing_outlives(server)
     eventually(lambda: keeper.status().leases == 0)
 
 
 def test_launch_attaches_to_a_copy_misses_other_weights_and_follows_its_own(site, tmp_path):
-    CASES["bf16-dense"].make(model := tmp_path / "model")
-    keeper = site.keeper(model, EAGER, "--dtype=float16", engine="vllm-plugin").ready()
+    """This model derives numbers from its weights as it loads them, and those must reach the engine too."""
+    arguments = [*make_awkward(model := tmp_path / "model", "InAnAttribute"), *EAGER]
+    keeper = site.keeper(model, arguments, "--dtype=float16", engine="vllm-plugin").ready()
     assert keeper.status().config.engine == "vllm"
 
     # It leaves out the dtype, and gets the cache's.
-    server = site.server(copy := shutil.copytree(model, tmp_path / "copy"), EAGER, ["launch", "--plugin"])
+    copy = shutil.copytree(model, tmp_path / "copy")
+    server = site.server(copy, arguments, ["launch", "--plugin"])
     first = server.answer()
     assert keeper.hits() == {"hit": 1}
     assert "dtype=torch.float16" in server.log
     # Only a fork, which imports nothing again, has the addresses that the kernel gave its parent.
     core, api = (Path(f"/proc/{server.pid_of(name)}/auxv") for name in ("EngineCore", "APIServer"))
     assert core.read_bytes() == api.read_bytes()
-    tree = server.tree()
-    server.process.kill()
-    await_end(tree)
+    assert_nothing_outlives(server)
 
     tensors = load_file(model / "model.safetensors")
     tensors["model.norm.weight"] *= 2
     write_tensors(copy / "model.safetensors", tensors)
-    assert "holds other weights: model: wanted" in site.server(copy, EAGER, ["launch"]).failure()
+    assert "holds other weights: model: wanted" in site.server(copy, arguments, ["launch"]).failure()
     # A fallback takes no flags from the cache of another model.
-    server = site.server(copy, [*EAGER, "--dtype=float16"], ["launch", "--fallback"])
+    server = site.server(copy, [*arguments, "--dtype=float16"], ["launch", "--fallback"])
     second = server.answer()
     assert second != first
     assert keeper.hits() == {"hit": 1, "miss": 2, "fallback": 1}
@@ -88,37 +120,10 @@ def test_launch_attaches_to_a_copy_misses_other_weights_and_follows_its_own(site
     assert ((done := cli(*verify)).returncode, "match their digests" in done.stdout) == (0, True)
     write_tensors(model / "model.safetensors", tensors)
     assert "a digest differs\n  the checkpoint has other bytes" in cli(*verify).stdout
-    assert site.server(model, EAGER, ["launch"]).answer() == second
-    assert keeper.hits()["hit"] == 2
-
-
-# A plugin that stands in for a GPU with no room, once.
-FULL = """
-import os
-
-def register():
-    if os.path.exists({flag!r}):
-        os.unlink({flag!r})
-        raise RuntimeError("CUDA out of memory")
-"""
-
-
-def test_old_weights_outlast_a_build_that_fails_and_give_way_to_one_that_lacks_room(site, tmp_path):
-    site.add_plugin("full", FULL.format(flag=str(flag := site.folder / "full")))
-    keeper = site.keeper(tmp_path, [*CASES["bf16-dense"].make(tmp_path), *EAGER]).ready()
-    (old,), config = keeper.status().shards, (tmp_path / "config.json").read_text()
-    reload = ["reload", "--socket-dir", keeper.folder.path]
-
-    edit_json(tmp_path / "config.json", model_type="unknown", architectures=["Unknown"])
-    assert "cannot reload" in cli(*reload).stderr
-    (tmp_path / "config.json").write_text(config)
-    assert cli(*reload).returncode == 0
-    assert [each.key for each in keeper.status().shards] == [old.key]
-
-    edit_json(tmp_path / "config.json", model_type="unknown", architectures=["Unknown"])
-    flag.touch()
-    assert "cannot reload" in cli(*reload).stderr
-    assert (keeper.log.count("do not fit beside them"), keeper.status().shards[:]) == (1, [])
+    server = site.server(model, arguments, ["launch"])
+    assert (server.answer(), keeper.hits()["hit"]) == (second, 2)
+    server.kill()
+    assert_old_weights_outlast_a_build_that_fails_and_give_way_to_one_that_lacks_room(site, keeper, model)
 
 
 def test_an_argument_that_vllm_does_not_know_is_named(site, tmp_path):
@@ -135,6 +140,4 @@ def test_a_core_ends_with_its_server_even_with_no_launcher(site, tmp_path):
     server = site.server(tmp_path, [*EAGER, *fallback])
     server.answer()
     assert "from disk: no keeper answers" in server.log
-    tree = server.tree()
-    server.process.kill()
-    await_end(tree)
+    assert_nothing_outlives(server)

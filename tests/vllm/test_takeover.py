@@ -6,7 +6,6 @@ import random
 import re
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from http.client import HTTPConnection
@@ -79,11 +78,8 @@ def end_core(server, act):
     server.until(lambda: server.log.count("has taken over") > before)
 
 
-@pytest.fixture
-def pool():
-    pool = ThreadPoolExecutor(32)
-    yield pool
-    pool.shutdown(wait=False)
+def ranks_of(server, core):
+    return [each for each in server.living("Worker") if each in core.children()] or [core]
 
 
 def test_every_kind_of_request_goes_on_through_every_kind_of_death(site, tmp_path, pool):
@@ -129,7 +125,7 @@ def test_every_kind_of_request_goes_on_through_every_kind_of_death(site, tmp_pat
         core.kill()
 
     def kill_a_rank(core):
-        first, *others = [each for each in server.living("Worker") if each in core.children()] or [core]
+        first, *others = ranks_of(server, core)
         for each in others:  # as if they waited for it, in a collective
             each.suspend()
         first.kill()

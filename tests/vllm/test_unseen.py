@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.hub import stand_in_hub
+from tests.support.hub import add_snapshot, stand_in_hub
 from tests.support.processes import free_address
 from tests.vllm.checkpoints import CASES, write_tokenizer
 from tests.vllm.servers import EAGER, Process, Server
@@ -48,12 +48,9 @@ def test_a_script_and_an_embedded_engine_attach_with_no_hub_and_another_tokenize
     with stand_in_hub(tmp_path) as hub:
         CASES["bf16-dense"].make(hub.folder)
         # The stand-in has one repository, so the daemon's own hub cache has the other.
-        other = tmp_path / "hub/models--other--repo"
-        (snapshot := other / "snapshots" / ("b" * 40)).mkdir(parents=True)
+        (snapshot := add_snapshot(tmp_path / "hub", "other/repo", "main", "b" * 40)).mkdir(parents=True)
         write_tokenizer(snapshot)
         (snapshot / "chat_template.jinja").write_text("the other's")
-        (other / "refs").mkdir()
-        (other / "refs/main").write_text(snapshot.name)
         site = sites("a")
         site.env["HF_HUB_OFFLINE"] = "0"
         keeper = site.keeper("team/model", arguments).ready()
