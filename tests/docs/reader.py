@@ -8,60 +8,33 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tests.support.processes import CLI, eventually
-from weightcache import UnavailableError
-from weightcache.client import rpc
-from weightcache.protocol import messages as pb
-from weightcache.protocol.services import GET_STATUS
-from weightcache.protocol.sockets import SocketDir
+from tests.support.processes import CLI, status_at
+from tests.support.runners import Logged
 
 
-class Shell:
+class Shell(Logged):
     """It stops at the first command that fails, and otherwise lasts as long as its background jobs."""
 
     def __init__(self, script, folder, log, env):
-        self._log = log
-        with log.open("w") as file:
-            self.process = subprocess.Popen(
-                ["bash", "-ec", f"{script}\necho the block has ended\nwait"],
-                cwd=folder,
-                env=os.environ | env,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                start_new_session=True,
-            )
+        command = ["bash", "-ec", f"{script}\necho the block has ended\nwait"]
+        super().__init__(command, log, env, cwd=folder, stdin=subprocess.DEVNULL, start_new_session=True)
 
-    def close(self):
+    def __exit__(self, *_):
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
-    def until(self, check):
-        def holds():
-            alive, result = self.process.poll() is None, check()
-            assert result or alive, self._log.read_text()
-            return result
-
-        return eventually(holds, 300)
-
     def says(self, words):
         """All that it has said by then."""
-        self.until(lambda: words in self._log.read_text())
-        return self._log.read_text()
+        self.found(re.escape(words))
+        return self.log()
 
     def done(self):
         return self.says("the block has ended")
 
     def ready(self, socket_dir=None):
         """The status of the keeper that it runs."""
-
-        def status():
-            with suppress(UnavailableError):
-                found = rpc.call(SocketDir.locate(socket_dir), GET_STATUS, pb.StatusRequest())
-                return found.ready and found
-
-        return self.until(status)
+        return self.until(lambda: (status := status_at(socket_dir)).ready and status)
 
 
 class Reader:
@@ -91,5 +64,4 @@ class Reader:
     def paste(self, script, **env):
         self._count += 1
         shell = Shell(self.own(script), self.folder, self.folder / f"shell-{self._count}.log", env)
-        self._stack.callback(shell.close)
-        return shell
+        return self._stack.enter_context(shell)

@@ -15,12 +15,13 @@ import transformers
 
 from tests.install.containers import Container
 from tests.install.environments import ENGINE_EXTRAS
+from tests.support.hub import COMMIT, add_snapshot
 from tests.support.models import byte_tokenizer
 from tools.sandbox import ROOT, programs
 
 EXAMPLE = ROOT / "deploy/compose"
 DOCKERFILE = (EXAMPLE / "Dockerfile").read_text()
-MODEL, COMMIT = "tests/small", "0" * 40
+MODEL = "tests/small"
 
 
 def services(*files, **variables):
@@ -57,13 +58,10 @@ def test_the_image_is_built_from_files_that_exist_with_the_extras_that_are_teste
 
 def download(hub, model, weights):
     """In place of the hub, which these containers cannot reach."""
-    folder = hub / f"models--{MODEL.replace('/', '--')}"
     left_out = None if weights else shutil.ignore_patterns("*.safetensors")
-    shutil.copytree(model, folder / "snapshots" / COMMIT, ignore=left_out)
-    byte_tokenizer().save_pretrained(folder / "snapshots" / COMMIT)
-    (folder / "refs").mkdir()
-    (folder / "refs/main").write_text(COMMIT)
-    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+    snapshot = shutil.copytree(model, add_snapshot(hub, MODEL, "main", COMMIT), ignore=left_out)
+    byte_tokenizer().save_pretrained(snapshot)
+    subprocess.run(["chmod", "-R", "a+rX", snapshot.parents[1]], check=True)
 
 
 @pytest.fixture

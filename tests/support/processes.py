@@ -13,10 +13,12 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
+import grpc
+
 from weightcache import UnavailableError
 from weightcache.client import rpc
 from weightcache.protocol import messages as pb
-from weightcache.protocol.services import GET_STATUS
+from weightcache.protocol.services import CHANNEL_OPTIONS, GET_STATUS, WATCH_STATUS
 from weightcache.protocol.sockets import SocketDir
 
 CLI = [sys.executable, "-m", "weightcache_daemon"]
@@ -108,6 +110,24 @@ def has_ended(pid):
     return True
 
 
+def status_at(folder):
+    """An empty status until a keeper listens."""
+    try:
+        return rpc.call(SocketDir.locate(folder), GET_STATUS, pb.StatusRequest())
+    except UnavailableError:
+        return pb.Status()
+
+
+def _watch_until_ready(folder):
+    """Or for a while. Asking a keeper again and again would take a twelfth of a core."""
+    with (
+        suppress(grpc.RpcError, OSError),
+        SocketDir(folder).addressable() as place,
+        grpc.insecure_channel(place.grpc_target, CHANNEL_OPTIONS) as channel,
+    ):
+        any(each.ready for each in WATCH_STATUS.on(channel)(pb.StatusRequest(), timeout=10))
+
+
 class Keeper:
     def __init__(self, model, folder, *flags, env=None, stderr=subprocess.PIPE, cwd=None, prefix=()):
         self.folder = Path(folder)
@@ -130,15 +150,16 @@ class Keeper:
             self.process.communicate()
 
     def status(self):
-        """An empty status until the keeper listens."""
         assert self.process.poll() is None, self.process.communicate()
-        try:
-            return rpc.call(SocketDir(self.folder), GET_STATUS, pb.StatusRequest())
-        except UnavailableError:
-            return pb.Status()
+        return status_at(self.folder)
 
     def ready(self):
-        eventually(lambda: self.status().ready, 300)
+        def is_ready():
+            # The call comes last, as it fails if the keeper has exited, and makes a fork wait for gRPC.
+            _watch_until_ready(self.folder)
+            return self.status().ready
+
+        eventually(is_ready, 300)
         return self
 
     def children(self):

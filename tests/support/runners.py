@@ -35,11 +35,11 @@ def write_script(path, code):
 class Logged:
     """A command whose output goes to a file, as a stray would hold a pipe open."""
 
-    def __init__(self, command, log, env=None, cwd=None):
+    def __init__(self, command, log, env=None, **options):
         self._log = log
         with log.open("a") as file:
             self.process = subprocess.Popen(
-                list(map(str, command)), stdout=file, stderr=file, cwd=cwd, env={**os.environ, **(env or {})}
+                list(map(str, command)), stdout=file, stderr=file, env=os.environ | (env or {}), **options
             )
 
     def __enter__(self):
@@ -52,16 +52,19 @@ class Logged:
     def log(self):
         return self._log.read_text()
 
+    def until(self, check):
+        """The first truthy result. It fails with the log if the command ends before that."""
+
+        def holds():
+            alive, result = self.process.poll() is None, check()
+            assert result or alive, self.log()
+            return result
+
+        return eventually(holds, 300)
+
     def found(self, pattern, count=1):
         """Every match in the log, once there are that many."""
-
-        def enough():
-            alive = self.process.poll() is None
-            has_them = len(re.findall(pattern, self.log())) >= count
-            assert has_them or alive, self.log()
-            return has_them
-
-        eventually(enough, 300)
+        self.until(lambda: len(re.findall(pattern, self.log())) >= count)
         return re.findall(pattern, self.log())
 
     def reports(self, event, count=1):

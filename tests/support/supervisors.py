@@ -3,11 +3,11 @@
 import json
 import os
 import signal
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 from tests.support.processes import CLI, Keeper, eventually, python
+from tests.support.runners import Logged
 
 # SIGUSR1 makes it report again. `setup` may define `facts` to add to each report.
 ENGINE = """
@@ -35,25 +35,16 @@ class Supervisor(Keeper):
         self, serve, folder, scratch, *flags, engine=None, command=(), prefix=(), env=None, cwd=None
     ):
         self.folder = Path(folder)
-        self._reports, self._log = scratch / "reports", scratch / "log"
+        self._reports = scratch / "reports"
         self._reports.touch()
         command = command if engine is None else python(ENGINE, self._reports, engine)
         words = [*(f"--serve={each}" for each in serve), *flags, *(["--", *command] if command else [])]
-        with self._log.open("w") as log:  # a stray would hold a pipe open
-            self.process = subprocess.Popen(
-                [*prefix, *CLI, "supervise", *map(str, words)],
-                stdout=log,
-                stderr=log,
-                cwd=cwd,
-                env={**os.environ, "WEIGHTCACHE_SOCKET_DIR": str(folder), **(env or {})},
-            )
+        env = {"WEIGHTCACHE_SOCKET_DIR": str(folder), **(env or {})}
+        self._logged = Logged([*prefix, *CLI, "supervise", *words], scratch / "log", env, cwd=cwd)
+        self.process, self.log = self._logged.process, self._logged.log
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
-
-    def log(self):
-        return self._log.read_text()
+        self._logged.stop(signal.SIGKILL)
 
     def keeper(self):
         def find():
@@ -67,14 +58,7 @@ class Supervisor(Keeper):
 
     def reports(self, count=0):
         """All of the engine's, once there are that many."""
-
-        def enough():
-            alive = self.process.poll() is None
-            found = self._reports.read_text().count("\n") >= count
-            assert found or alive, self.log()
-            return found
-
-        eventually(enough, 300)
+        self._logged.until(lambda: self._reports.read_text().count("\n") >= count)
         return [json.loads(line) for line in self._reports.read_text().split("\n")[:-1]]
 
     def ask_engine(self):
