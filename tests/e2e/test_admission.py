@@ -89,17 +89,17 @@ def pod(labels, **spec):
 )
 def test_a_senseless_spec_is_refused(system, dry_run, nonsense, message):
     cache = system.example("smollm.yaml")[0]
-    assert dry_run(cache)["spec"]["transport"] == "auto"
     cache["spec"] |= nonsense
     with pytest.raises(CommandError, match=message):
         dry_run(cache)
 
 
-def test_the_production_example_is_accepted(system, dry_run):
+def test_the_examples_are_accepted_and_get_their_defaults(system, dry_run):
+    least = system.example("smollm.yaml")[0]
+    assert dry_run(least)["spec"]["transport"] == "auto"
+    least["spec"]["autotune"] = False  # what kubectl makes of an unquoted Off
+    assert dry_run(least)["spec"]["autotune"] is False
     assert dry_run(system.example("production.yaml")[0])["spec"]["components"][0]["engine"] == "auto"
-
-
-def test_the_residency_examples_are_accepted(system, dry_run):
     pipeline, turns = system.example("residency.yaml")
     assert dry_run(pipeline)["spec"]["residency"]["promotion"] is True
     turns["spec"]["engine"] = VLLM

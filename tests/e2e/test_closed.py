@@ -75,18 +75,6 @@ def test_engines_serve_through_the_loss_of_the_signing_key_and_new_keys_mend_the
     serving(cluster, other_than=[engine])
 
 
-def test_a_sidecar_waits_for_its_key_and_status_says_why(models):
-    cluster = models("restricted", "a.safetensors")
-    cluster.kubectl("create", "quota", "none", "--hard=secrets=0")
-    until(lambda: cluster.get("quota", "none")["status"].get("used"), "the quota to count")
-    cluster.apply(*tiny_example(cluster, placement="Sidecar"))
-    until(lambda: "exceeded quota" in cluster.kubectl("get", "weightcache/smollm", "-oyaml"), "the refusal")
-    (engine,) = cluster.pods("app=smollm")
-    assert engine["spec"]["schedulingGates"]
-    cluster.kubectl("delete", "quota", "none")
-    serving(cluster)
-
-
 def test_a_replica_that_spans_nodes_has_a_network_policy_for_as_long_as_it_lives(models):
     """The image has no vLLM, so the keepers only fail. The local cluster enforces no policy."""
     cluster = models("restricted", "a.safetensors")

@@ -5,42 +5,40 @@ import pytest
 from tests.e2e.objects import ATTACH, bare_pod, hurry, name_of, pod_spec, serving, tiny_example, volumes
 from tools.sandbox.cluster import until
 
-ORDERS = [
-    ("namespace",),
-    ("pods", "claim", "cache"),
-    ("release", "cache", "pods"),
-    ("release", "namespace"),
-]
+
+def everything_of(cluster):
+    owned = cluster.get("pods,pvc,secrets", "-l", "weightcache.io/role")["items"]
+    return [*owned, *cluster.get("weightcaches")["items"], *volumes(cluster)]
 
 
-@pytest.mark.parametrize("order", ORDERS, ids="-".join)
-def test_no_order_of_deletion_leaves_a_volume_a_claim_or_a_finalizer(system, models, order, request):
-    if "release" in order:
+@pytest.mark.parametrize(
+    ("is_uninstalled", "order"), [(False, ["pods", "claim", "cache"]), (True, ["cache", "pods"])]
+)
+def test_no_order_of_deletion_leaves_a_volume_a_claim_or_a_finalizer(
+    system, models, is_uninstalled, order, request
+):
+    """One namespace is deleted whole, and the other is emptied in this order."""
+    if is_uninstalled:
         request.getfixturevalue("reinstall")
-    cluster = models("restricted", "a.safetensors")
-    cluster.apply(*tiny_example(cluster))
-    serving(cluster)
-    assert len(volumes(cluster)) == 1
+    whole, emptied = both = [models("restricted", "a.safetensors") for _ in range(2)]
+    for cluster in both:
+        cluster.apply(*tiny_example(cluster))
+    for cluster in both:
+        serving(cluster)
+        assert len(volumes(cluster)) == 1
+    if is_uninstalled:
+        system.run("helm", "uninstall", "weightcache", "--wait")
+    whole.kubectl("delete", "namespace", whole.namespace, "--wait=false")
     what = {
         "pods": ["deployments,pods", "--all"],
         "cache": ["weightcache", "smollm"],
         "claim": ["pvc", "smollm-weightcache-sockets"],
-        "namespace": ["namespace", cluster.namespace],
     }
     for part in order:
-        if part == "release":
-            system.run("helm", "uninstall", "weightcache", "--wait")
-        else:
-            cluster.kubectl("delete", *what[part], "--wait=false")
+        emptied.kubectl("delete", *what[part], "--wait=false")
 
-    if "namespace" in order:
-        until(lambda: hurry(system, cluster.namespace), "the namespace to go")
-
-    def left():
-        owned = cluster.get("pods,pvc,secrets", "-l", "weightcache.io/role")["items"]
-        return [*owned, *cluster.get("weightcaches")["items"], *volumes(cluster)]
-
-    until(lambda: not left(), "everything to go")
+    until(lambda: hurry(system, whole.namespace), "the namespace to go")
+    until(lambda: not any(map(everything_of, both)), "everything to go")
 
 
 def test_a_finished_engine_keeps_its_log_and_not_the_claim(system, models):

@@ -5,11 +5,12 @@ from tests.e2e.objects import (
     ENGINES,
     GATE,
     attached_weights,
+    await_event,
     await_pod,
     await_reason,
     holds,
     name_of,
-    node_of,
+    pod_spec,
     tiny_example,
     weights_of,
     write_models,
@@ -17,9 +18,14 @@ from tests.e2e.objects import (
 from tools.sandbox.cluster import condition
 
 
-def test_a_missing_model_keeps_the_gate_closed_until_it_appears(models):
+def test_a_missing_model_keeps_the_gate_closed_until_it_appears_and_a_deleted_claim_is_made_again(
+    models, workers
+):
     cluster = models("baseline")
-    cluster.apply(*tiny_example(cluster))
+    cluster.kubectl("create", "configmap", "paths", "--from-literal=PYTHONPATH=/app/lib")
+    cache, deployment = tiny_example(cluster)
+    pod_spec(deployment)["containers"][0]["envFrom"] = [{"configMapRef": {"name": "paths"}}]
+    cluster.apply(cache, deployment)
     ready = await_reason(cluster, "smollm", "Ready", "ModelNotFound")
     assert ready["status"] == "False"
     assert "pvc://models/a.safetensors" in ready["message"]
@@ -31,10 +37,17 @@ def test_a_missing_model_keeps_the_gate_closed_until_it_appears(models):
     engine = await_pod(cluster, ENGINES, is_up_and_told)
     assert not holds(engine, GATE)
     assert not holds(engine, "Ready")
+    for what in ("weightcache/smollm", f"pod/{name_of(engine)}"):
+        await_event(cluster, what, "a.safetensors")
 
-    write_models(cluster, [node_of(engine)], ["a.safetensors"])
+    write_models(cluster, workers, ["a.safetensors"])
     assert name_of(cluster.ready_pod(ENGINES)) == name_of(engine)
     await_reason(cluster, "smollm", "Ready", "Ready")
+
+    cluster.kubectl("delete", "pvc", "smollm-weightcache-sockets", "--wait=false")
+    second = await_pod(cluster, ENGINES, lambda pod: holds(pod, "Ready") and name_of(pod) != name_of(engine))
+    probe = "import sys, weightcache; print('/app/lib' in sys.path, list(weightcache.attach().tensors))"
+    assert cluster.execute(name_of(second), "python3", "-c", probe) == "True ['weight']\n"
 
 
 def test_engines_made_before_their_cache_wait_and_then_spread_over_its_replicas(models, system):
@@ -67,16 +80,3 @@ def test_engines_made_before_their_cache_wait_and_then_spread_over_its_replicas(
     assert cluster.get("weightcache", "smollm")["status"]["conditions"] == before["conditions"]
     assert {pod["metadata"]["uid"] for pod in cluster.pods(DAEMONS)} == set(nodes)
     assert "Ready: true of all" not in system.kubectl("logs", "deployment/weightcache-controller")
-
-
-def test_a_deleted_claim_is_made_again_and_the_engine_keeps_its_python_path(models):
-    cluster = models("baseline", "a.safetensors")
-    cluster.kubectl("create", "configmap", "paths", "--from-literal=PYTHONPATH=/app/lib")
-    cache, deployment = tiny_example(cluster)
-    deployment["spec"]["template"]["spec"]["containers"][0]["envFrom"] = [{"configMapRef": {"name": "paths"}}]
-    cluster.apply(cache, deployment)
-    first = cluster.ready_pod(ENGINES)
-    cluster.kubectl("delete", "pvc", "smollm-weightcache-sockets", "--wait=false")
-    second = await_pod(cluster, ENGINES, lambda pod: holds(pod, "Ready") and name_of(pod) != name_of(first))
-    probe = "import sys, weightcache; print('/app/lib' in sys.path, list(weightcache.attach().tensors))"
-    assert cluster.execute(name_of(second), "python3", "-c", probe) == "True ['weight']\n"

@@ -1,5 +1,6 @@
 """The chart and the plain manifests: upgrade, a list of namespaces, rights, uninstall and install."""
 
+import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -25,6 +26,7 @@ from tools.sandbox import ROOT, programs
 from tools.sandbox.cluster import CommandError, until
 
 MANIFESTS = str(ROOT / "deploy/manifests")
+OWN_CERTIFICATE = "weightcache-webhook-tls"
 
 
 def may(system, part, verb, resource, namespace="default"):
@@ -35,27 +37,6 @@ def may(system, part, verb, resource, namespace="default"):
         )
     except CommandError:
         return False
-
-
-def test_an_upgrade_restarts_no_daemon_and_keeps_the_certificate(system, reinstall, models):
-    cluster = models("restricted", "a.safetensors")
-    cluster.apply(*tiny_example(cluster))
-    (engine,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
-    certificate = system.get("secret", "weightcache-webhook")["data"]
-    assert system.get("pdb", "weightcache-webhook")["status"]["disruptionsAllowed"] == 1
-
-    system.release("image.tag=next")
-    until(
-        lambda: [pod["spec"]["containers"][0]["image"][-4:] for pod in system.pods(CONTROLLERS)] == ["next"],
-        "it",
-    )
-    cluster.kubectl("scale", "deployment/smollm", "--replicas=2")
-    (new,) = (pod for pod in serving(cluster, 2) if uid_of(pod) != uid_of(engine))
-    assert new["spec"]["initContainers"][0]["image"].endswith(":next")
-    assert attached_weights(cluster, new) == weights_of("a.safetensors")
-    assert never_unready(cluster, engine)
-    assert list(map(uid_of, cluster.pods(DAEMONS))) == [uid_of(daemon)]
-    assert system.get("secret", "weightcache-webhook")["data"] == certificate
 
 
 @pytest.mark.long
@@ -128,28 +109,72 @@ def no_release(system):
     system.install_chart()
 
 
-def test_engines_serve_through_an_uninstall_and_the_plain_manifests_take_over(system, models, request):
-    if system.image_prefix:
-        pytest.skip("the plain manifests name the image without a prefix")
+def certify(system):
+    path = f"{Path(programs.find('kubectl')).parent}:{system.env['PATH']}"
+    env = system.env | {"KUBECONFIG": str(system.kubeconfig), "PATH": path}
+    done = subprocess.run([*system.launcher, f"{MANIFESTS}/certificate.sh"], env=env, capture_output=True)
+    if done.returncode:
+        raise CommandError(done.stderr.decode())
+
+
+def remove(system, what, path):
+    system.kubectl("patch", what, "--type=json", "-p", json.dumps([{"op": "remove", "path": path}]))
+
+
+def apply_manifests_and_certify_twice(system):
+    with pytest.raises(CommandError, match="not found"):
+        certify(system)
+    assert OWN_CERTIFICATE not in system.kubectl("get", "secrets")
+
+    system.kubectl("apply", "--server-side", "-f", str(ROOT / "deploy/crd.yaml"))
+    system.kubectl("apply", "-k", MANIFESTS)
+    certify(system)
+    made, hooks = system.get("secret", OWN_CERTIFICATE), "mutatingwebhookconfiguration/weightcache-webhook"
+    remove(system, hooks, "/webhooks/0/clientConfig/caBundle")
+    certify(system)
+    assert system.get("secret", OWN_CERTIFICATE) == made
+    assert system.get(hooks)["webhooks"][0]["clientConfig"]["caBundle"] == made["data"]["ca.crt"]
+
+
+def test_engines_serve_through_an_upgrade_and_an_uninstall_and_the_plain_manifests_take_over(
+    system, reinstall, models, request
+):
     cluster = models("restricted", "a.safetensors")
     cluster.apply(*tiny_example(cluster))
     (engine,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
+    certificate = system.get("secret", "weightcache-webhook")["data"]
+    assert system.get("pdb", "weightcache-webhook")["status"]["disruptionsAllowed"] == 1
+
+    system.release("image.tag=next")
+    until(
+        lambda: [pod["spec"]["containers"][0]["image"][-4:] for pod in system.pods(CONTROLLERS)] == ["next"],
+        "it",
+    )
+    cluster.kubectl("scale", "deployment/smollm", "--replicas=2")
+    (new,) = (pod for pod in serving(cluster, 2) if uid_of(pod) != uid_of(engine))
+    assert new["spec"]["initContainers"][0]["image"].endswith(":next")
+    assert attached_weights(cluster, new) == weights_of("a.safetensors")
+    assert never_unready(cluster, engine)
+    assert list(map(uid_of, cluster.pods(DAEMONS))) == [uid_of(daemon)]
+    assert system.get("secret", "weightcache-webhook")["data"] == certificate
+
+    if system.image_prefix:
+        pytest.skip("the plain manifests name the image without a prefix")
     request.getfixturevalue("no_release")
     left = system.kubectl("get", "deployments,clusterroles,mutatingwebhookconfigurations", "-o", "name")
     assert "weightcache" not in left
     assert attached_weights(cluster, engine) == weights_of("a.safetensors")
 
-    system.kubectl("apply", "--server-side", "-f", str(ROOT / "deploy/crd.yaml"))
-    system.kubectl("apply", "-k", MANIFESTS)
-    path = f"{Path(programs.find('kubectl')).parent}:{system.env['PATH']}"
-    env = system.env | {"KUBECONFIG": str(system.kubeconfig), "PATH": path}
-    subprocess.run([*system.launcher, f"{MANIFESTS}/certificate.sh"], env=env, check=True)
+    apply_manifests_and_certify_twice(system)
     cluster.await_webhook()
-    cluster.kubectl("scale", "deployment/smollm", "--replicas=2")
-    serving(cluster, 2)
+    cluster.kubectl("scale", "deployment/smollm", "--replicas=3")
+    serving(cluster, 3)
     await_reason(cluster, "smollm", "Ready", "Ready")
     assert never_unready(cluster, engine)
     assert list(map(uid_of, cluster.pods(DAEMONS))) == [uid_of(daemon)]
 
+    remove(system, f"secret/{OWN_CERTIFICATE}", "/data/ca.crt")
+    with pytest.raises(CommandError, match=r"has no ca\.crt"):
+        certify(system)
     system.kubectl("delete", "-k", MANIFESTS, "--timeout=300s")
     assert name_of(cluster.get("weightcache", "smollm")) == "smollm"

@@ -78,9 +78,17 @@ def test_the_weights_outlive_the_engines_container_and_the_engine_outlives_the_k
     assert loads(cluster, pod, KEEPER) == 1  # the engine handed the weights back
 
 
-def test_a_failure_closes_the_gate_and_a_new_model_rolls_by_the_workloads_strategy(models, workers):
+def test_a_lacking_key_or_model_closes_the_gate_and_a_new_model_rolls_by_the_workloads_strategy(
+    models, workers
+):
     cluster = models("baseline")
+    cluster.kubectl("create", "quota", "none", "--hard=secrets=0")
+    until(lambda: cluster.get("quota", "none")["status"].get("used"), "the quota to count")
     cluster.apply(*tiny_example(cluster, engines=2, placement="Sidecar"))
+    until(lambda: "exceeded quota" in cluster.kubectl("get", "weightcache/smollm", "-oyaml"), "the refusal")
+    assert all(pod["spec"]["schedulingGates"] for pod in until(lambda: cluster.pods(ENGINES), "the pods"))
+    cluster.kubectl("delete", "quota", "none")
+
     held = await_gate(cluster, "ModelNotFound")
     assert condition(held, GATE)["status"] == "False"
     cause = await_cause(cluster, "smollm", "Degraded", "ModelNotFound")
