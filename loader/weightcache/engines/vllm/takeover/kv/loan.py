@@ -15,6 +15,8 @@ from weightcache.errors import SettingsError
 log = logging.getLogger("vllm.weightcache")
 
 NO_ROOM = "NoRoom"
+# An engine that has ended has freed its memory by then.
+_FREEING_SECONDS = 30.0
 
 
 class Parts(NamedTuple):
@@ -42,7 +44,7 @@ class Parts(NamedTuple):
                 reason=NO_ROOM,
             )
         # It can never lend what it takes now, and its own successor may need more than it did.
-        modest = max(now - max(each.headroom for each in fits), request)
+        modest = max(now - max(each.step for each in fits), request)
         return cls(top, (min(modest, first, top),), least_loan)
 
     @property
@@ -63,7 +65,7 @@ class Loan:
         """`record` tells later cores, which must never hear of a part that has no memory."""
         self.parts, self._core, self._record = parts, core, record
         self._in_ranks = core.model_executor.collective_rpc
-        self._tail, self._last_room = Tail(core, parts.top), 0
+        self._tail, self._last_room, self._rose_at = Tail(core, parts.top), 0, 0.0
         if parts.ends[-1] < parts.top:  # the scheduler is yet to be made
             core.add_request = self._add_first_request
 
@@ -71,7 +73,9 @@ class Loan:
         """Goes one step towards the size that is right."""
         if self.parts.is_small:
             self._resize(self.parts.ends[0])  # a core may have died between the record and the change
-            if not is_crowded:
+            if is_crowded:
+                self._last_room = 0
+            else:
                 self._grow()
         elif is_crowded and self._can_lend():
             self._shrink()
@@ -104,8 +108,11 @@ class Loan:
         began, top, (kept,) = time.monotonic(), self.parts.top, self.parts.ends
         size = min(top, *self._in_ranks(sizes.fitting))
         is_rising, self._last_room = self._last_room < size < top, size
+        if is_rising:
+            self._rose_at = began
         # It grows only once, so it waits until all of the other engine's memory is free.
-        if is_rising or 3 * (size - kept) < top - kept:
+        is_little = 3 * (size - kept) < top - kept and began - self._rose_at < _FREEING_SECONDS
+        if is_rising or is_little or size <= kept:
             return
         self._last_room = 0
         if not self._resize(size):

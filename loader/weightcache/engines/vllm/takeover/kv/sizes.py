@@ -32,7 +32,8 @@ class Fit(NamedTuple):
     # What any core needs beside its KV cache, and what one like this needs when both are at their busiest.
     core: int
     successor: int
-    headroom: int
+    # What it keeps free for its largest step.
+    step: int
 
 
 class Budget(NamedTuple):
@@ -42,6 +43,8 @@ class Budget(NamedTuple):
     headroom: int
     # What is to be free, or else torch's, with the GPU to itself.
     allowance: int
+    # All that the core has taken at rest, but for its context and its KV cache.
+    taken: int
 
 
 def beside() -> int | None:
@@ -81,13 +84,17 @@ def measure(worker: Any, usual: int, with_standby: bool) -> Fit:
         neighbours = min(_free_alone(worker) - worker.init_free_memory, held) + spoken_for
         alone = room.blocks_without(worker, cache, standby - neighbours)
         now = room.blocks_without(worker, cache, spoken_for)  # last, as it also caps torch
-    left = _free(worker.device) + cache.physical_bytes - cache.physical_bytes_for(now)
+    room_for_kv = _free(worker.device) + cache.physical_bytes
+    left = room_for_kv - cache.physical_bytes_for(now)
     headroom = max(left - (standby if spoken_for is None else spoken_for), 0)
     own = torch.accelerator.memory_reserved(worker.device)
-    worker.weightcache_budget = Budget(headroom, headroom + standby + own)
-    # A successor has its own headroom, and leaves all of this core's free though some may be in use.
-    successor = max(own + _OUTSIDE_TORCH_BYTES + 2 * headroom - standby, 0)
-    return Fit(now, alone, *(each // cache.bytes_per_block for each in (_CORE_BYTES, successor, headroom)))
+    taken = max(worker.init_free_memory - room_for_kv, own)
+    worker.weightcache_budget = Budget(headroom, headroom + standby + own, taken)
+    # The rest of the headroom is the share of the GPU that the user has left unused.
+    step = min(headroom, 2 * max(cache.reserved_headroom_bytes, _OUTSIDE_TORCH_BYTES))
+    # A successor keeps room for a step of its own, and all of this core's, though some may be in use.
+    successor = max(taken + _OUTSIDE_TORCH_BYTES + 2 * step - standby, 0)
+    return Fit(now, alone, *(int(each // cache.bytes_per_block) for each in (_CORE_BYTES, successor, step)))
 
 
 def _free_alone(worker: Any) -> int:
@@ -98,8 +105,8 @@ def _free_alone(worker: Any) -> int:
 
 def claims(worker: Any) -> tuple[int, int]:
     """The free bytes that this rank counts on, and the most that it holds."""
-    headroom, allowance = worker.weightcache_budget
-    return headroom, worker.model_runner.extensible_kv_cache.physical_bytes + allowance + _CORE_BYTES
+    cache, (headroom, _, taken) = worker.model_runner.extensible_kv_cache, worker.weightcache_budget
+    return int(headroom), int(cache.physical_bytes + taken + headroom + _CORE_BYTES)
 
 
 def fitting(worker: Any) -> int:
