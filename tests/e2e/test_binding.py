@@ -19,6 +19,7 @@ from tests.e2e.objects import (
     serving,
     tiny_example,
     uid_of,
+    write_models,
 )
 from tools.sandbox.cluster import condition, until
 
@@ -44,9 +45,22 @@ def test_twenty_pods_at_once_fill_each_slot_and_the_rest_are_told_why(models):
     assert [loads(cluster, daemon) for daemon in cluster.pods(DAEMONS)] == [1, 1]
 
 
-def test_a_pods_own_node_constraints_choose_its_replica_and_scaling_down_takes_the_idle_one(
-    models, system, workers
-):
+def test_a_replaced_engine_returns_to_the_warm_replica_though_a_cold_one_has_room(models, workers):
+    cluster = models("baseline")
+    write_models(cluster, workers[:1], ["a.safetensors"])  # so the other node's replica never loads
+    cache, deployment = tiny_example(cluster, replicas=2, enginesPerReplica=1)
+    cluster.apply(cache)
+    cluster.wait("--for=jsonpath={.status.ready}=1/2", "weightcache/smollm")
+    pod_spec(deployment)["containers"][0]["lifecycle"] = {"preStop": {"sleep": {"seconds": 5}}}
+    cluster.apply(deployment)
+    (first,) = serving(cluster)
+    cluster.kubectl("delete", "pod", name_of(first), "--wait=false")
+    (second,) = serving(cluster, other_than=[first])
+    assert daemon_of(second) == daemon_of(first)
+    await_event(cluster, f"pod/{name_of(second)}", "SlotFreeing")
+
+
+def test_a_pods_own_node_constraints_choose_its_replica(models, system, workers):
     cluster = models("restricted", "a.safetensors")
     cache, deployment = tiny_example(cluster, replicas=2)
     cluster.apply(cache)
@@ -74,12 +88,23 @@ def test_a_pods_own_node_constraints_choose_its_replica_and_scaling_down_takes_t
         system.kubectl("taint", "node", workers[0], "weightcache-test-")
     assert node_of(cluster.ready_pod("name=later")) == workers[0]
 
-    kept = cluster.ready_pod("name=one")
-    cluster.kubectl("delete", "pod", "none", "later")
+
+def test_scaling_down_takes_idle_replicas_first(models):
+    cluster = models("restricted", "a.safetensors")
+    cache, deployment = tiny_example(cluster, replicas=3)
+    cluster.apply(cache)
+    cluster.wait("--for=condition=Ready", "weightcache/smollm")
+    labels = {"weightcache.io/cache": "smollm", "app": "smollm"}
+    cluster.apply(*(bare_pod(f"engine-{index}", pod_spec(deployment), labels) for index in range(3)))
+    last = cluster.get("pod", "smollm-daemon-2")
+    engines = serving(cluster, 3)
+    (kept,) = (pod for pod in engines if daemon_of(pod) == uid_of(last))
+    cluster.kubectl("delete", "pod", *(name_of(pod) for pod in engines if pod is not kept))
+
     cluster.kubectl("scale", "weightcache/smollm", "--replicas=1")
-    until(lambda: len(cluster.get("pods", "-l", DAEMONS)["items"]) == 1, "the idle daemon to go")
-    assert list(map(uid_of, cluster.pods(DAEMONS))) == [daemon_of(kept)]
+    until(lambda: len(cluster.get("pods", "-l", DAEMONS)["items"]) == 1, "two daemons to go")
+    assert list(map(uid_of, cluster.pods(DAEMONS))) == [uid_of(last)]
     assert never_unready(cluster, kept)
     cluster.wait("--for=jsonpath={.status.replicas}=1", "weightcache/smollm")
     scale = cluster.get("weightcache/smollm", "--subresource=scale")["status"]
-    assert list(map(uid_of, cluster.pods(scale["selector"]))) == [daemon_of(kept)]
+    assert list(map(uid_of, cluster.pods(scale["selector"]))) == [uid_of(last)]

@@ -1,7 +1,7 @@
 """The ipc example on real pods, with a stand-in for the GPU and its driver."""
 
 from tests.e2e.images import STAND_IN_GPU
-from tests.e2e.objects import as_stored, await_reason, idle_example, name_of
+from tests.e2e.objects import as_stored, await_cause, await_reason, idle_example, name_of
 
 NAMESPACES = "import os; print(os.readlink('/proc/self/ns/ipc'), os.readlink('/proc/self/ns/pid'))"
 
@@ -33,3 +33,10 @@ def test_daemon_and_engine_share_ipc_and_pid_namespaces(models, system, advertis
     (replica,) = cluster.get("weightcache", "smollm-ipc")["status"]["replicaStatuses"]
     assert (replica["transport"], len(replica["gpus"])) == ("ipc", 1)
     assert cluster.execute(pod, "sh", "-c", "echo $NVIDIA_VISIBLE_DEVICES").split() == replica["gpus"]
+
+
+def test_a_namespace_that_forbids_them_is_named_in_the_conditions(namespace):
+    cluster = namespace("restricted")
+    cluster.apply(cluster.example("ipc.yaml")[0])
+    cause = await_cause(cluster, "smollm-ipc", "Scheduled", "CreateRefused")
+    assert "hostPID=true, hostIPC=true" in cause

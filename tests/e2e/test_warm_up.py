@@ -88,3 +88,17 @@ def test_a_slow_warm_up_holds_traffic_back_and_a_second_replica_is_seeded(models
     cluster.wait("--for=jsonpath={.status.ready}=2/2", "weightcache/smollm")
     status = cluster.execute("smollm-daemon-1", "python3", "-m", "weightcache_daemon", "status", "--json")
     assert json.loads(status)["shards"][0]["tuning"] == {"entries": 2, "profiled": 0, "token_counts": [1, 2]}
+
+
+def test_a_failing_warm_up_keeps_the_engine_out_and_says_why(models):
+    cluster = models("baseline", "matrix.safetensors")
+    # False is what kubectl makes of an unquoted Off.
+    cluster.apply(*example(cluster, autotune=False, warmup={"function": "warm_ups:fail"}))
+    engine = held_out(cluster, "WarmUpFailed")
+    await_reason(cluster, "smollm", "Degraded", "WarmUpFailed")
+    for what in ("weightcache/smollm", f"pod/{engine}"):
+        until(
+            lambda at=what: "ValueError: the output is not a number" in cluster.kubectl("describe", at), what
+        )
+    assert endpoints(cluster) == {engine: False}
+    assert "--autotune=off" in cluster.get("pod", "smollm-daemon-0")["spec"]["containers"][0]["args"]

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import weightcache
-from tests.support.models import PROMPT, edit_json, greedy, save_small_llama
+from tests.support.models import PROMPT, SMOLLM, edit_json, greedy, save_small_llama
 from tests.support.plain import assert_as_from_disk
 from tests.support.processes import cli, run_engine
 
@@ -31,6 +31,19 @@ def assert_nothing_copied(model):
 @pytest.fixture
 def cached(llama_keeper, monkeypatch):
     monkeypatch.setenv("WEIGHTCACHE_SOCKET_DIR", str(llama_keeper.folder))
+
+
+def test_a_hub_model_generates_as_from_disk(serve):
+    keeper = serve(SMOLLM).ready()
+    config = keeper.status().config
+    assert (config.model, config.engine, len(config.revision)) == (SMOLLM, "transformers", 40)
+    model = weightcache.from_pretrained(
+        AutoModelForCausalLM, SMOLLM, revision=config.revision, socket_dir=keeper.folder
+    )
+    disk = AutoModelForCausalLM.from_pretrained(SMOLLM)
+    assert_nothing_copied(model)
+    assert greedy(model) == greedy(disk)
+    assert model.generation_config.to_diff_dict() == disk.generation_config.to_diff_dict()
 
 
 def test_successive_engines_work_with_the_checkpoint_deleted(serve, tmp_path):
