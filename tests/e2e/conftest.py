@@ -6,14 +6,13 @@ from dataclasses import replace
 import pytest
 
 from tests.e2e.images import IMAGES, STAND_IN_GPU
-from tests.e2e.objects import HELPERS, IDLE, hurry, name_of, on_every_node, write_models
+from tests.e2e.objects import HELPERS, IDLE, NAMESPACES, hurry, name_of, on_every_node, write_models
 from tools.sandbox import CannotRunError
 from tools.sandbox.cluster import Cluster, until
 from tools.sandbox.images import OPERATOR
 from tools.sandbox.start import throwaway_cluster
 
 MODELS = "/run/weightcache-test-models"
-NAMESPACES = pytest.StashKey()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 from tests.e2e.images import STAND_IN_GPU
 from tools.sandbox.cluster import WAIT_SECONDS, condition, until
 
@@ -16,6 +18,8 @@ ENGINES = "app=smollm"
 DAEMONS = "weightcache.io/role=daemon"
 CONTROLLERS = "app.kubernetes.io/component=controller"
 HELPERS = "weightcache-test-helpers"
+# Of a test, for the report if it fails.
+NAMESPACES = pytest.StashKey()
 ATTACH = "import weightcache; print(weightcache.attach().tensors['weight'].tolist())"
 
 

@@ -8,8 +8,7 @@ import psutil
 import pytest
 
 from tests.e2e import real_gpu
-from tests.e2e.conftest import NAMESPACES
-from tests.e2e.objects import DAEMONS, IDLE, daemon_of, name_of, never_unready, serving, uid_of
+from tests.e2e.objects import DAEMONS, IDLE, NAMESPACES, daemon_of, name_of, never_unready, serving, uid_of
 from tests.e2e.test_gpu_routes import gpu_limits, gpu_operator  # noqa: F401
 from tests.e2e.test_vllm import CONSOLE_SCRIPT, ENVIRONMENT, answer, attached_cores
 from tests.e2e.wheels import await_build

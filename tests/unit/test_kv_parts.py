@@ -62,3 +62,15 @@ def test_a_borrower_waits_longer_for_less_than_it_hoped_for_but_grows(room, seco
         clock.monotonic.return_value = 1000 + second
         borrower.fit(is_crowded=False)
     assert borrower.parts.ends == (529, room)
+
+
+def test_a_small_cache_grows_only_once_its_neighbours_memory_has_stopped_coming_free():
+    rooms, recorded = iter([50, 80, 97, 97]), []
+
+    def in_ranks(function, args=()):
+        return [next(rooms) if function is sizes.fitting else (1, 1)]
+
+    core = mock.MagicMock(**{"model_executor.collective_rpc": in_ranks})
+    loan = Loan(core, Parts(100, (50,)), recorded.append)
+    assert [loan.fit(False).is_small for _ in range(4)] == [True, True, True, False]
+    assert recorded == [Parts(100, (50, 97))]

@@ -2,14 +2,12 @@
 
 import itertools
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
 
 from tests.vllm.servers import Site
-from weightcache.engines.vllm.takeover.kv import estate, journal, room, sizes
-from weightcache.engines.vllm.takeover.kv.loan import Loan, Parts
+from weightcache.engines.vllm.takeover.kv import estate, journal, room
 from weightcache.engines.vllm.takeover.kv.tail import Tail
 from weightcache.memory import devices
 
@@ -53,18 +51,6 @@ def test_a_block_that_is_lent_between_two_steps_is_not_sealed_and_comes_back_emp
     assert [*getattr(scheduler.schedule(), journal.UNSEALED)] == [1, 2]
     tail.begin_at(5)
     assert (pool.get_num_free_blocks(), [each.block_hash for each in blocks[2:]]) == (4, [None, None])
-
-
-def test_a_small_cache_grows_only_once_its_neighbours_memory_has_stopped_coming_free():
-    rooms, recorded = iter([50, 80, 97, 97]), []
-
-    def in_ranks(function, args=()):
-        return [next(rooms) if function is sizes.fitting else 1]
-
-    core = mock.MagicMock(**{"model_executor.collective_rpc": in_ranks})
-    loan = Loan(core, Parts(100, (50,)), recorded.append)
-    assert [loan.fit(False).is_small for _ in range(4)] == [True, True, True, False]
-    assert recorded == [Parts(100, (50, 97))]
 
 
 @pytest.mark.parametrize(("share", "fits"), [(None, False), (0.9, False), (0.5, True)])
