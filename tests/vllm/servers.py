@@ -15,12 +15,8 @@ import psutil
 import torch
 
 from image.packages import add_entry_points
-from tests.support.processes import CLI, eventually, free_address, http_get
-from weightcache import UnavailableError
-from weightcache.client import rpc
+from tests.support.processes import CLI, eventually, free_address, http_get, status_at
 from weightcache.engines.vllm.server import TUNING_VARIABLE, tuning_folder
-from weightcache.protocol import messages as pb
-from weightcache.protocol.services import GET_STATUS
 from weightcache.protocol.sockets import SocketDir
 from weightcache.tuning import caches
 
@@ -84,10 +80,7 @@ class Keeper(Process):
         self.folder = SocketDir(Path(env["WEIGHTCACHE_SOCKET_DIR"]))
 
     def status(self):
-        try:
-            return rpc.call(self.folder, GET_STATUS, pb.StatusRequest())
-        except UnavailableError:
-            return pb.Status()
+        return status_at(self.folder.path)
 
     def ready(self):
         self.until(lambda: "Ready after" in self.log)
