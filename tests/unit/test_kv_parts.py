@@ -52,7 +52,7 @@ def test_a_share_of_the_gpu_that_the_user_leaves_unused_makes_no_larger_loan(unu
 
 @pytest.mark.parametrize(("room", "seconds"), [(2000, 1), (1069, 30)])
 def test_a_borrower_waits_longer_for_less_than_it_hoped_for_but_grows(room, seconds, monkeypatch):
-    answers, clock = {sizes.fitting: room, ranks.resize: True, sizes.claims: (0, 0)}, mock.Mock()
+    answers, clock = {sizes.fitting: room, ranks.resize: True, sizes.claim: (0, 0)}, mock.Mock()
     core = mock.Mock(**{"model_executor.collective_rpc": lambda call, args=(): [answers[call]]})
     monkeypatch.setattr(loan, "time", clock)
     monkeypatch.setattr(loan, "Tail", mock.Mock())

@@ -50,9 +50,9 @@ def _fit(core: Any, is_crowded: bool) -> Standing:
 
 def stay_clear(device: Any) -> None:
     """An heir needs no more than its first core did, and the neighbour may hold its headroom by now."""
-    spoken_for = sizes.beside()
-    if spoken_for is not None and not (vault.VARIABLE in os.environ and vault.get(_PARTS)[0]):
-        sizes.stay_clear(device, spoken_for)
+    neighbour = sizes.beside()
+    if neighbour and not (vault.VARIABLE in os.environ and vault.get(_PARTS)[0]):
+        sizes.stay_clear(device, neighbour.headroom)
 
 
 def is_heir(core: Any) -> bool:
@@ -111,8 +111,10 @@ class Estate:
             raise RuntimeError("this KV cache could not grow once the other engine on the GPU has gone")
         if self._is_shared:
             self._in_ranks(ranks.prepare)
-        if self.inherited or sizes.beside() is not None:
-            self._in_ranks(room.warm_up_in_less, args=(None if self.inherited else sizes.beside(),))
+        if self.inherited:
+            self._in_ranks(room.warm_up_in_less, args=(None,))
+        elif neighbour := sizes.beside():
+            self._in_ranks(room.warm_up_in_less, args=(neighbour.headroom,))
         results: list[Any] = self._warm_up()
         if self.inherited:
             blocks = self.inherited.top

@@ -81,7 +81,7 @@ class Loan:
             self._shrink()
         if not is_crowded:
             self._tail.begin_at(self.parts.ends[-1])
-        headroom, held = map(max, zip(*self._in_ranks(sizes.claims), strict=True))
+        headroom, held = map(max, zip(*self._in_ranks(sizes.claim), strict=True))
         return Standing(self.parts.is_small, self.parts.is_small or self._can_lend(), headroom, held)
 
     def _add_first_request(self, *arguments: Any) -> None:

@@ -16,7 +16,7 @@ from weightcache.protocol.status import format_bytes
 
 log = logging.getLogger("vllm.weightcache")
 
-# Set while another engine is on the GPU: the free bytes that it counts on, and the most that it holds.
+# Set while another engine is on the GPU, to the numbers of its `Claim`.
 BESIDE_VARIABLE = "WEIGHTCACHE_VLLM_BESIDE"
 # Less than any core needs beside its KV cache, and more than it takes before torch can be capped.
 _CORE_BYTES = 3 << 30
@@ -47,8 +47,17 @@ class Budget(NamedTuple):
     taken: int
 
 
-def beside() -> int | None:
-    return int(text.split()[0]) if (text := os.environ.get(BESIDE_VARIABLE)) else None
+class Claim(NamedTuple):
+    """An engine's, in bytes."""
+
+    # The free memory that it counts on.
+    headroom: int
+    # The most that it holds.
+    held: int
+
+
+def beside() -> Claim | None:
+    return Claim(*map(int, text.split())) if (text := os.environ.get(BESIDE_VARIABLE)) else None
 
 
 def stay_clear(device: torch.device, spoken_for: int) -> None:
@@ -66,27 +75,29 @@ def can_change(worker: Any) -> bool:
 
 def measure(worker: Any, usual: int, with_standby: bool) -> Fit:
     """After the warm-up, where vLLM has found room for `usual` blocks."""
-    cache, spoken_for = worker.model_runner.extensible_kv_cache, beside()
+    cache, neighbour = worker.model_runner.extensible_kv_cache, beside()
     standby = room.for_a_standby(worker, cache) if with_standby else 0
-    if spoken_for is not None and _free(worker.device) > worker.init_free_memory + spoken_for:
+    if neighbour and _free(worker.device) > worker.init_free_memory + neighbour.headroom:
         # The neighbour has gone since this rank first looked, which spoils what it has measured.
-        worker.worker.init_free_memory, spoken_for = _free_alone(worker), None
+        worker.worker.init_free_memory, neighbour = _free_alone(worker), None
         usual = room.blocks_without(worker, cache, 0)
         standby = standby and max(standby, _CORE_BYTES + _OUTSIDE_TORCH_BYTES)
     if with_standby:
         log.info("Keeping %s of GPU memory free for a standby", format_bytes(standby))
-    if spoken_for is None:
+    if neighbour is None:
         now = alone = room.blocks_without(worker, cache, standby) if with_standby else usual
+        promised = cache.physical_bytes_for(now) + standby
     else:
         # Another process may hold some of the GPU for good.
-        held = int(os.environ[BESIDE_VARIABLE].split()[1]) or _free_alone(worker)
+        held = min(_free_alone(worker) - worker.init_free_memory, neighbour.held or _free_alone(worker))
         # The neighbour may have taken its headroom since this rank first looked.
-        neighbours = min(_free_alone(worker) - worker.init_free_memory, held) + spoken_for
-        alone = room.blocks_without(worker, cache, standby - neighbours)
-        now = room.blocks_without(worker, cache, spoken_for)  # last, as it also caps torch
+        alone = room.blocks_without(worker, cache, standby - held - neighbour.headroom)
+        with mock.patch.object(cache, "blocks_within", wraps=cache.blocks_within) as rounding:
+            now = room.blocks_without(worker, cache, neighbour.headroom)  # last, as it also caps torch
+        # What is rounded away now must not be lost again when the KV cache grows.
+        promised = rounding.call_args.args[0] + neighbour.headroom
     room_for_kv = _free(worker.device) + cache.physical_bytes
-    left = room_for_kv - cache.physical_bytes_for(now)
-    headroom = max(left - (standby if spoken_for is None else spoken_for), 0)
+    headroom = max(room_for_kv - promised, 0)
     own = torch.accelerator.memory_reserved(worker.device)
     taken = max(worker.init_free_memory - room_for_kv, own)
     worker.weightcache_budget = Budget(headroom, headroom + standby + own, taken)
@@ -103,10 +114,9 @@ def _free_alone(worker: Any) -> int:
     return int(worker.requested_memory + unwanted)
 
 
-def claims(worker: Any) -> tuple[int, int]:
-    """The free bytes that this rank counts on, and the most that it holds."""
+def claim(worker: Any) -> Claim:
     cache, (headroom, _, taken) = worker.model_runner.extensible_kv_cache, worker.weightcache_budget
-    return int(headroom), int(cache.physical_bytes + taken + headroom + _CORE_BYTES)
+    return Claim(int(headroom), int(cache.physical_bytes + taken + headroom + _CORE_BYTES))
 
 
 def fitting(worker: Any) -> int:
