@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from dataclasses import replace
 from functools import partial
@@ -108,11 +109,24 @@ def on_every_node(system, name, image, command, folder, **container):
     container |= {"securityContext": {"runAsUser": 0}, "workingDir": folder}
     container["volumeMounts"] = [{"name": "own", "mountPath": folder}]
     volume = {"name": "own", "hostPath": {"path": folder, "type": "DirectoryOrCreate"}}
-    pod = {"metadata": {"labels": {"app": name}}, "spec": {"containers": [container], "volumes": [volume]}}
-    spec = {"selector": {"matchLabels": {"app": name}}, "template": pod}
     helpers = replace(system, namespace=HELPERS)
-    helpers.apply({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name}, "spec": spec})
+    helpers.apply(daemon_set(name, {"containers": [container], "volumes": [volume]}))
     helpers.kubectl("rollout", "status", f"daemonset/{name}", f"--timeout={WAIT_SECONDS}s")
+
+
+def daemon_set(name, pod):
+    template = {"metadata": {"labels": {"app": name}}, "spec": pod}
+    spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
+    return {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name}, "spec": spec}
+
+
+def with_host_paths(paths, variables, is_read_only=True):
+    """A pod's volumes, and its container's fields. `paths` maps the container's to the node's."""
+    names = {at: re.sub("[^a-z0-9]+", "-", at.lower())[-63:].strip("-") for at in paths}
+    return [{"name": names[at], "hostPath": {"path": str(path)}} for at, path in paths.items()], {
+        "volumeMounts": [{"name": names[at], "mountPath": at, "readOnly": is_read_only} for at in paths],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+    }
 
 
 def bare_pod(name, spec, labels):
@@ -153,7 +167,7 @@ def rolled_out(cluster, name="smollm"):
 
 def loads(cluster, pod, container="keeper"):
     """How often this container has read a model."""
-    return cluster.kubectl("logs", name_of(pod), "-c", container).count("Loading ")
+    return len(re.findall(r"Loading \S+ with the ", cluster.kubectl("logs", name_of(pod), "-c", container)))
 
 
 def attached_weights(cluster, pod):

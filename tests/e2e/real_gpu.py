@@ -8,7 +8,7 @@ import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
-from tests.e2e.objects import bare_pod
+from tests.e2e.objects import bare_pod, with_host_paths
 from tools.sandbox.cluster import until
 from tools.sandbox.images import OPERATOR, Image
 
@@ -40,7 +40,7 @@ def install(system):
     system.apply({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", **named})
 
     def run(name, command, variables, paths, **spec):
-        volumes, container = with_paths(paths, variables, is_read_only=False)
+        volumes, container = with_host_paths(paths, variables, is_read_only=False)
         container |= {"name": name, "image": BARE.name, "command": command}
         system.apply(
             bare_pod(name, {"nodeName": NODE, "containers": [container], "volumes": volumes, **spec}, {})
@@ -71,16 +71,6 @@ def with_vllm(paths, variables):
         "CPATH": sysconfig.get_path("include"),
         "TRITON_LIBCUDA_PATH": str(Path(re.search(r"libcuda\.so\.1 .*=> (\S+)", known)[1]).resolve().parent),
     }
-    return with_paths(
+    return with_host_paths(
         {at: at for at in (*sites, *_COMPILER)} | {"/usr/machine-bin": "/usr/bin", **paths}, variables
     )
-
-
-def with_paths(paths, variables, is_read_only=True):
-    volumes = [{"name": f"v{at}", "hostPath": {"path": str(path)}} for at, path in enumerate(paths.values())]
-    return volumes, {
-        "volumeMounts": [
-            {"name": f"v{at}", "mountPath": to, "readOnly": is_read_only} for at, to in enumerate(paths)
-        ],
-        "env": [{"name": name, "value": value} for name, value in variables.items()],
-    }

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.e2e.objects import GATE, holds, name_of
+from tests.e2e.objects import GATE, holds, loads, name_of
 from tools.sandbox.cluster import condition, until
 from tools.sandbox.images import ENGINE, MODEL
 
@@ -65,7 +65,7 @@ def test_a_replaced_engine_serves_the_same_tokens_with_no_weight_file(namespace)
     assert cluster.execute(name_of(second), "python3", "-c", READABLE_WEIGHTS) == ""
     assert "model.safetensors" in cluster.execute(name_of(daemon), "python3", "-c", READABLE_WEIGHTS)
     # Nor did the daemon load them again.
-    assert cluster.kubectl("logs", name_of(daemon)).count("Loading ") == 1
+    assert loads(cluster, daemon) == 1
     after = cluster.get("pod", name_of(daemon))
     assert after["metadata"]["uid"] == daemon["metadata"]["uid"]
     assert after["status"]["containerStatuses"][0]["restartCount"] == 0

@@ -1,11 +1,17 @@
 """A cache whose model is in an image, which the kubelet pulls from a real registry."""
 
-from os.path import basename
-
 import pytest
 
 from tests.e2e.images import STAND_IN_GPU
-from tests.e2e.objects import await_reason, change, name_of, serving, tiny_example
+from tests.e2e.objects import (
+    await_reason,
+    change,
+    daemon_set,
+    name_of,
+    serving,
+    tiny_example,
+    with_host_paths,
+)
 from tests.e2e.test_vllm import answer, attached_cores, example  # noqa: F401
 from tests.e2e.wheels import await_build
 from tests.support import registry
@@ -23,19 +29,11 @@ def has_image_volumes(request, local):
 
 
 def serve_on_each_node(cluster, folder):
-    command, labels = registry.command(folder, ADDRESS), {"app": "registry"}
-    paths = command[0], str(folder)
-    container = {
-        "name": "registry",
-        "image": STAND_IN_GPU.name,
-        "command": command,
-        "volumeMounts": [{"name": basename(at), "mountPath": at} for at in paths],
-    }
-    volumes = [{"name": basename(at), "hostPath": {"path": at}} for at in paths]
-    pod = {"hostNetwork": True, "containers": [container], "volumes": volumes}
-    spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
+    command = registry.command(folder, ADDRESS)
+    volumes, container = with_host_paths({at: at for at in (command[0], str(folder))}, {}, is_read_only=False)
+    container |= {"name": "registry", "image": STAND_IN_GPU.name, "command": command}
     cluster.apply(
-        {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "registry"}, "spec": spec}
+        daemon_set("registry", {"hostNetwork": True, "containers": [container], "volumes": volumes})
     )
     cluster.kubectl("rollout", "status", "daemonset/registry", "--timeout=300s")
 

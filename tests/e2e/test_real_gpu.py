@@ -8,7 +8,17 @@ import psutil
 import pytest
 
 from tests.e2e import real_gpu
-from tests.e2e.objects import DAEMONS, IDLE, NAMESPACES, daemon_of, name_of, never_unready, serving, uid_of
+from tests.e2e.objects import (
+    DAEMONS,
+    IDLE,
+    NAMESPACES,
+    daemon_of,
+    loads,
+    name_of,
+    never_unready,
+    serving,
+    uid_of,
+)
 from tests.e2e.test_gpu_routes import gpu_limits, gpu_operator  # noqa: F401
 from tests.e2e.test_vllm import CONSOLE_SCRIPT, ENVIRONMENT, answer, attached_cores
 from tests.e2e.wheels import await_build
@@ -71,9 +81,6 @@ def test_a_labelled_deployment_outlives_kills_and_a_rollout_on_one_gpu(system, g
     def log(pod, container="engine"):
         return cluster.kubectl("logs", name_of(pod), "-c", container)
 
-    def loads():
-        return log(daemon, "keeper").count("Loading /model")
-
     def named_gpu(pod):
         for container, count in {"engine": 1, "proxy": 0}.items():
             devices = cluster.kubectl("exec", name_of(pod), "-c", container, "--", "ls", "/dev")
@@ -90,14 +97,18 @@ def test_a_labelled_deployment_outlives_kills_and_a_rollout_on_one_gpu(system, g
         (core,) = attached_cores(cluster, first)
         cluster.execute(name_of(first), "kill", "-9", core)
         assert answer(cluster, first) == expected
-        assert (len(attached_cores(cluster, first)), restarts(first), loads()) == (2, [0, 0], 1)
+        assert (len(attached_cores(cluster, first)), restarts(first), loads(cluster, daemon)) == (
+            2,
+            [0, 0],
+            1,
+        )
 
         # Only from outside its container can a first process be killed.
         everything = psutil.Process(system.host_pid).children(recursive=True)
         (keeper,) = (each for each in everything if is_keeper(each))
         keeper.kill()
         until(lambda: restarts(daemon) == [1] and "Ready after" in log(daemon, "keeper"), "a new keeper")
-        assert (answer(cluster, first), loads()) == (expected, 0)
+        assert (answer(cluster, first), loads(cluster, daemon)) == (expected, 0)
         assert never_unready(cluster, first)
 
         gpu_operator("nvidia", enabled=True)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.e2e.images import STAND_IN_GPU
-from tests.e2e.objects import DAEMONS, name_of, pod_spec, serving, uid_of
+from tests.e2e.objects import DAEMONS, loads, name_of, pod_spec, serving, uid_of
 from tests.e2e.wheels import await_build, mounted, packages_of
 from tools.sandbox.cluster import until
 
@@ -84,4 +84,4 @@ def test_stock_sglang_gains_the_label_and_answers_as_before_through_a_kill(
     assert answer(cluster, engine) == expected
     (now,) = serving(cluster)
     assert (uid_of(now), now["status"]["containerStatuses"][0]["restartCount"]) == (uid_of(engine), 0)
-    assert cluster.kubectl("logs", name_of(daemon), "-c", "keeper").count("Loading /model") == 1
+    assert loads(cluster, daemon) == 1

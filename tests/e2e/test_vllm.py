@@ -16,6 +16,7 @@ from tests.e2e.objects import (
     await_reason,
     bare_pod,
     daemon_of,
+    loads,
     name_of,
     never_unready,
     node_of,
@@ -115,7 +116,7 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer_with_the_label_a
     assert answer(cluster, engine) == expected
     (now,) = serving(cluster)
     assert (uid_of(now), now["status"]["containerStatuses"][0]["restartCount"]) == (uid_of(engine), 0)
-    assert cluster.kubectl("logs", name_of(daemon), "-c", "keeper").count("Loading /model") == 1
+    assert loads(cluster, daemon) == 1
     await_event(cluster, "weightcache/smollm", "CoreKilled: an engine of smollm-daemon-0 has restarted")
 
     # A pod that would load other weights fails, and the Deployment is told what differs.
@@ -337,7 +338,7 @@ def test_with_its_keeper_in_its_own_container_stock_vllm_restarts_in_place(examp
     cluster.execute(name_of(engine), "kill", "-9", core)
     until(lambda: set(attached_cores(cluster, engine)) - {core}, "another core to attach")
     assert answer(cluster, engine) == expected
-    assert cluster.kubectl("logs", name_of(engine), "-c", "engine").count("Loading /model") == 1
+    assert loads(cluster, engine, "engine") == 1
 
 
 @pytest.mark.long

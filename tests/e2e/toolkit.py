@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.e2e.images import STAND_IN_GPU
+from tests.e2e.objects import daemon_set, with_host_paths
 from tools.sandbox.cluster import until
 
 PROGRAMS = ("nvidia-ctk-installer", "nvidia-container-runtime")
@@ -46,26 +47,10 @@ def installed(system, uuid):
         "NVIDIA_CONTAINER_RUNTIME_MODE": "cdi",
         "NVIDIA_CONTAINER_RUNTIME_MODES_CDI_DEFAULT_KIND": "management.nvidia.com/gpu",
     }
-    mounted = {
-        "/run/cdi": "/run/cdi",
-        "/run/nri": "/run/nri",
-        "/var/lib": "/var/lib",
-        "/installer": installer,
-    }
-    container = {
-        "name": "toolkit",
-        "image": STAND_IN_GPU.name,
-        "command": ["sh", "-ec", _SCRIPT],
-        "env": [{"name": name, "value": value} for name, value in variables.items()],
-        "volumeMounts": [{"name": Path(at).name, "mountPath": at} for at in mounted],
-    }
-    volumes = [{"name": Path(at).name, "hostPath": {"path": path}} for at, path in mounted.items()]
-    labels = {"app": "toolkit"}
-    template = {"metadata": {"labels": labels}, "spec": {"containers": [container], "volumes": volumes}}
-    spec = {"selector": {"matchLabels": labels}, "template": template}
-    system.apply(
-        {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "toolkit"}, "spec": spec}
-    )
+    paths = {at: at for at in ("/run/cdi", "/run/nri", "/var/lib")} | {"/installer": installer}
+    volumes, container = with_host_paths(paths, variables, is_read_only=False)
+    container |= {"name": "toolkit", "image": STAND_IN_GPU.name, "command": ["sh", "-ec", _SCRIPT]}
+    system.apply(daemon_set("toolkit", {"containers": [container], "volumes": volumes}))
 
     def plugins():
         return system.kubectl("logs", "-l", "app=toolkit", "--tail=-1").count("Started plugin")

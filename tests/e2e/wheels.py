@@ -5,8 +5,8 @@ A wheel's environment is too large for an image that each node would import, so 
 
 import shlex
 import subprocess
-from os.path import basename
 
+from tests.e2e.objects import with_host_paths
 from tests.vllm.checkpoints import CASES
 from tools.sandbox import ROOT, layers
 from tools.sandbox.cluster import condition, until
@@ -44,11 +44,7 @@ def mounted(engine, folder, environment, **programs):
         "/model": model,
         **{f"/usr/bin/{name}": folder / name for name in programs},
     }
-    volumes = [{"name": basename(at), "hostPath": {"path": str(path)}} for at, path in paths.items()]
-    return volumes, {
-        "volumeMounts": [{"name": basename(at), "mountPath": at, "readOnly": True} for at in paths],
-        "env": [{"name": name, "value": value} for name, value in (_ENVIRONMENT | environment).items()],
-    }
+    return with_host_paths(paths, _ENVIRONMENT | environment)
 
 
 def await_build(cluster, name="smollm"):

@@ -23,25 +23,17 @@ async def create_pod(api, pod, **query):
     return took * 1e3
 
 
-async def admissions(api, keys, samples):
-    labelled, unlabelled = [], []
-    for index in range(samples):
-        for times in (labelled, unlabelled):
-            pod = objects.engine(keys[index % len(keys)], "probe", labelled=times is labelled)
-            times.append(await create_pod(api, pod, dryRun="All"))
-    return labelled, unlabelled
-
-
-async def creations(api, keys, samples):
-    """Real ones, each deleted again, with a pause in which the scheduler and the controller catch up."""
+async def creations(api, keys, samples, **query):
+    """A real one is deleted again, with a pause in which the scheduler and the controller catch up."""
     labelled, unlabelled = [], []
     for index in range(samples):
         for times in (labelled, unlabelled):
             name = f"probe-{len(labelled) + len(unlabelled)}"
             pod = objects.engine(keys[index % len(keys)], name, labelled=times is labelled)
-            times.append(await create_pod(api, pod))
-            await api.send("DELETE", path_of(pod), gracePeriodSeconds=0)
-            await asyncio.sleep(_PAUSE_SECONDS)
+            times.append(await create_pod(api, pod, **query))
+            if "dryRun" not in query:
+                await api.send("DELETE", path_of(pod), gracePeriodSeconds=0)
+                await asyncio.sleep(_PAUSE_SECONDS)
     return labelled, unlabelled
 
 

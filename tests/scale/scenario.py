@@ -60,7 +60,9 @@ class Scenario:
         figures.restart = self.between(rested._replace(cpu_seconds=0), await self.read())
 
         _say("timing admission")
-        figures.admission, figures.unlabelled = await latency.admissions(self.api, full, _ADMISSION_SAMPLES)
+        figures.admission, figures.unlabelled = await latency.creations(
+            self.api, full, _ADMISSION_SAMPLES, dryRun="All"
+        )
         _say("timing gates")
         await self.hold(extra)
         figures.gate, figures.patch = await latency.gates(self.api, self.observer, self.keepers, extra)
