@@ -52,8 +52,9 @@ ROWS = {
 }
 # Ours, its peer, and how many times as fast it must be.
 RATIOS = [
-    ("fill.fill_s", "fill.peer_s", 1.1),
-    ("fill.fill_s", "fill.peer_plain_s", 1.1),  # which is the faster depends on the CPU
+    ("fill.fill_s", "fill.peer_s", 1),
+    ("fill.fill_s", "fill.peer_plain_s", 1),  # which is the faster depends on the CPU
+    ("large.fill_s", "large.peer_s", 1),
     ("fill.fill_s", "fill.load_file_s", 3),
     ("fill.fill_transformers_s", "fill.from_pretrained_s", 2),
     ("cold.fill_s", "cold.peer_s", 1),

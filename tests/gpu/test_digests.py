@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-import xxhash
 
+from tests.support.models import run_digest
 from weightcache import DeviceError
 from weightcache.memory import devices
 
@@ -15,10 +15,11 @@ pytestmark = pytest.mark.gpu
 def test_it_agrees_with_the_library():
     data = random.Random(0).randbytes(9 << 20)
     memory = torch.frombuffer(bytearray(data), dtype=torch.uint8).cuda()
-    stretches = [(16 * size, size) for size in [*range(241, 3200), 1 << 19]] + [(512, 8 << 20)]
+    stretches = [(16 * size, size) for size in [*range(241, 18_000), 1 << 19]]
+    stretches += [(512, 8 << 20), (0, len(data))]
     digester = devices.find(devices.current_id()).digester(1 << 40)
     found = digester.digest([devices.Place(memory.data_ptr() + start, size) for start, size in stretches])
-    assert found == [xxhash.xxh3_128_digest(data[start : start + size]) for start, size in stretches]
+    assert found == [run_digest(data[start : start + size]) for start, size in stretches]
 
 
 def test_a_gpu_that_the_compiler_does_not_know_is_a_device_error():

@@ -20,12 +20,16 @@ def test_bytes_go_there_and_back(monkeypatch, can_register):
         monkeypatch.setattr(
             driver, "cuMemHostRegister", lambda *_: (driver.CUresult.CUDA_ERROR_NOT_SUPPORTED,)
         )
-    content = os.urandom(3 << 20)
+    content, size = os.urandom(24 << 20), 1 << 20  # more windows than a lane has buffers
     target = torch.empty(len(content), dtype=torch.uint8, device="cuda")
-    gpu = devices.find(devices.current_id())
-    with gpu.lane(len(content)) as lane, lane.window(target.data_ptr(), len(content)) as window:
-        window[:] = content
-    with gpu.lane(len(content)) as lane:
-        assert bytes(lane.read(target.data_ptr(), len(content))) == content
+    gpu, starts = devices.find(devices.current_id()), range(0, len(content), size)
+    with gpu.lane(size) as lane:
+        for start in starts:
+            with lane.window(target.data_ptr() + start, size) as window:
+                window[:] = content[start : start + size]
+    with gpu.lane(size) as lane:
+        for start in starts:
+            with lane.read(target.data_ptr() + start, size) as view:
+                assert bytes(view) == content[start : start + size]
     assert target.cpu().numpy().tobytes() == content
     assert bool(allocated) != can_register

@@ -60,7 +60,7 @@ def test_a_file_on_the_disk_is_read_past_the_page_cache(file, monkeypatch, setti
     monkeypatch.setenv("WEIGHTCACHE_DIRECT_READS", setting)
     evict(file)
     with BulkReader([Span(file, 0, len(CONTENT))]) as bulk:
-        for offset, size in [(4095, 8 * MIB), (0, MIB), (4 * MIB + 3, 5 * MIB + 2)]:
+        for offset, size in [(4095, 8 * MIB), (0, MIB), (3, 9 * MIB), (4 * MIB + 3, 5 * MIB + 2)]:
             assert read(bulk, file, offset, size) == CONTENT[offset : offset + size]
         assert mapped_kib(file) is None
     assert all(_is_cached(file.descriptor, at * MIB) for at in range(9)) == (setting == "off")

@@ -4,11 +4,9 @@ import ctypes
 import random
 import shutil
 import subprocess
-from itertools import chain
 
 import pytest
 import torch
-import xxhash
 
 from tests.support.models import BytesReader, run_digest
 from weightcache import DeviceError
@@ -19,15 +17,40 @@ from weightcache.memory.devices.host import Host
 from weightcache.memory.digests import Span
 from weightcache_daemon.builder import fill, layout
 
+# A warp's threads are coroutines, which take turns at each shuffle.
 ON_THE_HOST = f"""
+#include <ucontext.h>
 #define __device__ static
 #define __global__
 #define __noinline__
 #define __umul64hi(a, b) (u64)((unsigned __int128)(a) * (b) >> 64)
-static struct {{ unsigned x; }} blockIdx, blockDim = {{1}}, threadIdx;
+static struct {{ unsigned x; }} blockIdx, threadIdx;
+static ucontext_t launcher, threads[32];
+static unsigned long long offered[32], shown[32];
+static char stacks[32][1 << 16];
+static unsigned long long __shfl_sync(unsigned, unsigned long long own, int thread) {{
+    offered[threadIdx.x] = own;
+    swapcontext(threads + threadIdx.x, &launcher);
+    return shown[thread];
+}}
 #include "{xxh3.SOURCE}"
-extern "C" void launch(const Input* inputs, u64 count, Pair* results) {{
-    for (blockIdx.x = 0; blockIdx.x < 4 * count + 9; blockIdx.x++) digest(inputs, count, results);
+static Row* table;
+static int running;
+static void run() {{ digest(table), running--; }}
+extern "C" void launch(Row* rows, u64 count) {{
+    for (table = rows, blockIdx.x = 0; blockIdx.x < count; blockIdx.x++) {{
+        for (running = 0; running < 32; running++) {{
+            getcontext(threads + running);
+            threads[running].uc_stack = {{stacks[running], 0, sizeof *stacks}};
+            threads[running].uc_link = &launcher;
+            makecontext(threads + running, run, 0);
+        }}
+        while (running) {{
+            for (threadIdx.x = 0; threadIdx.x < 32; threadIdx.x++)
+                swapcontext(&launcher, threads + threadIdx.x);
+            __builtin_memcpy(shown, offered, sizeof shown);
+        }}
+    }}
 }}
 """
 
@@ -36,17 +59,18 @@ class Emulated(Host):
     takes = staticmethod(xxh3.Xxh3.takes)
 
     def __init__(self, library):
-        self._library, self.taken = ctypes.CDLL(library), []
+        self._launch, self.taken, self.preparations = ctypes.CDLL(library).launch, [], 0
+        self._launch.argtypes = ctypes.c_void_p, ctypes.c_uint64
 
     def digester(self, total_bytes):
         return self
 
-    def digest(self, places):
-        self.taken += places
-        inputs = (ctypes.c_uint64 * (2 * len(places)))(*chain(*places))
-        results = torch.zeros(len(places), 8, dtype=torch.int64)
-        self._library.launch(inputs, ctypes.c_uint64(len(places)), ctypes.c_void_p(results.data_ptr()))
-        return xxh3.finish(places, results.numpy().tobytes())
+    def prepare(self):
+        self.preparations += 1
+
+    def digest(self, runs):
+        self.taken += runs
+        return xxh3.by_kernel(runs, self._launch)
 
 
 @pytest.fixture
@@ -62,8 +86,9 @@ def test_the_kernel_agrees_with_the_library_at_every_length(device):
     data = random.Random(0).randbytes(digests.CHUNK_BYTES)
     memory = torch.frombuffer(bytearray(data), dtype=torch.uint8).clone()
     sizes = [*range(241, 3200), len(data) - 1, len(data)]
+    sizes += [1024 * blocks + more for blocks in range(3, 19) for more in (0, 1, 65)]
     found = device.digest([Place(memory.data_ptr(), size) for size in sizes])
-    assert found == [xxhash.xxh3_128_digest(data[:size]) for size in sizes]
+    assert found == [run_digest(data[:size]) for size in sizes]
 
 
 @pytest.mark.parametrize("works", [True, False])
@@ -73,7 +98,9 @@ def test_a_fill_has_the_same_digests_whoever_computes_them(device, monkeypatch, 
 
     if not works:
         monkeypatch.setattr(device, "digest", refuse)
-    sizes_and_leads = [(240, 0), (241, 0), (0, 0), (5000, 2), (digests.CHUNK_BYTES + 7, 0), (3000, 0)]
+    sizes_and_leads = [(240, 0), (241, 0), (0, 0), (5000, 2), (3000, 0)]
+    sizes_and_leads += [(2 * 4096 + 7, 0), (3 * 4096 + 241, 0)]
+    monkeypatch.setattr(digests, "CHUNK_BYTES", 4096)
     contents = [random.Random(size).randbytes(size) for size, _ in sizes_and_leads]
     extents = [
         Extent(Span(BytesReader(data), 0, size), (), lead=lead)
@@ -82,6 +109,7 @@ def test_a_fill_has_the_same_digests_whoever_computes_them(device, monkeypatch, 
     (segment,) = layout.plan(extents)
     memory = torch.empty(segment.size, dtype=torch.uint8)
     found = fill.fill(device, [segment], [memory.data_ptr()], lambda done: None)
-    assert list(found.values()) == list(map(run_digest, contents))
-    assert [each.size for each in device.taken] == [241, digests.CHUNK_BYTES, 3000] * works
+    assert list(found.values()) == [run_digest(data, 4096) for data in contents]
+    assert [each.size for each in device.taken] == [241, 3000, 3 * 4096 + 241] * works
+    assert device.preparations == 1
     assert ("slower: no compiler" in caplog.text) != works

@@ -36,7 +36,7 @@ class BulkReader(ExitStack):
                     self._ways[reader] = way
 
     def read(self, span: Span, target: memoryview) -> None:
-        """At most a chunk. Called from many threads at once."""
+        """Called from many threads at once."""
         way = self._ways.get(span.reader) if span.size >= _LEAST_BYTES else None
         if not (way and way(target, span.offset)):
             span.reader.read_into(target, span.offset)
@@ -58,6 +58,9 @@ class BulkReader(ExitStack):
 
     def _from_disk(self, direct: int, target: memoryview, offset: int) -> bool:
         """Past the page cache, which takes whole sectors into aligned memory."""
+        if len(target) > CHUNK_BYTES:
+            starts = range(0, len(target), CHUNK_BYTES)
+            return all(self._from_disk(direct, target[at : at + CHUNK_BYTES], offset + at) for at in starts)
         if not hasattr(self._own, "buffer"):
             self._own.buffer = mmap.mmap(-1, CHUNK_BYTES + _HUGE_PAGE, mmap.MAP_PRIVATE)
             with suppress(OSError):

@@ -1,19 +1,23 @@
 """Copies extents into segments, and digests them.
 
-Each thread reads a block into its lane's window while the lane sends its last one to the device.
+Each thread reads a block into a lane's window, while the lane sends earlier ones to the device.
 """
 
-import mmap
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import chain
 
 from weightcache.memory import digests
-from weightcache.memory.devices import Device, Digester, Lane, Place
+from weightcache.memory.devices import Device, Place
 from weightcache.memory.digests import Span
-from weightcache.memory.threads import spread
+from weightcache.memory.threads import MAX_THREADS, spread
 from weightcache_daemon.builder import memory_digests
 from weightcache_daemon.builder.bulk import BulkReader
 from weightcache_daemon.builder.layout import Block, SegmentLayout, blocks
+
+_SWITCH_SECONDS = 0.00005
 
 
 def fill(
@@ -24,22 +28,36 @@ def fill(
 ) -> dict[Span, bytes]:
     """Return each extent's digest. `on_progress` gets the bytes done, on the calling thread."""
     digester = device.digester(sum(segment.size for segment in segments))
-
-    def copy(lane: Lane, block: Block) -> list[bytes | Place]:
-        address = addresses[block.segment] + block.offset
-        with lane.window(address, block.size) as window:
-            return _read(block, window, address, digester, bulk)
-
+    placed = [
+        (extent.span, Place(address + start, extent.span.size))
+        for segment, address in zip(segments, addresses, strict=True)
+        for start, extent in segment.extents
+    ]
+    on_device = {span: place for span, place in placed if digester and digester.takes(place)}
+    on_host = [span for span, _ in placed if span not in on_device]
     work = list(blocks(segments))
-    largest = max(block.size for block in work)
-    spans = [extent.span for segment in segments for _, extent in segment.extents]
-    with BulkReader(spans if digester else ()) as bulk:
-        found = [
-            *chain(*spread(work, lambda: device.lane(largest + -largest % mmap.PAGESIZE), copy, on_progress))
-        ]
-    late = iter(memory_digests.digest(device, digester, [each for each in found if isinstance(each, Place)]))
-    whole = (next(late) if isinstance(each, Place) else each for each in found)
-    return dict(zip(spans, digests.from_chunks([span.size for span in spans], whole), strict=True))
+    # Any sooner, the preparation would hold up the start of the other threads.
+    in_full_swing = work[min(2 * MAX_THREADS, len(work) - 1)]
+
+    def copy(_: None, block: Block) -> list[bytes]:
+        if digester and block is in_full_swing:
+            digester.prepare()
+        with lane.window(addresses[block.segment] + block.offset, block.size) as window:
+            return _read(block, window, on_device, bulk)
+
+    with (
+        _short_turns(),
+        ThreadPoolExecutor(1) as beside,
+        BulkReader(on_device) as bulk,
+        device.lane(max(block.size for block in work)) as lane,
+    ):
+        chunk_digests = chain(*spread(work, device.current, copy, on_progress))
+        device.wait()
+        # The device digests while the lane closes.
+        late = beside.submit(memory_digests.digest, device, digester, [*on_device.values()])
+    early = digests.from_chunks([span.size for span in on_host], chunk_digests)
+    found = dict(zip([*on_host, *on_device], [*early, *late.result()], strict=True))
+    return {span: found[span] for span, _ in placed}
 
 
 def segment_digest(run_digests: Iterable[bytes]) -> str:
@@ -47,19 +65,28 @@ def segment_digest(run_digests: Iterable[bytes]) -> str:
     return digests.combine(run_digests).hex()
 
 
-def _read(
-    block: Block, window: memoryview, address: int, digester: Digester | None, bulk: BulkReader
-) -> list[bytes | Place]:
-    """Each piece's digest, or its place if that is left to the device."""
-    found: list[bytes | Place] = []
+def _read(block: Block, window: memoryview, on_device: Container[Span], bulk: BulkReader) -> list[bytes]:
+    """Gives the digests of the chunks that are not left to the device."""
+    found: list[bytes] = []
     end = 0
-    for start, span in block.pieces:
+    for start, span, extent in block.pieces:
         window[end:start] = bytes(start - end)  # padding, where the window still holds an earlier block
         end = start + span.size
-        if digester and digester.takes(place := Place(address + start, span.size)):
+        if extent in on_device:
             bulk.read(span, window[start:end])
-            found.append(place)
         else:
-            found.append(digests.read_digesting(span, window[start:end]))
+            for _, at, size in digests.chunks([span.size]):
+                found.append(digests.read_digesting(span.part(at, size), window[start + at :]))
     window[end:] = bytes(block.size - end)
     return found
+
+
+@contextmanager
+def _short_turns() -> Iterator[None]:
+    """Or a thread that imports the digester's compiler would stall the others for 5 ms at each call."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from weightcache.engines.stored.job import Extent
 from weightcache.memory import digests
 from weightcache.memory.digests import Span
 from weightcache.protocol import messages as pb
 from weightcache.protocol.manifest import ALIGNMENT, SEGMENT_BYTES, WIDEST_ITEM
+
+_CHUNKS_IN_BLOCK = 2  # with fewer, slow cores lose to contention for the GIL
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,15 @@ class SegmentLayout:
     extents: tuple[tuple[int, Extent], ...]
 
 
+class Piece(NamedTuple):
+    """Whole chunks of an extent."""
+
+    # In its block.
+    start: int
+    span: Span
+    extent: Span
+
+
 @dataclass(frozen=True)
 class Block:
     """A stretch of a segment. What its pieces leave uncovered is padding."""
@@ -24,8 +36,7 @@ class Block:
     segment: int
     offset: int
     size: int
-    # Each a whole chunk of an extent, after its offset in the block.
-    pieces: tuple[tuple[int, Span], ...]
+    pieces: tuple[Piece, ...]
 
 
 def plan(extents: Iterable[Extent], segment_bytes: int = SEGMENT_BYTES) -> list[SegmentLayout]:
@@ -48,16 +59,16 @@ def blocks(segments: Iterable[SegmentLayout]) -> Iterator[Block]:
     """Small chunks share a block, which saves driver calls."""
     for index, segment in enumerate(segments):
         offset = 0
-        pieces: list[tuple[int, Span]] = []
-        for chunk in digests.chunks(extent.span.size for _, extent in segment.extents):
-            start, extent = segment.extents[chunk.run]
-            start += chunk.start
-            if pieces and start + chunk.size - offset > digests.CHUNK_BYTES:
+        pieces: list[Piece] = []
+        for run, at, size in digests.chunks(
+            (each.span.size for _, each in segment.extents), _CHUNKS_IN_BLOCK
+        ):
+            start, extent = segment.extents[run]
+            start += at
+            if pieces and start + size - offset > _CHUNKS_IN_BLOCK * digests.CHUNK_BYTES:
                 yield Block(index, offset, start - offset, tuple(pieces))
                 offset, pieces = start, []
-            pieces.append(
-                (start - offset, Span(extent.span.reader, extent.span.offset + chunk.start, chunk.size))
-            )
+            pieces.append(Piece(start - offset, extent.span.part(at, size), extent.span))
         yield Block(index, offset, segment.size - offset, tuple(pieces))
 
 

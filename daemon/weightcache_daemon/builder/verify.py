@@ -143,9 +143,7 @@ def _digester(shard: pb.ManifestReply, descriptors: Sequence[int]) -> Iterator[D
         own = device.digester(manifests.resident_bytes(manifest))
 
         def digest(stretches: Sequence[tuple[int, int, int]]) -> list[bytes]:
-            starts = [bases[segment] + offset for segment, offset, _ in stretches]
-            sizes = [size for _, _, size in stretches]
-            places = [devices.Place(starts[at.run] + at.start, at.size) for at in digests.chunks(sizes)]
-            return digests.from_chunks(sizes, memory_digests.digest(device, own, places))
+            runs = [devices.Place(bases[segment] + offset, size) for segment, offset, size in stretches]
+            return memory_digests.digest(device, own, runs)
 
         yield digest

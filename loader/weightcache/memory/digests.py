@@ -23,6 +23,9 @@ class Span(NamedTuple):
     offset: int
     size: int
 
+    def part(self, start: int, size: int) -> "Span":
+        return Span(self.reader, self.offset + start, size)
+
 
 class Chunk(NamedTuple):
     run: int
@@ -49,11 +52,12 @@ def read_digesting(span: Span, target: memoryview) -> bytes:
     return combine(slices())
 
 
-def chunks(sizes: Iterable[int]) -> list[Chunk]:
+def chunks(sizes: Iterable[int], at_once: int = 1) -> list[Chunk]:
+    step = at_once * CHUNK_BYTES
     return [
-        Chunk(run, start, min(CHUNK_BYTES, size - start))
+        Chunk(run, start, min(step, size - start))
         for run, size in enumerate(sizes)
-        for start in range(0, size, CHUNK_BYTES)
+        for start in range(0, size, step)
     ]
 
 
@@ -65,8 +69,7 @@ def from_chunks(sizes: Iterable[int], chunk_digests: Iterable[bytes]) -> list[by
 
 def of_spans(spans: Sequence[Span]) -> list[bytes]:
     def digest(buffer: memoryview, chunk: Chunk) -> bytes:
-        reader, offset, _ = spans[chunk.run]
-        return read_digesting(Span(reader, offset + chunk.start, chunk.size), buffer)
+        return read_digesting(spans[chunk.run].part(chunk.start, chunk.size), buffer)
 
     sizes = [span.size for span in spans]
     found = spread(chunks(sizes), lambda: nullcontext(memoryview(bytearray(CHUNK_BYTES))), digest)

@@ -27,20 +27,22 @@ class Place(NamedTuple):
 class Digester(Protocol):
     """A device's own way to digest its memory."""
 
-    def takes(self, place: Place) -> bool: ...
+    def takes(self, run: Place) -> bool: ...
 
-    def digest(self, places: Sequence[Place]) -> list[bytes]:
-        """XXH3-128 of each. There is at least one, and it takes them all."""
+    def prepare(self) -> None:
+        """Does ahead what a first digest would have to wait for."""
+
+    def digest(self, runs: Sequence[Place]) -> list[bytes]:
+        """There is at least one, and it takes them all."""
 
 
 class Lane(Protocol):
-    """One thread's way to a device's memory."""
+    """A way to a device's memory, for any threads in which the device is current."""
 
     def window(self, address: int, size: int) -> AbstractContextManager[memoryview]:
-        """Host memory to fill, whose bytes are at `address` by the time that the lane closes."""
+        """Host memory to fill, whose bytes are at `address` once the device has been waited for."""
 
-    def read(self, address: int, size: int) -> memoryview:
-        """The bytes at `address`, valid until the lane's next use."""
+    def read(self, address: int, size: int) -> AbstractContextManager[memoryview]: ...
 
 
 class Device(Protocol):
@@ -48,8 +50,10 @@ class Device(Protocol):
     def id(self) -> str:
         """`cpu`, or a GPU's UUID: CUDA and NVML number GPUs differently."""
 
-    def lane(self, window_bytes: int) -> AbstractContextManager[Lane]:
-        """A lane for the calling thread."""
+    def current(self) -> AbstractContextManager[None]:
+        """For the calling thread."""
+
+    def lane(self, window_bytes: int) -> AbstractContextManager[Lane]: ...
 
     def digester(self, total_bytes: int) -> Digester | None:
         """None where the host would digest that much sooner."""
@@ -58,7 +62,7 @@ class Device(Protocol):
         """Start a copy. Either end may be host memory."""
 
     def wait(self) -> None:
-        """For those copies."""
+        """For those copies, and those of lanes."""
 
     def wrap(self, address: int, size: int, release: Callable[[], None]) -> torch.Tensor:
         """Mapped memory as a byte tensor. `release` is called when its last view has gone."""

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import mmap
 import os
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import cycle
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from weightcache.errors import DeviceError
-from weightcache.memory.devices.base import Digester, Facts, Lane, memory_at
+from weightcache.memory.devices.base import Digester, Facts, Lane
 
 try:
     from cuda.bindings import driver
@@ -26,10 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Gpu", "call", "driver", "gpu_facts", "index_of", "visible_gpus"]
 
-_BUFFERS_PER_LANE = 2  # one is filled while the other is on its way
 _KERNEL_FROM_BYTES = 4 << 30  # the host digests less in the time that the kernel takes to compile
-_HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE = 14  # some builds of Python lack the name
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -95,15 +89,10 @@ class Gpu:
 
     @contextmanager
     def lane(self, window_bytes: int) -> Iterator[Lane]:
+        from weightcache.memory.devices.pinned import PinnedLane
+
         with self.current(), ExitStack() as cleanup:
-            pinned = _pin(_BUFFERS_PER_LANE * window_bytes, cleanup)
-            buffers = []
-            for index in range(_BUFFERS_PER_LANE):
-                stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-                cleanup.callback(call, driver.cuStreamDestroy, stream)
-                cleanup.callback(call, driver.cuStreamSynchronize, stream)
-                buffers.append((pinned + index * window_bytes, stream))
-            yield _PinnedLane(buffers)
+            yield PinnedLane(window_bytes, cleanup)
 
     def digester(self, total_bytes: int) -> Digester | None:
         from weightcache.memory.devices.xxh3 import Xxh3
@@ -140,23 +129,6 @@ class Gpu:
         return run
 
 
-def _pin(size: int, cleanup: ExitStack) -> int:
-    """Pinned host memory. Huge pages are pinned several times faster than the driver's own small ones."""
-    memory = cleanup.enter_context(mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE))
-    with suppress(OSError):
-        memory.madvise(_MADV_HUGEPAGE)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    address += -address % _HUGE_PAGE
-    ctypes.memset(address, 0, size)  # here, since threads take turns in the driver
-    try:
-        call(driver.cuMemHostRegister, address, size, 0)
-        cleanup.callback(call, driver.cuMemHostUnregister, address)
-    except DeviceError:  # not every platform can
-        address = int(call(driver.cuMemHostAlloc, size, 0))
-        cleanup.callback(call, driver.cuMemFreeHost, address)
-    return address
-
-
 class _Memory:
     def __init__(self, address: int, size: int) -> None:
         # torch refuses memory that is marked read-only, so it is left to the mapping to enforce that.
@@ -166,23 +138,3 @@ class _Memory:
             "data": (address, False),
             "version": 3,
         }
-
-
-class _PinnedLane:
-    """A stream for each buffer needs no events: every driver call hands the GIL over, which limits a fill."""
-
-    def __init__(self, buffers: Sequence[tuple[int, Any]]) -> None:
-        self._turns = cycle(buffers)
-
-    @contextmanager
-    def window(self, address: int, size: int) -> Iterator[memoryview]:
-        buffer, stream = next(self._turns)
-        call(driver.cuStreamSynchronize, stream)
-        yield memory_at(buffer, size)
-        call(driver.cuMemcpyHtoDAsync, address, buffer, size, stream)
-
-    def read(self, address: int, size: int) -> memoryview:
-        buffer, stream = next(self._turns)
-        call(driver.cuMemcpyDtoHAsync, buffer, address, size, stream)
-        call(driver.cuStreamSynchronize, stream)
-        return memory_at(buffer, size)

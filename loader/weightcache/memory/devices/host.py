@@ -41,14 +41,16 @@ class Host:
 
     id = HOST_ID
 
+    def current(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def lane(self, window_bytes: int) -> AbstractContextManager[Lane]:
         return nullcontext(self)
 
     def window(self, address: int, size: int) -> AbstractContextManager[memoryview]:
         return nullcontext(memory_at(address, size))
 
-    def read(self, address: int, size: int) -> memoryview:
-        return memory_at(address, size)
+    read = window
 
     def digester(self, total_bytes: int) -> None:
         return None

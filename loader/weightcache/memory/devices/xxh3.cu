@@ -1,6 +1,7 @@
 // XXH3-128 with no seed, for inputs of over 240 bytes that start on a multiple of 16.
 // The algorithm and its constants are from the xxHash specification.
-// Four threads share an input, each with two of its eight accumulators. The host adds up their results.
+// A warp shares an input. It has eight teams of four threads, and each thread two of the eight accumulators.
+// Within a block the accumulators only add, so the teams sum eight blocks at once, and then chain them.
 
 typedef unsigned char u8;
 typedef unsigned long long u64;
@@ -9,12 +10,15 @@ struct alignas(16) Pair {
     u64 even, odd;
 };
 
-struct Input {
-    const u8* start;
-    u64 size;
+union Row {
+    struct {
+        const u8* start;
+        u64 size;
+    } input;
+    u8 digest[16];
 };
 
-enum { STRIPE = 64, STRIPES_IN_BLOCK = 16, BLOCK = STRIPE * STRIPES_IN_BLOCK, SECRET_BYTES = 192 };
+enum { STRIPE = 64, STRIPES_IN_BLOCK = 16, BLOCK = STRIPE * STRIPES_IN_BLOCK, SECRET_BYTES = 192, TEAMS = 8 };
 
 __device__ const u8 SECRET[SECRET_BYTES + 1] =
     "\xb8\xfe\x6c\x39\x23\xa4\x4b\xbe\x7c\x01\x81\x2c\xf7\x21\xad\x1c\xde\xd4\x6d\xe9\x83\x90\x97\xdb"
@@ -56,36 +60,48 @@ __device__ u64 folded(Pair sums, Pair key) {
     return left * right ^ __umul64hi(left, right);
 }
 
-// Each thread's result is its term of the digest's low half, and then of its high half.
-extern "C" __global__ void digest(const Input* inputs, u64 count, Pair* results) {
-    const u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x;
-    if (thread / 4 >= count) return;
-    const u64 size = inputs[thread / 4].size, share = thread % 4 * sizeof(Pair);
-    const u8 *const start = inputs[thread / 4].start + share, *const secret = SECRET + share;
+__device__ u64 from_thread(int thread, u64 own) { return __shfl_sync(0xFFFFFFFF, own, thread); }
+
+// Writes half of a digest, from the terms of the first team.
+__device__ __noinline__ void finish(u8* half, u64 word, u64 term) {
+    for (int thread = 0; thread < 4; thread++) word += from_thread(thread, term);
+    word = (word ^ word >> 37) * 0x165667919E3779F9;
+    word ^= word >> 32;
+    if (threadIdx.x < 8) half[threadIdx.x] = word >> 8 * (7 - threadIdx.x);
+}
+
+extern "C" __global__ void digest(Row* rows) {
+    Row* const row = rows + blockIdx.x;
+    const int team = threadIdx.x / 4, member = threadIdx.x % 4;
+    const u64 size = row->input.size, blocks = (size - 1) / BLOCK;
+    const u8* const start = row->input.start + member * sizeof(Pair);
+    const u8* const secret = SECRET + member * sizeof(Pair);
 
     u64 keys[STRIPES_IN_BLOCK + 2];
 #pragma unroll
     for (int index = 0; index < STRIPES_IN_BLOCK + 2; index++) keys[index] = word_at(secret + 8 * index);
 
-    Pair sums = FIRST_SUMS[thread % 4];
-    u64 done = 0;
-    for (; done + BLOCK < size; done += BLOCK) {
-#ifdef __CUDA_ARCH__
-        if (done + 5 * BLOCK < size) {  // each thread asks for its quarter of a later block
-            const u8* const later = start + done + 4 * BLOCK + 15 * share;
-            asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%0+128];" ::"l"(later));
+    Pair sums = FIRST_SUMS[member];
+    for (u64 first = 0; first < blocks; first += TEAMS) {
+        Pair own = {0, 0};
+        if (first + team < blocks) {
+            const u8* const block = start + (first + team) * BLOCK;
+            Pair data[STRIPES_IN_BLOCK];  // all read first, so that the waits for memory overlap
+#pragma unroll
+            for (int at = 0; at < STRIPES_IN_BLOCK; at++) data[at] = *(const Pair*)(block + STRIPE * at);
+#pragma unroll
+            for (int at = 0; at < STRIPES_IN_BLOCK; at++) accumulate(own, data[at], {keys[at], keys[at + 1]});
         }
-#endif
-        Pair data[STRIPES_IN_BLOCK];  // all read first, so that the waits for memory overlap
-#pragma unroll
-        for (int at = 0; at < STRIPES_IN_BLOCK; at++) data[at] = *(const Pair*)(start + done + STRIPE * at);
-#pragma unroll
-        for (int at = 0; at < STRIPES_IN_BLOCK; at++) accumulate(sums, data[at], {keys[at], keys[at + 1]});
-        sums = {scrambled(sums.even, keys[STRIPES_IN_BLOCK]), scrambled(sums.odd, keys[STRIPES_IN_BLOCK + 1])};
+#pragma unroll 1
+        for (int next = 0; next < TEAMS && first + next < blocks; next++) {
+            sums.even = scrambled(sums.even + from_thread(4 * next + member, own.even), keys[STRIPES_IN_BLOCK]);
+            sums.odd = scrambled(sums.odd + from_thread(4 * next + member, own.odd), keys[STRIPES_IN_BLOCK + 1]);
+        }
     }
 #pragma unroll 1
-    for (; done + STRIPE < size; done += STRIPE)
+    for (u64 done = blocks * BLOCK; done + STRIPE < size; done += STRIPE)
         accumulate(sums, pair_at(start + done), pair_at(secret + done % BLOCK / 8));
     accumulate(sums, pair_at(start + size - STRIPE), pair_at(secret + SECRET_BYTES - STRIPE - 7));
-    results[thread] = {folded(sums, pair_at(secret + 11)), folded(sums, pair_at(secret + SECRET_BYTES - STRIPE - 11))};
+    finish(row->digest, ~(size * 0xC2B2AE3D27D4EB4F), folded(sums, pair_at(secret + SECRET_BYTES - STRIPE - 11)));
+    finish(row->digest + 8, size * 0x9E3779B185EBCA87, folded(sums, pair_at(secret + 11)));
 }

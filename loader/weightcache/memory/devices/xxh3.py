@@ -3,55 +3,68 @@
 from __future__ import annotations
 
 import ctypes
-import struct
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from itertools import chain
+import functools
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 from weightcache.errors import DeviceError
+from weightcache.memory import digests
 from weightcache.memory.devices.base import Place
 from weightcache.memory.devices.gpu import Gpu, call, driver, gpu_facts
 
 SOURCE = Path(__file__).with_name("xxh3.cu")
-THREADS_PER_INPUT = 4
-_THREADS_PER_BLOCK = 32  # few, to reach every multiprocessor
-_PAIR = struct.Struct("QQ")
-_MASK = (1 << 64) - 1
+_THREADS_PER_CHUNK = 32
+# As many as a chunk's address and size take.
+_DIGEST_BYTES = 16
 
 
 class Xxh3:
     def __init__(self, gpu: Gpu) -> None:
-        """Compiles in the background."""
         self._gpu = gpu
-        pool = ThreadPoolExecutor(1)
-        self._code = pool.submit(compile_for, str(gpu_facts(gpu.id).architecture))
-        pool.shutdown(wait=False)
 
     @staticmethod
-    def takes(place: Place) -> bool:
-        return place.size > 240 and place.address % 16 == 0
+    def takes(run: Place) -> bool:
+        last_chunk = run.size and (run.size - 1) % digests.CHUNK_BYTES + 1
+        return last_chunk > 240 and run.address % 16 == 0
 
-    def digest(self, places: Sequence[Place]) -> list[bytes]:
-        code, threads = self._code.result(), THREADS_PER_INPUT * len(places)
-        inputs = (ctypes.c_uint64 * (2 * len(places)))(*chain(*places))
-        results = ctypes.create_string_buffer(threads * _PAIR.size)
+    def prepare(self) -> None:
+        with suppress(DeviceError):  # `digest` raises it again
+            self._code()
+
+    def digest(self, runs: Sequence[Place]) -> list[bytes]:
+        return by_kernel(runs, self._launch)
+
+    def _code(self) -> bytes:
+        return compile_for(str(gpu_facts(self._gpu.id).architecture))
+
+    def _launch(self, table: int, count: int) -> None:
         with self._gpu.current(), ExitStack() as undo:
-            module = call(driver.cuModuleLoadData, code)
+            module = call(driver.cuModuleLoadData, self._code())
             undo.callback(call, driver.cuModuleUnload, module)
-            inputs_at = int(call(driver.cuMemAlloc, ctypes.sizeof(inputs) + len(results)))
-            undo.callback(call, driver.cuMemFree, inputs_at)
-            results_at = inputs_at + ctypes.sizeof(inputs)
-            call(driver.cuMemcpyHtoD, inputs_at, ctypes.addressof(inputs), ctypes.sizeof(inputs))
+            on_gpu = int(call(driver.cuMemAlloc, count * _DIGEST_BYTES))
+            undo.callback(call, driver.cuMemFree, on_gpu)
+            call(driver.cuMemcpyHtoD, on_gpu, table, count * _DIGEST_BYTES)
             kernel = call(driver.cuModuleGetFunction, module, b"digest")
-            grid, block = (-(-threads // _THREADS_PER_BLOCK), 1, 1), (_THREADS_PER_BLOCK, 1, 1)
-            arguments = (inputs_at, len(places), results_at), (ctypes.c_void_p,) * 3
-            call(driver.cuLaunchKernel, kernel, *grid, *block, 0, driver.CUstream(0), arguments, 0)
-            call(driver.cuMemcpyDtoH, ctypes.addressof(results), results_at, len(results))
-        return finish(places, results.raw)
+            shape, arguments = (count, 1, 1, _THREADS_PER_CHUNK, 1, 1), ((on_gpu,), (ctypes.c_void_p,))
+            call(driver.cuLaunchKernel, kernel, *shape, 0, driver.CUstream(0), arguments, 0)
+            call(driver.cuMemcpyDtoH, table, on_gpu, count * _DIGEST_BYTES)
 
 
+def by_kernel(runs: Sequence[Place], launch: Callable[[int, int], None]) -> list[bytes]:
+    """`launch` gets a table of chunks, by address and length, and puts each one's digest in its row."""
+    table, step = array("Q"), digests.CHUNK_BYTES
+    for address, size in runs:
+        for start in range(0, size, step):
+            table.extend((address + start, min(step, size - start)))
+    launch(table.buffer_info()[0], len(table) // 2)
+    found, ends = table.tobytes(), accumulate(-(-run.size // step) * _DIGEST_BYTES for run in runs)
+    return [digests.combine([found[start:end]]) for start, end in pairwise([0, *ends])]
+
+
+@functools.cache
 def compile_for(architecture: str) -> bytes:
     try:
         from cuda.bindings import nvrtc
@@ -69,19 +82,3 @@ def compile_for(architecture: str) -> bytes:
         return code
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def finish(places: Sequence[Place], results: bytes) -> list[bytes]:
-    """XXH3's last steps, on what the kernel's threads have written."""
-    digests = []
-    for place, terms in zip(places, struct.iter_unpack(f"{2 * THREADS_PER_INPUT}Q", results), strict=True):
-        low = _avalanche(place.size * 0x9E3779B185EBCA87 + sum(terms[::2]))
-        high = _avalanche(~(place.size * 0xC2B2AE3D27D4EB4F) + sum(terms[1::2]))
-        digests.append(struct.pack(">QQ", high, low))
-    return digests
-
-
-def _avalanche(word: int) -> int:
-    word &= _MASK
-    word = (word ^ word >> 37) * 0x165667919E3779F9 & _MASK
-    return word ^ word >> 32
