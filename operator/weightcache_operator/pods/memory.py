@@ -15,7 +15,7 @@ from weightcache_operator.api.template import Resources
 _KEEPER_MEBIBYTES = 256
 # For one rank, from docs/benchmarks.md. A build by vLLM peaked at 2,635 MiB, and SGLang's is not measured.
 _SERVER_MEBIBYTES = 3072
-# Any other builder took 530 MiB beyond its imports.
+# Any other builder took about 660 MiB beyond its imports.
 _BUILDER_MEBIBYTES = 1024
 
 

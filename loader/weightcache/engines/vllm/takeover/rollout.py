@@ -115,7 +115,8 @@ async def _keep_fitting(tenancy: Tenancy, engine: Any) -> None:
                 return
             await changed.wait()
         except Exception as error:  # vLLM passes on a core's error as a plain Exception
-            log.warning("The KV cache keeps its size for now: %s", error)
+            if not engine.errored:
+                log.warning("The KV cache keeps its size for now: %s", error)
             await asyncio.sleep(_RETRY_SECONDS)
 
 
