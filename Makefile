@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help setup demo up down test test-long test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu earlier-vllm pack-vllm pack-sglang bench bench-vllm bench-sglang bench-download bench-growth bench-restart bench-replacement bench-operator generate dist image
+.PHONY: help setup engines demo up down test test-long test-no-cluster quick lint e2e kind-e2e test-gpu test-pythons test-sglang test-vllm test-vllm-gpu earlier-vllm pack-vllm pack-sglang bench bench-vllm bench-sglang bench-download bench-growth bench-restart bench-replacement bench-operator generate dist image
 
 # PYTHON=python3 uses an interpreter that already has the dependencies, and installs nothing.
 VENV_PYTHON := .venv/bin/python
@@ -25,9 +25,11 @@ help: ## List these targets. ARGS=... passes arguments on.
 
 setup: $(if $(filter $(VENV_PYTHON),$(PYTHON)),.venv/.installed) ## Create .venv
 
-.venv/.installed: pyproject.toml
+$(VENV_PYTHON):
 	@$(BASE_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "set BASE_PYTHON to Python 3.11 or newer")'
-	test -e $(VENV_PYTHON) || $(BASE_PYTHON) -m venv .venv
+	$(BASE_PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(VENV_PYTHON)
 	@# With no GPU, prefer the torch release that the tests run on. Any that fits will do.
 	test -e /dev/nvidiactl || $(VENV_PYTHON) -m pip install --quiet torch==2.13.0 || true
 	$(VENV_PYTHON) -m pip install --quiet --editable '.[dev]'
@@ -97,7 +99,9 @@ test-vllm-gpu: setup ## Test every quantization on a GPU; PYTHON needs vLLM
 	$(RUN) -m pytest -n 12 -m 'not alone' --require-gpu tests/vllm --ignore tests/vllm/test_quantizations.py $(ARGS)
 	$(RUN) -m pytest -m alone --require-gpu tests/vllm $(ARGS)
 
-build/vllm/.$(VLLM): | setup
+engines: build/vllm/.$(VLLM) build/sglang/.$(SGLANG) ## Install vLLM and SGLang, for the tests
+
+build/vllm/.$(VLLM): | $(filter $(VENV_PYTHON),$(PYTHON))
 	$(PYTHON) -m venv --clear build/vllm
 	$(VLLM_PYTHON) -m pip install --quiet --no-deps vllm==$(VLLM)
 	@# Its GPU libraries are gigabytes that a CPU cannot use.
@@ -116,7 +120,7 @@ build/earlier-vllm/.$(EARLIER_VLLM): | setup
 	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(@D) vllm==$(EARLIER_VLLM) orjson
 	touch $@
 
-build/sglang/.$(SGLANG): | setup
+build/sglang/.$(SGLANG): | $(filter $(VENV_PYTHON),$(PYTHON))
 	$(PYTHON) -m venv --clear build/sglang
 	$(SGLANG_PYTHON) -m pip install --quiet --no-deps sglang==$(SGLANG) torchvision==0.28.0
 	@# Of all that it asks for, a CPU needs only what tests/sglang/requirements.txt names.
