@@ -73,7 +73,7 @@ class Bench(Harness):
         models.save_sparse_llama_60gb(path := self.scratch / "large")
         models.byte_tokenizer().save_pretrained(path)
         model = Model(path)
-        self._fills(model, WARM[:2])
+        self._fills(model, WARM)
         self._fill("fill_transformers_s", model, "transformers")
         self._attaches(model, "vmm")
         self._extend(Restarts(path, self.scratch, self.runs).measure("fork", "standby"))

@@ -1,25 +1,32 @@
 """With the label, a workload is no less available than its control, whatever is rolled out."""
 
 import pytest
+from kubernetes.utils import parse_quantity
 
 from tests.e2e.history import fullest_replica, ready_engines, recording
 from tests.e2e.objects import (
     DAEMONS,
     ENGINES,
     GATE,
+    IDLE,
     await_event,
     await_gate,
     await_reason,
     await_row,
+    bare_pod,
     budget,
     daemon_of,
+    following,
     loads,
     never_unready,
+    node_of,
+    pod_spec,
     serving,
     uid_of,
 )
 from tests.e2e.pairs import answering_example, both_rolled_out, change_engines, no_failed_request, roll_both
 from tools.sandbox.cluster import condition, until
+from weightcache_operator.pods.selectors import PREFERRED
 
 MISS = "import weightcache as w; w.attach(wanted=w.Wanted(model='org/other'))"
 # Each with the reason that status gives, and some words of its Event.
@@ -86,3 +93,25 @@ def test_a_successor_that_needs_a_gpu_of_its_own_waits_for_one_and_no_budget_han
     assert (history.most(fullest_replica), history.least(ready_engines)) == (1, 2)
     assert set(map(uid_of, cluster.pods(ENGINES))) == set(map(uid_of, new))
     await_row(cluster, "2/2", "2/2", "Ready")
+
+
+def test_an_engine_that_does_not_fit_beside_its_daemon_ends_on_a_node_that_takes_both(
+    advertise_gpus, cluster, workers
+):
+    advertise_gpus("1")
+    cache, deployment, *_ = answering_example(cluster)
+    following(cache, deployment)
+    full, free = workers[:2]
+    there = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [full]}]}
+    pod_spec(deployment)["affinity"] = {"nodeAffinity": {PREFERRED: [{"weight": 100, "preference": there}]}}
+    # The nodes share this machine's disk, so the first has too little of it only in the scheduler's books.
+    most = parse_quantity(cluster.get("node", full)["status"]["allocatable"]["ephemeral-storage"]) * 2 // 3
+    (engine,) = pod_spec(deployment)["containers"]
+    engine["resources"]["requests"] = {"ephemeral-storage": str(most)}
+    other = engine | {"command": IDLE, "resources": {"requests": engine["resources"]["requests"]}}
+    cluster.apply(bare_pod("tenant", {"nodeName": full, "containers": [other]}, {}), cache, deployment)
+    await_event(cluster, "deployment/smollm", "Insufficient ephemeral-storage")
+    (placed,) = serving(cluster)
+    assert node_of(placed) == free
+    await_row(cluster, "1/1", "1/1", "Ready")
+    until(lambda: not cluster.pods("weightcache.io/role=scout"), "the scout to go")

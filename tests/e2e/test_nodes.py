@@ -16,6 +16,7 @@ from tests.e2e.objects import (
     uid_of,
     weights_of,
 )
+from tests.e2e.pairs import answering_example, no_failed_request
 from tools.sandbox.cluster import CommandError, until
 
 OURS = "--pod-selector=weightcache.io/role"
@@ -31,15 +32,16 @@ IMPATIENT = [
 
 
 @pytest.fixture
-def on_last_node(models, workers):
+def on_last_node(request, models, workers):
     """A serving engine whose daemon prefers the last worker."""
+    example = getattr(request, "param", tiny_example)
     cluster = models("restricted", "a.safetensors")
     there = {
         "matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": workers[-1:]}]
     }
     preference = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": there}]}
     template = {"affinity": {"nodeAffinity": preference}, "tolerations": IMPATIENT}
-    cluster.apply(*tiny_example(cluster, podTemplate=template), budget(maxUnavailable=1))
+    cluster.apply(*example(cluster, podTemplate=template), budget(maxUnavailable=1))
     (engine,) = serving(cluster)
     assert node_of(engine) == workers[-1]
     return cluster, engine
@@ -63,12 +65,14 @@ def test_a_drain_moves_daemon_and_engine(on_last_node):
         cluster.kubectl("uncordon", node_of(engine))
 
 
+@pytest.mark.parametrize("on_last_node", [answering_example], indirect=True)
 def test_a_drain_that_is_given_up_changes_nothing_and_a_pod_deleted_on_a_cordoned_node_moves(on_last_node):
     cluster, engine = on_last_node
     cluster.apply(budget(maxUnavailable=0))
     (daemon,) = until(lambda: cluster.pods("weightcache.io/guarded"), "the daemon's own budget")
     try:
-        with pytest.raises(CommandError, match=r'(?s)"smollm-daemon-0".*disruption budget'):
+        refusal = r'(?s)"smollm-daemon-0".*disruption budget'
+        with no_failed_request(cluster), pytest.raises(CommandError, match=refusal):
             cluster.kubectl("drain", node_of(engine), OURS, "--delete-emptydir-data", "--timeout=6s")
         assert never_unready(cluster, engine)
         assert list(map(uid_of, cluster.pods(DAEMONS))) == [uid_of(daemon)]

@@ -15,6 +15,7 @@ from tests.e2e.objects import (
     await_gate,
     await_reason,
     bare_pod,
+    change,
     daemon_of,
     loads,
     name_of,
@@ -208,40 +209,54 @@ def test_a_successor_borrows_its_predecessors_memory_and_one_that_fails_there_go
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("order", ["workload", "workload cache", "cache workload"])
 def test_set_image_with_no_room_for_a_replica_shares_the_old_weights_and_fails_no_request(
-    example, unavailable
+    example, unavailable, order
 ):
-    cluster, _, deployment = example
+    cluster, cache, deployment = example
+    name = "smollm" if "cache" in order else "smollm-deployment"
     if not (earlier := ROOT / "build/earlier-vllm").exists():
         unavailable("needs the earlier release of vLLM, which `make earlier-vllm` installs")
     service, template = cluster.example("vllm-cache.yaml")[2], deployment["spec"]["template"]
     service["spec"]["selector"] = {"app": "smollm"}
-    template["metadata"]["labels"]["weightcache.io/cache"] = "auto"
     template["spec"]["volumes"].append({"name": "earlier", "hostPath": {"path": str(earlier)}})
     (container,) = template["spec"]["containers"]
     container["volumeMounts"].append({"name": "earlier", "mountPath": "/earlier-vllm", "readOnly": True})
     (path,) = (each for each in container["env"] if each["name"] == "PYTHONPATH")
     path["value"] = f"/release:{path['value']}"
     container |= {"image": EARLIER_VLLM.name, "lifecycle": {"preStop": {"sleep": {"seconds": 8}}}}
+    if "cache" in order:
+        cache["spec"]["engine"]["image"] = EARLIER_VLLM.name  # it has the same volumes and variables
+        cluster.apply(cache)
+    else:
+        template["metadata"]["labels"]["weightcache.io/cache"] = "auto"
     cluster.apply(service, deployment)
     until(lambda: cluster.pods(DAEMONS), "a daemon pod")
-    await_build(cluster, "smollm-deployment")
+    await_build(cluster, name)
     (old,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
     expected = answer(cluster, old)
 
     def up_to_date():
-        return condition(cluster.get("weightcache", "smollm-deployment"), "UpToDate")
+        return condition(cluster.get("weightcache", name), "UpToDate")
 
     with steady_requests(cluster, ["vllm"], "/v1/models") as outcomes, recording(cluster) as history:
         # These pods have no GPU, so a quota takes the place of a full cluster. The client is one pod.
         cluster.kubectl("create", "quota", "full", "--hard=pods=4")
         until(lambda: cluster.get("quota", "full")["status"].get("used") == {"pods": "3"}, "a count")
-        cluster.kubectl("set", "image", "deployment/smollm", f"engine={STAND_IN_GPU.name}")
-        (new,) = serving(cluster, other_than=[old])
+        for changed in order.split():
+            if changed == "cache":
+                change(cluster, "weightcache/smollm", engine={"image": STAND_IN_GPU.name})
+                until(lambda: up_to_date()["status"] == "False", "the operator to see that")
+            else:
+                cluster.kubectl("set", "image", "deployment/smollm", f"engine={STAND_IN_GPU.name}")
+                (new,) = serving(cluster, other_than=[old])
         assert "kept 0.0 MiB of its own" in cluster.kubectl("logs", name_of(new), "-c", "engine")
         assert (daemon_of(new), answer(cluster, new)) == (uid_of(daemon), expected)
         until(lambda: len(cluster.pods(ENGINES)) == 1, "the old pod's end")
-        assert "has another image" in up_to_date()["message"]
+        if "cache" in order:
+            change(cluster, "weightcache/smollm", engine={"image": EARLIER_VLLM.name})
+        else:
+            assert "has another image" in up_to_date()["message"]
 
         cluster.kubectl("rollout", "undo", "deployment/smollm")
         (undone,) = serving(cluster, other_than=[new])

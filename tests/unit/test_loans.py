@@ -4,9 +4,22 @@ from datetime import timedelta
 
 import pytest
 
-from tests.support.snapshots import GOING, INSTALLATION, NOW, SERVING, snapshot, steps
+from tests.support.snapshots import (
+    EARLIER,
+    GOING,
+    INSTALLATION,
+    NOW,
+    OPEN,
+    SERVING,
+    conditions,
+    extra,
+    of_kind,
+    snapshot,
+    steps,
+    unplaced,
+)
 from tests.unit.test_server_replicas import client, ended, leader, vllm
-from weightcache_operator.decisions.actions import Bind, Create, Remake, Retag, Wake
+from weightcache_operator.decisions.actions import Bind, Create, Remake, Retag, SetGate, Wake
 from weightcache_operator.decisions.engines import decide_engines
 
 OWNER = vllm()
@@ -14,9 +27,16 @@ COST = "controller.kubernetes.io/pod-deletion-cost"
 BESIDE, ELSEWHERE = [(Bind, "b", 0)], [(Create, "llama-daemon-1")]
 
 
-def lending(owner=OWNER, index=0):
+def lending(owner=OWNER, index=0, ready_since=EARLIER):
     (daemon := leader(owner, index)).keeper.has_lender = True
+    daemon.body["status"]["conditions"] = [{"type": "Ready", **OPEN, "lastTransitionTime": ready_since}]
     return daemon
+
+
+def running_for(seconds, engine):
+    state = {"running": {"startedAt": (NOW - timedelta(seconds=seconds)).isoformat()}}
+    engine.body["status"]["containerStatuses"] = [{"name": "engine", "state": state}]
+    return engine
 
 
 def predecessor(owner=OWNER):
@@ -80,10 +100,40 @@ def test_a_borrower_that_fails_is_made_again_and_its_like_goes_elsewhere():
 )
 def test_a_borrower_has_ten_minutes_to_serve_and_may_be_unready_after_that(age, holds, waits, ends):
     new = client("b", OWNER, "daemon-0", holds)
-    new.body["status"]["startTime"] = (NOW - timedelta(seconds=age)).isoformat()
+    running_for(age, new)
     new.body["metadata"]["creationTimestamp"] = (NOW - timedelta(seconds=50)).isoformat()
     assert [each.seconds for each in actions(Wake, predecessor(), new)] == waits
     assert len(actions(Remake, predecessor(), new)) == ends
+
+
+def test_the_pod_that_waits_for_a_gpu_after_a_failed_loan_has_that_failure_as_its_reason():
+    failed = ended(client("b", OWNER, "daemon-0"), "weightcache: CacheMiss: dtype: wanted float16")
+    (mark,), daemon = actions(Retag, predecessor(), failed), lending()
+    daemon.body["metadata"]["annotations"] |= mark.annotations
+    seen = snapshot(OWNER, [daemon, extra(unplaced(leader(OWNER, 1)))], [predecessor(), client("b", OWNER)])
+    (said,) = (each.verdict for each in of_kind(SetGate, seen))
+    assert said.reason == "CacheMiss"
+    assert "wanted float16" in said.message
+    assert "Insufficient nvidia.com/gpu" in said.message
+
+
+def test_a_borrower_whose_image_does_not_come_stays_and_says_so():
+    new, waiting = client("b", OWNER, "daemon-0"), {"waiting": {"reason": "ImagePullBackOff"}}
+    new.body["status"] |= {"startTime": EARLIER, "containerStatuses": [{"name": "engine", "state": waiting}]}
+    seen = snapshot(OWNER, [lending()], [predecessor(), new])
+    assert (steps(seen), conditions(seen)["Degraded"].reason) == ([], "ErrImagePull")
+
+
+@pytest.mark.parametrize(
+    ("age", "ready_for", "reason"),
+    [(599, 900, "AsExpected"), (600, 900, "EngineUnready"), (900, 599, "AsExpected")],
+)
+def test_an_engine_that_never_passes_its_probes_is_reported_ten_minutes_after_its_weights_were_there(
+    age, ready_for, reason
+):
+    daemon = lending(ready_since=(NOW - timedelta(seconds=ready_for)).isoformat())
+    seen = snapshot(OWNER, [daemon], [running_for(age, client("b", OWNER, "daemon-0"))])
+    assert (steps(seen), conditions(seen)["Degraded"].reason) == ([], reason)
 
 
 def test_a_lender_goes_first_while_its_successor_serves_unless_its_user_chose_a_cost():

@@ -137,9 +137,10 @@ def test_a_pod_that_a_cordon_keeps_from_its_replica_gets_one_more_and_never_a_th
     assert steps(later(later(seen, replicas=(*seen.replicas, extra(replica(owner, 1)))), 999)) == []
 
 
-def test_a_successor_that_its_node_cannot_take_is_made_again_for_a_replica_elsewhere():
+@pytest.mark.parametrize("why", ["1 Insufficient memory", "1 node(s) didn't have free ports"])
+def test_a_successor_that_its_node_cannot_take_is_made_again_for_a_replica_elsewhere(why):
     owner, old, new = cache(), engine("old", "daemon-0", OPEN), engine("new", "daemon-0", owner="web-2")
-    scheduling = {"type": "PodScheduled", "reason": "Unschedulable", "message": "1 Insufficient memory"}
+    scheduling = {"type": "PodScheduled", "reason": "Unschedulable", "message": why}
     new.body["status"] = {"conditions": [scheduling]}
     seen = snapshot(owner, [replica(owner)], [old, new])
     note, again = decide_engines(seen, INSTALLATION)

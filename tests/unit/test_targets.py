@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.api import Api
 from tests.support.snapshots import (
+    GOING,
     INSTALLATION,
     NOW,
     SERVING,
@@ -213,9 +214,14 @@ def test_what_cannot_be_followed_is_refused(container, why):
         admitted(written(spec={"volumes": [{"name": "s", "emptyDir": {}}]}, **container))
 
 
-def test_another_workloads_pod_is_refused():
-    with pytest.raises(UnwirableError, match="follows Deployment other"):
-        admitted(written(), following(targetRef=WEB | {"name": "other"}))
+def test_a_typo_in_the_target_is_reported_and_keeps_no_pod_from_being_replaced():
+    typo, old = following(targetRef=WEB | {"name": "wbe"}), admitted(written(), serves_on=0)
+    seen = replace(seeing([old], [old]), cache=typo, target=None)
+    said = conditions(seen)["Degraded"]
+    assert (steps(seen), said.status, said.reason) == ([], "True", "WrongTarget")
+    seen = later(later(seen, engines=()), 9)
+    assert steps(seen) == []
+    assert steps(later(seen, engines=(admitted(written("b"), typo),))) == [(Bind, "b", 0)]
 
 
 def test_the_name_of_an_auto_cache_fits_in_a_label_and_is_its_own():
@@ -267,6 +273,22 @@ def test_an_idle_replica_stays_for_its_time_unless_its_gpu_is_needed():
     other = admitted(written("b", 2, args=["org/other"]))
     seen = seeing([other], [pod], [other])
     assert steps(replace(seen, replicas=(seen.replicas[0], unplaced(seen.replicas[1])))) == gone
+
+
+def test_a_replica_is_idle_only_once_its_engine_has_ended():
+    (pod := admitted(written(), serves_on=0)).body["metadata"] |= GOING
+    seen = later(later(seeing([pod], [pod], owner=following(retainSeconds=0))), 999)
+    assert steps(seen) == []
+    seen = later(later(seen, engines=()))
+    assert (steps(later(seen, 9)), steps(later(seen, 10))) == ([], [(Delete, "llama-daemon-0")])
+
+
+def test_the_last_sound_replica_outlasts_a_typo_and_a_gap_between_two_pods():
+    pod, typo = admitted(written(), serves_on=0), following(podTemplate={"nodeSelector": {"pool": "gpuu"}})
+    seen = later(later(later(replace(seeing([pod], [pod]), cache=typo), engines=())), 599)
+    assert steps(seen) == []
+    assert (Bind, "b", 0) in steps(later(seen, engines=(admitted(written("b"), typo),)))
+    assert steps(later(seen, 1)) == [(Delete, "llama-daemon-0")]
 
 
 def test_a_change_of_the_caches_own_spec_is_proved_on_one_replica_first():

@@ -33,11 +33,6 @@ async def admit(
     pod["metadata"].setdefault("annotations", {})
     cache, asked = await _cache_for(mirror, namespace, name, pod), None
     if cache and cache.spec.target_ref and not is_copy(pod["spec"]):
-        if workload_of(pod) != cache.spec.target_ref:
-            raise UnwirableError(
-                f"WeightCache {cache.metadata.name} follows {cache.spec.target_ref}, and this pod is not of "
-                f"that: mend its targetRef, or label this pod {names.CACHE_LABEL}: {names.AUTO_CACHE}"
-            )
         asked = target.ask(pod, engine_containers(pod), cache.spec)
         cache = cache.completed_by(asked)
     name, spec = (cache.metadata.name, cache.spec) if cache else (name, _DEFAULT_SPEC)

@@ -40,6 +40,7 @@ SCHEDULING_GATE = f"{GROUP}/binding"
 ROLE_LABEL = f"{GROUP}/role"
 DAEMON_ROLE = "daemon"
 ENGINE_ROLE = "engine"
+SCOUT_ROLE = "scout"
 SOCKETS_ROLE = "sockets"
 TLS_ROLE = "tls"
 GPUS_ROLE = "gpus"
@@ -72,6 +73,8 @@ TAGS_ANNOTATION = f"{GROUP}/template-keys"
 EXTRA_ANNOTATION = f"{GROUP}/extra"
 # On a daemon pod: a template whose pod did not fit on the node beside its predecessor.
 CROWDED_ANNOTATION = f"{GROUP}/too-small-for"
+# If that pod did start there: the reason and the message of its failure.
+CAUSE_ANNOTATION = f"{GROUP}/failed-with"
 # On a daemon pod that follows a target: two digests of what an engine pod asked for.
 WEIGHTS_ANNOTATION = f"{GROUP}/weights"
 ASKED_ANNOTATION = f"{GROUP}/asked"

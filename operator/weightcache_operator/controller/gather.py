@@ -67,6 +67,7 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         route_obstacle=route.obstacle,
         gpu_claims={each["metadata"]["name"]: each for each in gpu_claims},
         nodes={each["metadata"]["name"]: each for each in nodes if each},
+        scout=next((each for each in views if each.label(names.ROLE_LABEL) == names.SCOUT_ROLE), None),
     )
     target = await _target(kube, snapshot)
     if target and not cache and await needs_sidecar(kube, installation, namespace):

@@ -83,7 +83,9 @@ class Binder:
             if self._is_successor(engine):
                 wait = f"it cannot start beside the pod that it replaces, so {wait}"
             if trouble:
-                yield from hold(engine, trouble.reason, f"{wait}: {trouble.message}")
+                reason, _, cause = self._earlier_failure(engine).partition(": ")
+                before = cause and f"; its last try there failed, and `rollout restart` tries again: {cause}"
+                yield from hold(engine, reason or trouble.reason, f"{wait}: {trouble.message}{before}")
             else:
                 yield from hold(engine, "NoReplica", f"{wait} to start")
         elif problem := no_route_to(self._snapshot, engine, replica):
@@ -98,6 +100,12 @@ class Binder:
             yield from remake(engine, self._snapshot, f"{message}, and the room is on {replica.gpu_claim}")
         else:
             yield bind(engine, replica, self._snapshot)
+
+    def _earlier_failure(self, engine: EnginePod) -> str:
+        """Of a pod like it, beside its predecessor. Another GPU would not mend a bad template."""
+        replicas = self._snapshot.own_replicas
+        tried = (each for each in replicas if each.annotation(names.CROWDED_ANNOTATION) == engine.template)
+        return next((each.annotation(names.CAUSE_ANNOTATION) or "" for each in tried), "")
 
     def _why_not(self, engine: EnginePod) -> tuple[str, str]:
         """A reason and a message."""

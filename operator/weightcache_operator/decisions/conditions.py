@@ -50,7 +50,11 @@ def decide_conditions(
     failing = bool(obstacle) or any(map(failure_of, pods))
     partly_serving = any(replica.ready for replica in snapshot.own_replicas)
     verdicts[ConditionType.UP_TO_DATE] = _up_to_date(snapshot, cache)
-    verdicts[ConditionType.DEGRADED] = _degraded(ready, failing, partly_serving, failures)
+    verdicts[ConditionType.DEGRADED] = (
+        _degraded(ready, failing, partly_serving, failures)
+        or _wrong_target(snapshot, cache)
+        or Verdict(False, "AsExpected", "no replica and no engine is failing")
+    )
     for kind, verdict in verdicts.items():
         if not ready.holds and kind != ConditionType.READY and verdict.message == ready.message:
             verdicts[kind] = Verdict(verdict.holds, verdict.reason, SEE_READY)
@@ -136,12 +140,24 @@ def _of_all(replicas: list[Replica], kind: str, shortfall: Verdict | None) -> Ve
     return Verdict(True, verdicts[0].reason, f"true of all {leaders} replicas")
 
 
-def _degraded(ready: Verdict, failing: bool, partly_serving: bool, failures: list[EngineFailure]) -> Verdict:
+def _degraded(
+    ready: Verdict, failing: bool, partly_serving: bool, failures: list[EngineFailure]
+) -> Verdict | None:
     if failures and (ready.holds or not failing):
         return Verdict(True, failures[0].reason, f"{failures[0].pod}: {failures[0].message}")
     if (failing or partly_serving) and not ready.holds:
         return Verdict(True, ready.reason, ready.message)
-    return Verdict(False, "AsExpected", "no replica and no engine is failing")
+    return None
+
+
+def _wrong_target(snapshot: Snapshot, cache: WeightCache) -> Verdict | None:
+    """Such a pod is served all the same, as a typo must not keep a workload from replacing its pods."""
+    target = cache.spec.target_ref
+    for engine in snapshot.engines:
+        if engine.live and target not in (None, engine.workload):
+            remedy = f"mend targetRef, or label that pod {names.CACHE_LABEL}: {names.AUTO_CACHE}"
+            return Verdict(True, "WrongTarget", f"{engine.name} is not of {target}; {remedy}")
+    return None
 
 
 def _condition(cache: WeightCache, kind: str, verdict: Verdict, now: str) -> Condition:

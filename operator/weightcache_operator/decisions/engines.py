@@ -9,7 +9,7 @@ from weightcache_operator.decisions.actions import Action, Delete, Evict, Retag,
 from weightcache_operator.decisions.binding import Binder, is_worker, miswiring, remake
 from weightcache_operator.decisions.gates import follow, hold
 from weightcache_operator.decisions.groups import place_worker
-from weightcache_operator.decisions.health import lacks_room
+from weightcache_operator.decisions.health import LONGEST_START, lacks_room, seconds_to_start
 from weightcache_operator.decisions.image_volumes import confirming_image_volumes
 from weightcache_operator.decisions.rollout import move_engines
 from weightcache_operator.decisions.routes import NO_ROUTE, no_route
@@ -46,22 +46,25 @@ def decide_engines(snapshot: Snapshot, installation: Installation) -> Iterator[A
 
 def _tend(engine: EnginePod, replica: Replica, snapshot: Snapshot) -> Iterator[Action]:
     """Only a try shows whether a node or a GPU has room for two, and a pod cannot be bound again."""
-    neighbours, problem = list(filter(engine.rolls_with, snapshot.engines_of(replica))), None
-    if neighbours and lacks_room(engine):
-        problem = "its node has no room for it beside the pod that it replaces"
-    elif not engine.holds(names.READINESS_GATE) and (
+    neighbours, now = list(filter(engine.rolls_with, snapshot.engines_of(replica))), snapshot.taken
+    is_on_trial = not engine.holds(names.READINESS_GATE) and (
         is_untried_guest(snapshot, engine, replica)
         or any(loans.borrows(engine, at, replica) for at in neighbours)
-    ):
-        problem = loans.why_to_end(engine, snapshot.taken)
-        if not problem:
-            yield Wake(loans.seconds_left(engine, snapshot.taken))
-    if problem:
-        yield Retag(replica, {names.CROWDED_ANNOTATION: engine.template})
-        yield from remake(engine, snapshot, problem)
+    )
+    if neighbours and lacks_room(engine):
+        problem, cause = "its node has no room for it beside the pod that it replaces", None
+    elif is_on_trial and (failure := loans.why_to_end(engine, replica, now)):
+        problem = f"it has failed beside the pod that it replaces ({failure.message})"
+        cause = f"{failure.reason}: {failure.message}"
     else:
+        left = seconds_to_start(engine, replica, now)
+        if 0 < left < LONGEST_START.seconds and not engine.holds("ContainersReady"):
+            yield Wake(left)
         yield from follow(engine, replica)
         yield from loans.order_deletion(engine, neighbours, replica)
+        return
+    yield Retag(replica, {names.CROWDED_ANNOTATION: engine.template, names.CAUSE_ANNOTATION: cause})
+    yield from remake(engine, snapshot, problem)
 
 
 def _place(waiting: list[EnginePod], snapshot: Snapshot, installation: Installation) -> Iterator[Action]:

@@ -3,7 +3,7 @@
 from weightcache_operator.api.names import READINESS_GATE
 from weightcache_operator.api.status import LISTED_FAILURES, EngineFailure
 from weightcache_operator.decisions.actions import Verdict
-from weightcache_operator.decisions.health import engine_failure, failure_of
+from weightcache_operator.decisions.health import failure_of, failure_or_stall
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod
 from weightcache_operator.pods.serve import with_volumes_named
@@ -33,4 +33,4 @@ def _failure(snapshot: Snapshot, engine: EnginePod) -> Verdict | None:
     if cause := failure_of(replica):
         said = with_volumes_named(cause.message, replica.body["spec"])
         return Verdict(False, cause.reason, f"its replica {replica.name} fails: {said}")
-    return engine_failure(engine)
+    return failure_or_stall(engine, replica, snapshot.taken)

@@ -1,5 +1,7 @@
 """What a pod, and any keeper in it, say about each condition."""
 
+from datetime import datetime, timedelta
+
 from weightcache.errors import CacheMissError
 from weightcache.protocol.status import ConditionType, condition, parse_failure_line
 from weightcache_operator.api.names import OUR_PREFIX, Object
@@ -8,9 +10,11 @@ from weightcache_operator.decisions.checks import first_finding
 from weightcache_operator.decisions.views import EnginePod, Pod, Replica
 from weightcache_operator.pods.serve import with_volumes_named
 
+# A Deployment gives up on progress as soon.
+LONGEST_START = timedelta(minutes=10)
 _ORDINARY_WAITS = (None, "ContainerCreating", "PodInitializing", "CrashLoopBackOff")
 # The scheduler's words.
-_WANTS_ROOM = ("Insufficient ", "cannot allocate all claims", "anti-affinity")
+_WANTS_ROOM = ("Insufficient ", "cannot allocate all claims", "anti-affinity", "free ports", "Too many pods")
 _UNBOUND = "unbound immediate PersistentVolumeClaims"  # as a new cache's socket volume is, for a moment
 
 
@@ -46,6 +50,28 @@ def engine_failure(engine: EnginePod) -> Verdict | None:
     if starts and all(start and start < since for start in starts):
         return Verdict(False, "EngineUnready", "it has been ready, and now fails its readiness probe")
     return None
+
+
+def has_run(engine: EnginePod) -> bool:
+    """Each of its own containers has, by now or before a restart."""
+    statuses = engine.status.get("containerStatuses", ())
+    started = (each.get("lastState") or each.get("state", {}).keys() - {"waiting"} for each in statuses)
+    return bool(statuses) and all(started)
+
+
+def seconds_to_start(engine: EnginePod, replica: Replica, now: datetime) -> float:
+    """What is left of the time that it has, from when both it runs and its weights are ready."""
+    states = (each.get("state", {}) for each in engine.status.get("containerStatuses", [{}]))
+    starts = [each.get("running", {}).get("startedAt") for each in states]
+    starts.append(replica.holds("Ready") and replica.condition("Ready").get("lastTransitionTime"))
+    began = max(datetime.fromisoformat(each) if each else now for each in starts)
+    return (began + LONGEST_START - now).total_seconds()
+
+
+def failure_or_stall(engine: EnginePod, replica: Replica, now: datetime) -> Verdict | None:
+    is_late = not engine.holds("ContainersReady") and seconds_to_start(engine, replica, now) <= 0
+    stall = Verdict(False, "EngineUnready", f"it has not passed its probes in {LONGEST_START.seconds} s")
+    return engine_failure(engine) or (stall if is_late else None)
 
 
 def has_missed(engine: EnginePod) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Delete, Wake, after
+from weightcache_operator.decisions.actions import Action, Delete, after
 from weightcache_operator.decisions.rollout import awaits_room, has_exceeded_quota, is_serving, is_unproven
 from weightcache_operator.decisions.scaling import Scaling
 from weightcache_operator.decisions.snapshot import Snapshot
@@ -25,7 +25,7 @@ class Idle:
 
     def remove(self) -> Iterator[Action]:
         current = self._snapshot.current_replicas
-        idle = sorted(filter(self._scaling.idle_since, current), key=lambda each: (each.ready, -each.index))
+        idle = sorted(filter(self._scaling.is_unneeded, current), key=lambda each: (each.ready, -each.index))
         yield from self._outdated()
         yield from self._retained(idle) if self._cache.spec.target_ref else self._beyond_the_number(idle)
 
@@ -33,7 +33,7 @@ class Idle:
         """One that is sound outlasts a new spec that fails, for an undo to come back to."""
         seen, message = self._snapshot, "its spec or its release is out of date"
         current, outdated = seen.current_replicas, seen.outdated_replicas
-        is_due = self._cache.spec.target_ref or any(each.ready or awaits_room(seen, each) for each in current)
+        is_due = any(each.ready or awaits_room(seen, each) for each in current)
         useless = list(filter(self._has_no_proven_engine, outdated))
         is_room_needed = self._is_over_quota() or any(map(self._holds_up_engines, current))
         newest = max(useless, key=lambda each: (each.created, each.index), default=None)
@@ -46,8 +46,9 @@ class Idle:
             )
             if not is_serving(seen, replica) or (is_in_the_way and replica in useless):
                 yield Delete(replica.body, "Outdated", message)
-            elif is_due and self._scaling.idle_since(replica):
-                yield self._once_idle_for(_LEAST_SECONDS, replica, "Outdated", message)
+            elif is_due or self._cache.spec.target_ref:
+                seconds = _LEAST_SECONDS if is_due else self._retention(replica)
+                yield from self._once_idle_for(seconds, replica, "Outdated", message)
 
     def _beyond_the_number(self, idle: list[Replica]) -> Iterator[Action]:
         left = list(self._snapshot.current_replicas)
@@ -55,26 +56,31 @@ class Idle:
             peers = [each for each in left if each.ready or not replica.ready]
             if len(peers) > self._cache.spec.replicas and not self._is_passed_over(replica):
                 left.remove(replica)
-                yield self._once_idle_for(
+                yield from self._once_idle_for(
                     _LEAST_SECONDS, replica, "ScaledDown", "no engine needs it any more"
                 )
 
     def _retained(self, idle: list[Replica]) -> Iterator[Action]:
-        seen, spec = self._snapshot, self._cache.spec
+        seen = self._snapshot
         blocked = sum(awaits_room(seen, each) for each in seen.current_replicas if each not in idle)
         needed = max(blocked, self._is_over_quota()) - sum(each.terminating for each in seen.own_replicas)
-        is_used = spec.target_ref and seen.target and uses_cache(spec.target_ref, seen.target, seen.key.name)
         for at, replica in enumerate(idle):
-            if not is_used:
+            if self._has_lost_its_label():
                 yield Delete(replica.body, "ScaledDown", "its workload no longer uses the cache")
             elif at < needed or self._has_a_needed_claim(replica):
                 yield Delete(replica.body, "ScaledDown", "another replica needs its room or its volume")
             elif not self._is_passed_over(replica):
-                seconds = max(spec.retain_seconds * replica.ready, _LEAST_SECONDS)
-                yield self._once_idle_for(
-                    seconds, replica, "ScaledDown", f"it has had no engine for {seconds} s"
-                )
-                yield Wake(_TARGET_POLL_SECONDS)
+                seconds = self._retention(replica)
+                message = f"it has had no engine for {seconds} s"
+                yield from self._once_idle_for(seconds, replica, "ScaledDown", message)
+
+    def _has_lost_its_label(self) -> bool:
+        target, body = self._cache.spec.target_ref, self._snapshot.target
+        return bool(target and body and not uses_cache(target, body, self._cache.metadata.name))
+
+    def _retention(self, replica: Replica) -> int:
+        is_wanted = replica.ready and self._snapshot.target and not self._has_lost_its_label()
+        return max(self._cache.spec.retain_seconds if is_wanted else 0, _LEAST_SECONDS)
 
     def _has_no_proven_engine(self, replica: Replica) -> bool:
         return all(is_unproven(self._snapshot, each, replica) for each in self._slots.staying(replica))
@@ -105,7 +111,8 @@ class Idle:
     def _is_over_quota(self) -> bool:
         return bool(self._scaling.missing) and has_exceeded_quota(self._snapshot)
 
-    def _once_idle_for(self, seconds: float, replica: Replica, reason: str, message: str) -> Action:
-        since = datetime.fromisoformat(str(self._scaling.idle_since(replica)))
-        left = seconds - (self._snapshot.taken - since).total_seconds()
-        return after(left, Delete(replica.body, reason, message))
+    def _once_idle_for(self, seconds: float, replica: Replica, reason: str, message: str) -> Iterator[Action]:
+        if since := self._scaling.idle_since(replica):
+            left = seconds - (self._snapshot.taken - datetime.fromisoformat(since)).total_seconds()
+            # A target sends no event when it loses its label.
+            yield after(min(left, _TARGET_POLL_SECONDS), Delete(replica.body, reason, message))

@@ -1,15 +1,13 @@
 """A successor that starts on a full GPU, in memory that its predecessor lends it."""
 
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import datetime
 
-from weightcache_operator.decisions.actions import Action, Retag
-from weightcache_operator.decisions.health import engine_failure
+from weightcache_operator.decisions.actions import Action, Retag, Verdict
+from weightcache_operator.decisions.health import failure_or_stall, has_run, unschedulable
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.pods.invocations import asks_for_room
 
-# The lender has less KV cache and no standby meanwhile. A Deployment gives up on progress as soon.
-LONGEST_START = timedelta(minutes=10)
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 # No user would choose this value, so ours can be told from theirs.
 _GOES_FIRST = "-7480"
@@ -22,18 +20,9 @@ def borrows(successor: EnginePod, predecessor: EnginePod, replica: Replica) -> b
     return is_later and asks_for_room(successor.body) and predecessor.live and predecessor.holds("Ready")
 
 
-def seconds_left(borrower: EnginePod, now: datetime) -> float:
-    started = datetime.fromisoformat(borrower.status.get("startTime") or now.isoformat())
-    return (started + LONGEST_START - now).total_seconds()
-
-
-def why_to_end(borrower: EnginePod, now: datetime) -> str | None:
-    """Each further try would take the lender's memory again."""
-    if failure := engine_failure(borrower):
-        return f"it has failed beside the pod that it replaces ({failure.message})"
-    if seconds_left(borrower, now) <= 0:
-        return f"it is not ready after {LONGEST_START.seconds} s beside the pod that it replaces"
-    return None
+def why_to_end(borrower: EnginePod, replica: Replica, now: datetime) -> Verdict | None:
+    """Each further try would take the lender's memory again. One that cannot run yet has taken none."""
+    return failure_or_stall(borrower, replica, now) if has_run(borrower) else unschedulable(borrower)
 
 
 def order_deletion(engine: EnginePod, neighbours: list[EnginePod], replica: Replica) -> Iterator[Action]:

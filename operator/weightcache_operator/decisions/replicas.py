@@ -26,11 +26,13 @@ from weightcache_operator.decisions.idle import Idle
 from weightcache_operator.decisions.memory import host_memory, resize_daemons
 from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.scaling import Scaling
+from weightcache_operator.decisions.scouting import decide_scout
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import Pod, Replica
 from weightcache_operator.installation import Installation
 from weightcache_operator.pods.daemon import daemon_pod, prefer_node, tags
+from weightcache_operator.pods.selectors import PREFERRED
 
 _UNWATCHED_SECONDS = 5  # nodes and ResourceClaims send no events
 
@@ -54,6 +56,7 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
         yield from Idle(snapshot, cache, scaling).remove()
     yield from _make(snapshot, cache, scaling.missing, installation)
     yield from _keep_up(snapshot, cache)
+    yield from decide_scout(snapshot, cache, installation.operator_image)
     if any(each.terminating for each in snapshot.replicas if each.node_rank or each in snapshot.own_replicas):
         yield Wake(_UNWATCHED_SECONDS)
 
@@ -83,7 +86,12 @@ def _make(
         pod = daemon_pod(cache, index, wiring, image, now, peers, None, known.bytes if known else 0, asked)
         if count >= cache.spec.replicas and not asked:
             pod["metadata"]["annotations"][names.EXTRA_ANNOTATION] = "true"
-        _prefer_the_node_of_its_claims(pod, snapshot)
+        if (scout := snapshot.scout) and scout.finished and scout.node:
+            # The scout has weighed the user's own preferences, which could outweigh ours.
+            pod["spec"].get("affinity", {}).get("nodeAffinity", {}).pop(PREFERRED, None)
+            prefer_node(pod["spec"], scout.node)
+        elif node := _node_of_its_claims(pod, snapshot):
+            prefer_node(pod["spec"], node)
         yield Create(pod)
     for leader, asked in standing:
         yield from groups.make_followers(snapshot, cache, leader, asked, installation)
@@ -103,15 +111,13 @@ def _by_free_index(
     return new
 
 
-def _prefer_the_node_of_its_claims(pod: PodBody, snapshot: Snapshot) -> None:
+def _node_of_its_claims(pod: PodBody, snapshot: Snapshot) -> str | None:
     """Only for one that takes over. Most volumes attach to one node at a time."""
     one_of_each = {each.workload: each for each in snapshot.engines}
     is_rolling = any(each.rolls_with(one_of_each[each.workload]) for each in snapshot.engines)
-    if snapshot.outdated_replicas or is_rolling:
-        claims = Pod(pod).volume_claims
-        nodes = {each.node for each in snapshot.live_replicas if claims & each.volume_claims}
-        if len(nodes) == 1 and (node := nodes.pop()):
-            prefer_node(pod["spec"], node)
+    claims = Pod(pod).volume_claims
+    nodes = {each.node for each in snapshot.live_replicas if claims & each.volume_claims}
+    return nodes.pop() if len(nodes) == 1 and (snapshot.outdated_replicas or is_rolling) else None
 
 
 def _keep_up(snapshot: Snapshot, cache: WeightCache) -> Iterator[Action]:

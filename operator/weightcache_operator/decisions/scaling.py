@@ -36,8 +36,12 @@ class Scaling:
             return len(seen.live_replicas)
         return max(len(seen.current_replicas) + len(self.missing), 0 if spec.target_ref else spec.replicas)
 
+    def is_unneeded(self, replica: Replica) -> bool:
+        return not (self.binder.slots.staying(replica) or replica.uid in self._trials)
+
     def idle_since(self, replica: Replica) -> str | None:
-        if self.binder.slots.staying(replica) or replica.uid in self._trials:
+        """Some workloads make the next pod only once the last has ended."""
+        if not self.is_unneeded(replica) or self._snapshot.occupants(replica):
             return None
         return self._snapshot.last_said(replica).idle_since or timestamp(self._snapshot.taken)
 

@@ -12,7 +12,7 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.status import ReplicaStatus
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.views import EnginePod, Replica
+from weightcache_operator.decisions.views import EnginePod, Pod, Replica
 from weightcache_operator.pods.daemon import leader_mark
 from weightcache_operator.pods.gpus import BY_UUID, Handover
 from weightcache_operator.pods.ownership import controller_uid, is_going
@@ -48,6 +48,7 @@ class Snapshot:
     nodes: Mapping[str, Object] = field(default_factory=dict)
     # The workload that the cache follows or is to follow, while that has no engine or a replica has none.
     target: Object | None = None
+    scout: Pod | None = None
 
     def wiring(self, spec: Spec) -> Wiring:
         return Wiring.of(spec, self.access, self.handover)
