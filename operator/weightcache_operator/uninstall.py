@@ -29,7 +29,13 @@ async def run(namespace: str, daemon_set: str) -> None:
     try:
         await _until(lambda: _deleted_caches_are_gone(kube), _DRAIN_SECONDS)
         if volumes := await _volumes(kube):
-            log.warning("%d caches still have their folders, which stay on each node", len(volumes))
+            log.warning(
+                "the folders of %s stay on the nodes, as each still has a cache or a pod. A cache is made "
+                "again while its workload has the label %s: %s, so take that off before you delete it",
+                ", ".join(sorted({"/".join(_cache_of(each)) for each in volumes})),
+                names.CACHE_LABEL,
+                names.AUTO_CACHE,
+            )
         else:
             await _sweep(kube, namespace, daemon_set)
     except ApiError as error:
@@ -42,13 +48,22 @@ async def _volumes(kube: Kube) -> list[Object]:
     return await kube.list("PersistentVolume", None, {names.ROLE_LABEL: names.SOCKETS_ROLE})
 
 
+def _cache_of(volume: Object) -> tuple[str, str]:
+    labels = volume["metadata"]["labels"]
+    return labels[names.OWNER_NAMESPACE_LABEL], labels[names.OWNER_LABEL]
+
+
 async def _deleted_caches_are_gone(kube: Kube) -> bool:
     """Only the controller evicts their engines, and a volume stays until its last pod has gone."""
-    for volume in (each["metadata"] for each in await _volumes(kube)):
-        labels, cache = volume["labels"], None
+    for volume in await _volumes(kube):
+        cache = None
         with contextlib.suppress(ApiError):  # our rights in a namespace are deleted with it
-            cache = await kube.get(names.KIND, labels[names.OWNER_NAMESPACE_LABEL], labels[names.OWNER_LABEL])
-        if not cache or is_going(cache) or VOLUME_PREFIX + cache["metadata"]["uid"] != volume["name"]:
+            cache = await kube.get(names.KIND, *_cache_of(volume))
+        if (
+            not cache
+            or is_going(cache)
+            or VOLUME_PREFIX + cache["metadata"]["uid"] != volume["metadata"]["name"]
+        ):
             return False
     return True
 

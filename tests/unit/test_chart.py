@@ -164,6 +164,7 @@ def test_the_notes_follow_the_values():
     plain = notes()
     unusual = notes(SCOPED, "webhook.replicas=1", 'imagePullSecrets=[{"name":"a"}]', MONITORED[2])
     assert "other than kube-system and system:" in plain
+    assert "Before you uninstall, take the label" in plain
     for text in ("in a or 123:", "one replica", "pull secret", "ServiceMonitor is off"):
         assert text in unusual
         assert text not in plain
