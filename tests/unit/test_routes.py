@@ -17,6 +17,7 @@ from tests.support.snapshots import (
     replica,
     snapshot,
 )
+from weightcache_operator.api.names import SIDECAR_CONTAINER
 from weightcache_operator.api.spec import Access, Naming
 from weightcache_operator.api.status import Resolved
 from weightcache_operator.decisions.actions import Bind, Remake
@@ -25,6 +26,7 @@ from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.pods import gpus
 from weightcache_operator.pods.engine import inject
 from weightcache_operator.pods.gpus import BY_UUID, Handover
+from weightcache_operator.pods.parts import containers_of
 from weightcache_operator.pods.wiring import Wiring
 from weightcache_operator.routes import guess_route, needs_sidecar, resolve_route
 
@@ -177,6 +179,27 @@ def test_the_gpus_are_named_for_the_engines_container_alone(handover, runtime_cl
 def test_a_pods_own_runtime_class_stays_with_what_its_other_containers_had():
     spec = wired(CDI, runtimeClassName="own")["spec"]
     assert (spec["runtimeClassName"], variable_of(spec["containers"][1])) == ("own", {})
+
+
+@pytest.mark.parametrize(
+    ("access", "handover", "placement"),
+    [
+        (PLUGIN, BY_UUID, "Pod"),
+        (PLUGIN, CDI, "Pod"),
+        (PLUGIN, CDI, "Sidecar"),
+        (DRA, BY_UUID, "Sidecar"),
+        (SHARED, BY_UUID, "Sidecar"),
+    ],
+)
+def test_the_caches_runtime_class_gives_a_proxy_no_gpu(access, handover, placement):
+    body, owner = engine_body("a"), cache(gpus=1, runtimeClassName="nvidia", placement=placement)
+    body["spec"]["containers"][0] |= {"command": ["serve"], "resources": {"limits": {"nvidia.com/gpu": "1"}}}
+    body["spec"]["containers"].append({"name": "proxy", "image": "cuda"})
+    inject(body, owner, Wiring.of(owner.spec, access, handover), "operator")
+    hidden = {
+        each["name"] for each in containers_of(body["spec"]) if variable_of(each).get("value") == "void"
+    }
+    assert hidden & {"proxy", "main", SIDECAR_CONTAINER} == {"proxy"}
 
 
 def decided(owner, **known):

@@ -52,6 +52,7 @@ def inject(
         annotations.pop(stale, None)
     annotations[names.WIRING_ANNOTATION] = str(wiring)
     engines, namespaces = engine_containers(pod), {field: spec.get(field) for field in _NAMESPACES}
+    own_runtime_class = spec.get("runtimeClassName")
     wiring.apply_to(pod)
     own_keeper = cache if wiring.sidecar else None
     # A target's model, variables and rights are those of its engine's container.
@@ -93,6 +94,8 @@ def inject(
         gpus.use_claim(spec, users, resourceClaimName=claim)
     if wiring.access is Access.DEVICE_PLUGIN:
         warnings += gpus.use_reserved(pod, users, wiring.handover)
+    if spec.get("runtimeClassName") != own_runtime_class:
+        warnings += gpus.hide_from_others(spec, users or likely)
     openshift.fit_engine_pod(pod)
     if asked:
         value = asked.model_dump_json(exclude_defaults=True)

@@ -82,16 +82,25 @@ def reserve(container: Container, count: int) -> None:
 def use_reserved(pod: PodBody, users: list[Container], handover: Handover) -> list[str]:
     """The keeper's container holds the reservation, and `users` get the same GPUs. Returns warnings."""
     spec, warnings = pod["spec"], []
-    given = [(container, _RESERVED) for container in users]
     if handover.naming is not Naming.UUID:
         pod["metadata"]["annotations"][names.NAMING_ANNOTATION] = handover.naming.value
     if handover.runtime_class and not spec.get("runtimeClassName"):
         spec["runtimeClassName"] = handover.runtime_class
         warnings.append(f"set runtimeClassName to {handover.runtime_class}, which passes the GPUs on")
-        # That runtime heeds the variable in every container, and CUDA's images set it to `all`.
-        others = (each for each in containers_of(spec) if each not in users and not asks_for_gpus(each))
-        given += [(container, EnvVar(name=VISIBLE_GPUS, value="void")) for container in others]
-    for container, variable in given:
+    return warnings + _set_visible(users, _RESERVED)
+
+
+def hide_from_others(spec: PodSpec, users: list[Container]) -> list[str]:
+    """NVIDIA's runtime heeds the variable in every container, and CUDA's images set it to `all`."""
+    others = [
+        each for each in containers_of(spec) if not (each in users or asks_for_gpus(each) or claims_of(each))
+    ]
+    return _set_visible(others, EnvVar(name=VISIBLE_GPUS, value="void"))
+
+
+def _set_visible(containers: list[Container], variable: EnvVar) -> list[str]:
+    warnings = []
+    for container in containers:
         before = container.get("env", [])
         container["env"] = [*(each for each in before if each["name"] != VISIBLE_GPUS), variable.copy()]
         if len(container["env"]) <= len(before) and variable not in before:
@@ -116,7 +125,11 @@ def ignores_variable(node: Object) -> bool:
 
 def is_given_gpus(container: Container) -> bool:
     """By admission, on either route that two pods can share."""
-    return _is_user(container) or {"name": _CLAIM_IN_POD} in container.get("resources", {}).get("claims", ())
+    return _is_user(container) or _CLAIM_IN_POD in claims_of(container)
+
+
+def claims_of(container: Container) -> list[str]:
+    return [each["name"] for each in container.get("resources", {}).get("claims", ())]
 
 
 def _is_user(container: Container) -> bool:
