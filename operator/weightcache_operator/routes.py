@@ -12,6 +12,7 @@ from weightcache_operator.pods import gpus
 from weightcache_operator.pods.gpus import BY_UUID, Handover
 
 _DRA_DRIVER = "gpu.nvidia.com"
+_ACCEPTS_VARIABLE = "ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED"
 
 
 class Route(NamedTuple):
@@ -56,7 +57,8 @@ async def resolve_route(
     handover = handover or await _read_handover(kube)
     # A sidecar learns its GPUs once its pod runs, and by then the runtime has read the annotations.
     is_too_late = spec.in_engine_pod and handover.naming is Naming.NRI
-    if chosen == Access.DEVICE_PLUGIN and not (is_too_late and spec.gpu_access == "Auto"):
+    must_leave = is_too_late or (spec.in_engine_pod and handover.is_refused)
+    if chosen == Access.DEVICE_PLUGIN and not (must_leave and spec.gpu_access == "Auto"):
         return Route(Access.DEVICE_PLUGIN, handover)
     return await _choose(kube, installation, handover, namespace, spec.in_engine_pod, is_too_late)
 
@@ -89,7 +91,7 @@ async def _choose(
             obstacle = f"only DRA offers GPUs here, and {against}; add that limit, or set gpuAccess to DRA"
             return Route(Access.SAME_CONTAINER, obstacle=obstacle) if by_quota else Route(Access.DRA)
     is_ignored = handover.naming is Naming.UUID and _ignore_variable(nodes, may_share_container)
-    if not (is_too_late or is_ignored or not installation.visible_devices):
+    if not (is_too_late or is_ignored or handover.is_refused or not installation.visible_devices):
         return Route(Access.DEVICE_PLUGIN, handover)
     obstacle = (
         f"two pods cannot share a GPU, as the runtime ignores {gpus.VISIBLE_GPUS} and "
@@ -121,10 +123,18 @@ async def _read_handover(kube: Kube) -> Handover:
         # The default depends on its release, and it keeps this class only while CDI is on.
         is_on = await kube.get("RuntimeClass", None, "nvidia-cdi")
     if not (is_on and spec.get("devicePlugin", {}).get("enabled", True)):
-        return BY_UUID
+        return Handover(is_refused=_is_hardened(spec))
     if cdi.get("nriPluginEnabled"):
         return Handover(Naming.NRI)
-    return Handover(Naming.CDI, spec.get("operator", {}).get("runtimeClass") or "nvidia")
+    return Handover(Naming.CDI, spec.get("operator", {}).get("runtimeClass") or "nvidia", _is_hardened(spec))
+
+
+def _is_hardened(policy: Object) -> bool:
+    """The toolkit then drops CDI names as it drops UUIDs. Its NRI plugin reads no variable."""
+    toolkit = policy.get("toolkit", {})
+    variables = {each["name"]: each.get("value", "") for each in toolkit.get("env") or ()}
+    is_off = variables.get(_ACCEPTS_VARIABLE, "").lower() in ("false", "f", "0")
+    return is_off and bool(toolkit.get("enabled", True))
 
 
 def _summary(node: Object) -> _Node:

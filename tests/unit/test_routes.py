@@ -61,6 +61,11 @@ WITH_CDI = operator(cdi={"enabled": True})
 WITH_NRI = operator(cdi={"enabled": True, "nriPluginEnabled": True})
 
 
+def hardened(value="false", enabled=True, **spec):
+    variable = {"name": "ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED", "value": value}
+    return operator(toolkit={"enabled": enabled, "env": [variable]}, **spec)
+
+
 def route(objects, in_use=None, installation=INSTALLATION, **spec):
     return asyncio.run(
         resolve_route(Api(**objects), installation, cache(gpus=1, **spec).spec, in_use, None, "a")
@@ -80,6 +85,12 @@ def route(objects, in_use=None, installation=INSTALLATION, **spec):
             Handover(Naming.CDI, "gpu"),
         ),
         (WITH_NRI, PLUGIN, SHARED, NRI),
+        (hardened(), SHARED, SHARED, BY_UUID),
+        (hardened("0") | {"DeviceClass": [CLASS]}, DRA, DRA, BY_UUID),
+        (hardened("False", cdi={"enabled": True}), SHARED, SHARED, BY_UUID),
+        (hardened(cdi={"enabled": True, "nriPluginEnabled": True}), PLUGIN, SHARED, NRI),
+        (hardened("true"), PLUGIN, PLUGIN, BY_UUID),
+        (hardened(enabled=False), PLUGIN, PLUGIN, BY_UUID),
         ({"Node": [worker(GKE)]}, SHARED, SHARED, BY_UUID),
         ({"Node": [worker(GKE)], **WITH_CDI}, PLUGIN, PLUGIN, CDI),
         (
@@ -217,6 +228,13 @@ def test_no_engine_is_sent_to_crash_on_a_node_that_ignores_the_variable():
     verdict = decided(cache(gpus=1), nodes=nodes).verdict
     assert (verdict.reason, "node node0" in verdict.message) == ("NoGPURoute", True)
     assert isinstance(decided(cache(gpus=1, gpuAccess="DevicePlugin"), nodes=nodes), Bind)
+
+
+def test_no_engine_is_sent_to_crash_once_the_toolkit_has_been_hardened():
+    handover = route(hardened(), "DevicePlugin").handover
+    assert decided(cache(gpus=1), handover=handover).verdict.reason == "NoGPURoute"
+    assert isinstance(decided(cache(gpus=1, gpuAccess="DevicePlugin"), handover=handover), Bind)
+    assert route(hardened(), "DevicePlugin", placement="Sidecar").access is SHARED
 
 
 def test_an_engine_passes_over_a_replica_that_it_could_not_reach():

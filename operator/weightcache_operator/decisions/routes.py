@@ -20,7 +20,8 @@ def no_route_to(snapshot: Snapshot, engine: EnginePod, replica: Replica) -> str 
     """Its node may have come after the route was chosen, or be unlike the others."""
     spec, node = snapshot.spec_for(engine), snapshot.node_of(replica)
     is_assumed = spec and spec.gpus and spec.gpu_access == "Auto" and snapshot.access is Access.DEVICE_PLUGIN
-    if not (is_assumed and snapshot.handover.naming is Naming.UUID and node and ignores_variable(node)):
+    is_ignored = snapshot.handover.naming is Naming.UUID and node and ignores_variable(node)
+    if not (is_assumed and (is_ignored or snapshot.handover.is_refused)):
         return None
     return (
         f"{replica.name} is on node {replica.node}, whose runtime ignores {VISIBLE_GPUS}; select other "

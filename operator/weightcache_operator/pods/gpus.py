@@ -27,6 +27,8 @@ class Handover(NamedTuple):
 
     naming: Naming = Naming.UUID
     runtime_class: str | None = None
+    # NVIDIA's toolkit is set to heed the variable in privileged containers alone.
+    is_refused: bool = False
 
 
 BY_UUID = Handover()
