@@ -19,7 +19,7 @@ class Route(NamedTuple):
     # None for host memory.
     access: Access | None = None
     handover: Handover = BY_UUID
-    # Why `Auto` found no way for two pods to share a GPU, and what the user can do.
+    # Why `Auto` found no route for this placement, and what the user can do.
     obstacle: str | None = None
 
 
@@ -69,7 +69,7 @@ async def needs_sidecar(kube: Kube, installation: Installation, namespace: str) 
     route = await _choose(
         kube, installation, handover, namespace, may_share_container=True, is_too_late=False
     )
-    return route.access is Access.SAME_CONTAINER
+    return route == Route(Access.SAME_CONTAINER)
 
 
 async def _choose(
@@ -93,6 +93,8 @@ async def _choose(
     is_ignored = handover.naming is Naming.UUID and _ignore_variable(nodes, may_share_container)
     if not (is_too_late or is_ignored or handover.is_refused or not installation.visible_devices):
         return Route(Access.DEVICE_PLUGIN, handover)
+    if may_share_container:
+        return Route(Access.SAME_CONTAINER)
     obstacle = (
         f"two pods cannot share a GPU, as the runtime ignores {gpus.VISIBLE_GPUS} and "
         f"{against or 'the cluster has no DRA'}; use placement Sidecar, or set gpuAccess to "

@@ -138,7 +138,7 @@ def route(objects, in_use=None, installation=INSTALLATION, **spec):
 def test_auto_follows_the_cluster(objects, as_pod, as_sidecar, handover):
     assert route(objects)[:2] == (as_pod, handover)
     assert route(objects, placement="Sidecar").access is as_sidecar
-    is_due = as_sidecar is SHARED and handover != NRI
+    is_due = as_sidecar is SHARED and handover != NRI and "ResourceSlice" not in objects
     assert asyncio.run(needs_sidecar(Api(**objects), INSTALLATION, "a")) == is_due
 
 
@@ -250,3 +250,14 @@ def test_with_no_route_a_pod_waits_and_is_not_made_again_for_ever():
     verdict = decided(cache(gpus=1), **known).verdict
     assert (verdict.reason, "this namespace's quota" in verdict.message) == ("NoGPURoute", True)
     assert conditions(snapshot(cache(gpus=1), **known))["Ready"].message == verdict.message
+
+
+@pytest.mark.parametrize("placement", ["Pod", "Sidecar"])
+def test_where_only_dra_has_gpus_no_placement_gets_round_the_quota_and_its_user_is_told(placement):
+    found = route({**ONLY_DRA, "ResourceQuota": [QUOTA]}, placement=placement)
+    owner = cache(gpus=1, placement=placement)
+    seen = snapshot(owner, [], [engine("a")], access=found.access, route_obstacle=found.obstacle)
+    (held,) = decide_engines(seen, INSTALLATION)
+    assert "add that limit" in held.verdict.message
+    assert decide_status(seen, owner, None).resolved.gpu_access is None
+    assert route({"Node": [worker(GKE)]}, placement="Sidecar").obstacle is None

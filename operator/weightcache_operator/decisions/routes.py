@@ -9,11 +9,13 @@ NO_ROUTE = "NoGPURoute"
 
 
 def no_route(snapshot: Snapshot, spec: Spec) -> str | None:
+    if spec.gpus and snapshot.route_obstacle:
+        return snapshot.route_obstacle
     if snapshot.wiring(spec).possible:
         return None
     if spec.in_engine_pod:
         return "under NVIDIA's NRI plugin a sidecar cannot pass its GPUs on; set gpuAccess to Auto"
-    return snapshot.route_obstacle or "two pods cannot share a GPU here; use placement Sidecar"
+    return "two pods cannot share a GPU here; use placement Sidecar"
 
 
 def no_route_to(snapshot: Snapshot, engine: EnginePod, replica: Replica) -> str | None:

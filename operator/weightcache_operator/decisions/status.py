@@ -23,6 +23,7 @@ from weightcache_operator.decisions.failures import failing_engines
 from weightcache_operator.decisions.image_volumes import image_volumes_work
 from weightcache_operator.decisions.matching import proven_templates
 from weightcache_operator.decisions.memory import host_memory
+from weightcache_operator.decisions.routes import no_route
 from weightcache_operator.decisions.scaling import Scaling
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import Replica
@@ -87,7 +88,7 @@ def _resolved(snapshot: Snapshot, cache: WeightCache) -> Resolved:
     newest_first = sorted(snapshot.engines, key=lambda each: each.created, reverse=True)
     models = (each.asked.model for each in newest_first if each.live and each.asked)
     before = cache.status.resolved
-    access = snapshot.access if snapshot.wiring(cache.spec).possible else None
+    access = None if no_route(snapshot, cache.spec) else snapshot.access
     return Resolved(
         placement=cache.spec.placement,
         model=cache.spec.model or next(models, None) or (before.model if before else None),
