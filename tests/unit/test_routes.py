@@ -213,6 +213,16 @@ def test_the_caches_runtime_class_gives_a_proxy_no_gpu(access, handover, placeme
     assert hidden & {"proxy", "main", SIDECAR_CONTAINER} == {"proxy"}
 
 
+@pytest.mark.parametrize("access", [DRA, PLUGIN])
+def test_a_pods_own_claim_stays_and_its_author_is_warned(access):
+    body, owner = engine_body("a"), cache(gpus=1)
+    body["spec"]["containers"][0]["resources"] = {"claims": [{"name": "own"}]}
+    claim = "llama-gpus-0" if access is DRA else None
+    (warning,) = inject(body, owner, Wiring.of(owner.spec, access), "operator", claim)
+    assert "keeps its claim own" in warning
+    assert "own" in gpus.claims_of(body["spec"]["containers"][0])
+
+
 def decided(owner, **known):
     seen = snapshot(owner, [replica(owner, gpus=["GPU-a"])], [engine("a", of=owner)], **known)
     (action,) = decide_engines(seen, INSTALLATION)

@@ -180,6 +180,11 @@ def _take_gpu_requests(
     ]
     for container in users:
         gpus.drop_request(container)
+        warnings += [
+            f"container {container['name']} keeps its claim {name} and gets its WeightCache's GPUs too: "
+            "if that claim is for GPUs, remove it from the pod, which would book both"
+            for name in gpus.claims_of(container)
+        ]
     return users, warnings
 
 
