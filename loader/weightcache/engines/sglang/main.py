@@ -4,8 +4,10 @@ import os
 import runpy
 import socket
 import sys
+import tempfile
 from typing import Any
 
+from weightcache.engines.sglang import stores
 from weightcache.engines.sglang.hooks import hook
 from weightcache.engines.sglang.server import SOCKET_VARIABLE
 from weightcache.engines.sglang.takeover import lineage
@@ -17,6 +19,10 @@ def _builders_socket(arguments: Any) -> socket.socket:
 
 
 def _main() -> None:
+    spans_nodes = any(word.startswith("--dist-init-addr=") for word in sys.argv)
+    if (path := os.environ.get(SOCKET_VARIABLE)) and not spans_nodes:
+        # Each start has a new folder, as a killed one leaves its files.
+        os.environ[stores.FOLDER_VARIABLE] = tempfile.mkdtemp(dir=os.path.dirname(path))
     hook("load_plugins")()  # before the imports that they may patch
     server = hook("http_server")
     hook("reserve_http_socket")

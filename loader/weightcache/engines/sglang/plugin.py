@@ -10,7 +10,7 @@ import os
 from typing import Any, NoReturn
 
 from weightcache.engines.arguments import FORMAT
-from weightcache.engines.sglang import hooks
+from weightcache.engines.sglang import hooks, stores
 from weightcache.engines.sglang.hooks import hook
 from weightcache.protocol.sockets import FALLBACK_VARIABLE
 
@@ -27,6 +27,8 @@ def register() -> None:
 
     hook("LoadConfig")._verify_load_format = verify_with_ours
     hook("add_load_format_choices")([FORMAT])
+    if folder := os.environ.get(stores.FOLDER_VARIABLE):
+        stores.keep_in(folder)
 
 
 @functools.cache
