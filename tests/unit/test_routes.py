@@ -17,6 +17,7 @@ from tests.support.snapshots import (
     replica,
     snapshot,
 )
+from weightcache_operator.api.names import SIDECAR_CONTAINER
 from weightcache_operator.api.spec import Access, Naming
 from weightcache_operator.api.status import Resolved
 from weightcache_operator.decisions.actions import Bind, Remake
@@ -25,6 +26,7 @@ from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.pods import gpus
 from weightcache_operator.pods.engine import inject
 from weightcache_operator.pods.gpus import BY_UUID, Handover
+from weightcache_operator.pods.parts import containers_of
 from weightcache_operator.pods.wiring import Wiring
 from weightcache_operator.routes import guess_route, needs_sidecar, resolve_route
 
@@ -59,6 +61,11 @@ WITH_CDI = operator(cdi={"enabled": True})
 WITH_NRI = operator(cdi={"enabled": True, "nriPluginEnabled": True})
 
 
+def hardened(value="false", enabled=True, **spec):
+    variable = {"name": "ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED", "value": value}
+    return operator(toolkit={"enabled": enabled, "env": [variable]}, **spec)
+
+
 def route(objects, in_use=None, installation=INSTALLATION, **spec):
     return asyncio.run(
         resolve_route(Api(**objects), installation, cache(gpus=1, **spec).spec, in_use, None, "a")
@@ -78,6 +85,12 @@ def route(objects, in_use=None, installation=INSTALLATION, **spec):
             Handover(Naming.CDI, "gpu"),
         ),
         (WITH_NRI, PLUGIN, SHARED, NRI),
+        (hardened(), SHARED, SHARED, BY_UUID),
+        (hardened("0") | {"DeviceClass": [CLASS]}, DRA, DRA, BY_UUID),
+        (hardened("False", cdi={"enabled": True}), SHARED, SHARED, BY_UUID),
+        (hardened(cdi={"enabled": True, "nriPluginEnabled": True}), PLUGIN, SHARED, NRI),
+        (hardened("true"), PLUGIN, PLUGIN, BY_UUID),
+        (hardened(enabled=False), PLUGIN, PLUGIN, BY_UUID),
         ({"Node": [worker(GKE)]}, SHARED, SHARED, BY_UUID),
         ({"Node": [worker(GKE)], **WITH_CDI}, PLUGIN, PLUGIN, CDI),
         (
@@ -125,7 +138,7 @@ def route(objects, in_use=None, installation=INSTALLATION, **spec):
 def test_auto_follows_the_cluster(objects, as_pod, as_sidecar, handover):
     assert route(objects)[:2] == (as_pod, handover)
     assert route(objects, placement="Sidecar").access is as_sidecar
-    is_due = as_sidecar is SHARED and handover != NRI
+    is_due = as_sidecar is SHARED and handover != NRI and "ResourceSlice" not in objects
     assert asyncio.run(needs_sidecar(Api(**objects), INSTALLATION, "a")) == is_due
 
 
@@ -179,6 +192,37 @@ def test_a_pods_own_runtime_class_stays_with_what_its_other_containers_had():
     assert (spec["runtimeClassName"], variable_of(spec["containers"][1])) == ("own", {})
 
 
+@pytest.mark.parametrize(
+    ("access", "handover", "placement"),
+    [
+        (PLUGIN, BY_UUID, "Pod"),
+        (PLUGIN, CDI, "Pod"),
+        (PLUGIN, CDI, "Sidecar"),
+        (DRA, BY_UUID, "Sidecar"),
+        (SHARED, BY_UUID, "Sidecar"),
+    ],
+)
+def test_the_caches_runtime_class_gives_a_proxy_no_gpu(access, handover, placement):
+    body, owner = engine_body("a"), cache(gpus=1, runtimeClassName="nvidia", placement=placement)
+    body["spec"]["containers"][0] |= {"command": ["serve"], "resources": {"limits": {"nvidia.com/gpu": "1"}}}
+    body["spec"]["containers"].append({"name": "proxy", "image": "cuda"})
+    inject(body, owner, Wiring.of(owner.spec, access, handover), "operator")
+    hidden = {
+        each["name"] for each in containers_of(body["spec"]) if variable_of(each).get("value") == "void"
+    }
+    assert hidden & {"proxy", "main", SIDECAR_CONTAINER} == {"proxy"}
+
+
+@pytest.mark.parametrize("access", [DRA, PLUGIN])
+def test_a_pods_own_claim_stays_and_its_author_is_warned(access):
+    body, owner = engine_body("a"), cache(gpus=1)
+    body["spec"]["containers"][0]["resources"] = {"claims": [{"name": "own"}]}
+    claim = "llama-gpus-0" if access is DRA else None
+    (warning,) = inject(body, owner, Wiring.of(owner.spec, access), "operator", claim)
+    assert "keeps its claim own" in warning
+    assert "own" in gpus.claims_of(body["spec"]["containers"][0])
+
+
 def decided(owner, **known):
     seen = snapshot(owner, [replica(owner, gpus=["GPU-a"])], [engine("a", of=owner)], **known)
     (action,) = decide_engines(seen, INSTALLATION)
@@ -196,6 +240,13 @@ def test_no_engine_is_sent_to_crash_on_a_node_that_ignores_the_variable():
     assert isinstance(decided(cache(gpus=1, gpuAccess="DevicePlugin"), nodes=nodes), Bind)
 
 
+def test_no_engine_is_sent_to_crash_once_the_toolkit_has_been_hardened():
+    handover = route(hardened(), "DevicePlugin").handover
+    assert decided(cache(gpus=1), handover=handover).verdict.reason == "NoGPURoute"
+    assert isinstance(decided(cache(gpus=1, gpuAccess="DevicePlugin"), handover=handover), Bind)
+    assert route(hardened(), "DevicePlugin", placement="Sidecar").access is SHARED
+
+
 def test_an_engine_passes_over_a_replica_that_it_could_not_reach():
     owner, nodes = cache(gpus=1, replicas=2), {"node0": worker(system=BOTTLEROCKET), "node1": node("node1")}
     replicas = [replica(owner, index, gpus=[f"GPU-{index}"]) for index in (0, 1)]
@@ -209,3 +260,14 @@ def test_with_no_route_a_pod_waits_and_is_not_made_again_for_ever():
     verdict = decided(cache(gpus=1), **known).verdict
     assert (verdict.reason, "this namespace's quota" in verdict.message) == ("NoGPURoute", True)
     assert conditions(snapshot(cache(gpus=1), **known))["Ready"].message == verdict.message
+
+
+@pytest.mark.parametrize("placement", ["Pod", "Sidecar"])
+def test_where_only_dra_has_gpus_no_placement_gets_round_the_quota_and_its_user_is_told(placement):
+    found = route({**ONLY_DRA, "ResourceQuota": [QUOTA]}, placement=placement)
+    owner = cache(gpus=1, placement=placement)
+    seen = snapshot(owner, [], [engine("a")], access=found.access, route_obstacle=found.obstacle)
+    (held,) = decide_engines(seen, INSTALLATION)
+    assert "add that limit" in held.verdict.message
+    assert decide_status(seen, owner, None).resolved.gpu_access is None
+    assert route({"Node": [worker(GKE)]}, placement="Sidecar").obstacle is None

@@ -9,18 +9,21 @@ NO_ROUTE = "NoGPURoute"
 
 
 def no_route(snapshot: Snapshot, spec: Spec) -> str | None:
+    if spec.gpus and snapshot.route_obstacle:
+        return snapshot.route_obstacle
     if snapshot.wiring(spec).possible:
         return None
     if spec.in_engine_pod:
         return "under NVIDIA's NRI plugin a sidecar cannot pass its GPUs on; set gpuAccess to Auto"
-    return snapshot.route_obstacle or "two pods cannot share a GPU here; use placement Sidecar"
+    return "two pods cannot share a GPU here; use placement Sidecar"
 
 
 def no_route_to(snapshot: Snapshot, engine: EnginePod, replica: Replica) -> str | None:
     """Its node may have come after the route was chosen, or be unlike the others."""
     spec, node = snapshot.spec_for(engine), snapshot.node_of(replica)
     is_assumed = spec and spec.gpus and spec.gpu_access == "Auto" and snapshot.access is Access.DEVICE_PLUGIN
-    if not (is_assumed and snapshot.handover.naming is Naming.UUID and node and ignores_variable(node)):
+    is_ignored = snapshot.handover.naming is Naming.UUID and node and ignores_variable(node)
+    if not (is_assumed and (is_ignored or snapshot.handover.is_refused)):
         return None
     return (
         f"{replica.name} is on node {replica.node}, whose runtime ignores {VISIBLE_GPUS}; select other "
