@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.hub import COMMIT
-from weightcache.engines import arguments, hub_copy
+from tests.support.hub import COMMIT, add_snapshot
+from tests.support.processes import free_address
+from weightcache.engines import hub_copy
+from weightcache.engines.base import BuilderStart, Recipe
 from weightcache.engines.options import Options
 from weightcache.engines.vllm.flags import VLLM
+from weightcache.engines.vllm.server import Vllm
 from weightcache.protocol import messages as pb
 
 NAME, SNAPSHOT = "team/model", f"models--team--model/snapshots/{COMMIT}"
@@ -74,6 +77,7 @@ def test_neither_other_revisions_nor_the_users_own_folders_are_copied(downloaded
         (dict(cache="--tokenizer=other/repo"), "the same --tokenizer"),
         (dict(cache="--tokenizer-mode=mistral"), "the same --tokenizer-mode"),
         (dict(cache="--skip-tokenizer-init"), "the same --skip-tokenizer-init"),
+        (dict(engine="--tokenizer-revision=v3"), "the same --tokenizer-revision"),
     ],
 )
 @pytest.mark.usefixtures("saved")
@@ -117,17 +121,56 @@ def test_a_build_outlasts_a_copy_that_cannot_be_written(downloaded, tmp_path, ca
     assert "will lack the config and the tokenizer" in caplog.text
 
 
+def revisions_in(launch):
+    given = Options.parse(VLLM, launch.words)
+    return given.get("--revision"), given.get("--tokenizer-revision")
+
+
+def attached(more):
+    manifest, given = pb.Manifest(), Options.parse(VLLM, [NAME, *more.split()])
+    manifest.fingerprint.source.MergeFrom(pb.Source(names=[NAME], revisions=["v2", COMMIT]))
+    return revisions_in(Vllm().attaching(given, given, manifest, False))
+
+
+def add_tokenizer(cache, branches):
+    for digit, branch in enumerate(branches.split()):
+        (snapshot := add_snapshot(cache, "other/repo", branch, str(digit) * 40)).mkdir(parents=True)
+        (snapshot / "tokenizer.json").touch()
+
+
 @pytest.mark.parametrize(
-    ("more", "added"),
+    ("revision", "more", "offline_with", "expected"),
     [
-        ("--revision=v2 --tokenizer=other/repo", ["--tokenizer-revision=v2"]),
-        ("--revision=v2 --tokenizer=other/repo --tokenizer-revision=v3", []),
-        ("--revision=v2 --tokenizer=team/model", []),
-        (f"--revision={COMMIT} --tokenizer=other/repo", []),
+        ("v2", "--tokenizer=other/repo", "", "v2"),
+        ("v2", "--tokenizer=other/repo", "v2", "v2"),
+        ("v2", "--tokenizer=other/repo", "v2 main", "main"),
+        ("v2", "--tokenizer=other/repo --tokenizer-revision=v3", "", "v3"),
+        ("v2", "--tokenizer=team/model", "", None),
+        (COMMIT, "--tokenizer=other/repo", "", None),
     ],
 )
-def test_pinning_the_model_leaves_another_tokenizer_on_the_branch_that_was_written(more, added):
-    manifest = pb.Manifest()
-    manifest.fingerprint.source.MergeFrom(pb.Source(names=[NAME], revisions=["v2", COMMIT]))
-    found = arguments.from_cache(Options.parse(VLLM, [NAME, *more.split()]), manifest, False)
-    assert found == [f"--revision={COMMIT}", *added]
+def test_pinning_the_model_leaves_another_tokenizer_where_plain_vllm_reads_it(
+    revision, more, offline_with, expected, tmp_path
+):
+    os.environ.update(HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1" if offline_with else "0")
+    add_tokenizer(tmp_path, offline_with)
+    start = BuilderStart(Recipe(NAME, COMMIT, more.split(), []), tmp_path, tmp_path, True, 1, 0, "", revision)
+    built = revisions_in(Vllm().building(start))
+    assert built == attached(f"--revision={revision} {more}") == (COMMIT, expected)
+
+
+@pytest.mark.parametrize(
+    ("fetched", "is_offline", "expected"),
+    [("v2", True, "v2"), ("main", True, "main"), ("main v2", False, "v2"), ("main", False, None)],
+)
+@pytest.mark.usefixtures("downloaded")
+def test_a_copy_is_used_only_with_a_revision_of_the_tokenizer_that_it_has(
+    fetched, is_offline, expected, tmp_path
+):
+    add_tokenizer(tmp_path / "daemon", fetched)
+    hub_copy.save(COMMIT, [(NAME, COMMIT), *(("other/repo", each) for each in fetched.split())])
+    os.environ.update(HF_HUB_CACHE=str(tmp_path / "engine"), HF_HUB_OFFLINE=str(int(is_offline)))
+    os.environ["HF_ENDPOINT"] = f"http://{free_address()}"
+    more = "--revision=v2 --tokenizer=other/repo"
+    os.environ.update(environment(more, "--tokenizer=other/repo", ["v2", COMMIT]))
+    assert (attached(more)[1] if hub_copy.is_in_use() else None) == expected

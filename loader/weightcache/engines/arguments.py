@@ -10,6 +10,7 @@ from weightcache.engines.dialect import LOAD_FORMAT, MODEL, Dialect
 from weightcache.engines.options import Options
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
+from weightcache.protocol.fingerprint import COMMIT
 
 FORMAT = "weightcache"
 RENDEZVOUS_PORT = 7483
@@ -38,15 +39,17 @@ def from_cache(resolved: Options, manifest: pb.Manifest, fallback: bool) -> list
     # A fallback must not load another model with this one's flags.
     shaping = () if fallback and not is_named else resolved.dialect.shaping
     inherited = cached.only(lambda flag: flag in shaping and resolved.get(flag) is None)
-    # A branch may have moved on, and the config and the tokenizer must be those of these weights.
-    revision = resolved.get("--revision")
-    if not (is_named and (revision or "main") in source.revisions):
-        return inherited.words
-    pinned, flag = [f"--revision={source.revisions[-1]}"], resolved.dialect.tokenizer_revision
-    has_other_tokenizer = resolved.get("--tokenizer") not in (None, resolved.get(MODEL))
-    if flag and has_other_tokenizer and not resolved.get(flag) and revision in source.revisions[:-1]:
-        pinned.append(f"{flag}={revision}")
-    return [*inherited.words, *pinned]
+    return [*inherited.words, *([f"--revision={source.revisions[-1]}"] if pins(resolved, source) else [])]
+
+
+def pins(resolved: Options, source: pb.Source) -> bool:
+    """A branch may have moved on, and the config and the tokenizer must be those of these weights."""
+    return resolved.get(MODEL) in source.names and (resolved.get("--revision") or "main") in source.revisions
+
+
+def branch_of(revision: str | None) -> str:
+    """What the model's revision can mean in another repository, which has other commits."""
+    return revision if revision and not COMMIT.fullmatch(revision) else "main"
 
 
 def has_tokenizer(start: BuilderStart) -> bool:

@@ -47,6 +47,8 @@ class BuilderStart:
     nodes: int
     node_rank: int
     leader_host: str
+    # The branch, tag or commit that led to the recipe's commit.
+    written_revision: str | None = None
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,6 @@ class Dialect:
     # A variable that stops the engine's start while it holds TRIPPED, which only our own code removes.
     # Without one, an engine that is out of admission's sight could load from disk unnoticed.
     tripwire: str | None = None
-    # The flag for the revision of `--tokenizer`, which is otherwise the model's.
-    tokenizer_revision: str | None = None
     # Whether one release can load beside another's cache, and share its tensors. It must load in one thread.
     shares_across_releases: bool = False
 

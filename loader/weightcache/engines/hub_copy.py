@@ -11,9 +11,11 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from weightcache.engines.options import Options
+from weightcache.engines.arguments import branch_of
+from weightcache.engines.options import ON, Options
 from weightcache.files import write_if_changed
 from weightcache.protocol import messages as pb
+from weightcache.protocol.fingerprint import HUB_NAME
 from weightcache.protocol.sockets import CACHE_DIR_VARIABLE, STORE_COPY_PREFIX
 from weightcache.tuning.caches import OFF
 
@@ -29,7 +31,7 @@ _TOKENIZER_FLAGS = ("--tokenizer", "--tokenizer-mode", "--skip-tokenizer-init")
 
 def save(commit: str, models: Iterable[tuple[str, str | None]]) -> None:
     """Copies what a builder has fetched of these names and revisions, and then lists it for the first."""
-    snapshots = [_snapshot(*each) for each in models]
+    snapshots = [_snapshot(*each, _own_cache()) for each in models]
     if not ((copy := _copy_for(commit)) and snapshots[0]):
         return
     names = []
@@ -55,20 +57,37 @@ def environment_for(options: Options, built_with: Options, source: pb.Source) ->
     has_weights = any(each.suffix in _WEIGHTS for each in own.glob(f"{_folder_of(name)}/*/{commit}/*"))
     if has_weights or all((own / each).exists() for each in files) or _hub_answers(name, commit):
         return {}
-    if obstacle := _obstacle(options, built_with, source, [copy / each for each in files]):
+    if obstacle := _obstacle(options, built_with, source, copy, files):
         log.warning("weightcache: the hub is out of reach, and the cache's copy is of no use: %s", obstacle)
         return {}
     log.warning("weightcache: the hub is out of reach, so the config and the tokenizer come from %s", copy)
     return {"HF_HUB_CACHE": str(copy), "HF_HUB_OFFLINE": "1"}
 
 
-def _obstacle(options: Options, built_with: Options, source: pb.Source, files: list[Path]) -> str | None:
+def tokenizer_revision(tokenizer: str, branch: str, cache: Path | None = None) -> str:
+    """vLLM reads another repository at the model's branch, but offline at main. A copy may have either."""
+    cache = cache or _own_cache()
+    is_copied = cache.name.startswith(_PREFIX) and not _lacks(cache, tokenizer, branch)
+    return branch if is_copied or not _is_offline() or _lacks(cache, tokenizer, "main") else "main"
+
+
+def _obstacle(
+    options: Options, built_with: Options, source: pb.Source, copy: Path, files: list[str]
+) -> str | None:
     if (revision := options.get("--revision") or "main") not in source.revisions:
         return f"only the hub knows what {revision} is now; give --revision={source.revisions[0]}"
     for flag in _TOKENIZER_FLAGS:
         if options.get(flag) != built_with.get(flag):
             return f"give the cache and the engine the same {flag}"
-    return next((f"{each} is gone; build the cache again" for each in files if not each.exists()), None)
+    name, wanted = source.names[-1], options.get("--tokenizer-revision")
+    if (tokenizer := options.get("--tokenizer") or name) != name:
+        wanted = wanted or tokenizer_revision(tokenizer, branch_of(revision), copy)
+    if wanted and options.get("--skip-tokenizer-init") != ON and _lacks(copy, tokenizer, wanted):
+        return (
+            f"it lacks {tokenizer} at {wanted}; give the cache and the engine the same --tokenizer-revision"
+        )
+    gone = (copy / each for each in files if not (copy / each).exists())
+    return next((f"{each} is gone; build the cache again" for each in gone), None)
 
 
 def is_in_use() -> bool:
@@ -92,12 +111,17 @@ def _folder_of(name: str) -> str:
     return f"models--{name.replace('/', '--')}"
 
 
-def _snapshot(model: str, revision: str | None) -> Path | None:
+def _snapshot(model: str, revision: str | None, cache: Path) -> Path | None:
     """A builder that is offline has a snapshot's path for a name. Any other folder is the user's own."""
     if (path := Path(model).absolute()).exists():
         return path if path.match("models--*/snapshots/*") else None
-    repository, revision = _own_cache() / _folder_of(model), revision or "main"
+    repository, revision = cache / _folder_of(model), revision or "main"
     return repository / "snapshots" / (_text(repository / "refs" / revision) or revision)
+
+
+def _lacks(cache: Path, name: str, revision: str) -> bool:
+    snapshot = _snapshot(name, revision, cache) if HUB_NAME.fullmatch(name) else None
+    return bool(snapshot and not snapshot.exists())
 
 
 def _text(file: Path) -> str:
@@ -106,13 +130,16 @@ def _text(file: Path) -> str:
     return ""
 
 
-def _hub_answers(name: str, commit: str) -> bool:
+def _is_offline() -> bool:
     get = os.environ.get
-    if (get("HF_HUB_OFFLINE") or get("TRANSFORMERS_OFFLINE") or "").upper() in ("1", "ON", "YES", "TRUE"):
+    return (get("HF_HUB_OFFLINE") or get("TRANSFORMERS_OFFLINE") or "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def _hub_answers(name: str, commit: str) -> bool:
+    if _is_offline():
         return False
-    url = (
-        f"{(get('HF_ENDPOINT') or 'https://huggingface.co').rstrip('/')}/{name}/resolve/{commit}/config.json"
-    )
+    hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+    url = f"{hub.rstrip('/')}/{name}/resolve/{commit}/config.json"
     try:
         urlopen(Request(url, method="HEAD"), timeout=_ANSWER_SECONDS).close()
     except HTTPError as error:  # a refusal or a rate limit may be for want of the engine's token

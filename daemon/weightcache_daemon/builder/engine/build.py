@@ -43,6 +43,7 @@ class EngineBuild:
         self._digest = ThreadPoolExecutor(1).submit(lambda: config.digest or self._checkpoint.digest())
         model, commit = (source.names[-1], source.revisions[-1]) if source.revisions else (config.path, None)
         self._recipe = Recipe(model, commit, config.engine_args, devices.gpu_ids(config.devices))
+        self._written_revision = next(iter(source.revisions), None)
         self._scratch = Path(tempfile.mkdtemp(dir=config.scratch))
         options = dict(writable=config.writable, disk=self._engine.disk_options(self._recipe))
         self._ranks = Ranks(self._scratch / "ranks", [*self._blanks(blank)], options)
@@ -73,6 +74,7 @@ class EngineBuild:
             nodes=config.nodes,
             node_rank=config.node_rank,
             leader_host=config.leader_host,
+            written_revision=self._written_revision,
         )
         launch = self._engine.building(start)
         launch = replace(

@@ -59,6 +59,5 @@ VLLM = Dialect(
     has_disable_flags=True,
     stock_image="vllm-openai",
     tripwire="VLLM_ENABLE_V1_MULTIPROCESSING",  # read as a number, after the plugins and before the model
-    tokenizer_revision="--tokenizer-revision",
     shares_across_releases=True,
 )

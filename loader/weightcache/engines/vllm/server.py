@@ -13,7 +13,7 @@ from typing import Any
 from weightcache.engines import arguments
 from weightcache.engines.arguments import FORMAT, PROMPTS, RENDEZVOUS_PORT
 from weightcache.engines.base import BuilderStart, Launch, Post, Recipe, Supervision
-from weightcache.engines.dialect import DATA, LOAD_FORMAT, OFF
+from weightcache.engines.dialect import DATA, LOAD_FORMAT, MODEL, OFF
 from weightcache.engines.options import Options, is_known
 from weightcache.engines.vllm import imports
 from weightcache.engines.vllm.flags import LOADER_CONFIG, VLLM
@@ -57,6 +57,7 @@ class Vllm:
         words = [
             *("serve", recipe.model, *_with_our_format(options), "--uvicorn-log-level=warning"),
             *([f"--revision={recipe.revision}"] if recipe.revision else []),
+            *_tokenizer_revision(options, recipe.model, start.written_revision),
             *([] if has_tokenizer else ["--skip-tokenizer-init"]),
             *([] if start.autotune or decides_tuning else [_TUNE.replace("--", "--no-", 1)]),
             *(["--headless"] if start.node_rank else [f"--uds={start.socket}", "--api-server-count=1"]),
@@ -83,6 +84,8 @@ class Vllm:
 
     def attaching(self, written: Options, resolved: Options, manifest: pb.Manifest, fallback: bool) -> Launch:
         words = [*_with_our_format(written), *[f"{LOADER_CONFIG}.fallback=true"] * fallback]
+        if arguments.pins(resolved, manifest.fingerprint.source):
+            words += _tokenizer_revision(resolved, resolved.get(MODEL), resolved.get("--revision"))
         return Launch([*words, *arguments.from_cache(resolved, manifest, fallback)], _environment())
 
     def loading(self, written: Options) -> Launch:
@@ -133,6 +136,16 @@ def _environment() -> dict[str, str]:
     if (plugins := os.environ.get("VLLM_PLUGINS")) is not None:
         chosen["VLLM_PLUGINS"] = f"{plugins},{FORMAT}"
     return chosen | ({TUNING_VARIABLE: str(folder)} if (folder := tuning_folder()) else {})
+
+
+def _tokenizer_revision(options: Options, model: str | None, written: str | None) -> list[str]:
+    """The model's commit takes the place of the branch or tag that another repository would follow."""
+    from weightcache.engines import hub_copy  # which imports the registry, and so this module
+
+    tokenizer, branch = options.get("--tokenizer"), arguments.branch_of(written)
+    if not tokenizer or tokenizer == model or branch != written or options.get("--tokenizer-revision"):
+        return []
+    return [f"--tokenizer-revision={hub_copy.tokenizer_revision(tokenizer, branch)}"]
 
 
 def _with_our_format(options: Options) -> list[str]:
