@@ -11,6 +11,10 @@ _LOADER = "srt.model_loader.loader"
 _RUNNER = "srt.model_executor.model_runner_components"
 _PLACES = {
     "load_plugins": "srt.plugins:load_plugins",
+    "plugin_hook": "srt.plugins.hook_registry:plugin_hook",
+    "AROUND": "srt.plugins.hook_registry:HookType.AROUND",
+    "get_tokenizer": "srt.hf_transformers:get_tokenizer",
+    "get_processor": "srt.hf_transformers:get_processor",
     "add_load_format_choices": "srt.arg_groups.choices:add_load_format_choices",
     "LoadConfig": "srt.configs.load_config:LoadConfig",
     "verify_load_format": "srt.configs.load_config:LoadConfig._verify_load_format",

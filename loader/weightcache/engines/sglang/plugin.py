@@ -6,12 +6,17 @@ SGLang only logs a plugin that fails. It then knows no such format, and so stops
 from __future__ import annotations
 
 import functools
+import json
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
+from weightcache.checkpoint import hub
 from weightcache.engines.arguments import FORMAT
 from weightcache.engines.sglang import hooks
 from weightcache.engines.sglang.hooks import hook
+from weightcache.engines.sglang.server import TOKENIZER_VARIABLE
 from weightcache.protocol.sockets import FALLBACK_VARIABLE
 
 
@@ -27,6 +32,30 @@ def register() -> None:
 
     hook("LoadConfig")._verify_load_format = verify_with_ours
     hook("add_load_format_choices")([FORMAT])
+    if tokenizer := os.environ.get(TOKENIZER_VARIABLE):
+        _keep_on_branch(*json.loads(tokenizer))
+
+
+def _keep_on_branch(tokenizer: str, branch: str) -> None:
+    """SGLang would look for the model's commit in the tokenizer's repository."""
+
+    def read_at_branch(read: Callable[..., Any], name: str, *arguments: Any, **options: Any) -> Any:
+        if name == tokenizer:
+            if model := options.get("model_name"):  # a processor reads both at one revision
+                options["model_name"] = _settings_folder(model, options["revision"])
+            options["revision"] = branch
+        return read(name, *arguments, **options)
+
+    for read in map(hook, ("get_tokenizer", "get_processor")):
+        hook("plugin_hook")(f"{read.__module__}.{read.__name__}", hook("AROUND"))(read_at_branch)
+
+
+def _settings_folder(model: str, commit: str) -> str:
+    from huggingface_hub import snapshot_download
+
+    with suppress(Exception):  # with no hub, those that are here must do
+        snapshot_download(model, revision=commit, allow_patterns=["*config.json", "chat_template.*"])
+    return str(hub.cached_folder(model, commit, hub.Lookup()) or model)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import secrets
 import socket
@@ -11,7 +12,7 @@ from typing import Any
 from weightcache.engines import arguments
 from weightcache.engines.arguments import FORMAT, PROMPTS, RENDEZVOUS_PORT
 from weightcache.engines.base import BuilderStart, Launch, Post, Recipe, Supervision
-from weightcache.engines.dialect import DATA, LOAD_FORMAT, OFF
+from weightcache.engines.dialect import DATA, LOAD_FORMAT, MODEL, OFF
 from weightcache.engines.options import Options, is_known
 from weightcache.engines.sglang.flags import SGLANG
 from weightcache.engines.sglang.takeover import lineage
@@ -19,6 +20,7 @@ from weightcache.protocol import messages as pb
 from weightcache.protocol.sockets import FALLBACK_VARIABLE
 
 SOCKET_VARIABLE = "WEIGHTCACHE_SGLANG_SOCKET"
+TOKENIZER_VARIABLE = "WEIGHTCACHE_SGLANG_TOKENIZER"
 _MAIN = "weightcache.engines.sglang.main"
 _CHOSEN_BY_KEEPER = ("--dist-init-addr", "--base-gpu-id", "--gpu-id-step", "--use-ray")
 _FOR_CLIENTS = (
@@ -63,6 +65,8 @@ class Sglang:
         ]
         local = {"SGLANG_HOST_IP": "127.0.0.1", **arguments.ON_LOOPBACK} if start.nodes == 1 else {}
         own = {SOCKET_VARIABLE: str(start.socket), "SGLANG_RUST_SERVER": "0", **local}
+        if recipe.revision:
+            own |= _other_tokenizer(options, recipe.model, start.written_revision)
         return Launch(words, _environment() | own)
 
     def disk_options(self, recipe: Recipe) -> Mapping[str, Any]:
@@ -77,7 +81,10 @@ class Sglang:
 
     def attaching(self, written: Options, resolved: Options, manifest: pb.Manifest, fallback: bool) -> Launch:
         words = [*_with_our_format(written), *arguments.from_cache(resolved, manifest, fallback)]
-        return Launch(words, _environment() | ({FALLBACK_VARIABLE: "1"} if fallback else {}))
+        own = {FALLBACK_VARIABLE: "1"} if fallback else {}
+        if arguments.pins(resolved, manifest.fingerprint.source):
+            own |= _other_tokenizer(resolved, resolved.get(MODEL), resolved.get("--revision"))
+        return Launch(words, _environment() | own)
 
     def loading(self, written: Options) -> Launch:
         is_ours = written.get(LOAD_FORMAT) == FORMAT
@@ -116,6 +123,13 @@ def _environment() -> dict[str, str]:
     return {balance: os.environ.get(balance, "0"), **kernel_folder()} | (
         {"SGLANG_PLUGINS": f"{plugins},{FORMAT}"} if plugins else {}
     )
+
+
+def _other_tokenizer(options: Options, model: str | None, written: str | None) -> dict[str, str]:
+    """SGLang has no flag for its revision, so our plugin is told."""
+    if not (name := options.get("--tokenizer-path")) or name == model or os.path.exists(name):
+        return {}
+    return {TOKENIZER_VARIABLE: json.dumps([name, arguments.branch_of(written)])}
 
 
 def _with_our_format(options: Options) -> list[str]:
