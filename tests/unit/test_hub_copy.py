@@ -4,6 +4,7 @@ import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.support.processes import free_address
 from weightcache.engines import hub_copy
 from weightcache.engines.base import BuilderStart, Recipe
 from weightcache.engines.options import Options
+from weightcache.engines.vllm import settings
 from weightcache.engines.vllm.flags import VLLM
 from weightcache.engines.vllm.server import Vllm
 from weightcache.protocol import messages as pb
@@ -174,3 +176,10 @@ def test_a_copy_is_used_only_with_a_revision_of_the_tokenizer_that_it_has(
     more = "--revision=v2 --tokenizer=other/repo"
     os.environ.update(environment(more, "--tokenizer=other/repo", ["v2", COMMIT]))
     assert (attached(more)[1] if hub_copy.is_in_use() else None) == expected
+
+
+@pytest.mark.parametrize(("is_folder", "expected"), [(False, "main"), (True, None)])
+def test_a_commit_applies_to_another_tokenizer_only_beside_a_folder(is_folder, expected, tmp_path):
+    given = SimpleNamespace(load_format="weightcache", revision=COMMIT, tokenizer="other/repo")
+    given.model, given.tokenizer_revision = str(tmp_path) if is_folder else NAME, None
+    assert settings._after_adjusting(lambda read: read.tokenizer_revision)(given) == expected

@@ -52,7 +52,8 @@ def _after_adjusting(read: Callable[..., Any]) -> Callable[..., Any]:
         if INTERCEPT_VARIABLE in os.environ and settings.load_format != FORMAT:
             _attach(settings)
         is_pinned = settings.load_format == FORMAT and COMMIT.fullmatch(settings.revision or "")
-        if is_pinned and settings.tokenizer not in (None, settings.model):
+        has_other_tokenizer = settings.tokenizer not in (None, settings.model)
+        if is_pinned and has_other_tokenizer and not os.path.exists(settings.model):
             # vLLM would look for the model's commit in the tokenizer's repository.
             settings.tokenizer_revision = settings.tokenizer_revision or "main"
         return read(settings, *arguments, **options)
