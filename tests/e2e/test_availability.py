@@ -26,6 +26,7 @@ from tests.e2e.objects import (
 )
 from tests.e2e.pairs import answering_example, both_rolled_out, change_engines, no_failed_request, roll_both
 from tools.sandbox.cluster import condition, until
+from weightcache_operator.pods.parts import picked
 from weightcache_operator.pods.selectors import PREFERRED
 
 MISS = "import weightcache as w; w.attach(wanted=w.Wanted(model='org/other'))"
@@ -108,7 +109,8 @@ def test_an_engine_that_does_not_fit_beside_its_daemon_ends_on_a_node_that_takes
     most = parse_quantity(cluster.get("node", full)["status"]["allocatable"]["ephemeral-storage"]) * 2 // 3
     (engine,) = pod_spec(deployment)["containers"]
     engine["resources"]["requests"] = {"ephemeral-storage": str(most)}
-    other = engine | {"command": IDLE, "resources": {"requests": engine["resources"]["requests"]}}
+    other = picked(engine, ("name", "image", "securityContext")) | {"command": IDLE}
+    other["resources"] = {"requests": engine["resources"]["requests"]}
     cluster.apply(bare_pod("tenant", {"nodeName": full, "containers": [other]}, {}), cache, deployment)
     await_event(cluster, "deployment/smollm", "Insufficient ephemeral-storage")
     (placed,) = serving(cluster)
