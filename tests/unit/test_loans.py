@@ -21,6 +21,8 @@ from tests.support.snapshots import (
 from tests.unit.test_server_replicas import client, ended, leader, vllm
 from weightcache_operator.decisions.actions import Bind, Create, Remake, Retag, SetGate, Wake
 from weightcache_operator.decisions.engines import decide_engines
+from weightcache_operator.decisions.health import failure_or_stall
+from weightcache_operator.decisions.views import Replica
 
 OWNER = vllm()
 COST = "controller.kubernetes.io/pod-deletion-cost"
@@ -122,6 +124,10 @@ def test_a_borrower_whose_image_does_not_come_stays_and_says_so():
     new.body["status"] |= {"startTime": EARLIER, "containerStatuses": [{"name": "engine", "state": waiting}]}
     seen = snapshot(OWNER, [lending()], [predecessor(), new])
     assert (steps(seen), conditions(seen)["Degraded"].reason) == ([], "ErrImagePull")
+    new.body["status"]["containerStatuses"].append(
+        {"name": "other", "state": {"terminated": {"exitCode": 1}}}
+    )
+    assert steps(seen) == [(Remake, "b")]
 
 
 @pytest.mark.parametrize(
@@ -134,6 +140,15 @@ def test_an_engine_that_never_passes_its_probes_is_reported_ten_minutes_after_it
     daemon = lending(ready_since=(NOW - timedelta(seconds=ready_for)).isoformat())
     seen = snapshot(OWNER, [daemon], [running_for(age, client("b", OWNER, "daemon-0"))])
     assert (steps(seen), conditions(seen)["Degraded"].reason) == ([], reason)
+
+
+@pytest.mark.parametrize(("age", "is_late"), [(899, False), (900, True)])
+def test_beside_a_sidecar_the_ten_minutes_begin_after_its_build(age, is_late):
+    pod, report = running_for(age, client("b", OWNER, "b")), lending().report
+    pod.body["metadata"]["annotations"]["weightcache.io/spec-hash"] = "own"
+    del report.status.stage_times[:]
+    report.status.stage_times.add(stage="Loading", seconds=300)
+    assert bool(failure_or_stall(pod, Replica(pod.body, report), NOW)) == is_late
 
 
 def test_a_lender_goes_first_while_its_successor_serves_unless_its_user_chose_a_cost():

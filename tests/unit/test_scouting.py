@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.snapshots import GOING, NOW, of_kind, steps, unplaced
-from tests.unit.test_targets import admitted, seeing, written
+from tests.support.snapshots import GOING, NOW, later, of_kind, steps, unplaced
+from tests.unit.test_targets import admitted, following, seeing, written
 from weightcache_operator.decisions.actions import Create, Delete
 from weightcache_operator.decisions.views import EnginePod, Pod
 
 LARGE = {"requests": {"cpu": "6"}, "limits": {"nvidia.com/gpu": "1"}}
-SCOUT = "llama-scout"
+SCOUT, MOVE = "llama-scout", [(Delete, "llama-daemon-0")]
 
 
 def cramped(why="1 Insufficient cpu", **status):
@@ -21,10 +21,16 @@ def cramped(why="1 Insufficient cpu", **status):
     return seeing([pod], [pod])
 
 
-def scout_for(seen, node=None, phase="Pending"):
+def scout_for(seen, node=None, phase="Pending", status=0):
     (body,) = (each.body for each in of_kind(Create, seen))
     body["metadata"] |= {"uid": SCOUT, "creationTimestamp": NOW.isoformat()}
-    return Pod(body | {"spec": body["spec"] | {"nodeName": node}, "status": {"phase": phase}})
+    ended = [
+        {"name": at["name"], "state": {"terminated": {"exitCode": status}}}
+        for at in body["spec"]["containers"]
+    ]
+    proxy = {"name": "proxy", "state": {"terminated": {"exitCode": 143}}}
+    state = {"phase": phase, "containerStatuses": [*ended, proxy] if node else []}
+    return Pod(body | {"spec": body["spec"] | {"nodeName": node}, "status": state})
 
 
 def test_a_scout_asks_for_the_room_of_both_on_their_nodes():
@@ -41,17 +47,28 @@ def test_none_is_sent_where_another_node_would_not_help(seen):
     assert steps(seen) == []
 
 
+def test_none_is_sent_for_a_replica_that_could_not_be_made_again_or_has_just_moved():
+    assert (Create, SCOUT) not in steps(replace(cramped(), cache=following(autotune="Off")))
+    metadata = (seen := cramped()).replicas[0].body["metadata"]
+    metadata["annotations"]["weightcache.io/scouted-by"] = "earlier"
+    metadata["creationTimestamp"] = NOW.isoformat()
+    assert (steps(later(seen, 3599)), steps(later(seen, 3600))) == ([], [(Create, SCOUT)])
+
+
 @pytest.mark.parametrize(
-    ("node", "phase", "expected"),
+    ("answer", "at_once", "in_the_end"),
     [
-        (None, "Pending", []),
-        ("node1", "Pending", []),
-        ("node0", "Succeeded", []),
-        ("node1", "Succeeded", [(Delete, "llama-daemon-0")]),
+        ((None, "Pending"), [], []),
+        (("node1", "Running"), [], []),
+        (("node0", "Succeeded"), [], [(Delete, SCOUT)]),
+        (("node1", "Failed", 128), [], [(Delete, SCOUT)]),
+        (("node1", "Failed"), MOVE, MOVE),
+        (("node1", "Succeeded"), MOVE, MOVE),
     ],
 )
-def test_the_replica_goes_only_once_there_is_a_better_node(node, phase, expected):
-    assert steps(replace(cramped(), scout=scout_for(cramped(), node, phase))) == expected
+def test_the_replica_goes_only_once_there_is_a_better_node(answer, at_once, in_the_end):
+    seen = replace(cramped(), scout=scout_for(cramped(), *answer))
+    assert (steps(seen), steps(later(seen, 180))) == (at_once, in_the_end)
 
 
 def test_the_next_replica_follows_the_scout_which_then_goes():
@@ -62,7 +79,8 @@ def test_the_next_replica_follows_the_scout_which_then_goes():
     (made,) = of_kind(Create, seen)
     assert "'values': ['node1']" in str(made.body["spec"]["affinity"]["nodeAffinity"])
     after = seeing([pod], [pod], [pod]).replicas[1]
-    after.body["metadata"]["creationTimestamp"] = "2026-01-01T12:00:05Z"
+    after.body["metadata"]["annotations"] = made.body["metadata"]["annotations"]
+    assert steps(later(replace(seen, engines=()), 180)) == [(Delete, SCOUT)]
     assert (Delete, SCOUT) in steps(replace(seen, replicas=(after,)))
 
 

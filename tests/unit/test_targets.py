@@ -219,6 +219,7 @@ def test_a_typo_in_the_target_is_reported_and_keeps_no_pod_from_being_replaced()
     seen = replace(seeing([old], [old]), cache=typo, target=None)
     said = conditions(seen)["Degraded"]
     assert (steps(seen), said.status, said.reason) == ([], "True", "WrongTarget")
+    assert steps(replace(seen, cache=following(targetRef=WEB | {"name": "wbe"}, autotune="Off"))) == []
     seen = later(later(seen, engines=()), 9)
     assert steps(seen) == []
     assert steps(later(seen, engines=(admitted(written("b"), typo),))) == [(Bind, "b", 0)]

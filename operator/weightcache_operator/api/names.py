@@ -75,6 +75,8 @@ EXTRA_ANNOTATION = f"{GROUP}/extra"
 CROWDED_ANNOTATION = f"{GROUP}/too-small-for"
 # If that pod did start there: the reason and the message of its failure.
 CAUSE_ANNOTATION = f"{GROUP}/failed-with"
+# On a daemon pod: the UID of the scout that it has followed to its node.
+SCOUT_ANNOTATION = f"{GROUP}/scouted-by"
 # On a daemon pod that follows a target: two digests of what an engine pod asked for.
 WEIGHTS_ANNOTATION = f"{GROUP}/weights"
 ASKED_ANNOTATION = f"{GROUP}/asked"

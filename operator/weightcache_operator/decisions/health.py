@@ -53,18 +53,21 @@ def engine_failure(engine: EnginePod) -> Verdict | None:
 
 
 def has_run(engine: EnginePod) -> bool:
-    """Each of its own containers has, by now or before a restart."""
+    """Any of its own containers has, by now or before a restart."""
     statuses = engine.status.get("containerStatuses", ())
-    started = (each.get("lastState") or each.get("state", {}).keys() - {"waiting"} for each in statuses)
-    return bool(statuses) and all(started)
+    return any(each.get("lastState") or each.get("state", {}).keys() - {"waiting"} for each in statuses)
 
 
 def seconds_to_start(engine: EnginePod, replica: Replica, now: datetime) -> float:
     """What is left of the time that it has, from when both it runs and its weights are ready."""
     states = (each.get("state", {}) for each in engine.status.get("containerStatuses", [{}]))
     starts = [each.get("running", {}).get("startedAt") for each in states]
-    starts.append(replica.holds("Ready") and replica.condition("Ready").get("lastTransitionTime"))
-    began = max(datetime.fromisoformat(each) if each else now for each in starts)
+    running = max(datetime.fromisoformat(each) if each else now for each in starts)
+    if replica.has_own_keeper and replica.keeper and replica.ready:  # its pod's readiness is the engine's
+        began = running + timedelta(seconds=sum(each.seconds for each in replica.keeper.stage_times))
+    else:
+        loaded = replica.holds("Ready") and replica.condition("Ready").get("lastTransitionTime")
+        began = max(running, datetime.fromisoformat(loaded) if loaded else now)
     return (began + LONGEST_START - now).total_seconds()
 
 

@@ -26,7 +26,7 @@ from weightcache_operator.decisions.idle import Idle
 from weightcache_operator.decisions.memory import host_memory, resize_daemons
 from weightcache_operator.decisions.rollout import surplus
 from weightcache_operator.decisions.scaling import Scaling
-from weightcache_operator.decisions.scouting import decide_scout
+from weightcache_operator.decisions.scouting import decide_scout, scouted_node
 from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import Pod, Replica
@@ -86,10 +86,11 @@ def _make(
         pod = daemon_pod(cache, index, wiring, image, now, peers, None, known.bytes if known else 0, asked)
         if count >= cache.spec.replicas and not asked:
             pod["metadata"]["annotations"][names.EXTRA_ANNOTATION] = "true"
-        if (scout := snapshot.scout) and scout.finished and scout.node:
+        if count == len(snapshot.live_replicas) and snapshot.scout and (node := scouted_node(snapshot)):
+            pod["metadata"]["annotations"][names.SCOUT_ANNOTATION] = snapshot.scout.uid
             # The scout has weighed the user's own preferences, which could outweigh ours.
             pod["spec"].get("affinity", {}).get("nodeAffinity", {}).pop(PREFERRED, None)
-            prefer_node(pod["spec"], scout.node)
+            prefer_node(pod["spec"], node)
         elif node := _node_of_its_claims(pod, snapshot):
             prefer_node(pod["spec"], node)
         yield Create(pod)

@@ -75,7 +75,8 @@ class Scaling:
         # No restart would follow such a trial, and it would keep its GPU from the user's own rollout.
         for engine in (each for each, at in old if not serves_otherwise(seen, each, at)):
             asked = engine.asked
-            if asked and asked.weights not in tried and seen.spec_for(engine):
+            can_be_restarted = engine.workload == self._cache.spec.target_ref and seen.spec_for(engine)
+            if asked and asked.weights not in tried and can_be_restarted:
                 tried.add(asked.weights)
                 alike = [each.uid for each in new if each.annotation(WEIGHTS_ANNOTATION) == asked.weights]
                 self._trials.update(alike[:1])

@@ -4,40 +4,71 @@ The engine is bound to that node for good, where with no label it would have gon
 """
 
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 
 from weightcache_operator.api import names
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Create, Delete
+from weightcache_operator.decisions.actions import Action, Create, Delete, after
 from weightcache_operator.decisions.health import unschedulable
 from weightcache_operator.decisions.snapshot import Snapshot
-from weightcache_operator.decisions.views import EnginePod, Replica
-from weightcache_operator.pods.scout import scout_pod
+from weightcache_operator.decisions.views import EnginePod, Pod, Replica
+from weightcache_operator.pods.scout import LONGEST_RUN_SECONDS, scout_pod
+
+# From a scout's start until its answer is too old to follow.
+_FRESH = timedelta(seconds=LONGEST_RUN_SECONDS + 60)
+# Each move costs a load, and the scheduler may overrule a scout every time.
+_BETWEEN_MOVES = timedelta(hours=1)
 
 
 def decide_scout(snapshot: Snapshot, cache: WeightCache, operator_image: str) -> Iterator[Action]:
-    stuck = [(each, engine) for each in snapshot.live_replicas if (engine := _stuck_engine(snapshot, each))]
+    stuck = [(at, engine) for at in snapshot.current_replicas if (engine := _stuck_engine(snapshot, at))]
     if (scout := snapshot.scout) is None:
         for replica, engine in stuck[:1]:
             yield Create(scout_pod(cache, replica.body, engine.body, operator_image))
         return
-    sent_for = scout.annotation(names.DAEMON_UID_ANNOTATION)
-    if cramped := next((each for each, _ in stuck if each.uid == sent_for), None):
-        # Once it has ended, the room that it found is free again.
-        if scout.finished and scout.node not in (None, cramped.node):
-            yield Delete(cramped.body, "Cramped", f"its engine does not fit there, and does on {scout.node}")
+    if scout.terminating:
         return
-    # The replica that takes the place of the one that has gone is to follow it.
-    is_moving = all(at.uid != sent_for and at.created <= scout.created for at in snapshot.live_replicas)
-    if not (scout.terminating or (scout.finished and is_moving)):
-        yield Delete(scout.body, "Scouted", "no replica waits for its answer")
+    sent_for = scout.annotation(names.DAEMON_UID_ANNOTATION)
+    cramped = next((each for each, _ in stuck if each.uid == sent_for), None)
+    done = Delete(scout.body, "Scouted", "no replica waits for its answer")
+    if cramped and (node := _answer(scout)) not in (None, cramped.node):
+        yield Delete(cramped.body, "Cramped", f"its engine does not fit there, and does on {node}")
+    elif scout.finished and (cramped or scouted_node(snapshot)):
+        started = datetime.fromisoformat(scout.status.get("startTime") or scout.created)
+        yield after((started + _FRESH - snapshot.taken).total_seconds(), done)
+    elif not cramped:
+        yield done
+
+
+def scouted_node(snapshot: Snapshot) -> str | None:
+    """For the replica that takes the place of the one that has gone."""
+    if (scout := snapshot.scout) is None:
+        return None
+    sent_for = scout.annotation(names.DAEMON_UID_ANNOTATION)
+    is_moving = not any(
+        each.uid == sent_for or each.annotation(names.SCOUT_ANNOTATION) == scout.uid
+        for each in snapshot.live_replicas
+    )
+    return _answer(scout) if is_moving else None
+
+
+def _answer(scout: Pod) -> str | None:
+    """Only once it has ended is the room that it found free again. A mesh's proxy makes its pod fail."""
+    ours = (at for at in scout.status.get("containerStatuses", ()) if at["name"].startswith(names.OUR_PREFIX))
+    statuses = {each["state"].get("terminated", {}).get("exitCode") for each in ours}
+    return scout.node if scout.finished and statuses == {0} else None
 
 
 def _stuck_engine(snapshot: Snapshot, replica: Replica) -> EnginePod | None:
-    """A scout cannot stand for a claim or a group of nodes. A pod that is ending or preempted makes room."""
+    """Only a target's daemon has its engine's constraints. No scout can stand for a claim or a group."""
     occupants = snapshot.occupants(replica)
-    if len(occupants) != 1 or replica.gpu_claim or replica.label(names.GROUP_LABEL):
+    is_plain = snapshot.asked_for(replica) and not (replica.gpu_claim or replica.label(names.GROUP_LABEL))
+    has_moved = replica.annotation(names.SCOUT_ANNOTATION) and replica.age(snapshot.taken) < _BETWEEN_MOVES
+    if len(occupants) != 1 or not is_plain or has_moved:
         return None
     (engine,) = occupants
     is_too_large = (why := unschedulable(engine)) and "Insufficient " in why.message
-    can_move = engine.live and engine.will_be_made_again and not engine.status.get("nominatedNodeName")
-    return engine if is_too_large and can_move else None
+    is_preempting = engine.status.get("nominatedNodeName")
+    return (
+        engine if is_too_large and engine.live and engine.will_be_made_again and not is_preempting else None
+    )
