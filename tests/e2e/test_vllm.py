@@ -240,9 +240,9 @@ def test_set_image_with_no_room_for_a_replica_shares_the_old_weights_and_fails_n
         return condition(cluster.get("weightcache", name), "UpToDate")
 
     with steady_requests(cluster, ["vllm"], "/v1/models") as outcomes, recording(cluster) as history:
-        # These pods have no GPU, so a quota takes the place of a full cluster. The client is one pod.
-        cluster.kubectl("create", "quota", "full", "--hard=pods=4")
-        until(lambda: cluster.get("quota", "full")["status"].get("used") == {"pods": "3"}, "a count")
+        # These pods have no GPU, so a quota on those with requests, the daemons, stands for a full cluster.
+        cluster.kubectl("create", "quota", "full", "--hard=pods=1", "--scopes=NotBestEffort")
+        until(lambda: cluster.get("quota", "full")["status"].get("used") == {"pods": "1"}, "a count")
         for changed in order.split():
             if changed == "cache":
                 change(cluster, "weightcache/smollm", engine={"image": STAND_IN_GPU.name})
