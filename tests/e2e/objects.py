@@ -114,6 +114,23 @@ def on_every_node(system, name, image, command, folder, **container):
     helpers.kubectl("rollout", "status", f"daemonset/{name}", f"--timeout={WAIT_SECONDS}s")
 
 
+def stand_in_crd(group, kind, plural, scope):
+    """It takes any fields."""
+    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    versions = [{"name": "v1", "served": True, "storage": True, "schema": anything}]
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": scope,
+            "names": {"kind": kind, "plural": plural},
+            "versions": versions,
+        },
+    }
+
+
 def daemon_set(name, pod):
     template = {"metadata": {"labels": {"app": name}}, "spec": pod}
     spec = {"selector": {"matchLabels": {"app": name}}, "template": template}

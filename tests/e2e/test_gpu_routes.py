@@ -29,6 +29,7 @@ from tests.e2e.objects import (
     program,
     rolled_out,
     serving,
+    stand_in_crd,
     tiny_example,
     uid_of,
 )
@@ -106,15 +107,7 @@ def gpu_operator(system):
     """Sets `cdi` in a stand-in for the GPU Operator's ClusterPolicy, and makes its runtime class."""
     if system.kubectl("get", "crd", "clusterpolicies.nvidia.com", "--ignore-not-found"):
         pytest.skip("this cluster has a GPU Operator of its own")
-    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {
-        "group": "nvidia.com",
-        "scope": "Cluster",
-        "names": {"kind": "ClusterPolicy", "plural": "clusterpolicies"},
-        "versions": [{"name": "v1", "served": True, "storage": True, "schema": anything}],
-    }
-    kind = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
-    system.apply({**kind, "metadata": {"name": "clusterpolicies.nvidia.com"}, "spec": spec})
+    system.apply(stand_in_crd("nvidia.com", "ClusterPolicy", "clusterpolicies", "Cluster"))
 
     def configure(handler, **cdi):
         named = {"metadata": {"name": "nvidia"}}

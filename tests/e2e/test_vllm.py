@@ -23,6 +23,7 @@ from tests.e2e.objects import (
     node_of,
     rolled_out,
     serving,
+    stand_in_crd,
     uid_of,
 )
 from tests.e2e.wheels import await_build, mounted, packages_of
@@ -357,9 +358,11 @@ def test_with_its_keeper_in_its_own_container_stock_vllm_restarts_in_place(examp
 
 
 @pytest.mark.long
-def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(example):
-    """Bare pods with its labels stand in for LeaderWorkerSet."""
+@pytest.mark.parametrize("label", ["smollm", "auto"])
+def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(example, label):
+    """Bare pods with its labels stand in for LeaderWorkerSet's controller."""
     cluster, cache, deployment = example
+    name = "smollm-leaderworkerset" if label == "auto" else label
     template = deployment["spec"]["template"]
     (container,) = template["spec"]["containers"]
     # As in the example, since ranks talk through more shared memory than a container has by default.
@@ -373,8 +376,20 @@ def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(exampl
     env += [{"name": "GLOO_SOCKET_IFNAME", "value": "eth0"}]
     cache["spec"]["podTemplate"]["env"], cache["spec"]["nodes"] = env, 2
     cache["spec"]["engine"]["args"] = [*SMALL, "--pipeline-parallel-size=2"]
-    cluster.apply(cache)
-    await_build(cluster)
+    template["metadata"]["labels"]["weightcache.io/cache"] = label
+    if label == "auto":
+        container["args"].append("--pipeline-parallel-size=2")
+        cluster.apply(
+            stand_in_crd("leaderworkerset.x-k8s.io", "LeaderWorkerSet", "leaderworkersets", "Namespaced")
+        )
+        kind = {"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet"}
+        spec = {"leaderWorkerTemplate": {"size": 2, "workerTemplate": template}}
+        until(
+            lambda: cluster.apply({**kind, "metadata": {"name": "smollm"}, "spec": spec}) or True, "the kind"
+        )
+    else:
+        cluster.apply(cache)
+        await_build(cluster)
 
     def member(rank, *words):
         labels = {"name": "smollm", "group-key": "key", "worker-index": str(rank)}
@@ -382,23 +397,29 @@ def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(exampl
         arguments = [*container["args"], "--host=::", "--nnodes=2", f"--node-rank={rank}", *words]
         own = {name: value for name, value in container.items() if not (rank and name.endswith("Probe"))}
         spec = {**template["spec"], "containers": [{**own, "env": env, "args": arguments}]}
-        cluster.apply(bare_pod(f"member-{rank}", spec, template["metadata"]["labels"] | labels))
+        pod = bare_pod(f"member-{rank}", spec, template["metadata"]["labels"] | labels)
+        pod["metadata"]["annotations"] = {"leaderworkerset.sigs.k8s.io/size": "2"}
+        cluster.apply(pod)
 
     member(0, "--master-addr=$(VLLM_HOST_IP)")
     leader = until(lambda: cluster.get("pod", "member-0")["status"].get("podIP"), "the leader's address")
+    await_build(cluster, name)
     await_gate(cluster, "EngineStarting")
     member(1, f"--master-addr={leader}", "--headless")
     engines, daemons = (sorted(pods, key=name_of) for pods in (serving(cluster, 2), cluster.pods(DAEMONS)))
     assert [*map(daemon_of, engines)] == [*map(uid_of, daemons)]
     assert len({*map(node_of, engines)}) == 2
     assert len(set(answer(cluster, engines[0])["token_logprobs"])) == 8
-    (replica,) = cluster.get("weightcache", "smollm")["status"]["replicaStatuses"]
-    assert replica["followers"] == ["smollm-daemon-0-node-1"]
+    (replica,) = cluster.get("weightcache", name)["status"]["replicaStatuses"]
+    assert replica["followers"] == [f"{name}-daemon-0-node-1"]
 
     def renewed():
         now = cluster.pods(DAEMONS)
         return len(now) == 2 and {*map(uid_of, now)}.isdisjoint(map(uid_of, daemons))
 
     cluster.kubectl("delete", "pod", name_of(daemons[1]), "--wait=false")
-    until(renewed, "a new group")
+    if label == "auto":  # only the set's next pods would call for another group
+        until(lambda: not cluster.pods("weightcache.io/role"), "the group to go")
+    else:
+        until(renewed, "a new group")
     assert cluster.pods(ENGINES) == []
