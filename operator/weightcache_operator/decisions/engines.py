@@ -57,8 +57,8 @@ def _tend(engine: EnginePod, replica: Replica, snapshot: Snapshot) -> Iterator[A
         problem = f"it has failed beside the pod that it replaces ({failure.message})"
         cause = f"{failure.reason}: {failure.message}"
     else:
-        left = seconds_to_start(engine, replica, now)
-        if 0 < left < LONGEST_START.seconds and not engine.holds("ContainersReady"):
+        is_starting = not engine.holds("ContainersReady")
+        if is_starting and 0 < (left := seconds_to_start(engine, replica, now)) < LONGEST_START.seconds:
             yield Wake(left)
         yield from follow(engine, replica)
         yield from loans.order_deletion(engine, neighbours, replica)
