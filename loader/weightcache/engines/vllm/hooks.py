@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from weightcache.engines.hooks import find
+from weightcache.errors import SettingsError
 
 _LOADERS = "vllm.model_executor.model_loader"
 _ADAPTERS = "vllm.model_executor.models.adapters"
@@ -51,8 +52,19 @@ _FOR_ROLLOUTS = {
     "evict_blocks": [f"{_POOL}.evict_blocks"],
     "environment": ["vllm.envs:"],
 }
+# Likewise, but only ranks import these.
+_FOR_RESIZING = {
+    "extend_kv_cache": [f"{_WORKER}.extend_kv_cache"],
+    "measure_kv_cache_blocks": [f"{_KV}:measure_kv_cache_blocks"],
+    "blocks_within": [f"{_KV}:ExtensibleKVCache.blocks_within"],
+    "physical_bytes_for": [f"{_KV}:ExtensibleKVCache.physical_bytes_for"],
+    "get_vmm_driver": ["vllm.utils.vmm_driver:get_vmm_driver"],
+    "platform": ["vllm.platforms:current_platform"],
+}
 # Only `weightcache run` needs these.
-_FOR_RESTARTS = _FOR_ROLLOUTS | {
+_FOR_RESTARTS = {
+    **_FOR_ROLLOUTS,
+    **_FOR_RESIZING,
     "CoreEngineProcManager": [f"{_ENGINE}.utils:CoreEngineProcManager"],
     "monitor_engine_liveness": [f"{_ENGINE}.utils:CoreEngineProcManager.monitor_engine_liveness"],
     "launch_core_engines": [f"{_ENGINE}.utils:launch_core_engines"],
@@ -80,17 +92,13 @@ _FOR_RESTARTS = _FOR_ROLLOUTS | {
     "create_server_unix_socket": [f"{HTTP_MODULE}:create_server_unix_socket"],
     "get_mp_context": ["vllm.utils.system_utils:get_mp_context"],
     "init_device": [f"{_WORKER}.init_device"],
-    "extend_kv_cache": [f"{_WORKER}.extend_kv_cache"],
-    "measure_kv_cache_blocks": [f"{_KV}:measure_kv_cache_blocks"],
     "set_torch_memory_limit": [f"{_KV}:ExtensibleKVCache.set_torch_memory_limit"],
     "resize_segments": ["vllm.utils.extensible_tensor:ExtensibleTensor.resize_segments_"],
-    "get_vmm_driver": ["vllm.utils.vmm_driver:get_vmm_driver"],
     "import_fd": ["vllm.utils.vmm_driver:VmmDriver.import_fd"],
     "BY_DESCRIPTOR": ["vllm.utils.vmm_driver:MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR"],
     "insert_block_hash": [f"{_POOL}._insert_block_hash"],
     "remove_block_hashes": [f"{_POOL}._remove_cached_block_hashes"],
     "adapter_folder": ["vllm.lora.utils:get_adapter_absolute_path"],
-    "platform": ["vllm.platforms:current_platform"],
     "nvml": ["vllm.third_party.pynvml:"],
 }
 SETTINGS_MODULE = "vllm.engine.arg_utils"
@@ -115,6 +123,10 @@ def check(for_restarts: bool = False) -> None:
         hook(name)
 
 
-def check_for_rollouts() -> None:
-    for name in _FOR_ROLLOUTS:
-        hook(name)
+def allow_rollouts(in_rank: bool = False) -> bool:
+    try:
+        for name in _FOR_RESIZING if in_rank else _FOR_ROLLOUTS:
+            hook(name)
+    except SettingsError:
+        return False
+    return True

@@ -69,11 +69,7 @@ def _why_not(config: Any) -> str | None:
         return "a KV cache of fixed size"
     if INTERCEPT_VARIABLE in os.environ or not asyncio._get_running_loop():
         return "a program that embeds it"
-    try:
-        hooks.check_for_rollouts()
-    except SettingsError:
-        return "this release"
-    return obstacle(config)
+    return obstacle(config) if hooks.allow_rollouts() else "this release"
 
 
 def _await_room(tenancy: Tenancy) -> None:

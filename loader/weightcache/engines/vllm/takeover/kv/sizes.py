@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from weightcache.engines.vllm.hooks import hook
+from weightcache.engines.vllm.hooks import allow_rollouts, hook
 from weightcache.engines.vllm.takeover.kv import room
 from weightcache.protocol.status import format_bytes
 
@@ -70,7 +70,8 @@ def can_change(worker: Any) -> bool:
     runner, buffer = worker.model_runner, worker.model_runner.extensible_kv_cache.buffer
     is_known = {"_committed", "_handles", "_mapped_granules"} <= {*vars(buffer), *vars(buffer._buffer)}
     # That tries the model on every block, as the KV cache gets its size.
-    return is_known and getattr(runner, "adaptive_verification", None) is None
+    needs_every_block = getattr(runner, "adaptive_verification", None) is not None
+    return is_known and allow_rollouts(in_rank=True) and not needs_every_block
 
 
 def measure(worker: Any, usual: int, with_standby: bool) -> Fit:
