@@ -13,6 +13,7 @@ from tests.support.processes import free_address
 from weightcache.engines import hub_copy
 from weightcache.engines.base import BuilderStart, Recipe
 from weightcache.engines.options import Options
+from weightcache.engines.sglang.flags import SGLANG
 from weightcache.engines.vllm import settings
 from weightcache.engines.vllm.flags import VLLM
 from weightcache.engines.vllm.server import Vllm
@@ -32,8 +33,8 @@ def downloaded(tmp_path, monkeypatch):
     return snapshot
 
 
-def environment(engine="", cache="", revisions=("main", COMMIT)):
-    given = (Options.parse(VLLM, [NAME, *each.split()]) for each in (engine, cache))
+def environment(engine="", cache="", revisions=("main", COMMIT), dialect=VLLM):
+    given = (Options.parse(dialect, [NAME, *each.split()]) for each in (engine, cache))
     return hub_copy.environment_for(*given, pb.Source(names=[NAME], revisions=revisions))
 
 
@@ -59,6 +60,16 @@ def test_an_offline_engine_gets_real_files_and_no_weights(
     assert environment(revisions=["main", "b" * 40]) == {}
 
 
+def test_the_copy_knows_of_a_tokenizers_repository_that_has_no_config(downloaded, tmp_path, cache_dir):
+    add_tokenizer(tmp_path / "daemon", "main")
+    for commit in "0" * 40, "b" * 40:
+        (absent := tmp_path / "daemon/models--other--repo/.no_exist" / commit).mkdir(parents=True)
+        (absent / "config.json").touch()
+    hub_copy.save(COMMIT, [(NAME, COMMIT), ("other/repo", "main")])
+    (note,) = cache_dir.glob("*/*/.no_exist/*/*")
+    assert note.match(f"models--other--repo/.no_exist/{'0' * 40}/config.json")
+
+
 def test_neither_other_revisions_nor_the_users_own_folders_are_copied(downloaded, tmp_path, cache_dir):
     own = tmp_path / "runs/snapshots/tokenizer"
     for file in (downloaded.with_name("b" * 40) / "secret.py", own / "vocab.txt", own.parent / "notes/a.txt"):
@@ -80,6 +91,12 @@ def test_neither_other_revisions_nor_the_users_own_folders_are_copied(downloaded
         (dict(cache="--tokenizer-mode=mistral"), "the same --tokenizer-mode"),
         (dict(cache="--skip-tokenizer-init"), "the same --skip-tokenizer-init"),
         (dict(engine="--tokenizer-revision=v3"), "the same --tokenizer-revision"),
+        (dict(dialect=SGLANG, cache="--tokenizer-path=other/repo"), "the same --tokenizer-path"),
+        (dict(dialect=SGLANG, engine="--tokenizer-path=other/repo"), "the same --tokenizer-path"),
+        (
+            dict(dialect=SGLANG, engine="--tokenizer-path=other/repo", cache="--tokenizer-path=other/repo"),
+            "lacks other/repo at main; give the cache and the engine the same --revision",
+        ),
     ],
 )
 @pytest.mark.usefixtures("saved")

@@ -1,6 +1,7 @@
 """What admission does to pods that run vLLM or SGLang."""
 
 import copy
+import json
 import shlex
 import subprocess
 
@@ -17,6 +18,7 @@ from tests.support.snapshots import (
     wire,
     wiring_of,
 )
+from weightcache.engines.dialect import TRIPPED
 from weightcache_daemon.cli.components import settings_from
 from weightcache_daemon.cli.main import build_parser
 from weightcache_operator.api.spec import Access
@@ -109,9 +111,27 @@ def test_each_branch_of_a_script_gets_it():
     assert rewritten == script.replace("vllm serve", f"{shlex.join(LAUNCH)} vllm serve")
 
 
-def test_an_sglang_script_that_cannot_be_seen_is_refused_with_what_to_add():
-    with pytest.raises(UnwirableError, match=r"daemon launch.*--load-format weightcache.*launch: manual"):
-        admit(pod_with(command=["/start.sh"]), owner("sglang"))
+@pytest.mark.parametrize(("annotations", "prefix"), [({}, LAUNCH), (FORK, RUN)])
+def test_an_sglang_script_is_taken_as_it_is_and_cannot_load_from_disk_unnoticed(annotations, prefix):
+    container = admit(pod_with(annotations, command=["/start.sh"]), owner("sglang"))
+    assert (words_of(container), variables(container)["SGLANG_SORT_WEIGHT_FILES"]) == (["/start.sh"], TRIPPED)
+    assert json.loads(variables(container)["WEIGHTCACHE_INTERCEPT"]) == {
+        "starts": [["sglang", "serve"], ["-m", "sglang.launch_server"]],
+        "through": " ".join(prefix[1:]),
+    }
+
+
+def test_sglangs_arguments_are_read_behind_eval():
+    with pytest.raises(UnwirableError, match="use --attn-dp-size"):
+        admit(pod_with(command=["sh", "-c", 'eval "sglang serve m --enable-dp-attention"']), owner("sglang"))
+
+
+@pytest.mark.parametrize(
+    "written", [{"command": SERVE}, {"args": ["org/llama"]}, {"command": ["sh", "-c", 'eval "vllm serve m"']}]
+)
+def test_a_vllm_pod_is_not_taken_for_one_that_hides_sglang(written):
+    with pytest.raises(UnwirableError, match="runs vLLM: name a cache whose engine is vllm"):
+        admit(pod_with(**written), owner("sglang"))
 
 
 @pytest.mark.parametrize("name", ["vllm", "sglang"])

@@ -20,8 +20,6 @@ INTERCEPT_VARIABLE = "WEIGHTCACHE_INTERCEPT"
 TRIPPED = (
     "WeightCache did not load: add to PYTHONPATH, never replace it, and list weightcache among any plugins"
 )
-# What to tell the author of a pod that spans nodes.
-ACROSS_NODES = "Use --nnodes and --node-rank, not Ray"
 
 _PYTHON = re.compile(r"python[\d.]*")
 MOVES_WEIGHTS = "it moves weights that the cache owns"
@@ -39,6 +37,9 @@ class Dialect:
     gpu_share: str
     # The variable that names its folder of compiled code.
     cache_variable: str
+    # A variable that stops the engine's start while it holds TRIPPED, which only our own code removes.
+    # Without one, an engine that is out of admission's sight could load from disk unnoticed.
+    tripwire: str
     aliases: Mapping[str, str]
     # The flags that decide the weights. An engine that leaves one out takes the cache's.
     shaping: tuple[str, ...]
@@ -46,13 +47,12 @@ class Dialect:
     unsupported: Mapping[str, tuple[str, tuple[str, ...]]]
     # Whether each of its releases gets other compile caches. A change would leave stored ones unused.
     keys_compile_caches: bool = True
+    # The flag for a tokenizer other than the model's own.
+    tokenizer: str = "--tokenizer"
     # Whether `--disable-NAME` turns `--enable-NAME` off.
     has_disable_flags: bool = False
     # Part of the name of an image whose entrypoint is `NAME serve`.
     stock_image: str | None = None
-    # A variable that stops the engine's start while it holds TRIPPED, which only our own code removes.
-    # Without one, an engine that is out of admission's sight could load from disk unnoticed.
-    tripwire: str | None = None
     # Whether one release can load beside another's cache, and share its tensors. It must load in one thread.
     shares_across_releases: bool = False
 

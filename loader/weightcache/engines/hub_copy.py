@@ -26,7 +26,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _MAX_BYTES = 64 << 20
 _ANSWER_SECONDS = 10  # as long as the hub's client waits
 # With other values an engine asks for other files, and transformers makes an empty tokenizer of none.
-_TOKENIZER_FLAGS = ("--tokenizer", "--tokenizer-mode", "--skip-tokenizer-init")
+_TOKENIZER_FLAGS = ("--tokenizer-mode", "--skip-tokenizer-init")
 
 
 def save(commit: str, models: Iterable[tuple[str, str | None]]) -> None:
@@ -42,6 +42,9 @@ def save(commit: str, models: Iterable[tuple[str, str | None]]) -> None:
                 if file.is_file() and file.suffix not in _WEIGHTS and file.stat().st_size <= _MAX_BYTES:
                     names.append(str(file.relative_to(snapshot.parents[2])))
                     write_if_changed(copy / names[-1], file.read_bytes())
+            # Offline, transformers reads a repository with no config only if this note says that it has none.
+            if (snapshot.parents[1] / (note := f".no_exist/{snapshot.name}/config.json")).exists():
+                write_if_changed(copy / snapshot.parents[1].name / note, b"")
         listing = copy / f"{snapshots[0].parents[1].name}.files"
         write_if_changed(listing, "\n".join(sorted({*names})).encode())
     except OSError as error:
@@ -76,16 +79,15 @@ def _obstacle(
 ) -> str | None:
     if (revision := options.get("--revision") or "main") not in source.revisions:
         return f"only the hub knows what {revision} is now; give --revision={source.revisions[0]}"
-    for flag in _TOKENIZER_FLAGS:
+    for flag in (options.dialect.tokenizer, *_TOKENIZER_FLAGS):
         if options.get(flag) != built_with.get(flag):
             return f"give the cache and the engine the same {flag}"
-    name, wanted = source.names[-1], options.get("--tokenizer-revision")
-    if (tokenizer := options.get("--tokenizer") or name) != name:
+    name, wanted = source.names[-1], options.get(own := "--tokenizer-revision")
+    flag = own if wanted or built_with.get(own) else "--revision"
+    if (tokenizer := options.get(options.dialect.tokenizer) or name) != name:
         wanted = wanted or tokenizer_revision(tokenizer, branch_of(revision), copy)
     if wanted and options.get("--skip-tokenizer-init") != ON and _lacks(copy, tokenizer, wanted):
-        return (
-            f"it lacks {tokenizer} at {wanted}; give the cache and the engine the same --tokenizer-revision"
-        )
+        return f"it lacks {tokenizer} at {wanted}; give the cache and the engine the same {flag}"
     gone = (copy / each for each in files if not (copy / each).exists())
     return next((f"{each} is gone; build the cache again" for each in gone), None)
 

@@ -78,7 +78,7 @@ def prepare(command: Command, folder: SocketDir, timeout: float | None, fallback
 
 def disarm(dialect: Dialect) -> None:
     """Call it once this engine is sure to attach, or to say why not."""
-    if dialect.tripwire and os.environ.get(dialect.tripwire) == TRIPPED:
+    if os.environ.get(dialect.tripwire) == TRIPPED:
         del os.environ[dialect.tripwire]
 
 

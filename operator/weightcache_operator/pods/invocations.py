@@ -92,7 +92,7 @@ def evaluated(container: Container, dialect: Dialect) -> list[Options]:
 def shown(pod: PodBody, container: Container, dialect: Dialect) -> list[Options]:
     """The arguments of each server that the container is seen to start."""
     found = [each.options for each in find(container, dialect)]
-    return found or ([] if is_manual(pod) or not dialect.tripwire else evaluated(container, dialect))
+    return found or ([] if is_manual(pod) else evaluated(container, dialect))
 
 
 def is_manual(pod: PodBody) -> bool:

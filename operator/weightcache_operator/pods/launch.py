@@ -4,7 +4,7 @@ import json
 import posixpath
 import random
 
-from weightcache.engines.dialect import ACROSS_NODES, INTERCEPT_VARIABLE, LOAD_FORMAT, MODEL, TRIPPED, Dialect
+from weightcache.engines.dialect import INTERCEPT_VARIABLE, MODEL, TRIPPED, Dialect
 from weightcache.engines.options import Options
 from weightcache.engines.registry import DIALECTS, SERVERS
 from weightcache.protocol.fingerprint import HUB_SCHEME
@@ -55,7 +55,7 @@ def wire(
     for port, container in enumerate(servers, first_port):
         _put_launcher_before(pod, container, dialect)
         if is_hidden:
-            _intercept(pod, container, cache.spec, dialect)
+            _intercept(pod, container, dialect)
         elif not container.get("startupProbe"):
             add_variables(container, EnvVar(name=STARTED_PORT_VARIABLE, value=str(port)))
             probe = {"tcpSocket": {"port": port}, "periodSeconds": 1, "failureThreshold": _START_SECONDS}
@@ -74,12 +74,12 @@ def wire(
 
 
 def may_run_a_server(container: Container) -> bool:
-    return any(
-        _has_stock_entrypoint(container, each)
-        or invocations.find(container, each)
-        or invocations.evaluated(container, each)
-        for each in DIALECTS.values()
-    )
+    return any(_may_run(container, each) for each in DIALECTS.values())
+
+
+def _may_run(container: Container, dialect: Dialect) -> bool:
+    is_shown = invocations.find(container, dialect) or invocations.evaluated(container, dialect)
+    return bool(is_shown) or _has_stock_entrypoint(container, dialect)
 
 
 def _launcher(pod: PodBody, container: Container) -> list[str]:
@@ -97,11 +97,14 @@ def _put_launcher_before(pod: PodBody, container: Container, dialect: Dialect) -
             invocations.put_before(container, each, _launcher(pod, container))
 
 
-def _intercept(pod: PodBody, container: Container, spec: Spec, dialect: Dialect) -> None:
-    """Our sitecustomize finds the engine's command as it starts, and our plugin finds an embedded engine."""
-    others = (each for each in DIALECTS.values() if each is not dialect)
-    if not dialect.tripwire or any(invocations.find(container, each) for each in others):
-        raise UnwirableError(_how_to_launch(spec, dialect))
+def _intercept(pod: PodBody, container: Container, dialect: Dialect) -> None:
+    """Our sitecustomize finds the engine's command as it starts, and our plugin finds an embedded vLLM."""
+    for other in DIALECTS.values():
+        if other is not dialect and _may_run(container, other):
+            raise UnwirableError(
+                f"no container's command shows `{dialect.name} serve`, and {container['name']} runs "
+                f"{other.title}: name a cache whose engine is {other.name}"
+            )
     plan = {"starts": dialect.starts, "through": " ".join(_launcher(pod, container)[1:])}
     add_variables(
         container,
@@ -155,17 +158,6 @@ def _check_forkable(invocation: invocations.Invocation) -> None:
             f"{names.RUN_ANNOTATION} forks the engine from a Python of its own, which would not get "
             f"{' '.join(switches)}: remove that, or set a variable such as PYTHONUNBUFFERED instead"
         )
-
-
-def _how_to_launch(spec: Spec, dialect: Dialect) -> str:
-    across_nodes = f". {ACROSS_NODES}" if spec.nodes > 1 else ""
-    return (
-        f"no container's command shows `{dialect.name} serve` or `python3 -m {dialect.modules[0]}`. "
-        "If the image's entrypoint is that, write it out as `command`. "
-        f"Where a script starts the engine, put `{' '.join(_LAUNCH)}` before that command, "
-        f"which adds {LOAD_FORMAT} weightcache. "
-        f"Then give the pod the annotation {names.LAUNCH_ANNOTATION}: {MANUAL}{across_nodes}"
-    )
 
 
 def _has_stock_entrypoint(container: Container, dialect: Dialect) -> bool:

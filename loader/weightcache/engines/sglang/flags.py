@@ -19,7 +19,9 @@ SGLANG = Dialect(
     port=30000,
     gpu_share="--mem-fraction-static",
     cache_variable="SGLANG_CACHE_DIR",
+    tripwire="SGLANG_SORT_WEIGHT_FILES",  # every start checks that it is a number, and only a load uses it
     keys_compile_caches=False,
+    tokenizer="--tokenizer-path",
     aliases={
         "--model-path": MODEL,
         "--tp": TENSOR,

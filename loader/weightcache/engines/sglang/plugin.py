@@ -13,15 +13,22 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from weightcache.checkpoint import hub
+from weightcache.engines import hub_copy
 from weightcache.engines.arguments import FORMAT
+from weightcache.engines.dialect import TRIPPED
 from weightcache.engines.sglang import hooks, stores
+from weightcache.engines.sglang.flags import SGLANG
 from weightcache.engines.sglang.hooks import hook
 from weightcache.engines.sglang.server import TOKENIZER_VARIABLE
-from weightcache.protocol.sockets import FALLBACK_VARIABLE
+from weightcache.protocol.sockets import BUILDER_SOCKET_VARIABLE, FALLBACK_VARIABLE
+
+_NOT_LAUNCHED = "WeightCache cannot attach an embedded SGLang: run `sglang serve`, and keep our PYTHONPATH"
 
 
 def register() -> None:
     """The entry point, which SGLang calls in each of its processes."""
+    if os.environ.get(SGLANG.tripwire) == TRIPPED:  # we have loaded, but no launcher has run
+        os.environ[SGLANG.tripwire] = _NOT_LAUNCHED
     verify = hook("verify_load_format")
 
     def verify_with_ours(config: Any) -> None:
@@ -71,6 +78,11 @@ def _install_loader() -> None:
     class WeightCacheLoader(hook("BaseModelLoader")):  # type: ignore[misc]
         def load_model(self, *, model_config: Any, device_config: Any) -> Any:
             load = SglangLoad(self.load_config, model_config, device_config)
+            if BUILDER_SOCKET_VARIABLE in os.environ and (target := hook("get_model")()).revision:
+                # By a builder's second start, SGLang has fetched all that it will ever ask for.
+                read = [(target.model_path, target.revision), (load.name, load.revision)]
+                other = os.environ.get(TOKENIZER_VARIABLE)
+                hub_copy.save(target.revision, [*read, json.loads(other)] if other else read)
             source = source_for(load.rank, os.environ.get(FALLBACK_VARIABLE) == "1")
             if not model_config.is_draft_model:  # the target's bytes include its drafts'
                 self.preloaded_weights_bytes = source.external_bytes(load)

@@ -52,7 +52,7 @@ class Sglang:
 
     def building(self, start: BuilderStart) -> Launch:
         recipe, options = start.recipe, Options.parse(SGLANG, start.recipe.arguments)
-        has_tokenizer = options.get("--tokenizer-path") or arguments.has_tokenizer(start)
+        has_tokenizer = options.get(SGLANG.tokenizer) or arguments.has_tokenizer(start)
         words = [
             *(_MAIN, "serve", f"--model-path={recipe.model}", "--model-type=llm", "--log-level=warning"),
             *_with_our_format(options),
@@ -127,7 +127,7 @@ def _environment() -> dict[str, str]:
 
 def _other_tokenizer(options: Options, model: str | None, written: str | None) -> dict[str, str]:
     """SGLang has no flag for its revision, so our plugin is told."""
-    if not (name := options.get("--tokenizer-path")) or name == model or os.path.exists(name):
+    if not (name := options.get(SGLANG.tokenizer)) or name == model or os.path.exists(name):
         return {}
     return {TOKENIZER_VARIABLE: json.dumps([name, arguments.branch_of(written)])}
 
