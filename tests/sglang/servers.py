@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,9 @@ import psutil
 
 from tests.support.processes import CLI, http_get
 from tests.vllm import servers
+from tools.sandbox import ROOT
+from weightcache.engines.dialect import INTERCEPT_VARIABLE, TRIPPED
+from weightcache.engines.sglang.flags import SGLANG
 
 LOCAL = dict(SGLANG_HOST_IP="127.0.0.1", SGLANG_CPU_OMP_THREADS_BIND="0|0|0|0")
 # These kernels need neither FlashInfer nor FlashAttention.
@@ -85,6 +89,19 @@ class Site(servers.Site):
 
     def keeper(self, model, arguments, *flags):
         return super().keeper(model, arguments, *flags, engine="sglang")
+
+    def hide_commands(self, through):
+        """tests/unit/test_launch.py holds admission to these variables."""
+        (hook := self.folder / "hook").mkdir()
+        shutil.copy(ROOT / "deploy/image/sitecustomize.py", hook)
+        plan = {"starts": SGLANG.starts, "through": f"-m weightcache_daemon {' '.join(through)} --"}
+        self.env |= {INTERCEPT_VARIABLE: json.dumps(plan), SGLANG.tripwire: TRIPPED}
+        self.env["PYTHONPATH"] = f"{hook}:{self.env['PYTHONPATH']}"
+
+    def script(self, line):
+        """An image's entrypoint, as the `program` of a server."""
+        (path := self.folder / "start.sh").write_text(f'{line} "$@"\n')
+        return ["sh", path]
 
     def server(self, model, arguments, through=(), program=("sglang", "serve")):
         ours = [*CLI, *through, "--"] if through else []

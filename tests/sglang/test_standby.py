@@ -19,6 +19,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.sglang.servers import SMALL, bytes_per_token
+from tests.support.hub import stand_in_hub
 from tests.support.processes import CLI, eventually
 from tests.vllm.checkpoints import CASES, write_tensors
 from tests.vllm.servers import Process, await_end
@@ -58,11 +59,16 @@ def after_warm_up_prompt(server):
     return server.until(lambda: server.post("/generate", body))
 
 
-def test_a_standby_answers_as_the_first_and_gets_its_kv_memory_only_at_its_turn(site, tmp_path):
-    CASES["bf16-dense"].make(tmp_path)
-    keeper = site.keeper(tmp_path, SMALL).ready()
-    tokens = KV_BYTES // bytes_per_token(tmp_path)
-    server = site.server(tmp_path, [*SMALL, f"--max-total-tokens={tokens}"], STANDBY)
+def test_a_standby_answers_as_the_first_and_gets_its_kv_memory_only_at_its_turn(sites, tmp_path):
+    """To spare a start, this engine is also offline, and an entrypoint script hides its command."""
+    with stand_in_hub(tmp_path) as hub:
+        CASES["bf16-dense"].make(hub.folder)
+        site = sites("a", HF_HUB_OFFLINE="0")
+        keeper = site.keeper("team/model", SMALL).ready()
+    site.env |= {"HF_HUB_CACHE": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
+    site.hide_commands(STANDBY)
+    arguments = [*SMALL, f"--max-total-tokens={KV_BYTES // bytes_per_token(hub.folder)}"]
+    server = site.server("team/model", arguments, program=site.script("exec sglang serve"))
     expected, capacity = server.answer(), server.capacity()
     server.await_standby()
     active, standby = server.schedulers()
