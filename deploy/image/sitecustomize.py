@@ -13,12 +13,14 @@ _root = os.path.dirname(_hook)
 
 
 def _image_path() -> "list[str]":
-    """The image's own PYTHONPATH, which the pod's has replaced. An init container saved it."""
+    """The image's own PYTHONPATH, which the pod's has replaced. An init container or admission saved it."""
     try:
         with open(os.environ["WEIGHTCACHE_IMAGE_PYTHONPATH"], "rb") as file:
             saved = os.fsdecode(file.read())
     except (KeyError, OSError):
-        return []
+        # This text stays unless an `envFrom` has overridden the image's path.
+        is_wanted = "$(PYTHONPATH)" in os.environ.get("PYTHONPATH", "")
+        saved = os.environ.get("WEIGHTCACHE_USUAL_PYTHONPATH", "") if is_wanted else ""
     return [os.path.abspath(entry) for entry in saved.split(os.pathsep)] if saved else []
 
 

@@ -63,12 +63,16 @@ def replaced(cluster):
 
 def test_a_successor_mounts_the_packages_and_one_that_must_go_to_an_old_runtime_copies_them(cluster):
     cache, deployment = tiny_example(cluster, podTemplate=on(NEW))
+    cluster.kubectl("create", "configmap", "settings", "--from-literal=COLOUR=red")
+    pod_spec(deployment)["containers"][0]["envFrom"] = [{"configMapRef": {"name": "settings"}}]
     cluster.apply(cache, deployment)
     await_verdict(cluster, True)
     assert cluster.pods(volume_trial.LABEL) == []
     # The webhook may see that verdict a moment after us.
     until(lambda: "initContainers" not in replaced(cluster)["spec"], "a successor that copies nothing")
-    assert has_image_volume(serving(cluster)[0]["spec"])
+    (engine,) = serving(cluster)
+    assert has_image_volume(engine["spec"])
+    assert "/opt/stand-in" in cluster.execute(name_of(engine), "python3", "-c", "import sys; print(sys.path)")
 
     # It is admitted on the first node's verdict, before its own replica exists.
     deployment["metadata"]["name"] = "elsewhere"

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from tests.support.processes import python
 from tests.support.snapshots import cache, engine_body, replica, snapshot, wire
+from tools.sandbox import ROOT
 from weightcache_operator.decisions.status import decide_status
 
 COPIER, READER = "weightcache-packages", "weightcache-path-1"
@@ -32,6 +34,15 @@ def admit(owner, image_volumes=False, **container):
     return pod
 
 
+def read(folder, path, given="$(PYTHONPATH)"):
+    """What a daemon pod's init container saves and reports. `given` is what the kubelet has filled in."""
+    (reader,) = (each for each in replica(cache()).body["spec"]["initContainers"] if each["name"] == READER)
+    words = [each.replace("$(PYTHONPATH)", given) for each in reader["command"][1:-2]]
+    files = folder / "saved", folder / "message"
+    subprocess.run([sys.executable, *words, *files], env={"PYTHONPATH": path} if path else {}, check=True)
+    return [each.read_text() for each in files]
+
+
 def copied(pod):
     return [each.rpartition("/")[2] for each in pod["spec"]["initContainers"][0]["command"][2:-1]]
 
@@ -45,14 +56,11 @@ def outcome(pod):
     ("path", "rest"), [("", ""), ("/a:/b c", ":/a:/b c"), ('/é"/$(HOME)', ':/é"/$$(HOME)')]
 )
 def test_what_a_daemon_pod_found_spares_engines_the_search(tmp_path, path, rest):
-    (reader,) = (each for each in replica(cache()).body["spec"]["initContainers"] if each["name"] == READER)
-    saved, message = tmp_path / "saved", tmp_path / "message"
-    command = [sys.executable, *reader["command"][1:-2], saved, message]
-    subprocess.run(command, env={"PYTHONPATH": path} if path else {}, check=True)
-    assert saved.read_text() == path
-    pod = admit(reporting(message.read_text(), None))
+    saved, message = read(tmp_path, path)
+    assert saved == path
+    pod = admit(reporting(message, None))
     assert outcome(pod) == ([COPIER], f"/weightcache/hook{rest}")
-    assert reporting(message.read_text()).resolved.python_version == "{}.{}".format(*sys.version_info)
+    assert reporting(message).resolved.python_version == "{}.{}".format(*sys.version_info)
     assert copied(pod) == ["."]
 
 
@@ -68,11 +76,27 @@ def test_what_a_daemon_pod_found_spares_engines_the_search(tmp_path, path, rest)
         (reporting('["/a", "3.12"]', generation=4), {}),
         (reporting('["/a", "3.12"]'), {"image": "engine:2"}),
         (reporting('["/a", "3.12"]'), {"imagePullPolicy": "Always"}),
-        (reporting('["/a", "3.12"]'), {"envFrom": [{"configMapRef": {"name": "paths"}}]}),
     ],
 )
 def test_in_any_doubt_an_engine_pod_looks_for_itself(owner, container):
     assert outcome(admit(owner, **container)) == ([COPIER, READER], "/weightcache/hook")
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, ["/image"]), ("/given", ["/given"]), ("", [])])
+def test_an_env_from_needs_no_search_and_overrides_the_images_path_only_if_it_has_one(given, expected):
+    pod = admit(reporting('["/image", "3.12"]'), envFrom=[{"secretRef": {"name": "token"}}])
+    env = {each["name"]: each.get("value", "") for each in pod["spec"]["containers"][0]["env"]}
+    path = env["PYTHONPATH"].replace("/weightcache/hook", str(ROOT / "deploy/image"))
+    env["PYTHONPATH"] = path if given is None else path.replace("$(PYTHONPATH)", given)
+    found = subprocess.check_output(python("import sys; print(*sys.path)"), env=env, text=True).split()
+    assert outcome(pod)[0] == [COPIER]
+    assert [each for each in found if each in ("/image", "/given")] == expected
+
+
+def test_a_path_from_the_daemons_env_from_is_not_taken_for_the_images(tmp_path):
+    saved, message = read(tmp_path, "/given", given="/given")
+    assert saved == "/given"
+    assert outcome(admit(reporting(message))) == ([COPIER, READER], "/weightcache/hook")
 
 
 def test_with_image_volumes_a_pod_needs_no_init_container_and_a_copy_is_left_alone():

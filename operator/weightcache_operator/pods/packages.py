@@ -19,11 +19,14 @@ MOUNTED = f"{_PATH}{_IN_IMAGE}/packages"
 _READER_PREFIX = "weightcache-path-"
 _SAVED_MOUNT = VolumeMount(name="weightcache-paths", mountPath="/weightcache-paths")
 _SAVED_PATH_VARIABLE = "WEIGHTCACHE_IMAGE_PYTHONPATH"
-# For its own pod, and through the pod's status for the operator.
+_USUAL_PATH_VARIABLE = "WEIGHTCACHE_USUAL_PYTHONPATH"
+# The kubelet fills this in from an `envFrom`, and otherwise leaves it as text, which names no folder.
+_GIVEN_PATH = "$(PYTHONPATH)"
+# For its own pod, and through the pod's status for the operator, which wants only the image's own.
 _SAVE_PATH = (
-    "import json, os, sys; path = os.environ.get('PYTHONPATH', '');"
-    " open(sys.argv[1], 'wb').write(os.fsencode(path));"
-    " open(sys.argv[2], 'w').write(json.dumps([path, '%d.%d' % sys.version_info[:2]]))"
+    "import json, os, sys; _, given, file, message = sys.argv; path = os.environ.get('PYTHONPATH', '');"
+    " open(file, 'wb').write(os.fsencode(path));"
+    " open(message, 'w').write(json.dumps([None if path == given else path, '%d.%d' % sys.version_info[:2]]))"
 )
 _MESSAGE_FILE = "/dev/termination-log"
 
@@ -68,27 +71,30 @@ def supply(
         for variable in own:  # renamed and then referred to, which works for a valueFrom too
             variable["name"] = "WEIGHTCACHE_OWN_PYTHONPATH"
         rest = ":$(WEIGHTCACHE_OWN_PYTHONPATH)"
-    elif image_path is not None and _has_daemons_path(container, engine_image):
+    elif image_path is not None and _has_daemons_image(container, engine_image):
         rest = image_path and f":{literal(image_path)}"
+        if container.get("envFrom"):
+            rest = f":{_GIVEN_PATH}"
+            container["env"].append({"name": _USUAL_PATH_VARIABLE, "value": literal(image_path)})
     elif engine_image and runs_image(container, engine_image):
         _save_image_path(spec, container)
     elif container.get("envFrom"):
-        rest = ":$(PYTHONPATH)"  # if that is not set it stays as text, which names no folder
+        rest = f":{_GIVEN_PATH}"
     root = MOUNTED if has_image_volume(spec) else _PATH
     container["env"].append({"name": "PYTHONPATH", "value": f"{root}/hook{rest}"})
 
 
-def _has_daemons_path(container: Container, engine_image: str | None) -> bool:
+def _has_daemons_image(container: Container, engine_image: str | None) -> bool:
     image = container.get("image", "")
     may_be_newer = container.get("imagePullPolicy") == "Always" and "@" not in image
-    return image == engine_image and not (may_be_newer or container.get("envFrom"))
+    return image == engine_image and not may_be_newer
 
 
 def _save_image_path(spec: PodSpec, container: Container) -> None:
     """Only a run of the image shows its PYTHONPATH, and only the engine's is known to have python3."""
     name = f"{_READER_PREFIX}{len(spec.get('initContainers', ()))}"
     file = f"{_SAVED_MOUNT['mountPath']}/{name}"
-    command = ["python3", "-I", "-S", "-c", _SAVE_PATH, file, _MESSAGE_FILE]
+    command = ["python3", "-I", "-S", "-c", _SAVE_PATH, _GIVEN_PATH, file, _MESSAGE_FILE]
     reader = helper(spec, name, container["image"], command, _SAVED_MOUNT)
     del reader["securityContext"]  # its Python may be for its own user alone
     reader |= cast(Container, picked(container, ("envFrom", "imagePullPolicy", "securityContext")))
