@@ -358,8 +358,14 @@ def test_on_openshift_only_the_node_agent_names_its_user_or_gets_more_rights():
     assert "selinux" not in str(container(render(), "node-agent")).lower()
 
 
+def test_the_webhook_is_called_after_kserves_whatever_the_release_is_called():
+    (ours,) = of_kind(render(), "MutatingWebhookConfiguration")
+    assert ours["metadata"]["name"] == "weightcache-wc-webhook"  # the API server goes by name
+
+
 def served_certificate(objects):
-    annotations = objects["MutatingWebhookConfiguration", "wc-webhook", None]["metadata"]["annotations"]
+    (configuration,) = of_kind(objects, "MutatingWebhookConfiguration")
+    annotations = configuration["metadata"]["annotations"]
     namespace, name = annotations["cert-manager.io/inject-ca-from"].split("/")
     certificate = objects["Certificate", name, namespace]["spec"]
     assert certificate["secretName"] == mounted_secret(objects)

@@ -57,7 +57,10 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
-  {{- include "weightcache.metadata" $part | nindent 2 }}
+  {{- /* Webhooks run in order of name, and ours must see what KServe's has added, whatever the release. */}}
+  {{- $metadata := include "weightcache.metadata" $part | fromYaml }}
+  name: weightcache-{{ trimPrefix "weightcache-" $name }}
+  labels: {{- toYaml $metadata.labels | nindent 4 }}
   {{- if $managed }}
   annotations:
     cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ $name }}
