@@ -8,6 +8,7 @@ modelArtifacts:
     weightcache.io/cache: auto
 # Each of the two Deployments gets a cache of its own.
 prefill:
+  replicas: 1 # the chart's default is 0
   containers: &containers
     - name: vllm
       image: ghcr.io/llm-d/llm-d-cuda:v0.9.0 # its vLLM must be 0.35 or later
@@ -17,5 +18,8 @@ prefill:
         - --max-model-len=8192
         - --kv-transfer-config
         - '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
+      env:
+        - name: VLLM_NIXL_SIDE_CHANNEL_HOST # or each pod tells the other to call localhost
+          valueFrom: {fieldRef: {fieldPath: status.podIP}}
 decode:
   containers: *containers
