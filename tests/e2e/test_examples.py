@@ -71,7 +71,12 @@ def test_every_yaml_example_is_accepted_and_its_engine_pods_are_wired(namespace)
 
 def test_the_pods_of_each_platforms_example_are_wired(namespace):
     cluster = namespace("baseline")
-    for platform in (platforms.kserve, platforms.production_stack, platforms.llm_d):
+    for platform in (
+        platforms.kserve,
+        platforms.inference_service,
+        platforms.production_stack,
+        platforms.llm_d,
+    ):
         (template := platform())["spec"].pop("runtimeClassName", None)  # the cluster has none
         pod = pod_of({"kind": "Deployment", "metadata": {"name": "qwen"}, "spec": {"template": template}})
         admitted = json.loads(cluster.kubectl("create", DRY_RUN, "-ojson", "-f-", stdin=json.dumps(pod)))

@@ -52,6 +52,13 @@ body = json.dumps(dict(prompt="The capital of France is", max_tokens=8, temperat
 request = u.Request("http://127.0.0.1:8000/v1/completions", body, {"Content-Type": "application/json"})
 print(json.dumps(json.load(u.urlopen(request, timeout=60))["choices"][0]["logprobs"]))
 """
+DOWNLOAD = """
+import fnmatch, json, os, shutil, sys
+ignored = json.loads(os.environ.get("STORAGE_IGNORE_PATTERNS", "[]"))
+for name in os.listdir("/model"):
+    if not any(fnmatch.fnmatch(name, each) for each in ignored):
+        shutil.copyfile(f"/model/{name}", f"{sys.argv[2]}/{name}")
+"""
 SCRAPE = """
 import sys, urllib.request
 print(urllib.request.urlopen(f"http://127.0.0.1:{sys.argv[1]}/metrics").read().decode())
@@ -339,6 +346,33 @@ def test_a_pod_like_kserves_attaches_with_the_label_alone_and_keeps_its_command(
     until(lambda: set(attached_cores(cluster, engine)) - {core}, "another core to attach")
     assert answer(cluster, engine) == expected
     assert cluster.get("pod", name_of(engine))["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+@pytest.mark.long
+def test_a_pod_of_kserves_that_downloads_no_weights_attaches_to_its_daemons(example):
+    cluster, _, deployment = example
+    own, template = deployment["spec"]["template"]["spec"], platforms.inference_service()
+    (stand_in,), spec = own["containers"], template["spec"]
+    (container,), (initializer,) = spec["containers"], spec["initContainers"]
+    template["metadata"]["labels"]["app"] = "smollm"
+    # The model's folder stands in for the store, and a copy for KServe's download.
+    spec["volumes"][1:] = own["volumes"]
+    initializer |= {"image": stand_in["image"], "command": ["python3", "-c", DOWNLOAD], "env": []}
+    initializer["volumeMounts"][1:] = (at for at in stand_in["volumeMounts"] if at["mountPath"] == "/model")
+    del spec["serviceAccountName"], container["resources"]
+    container["volumeMounts"] += stand_in["volumeMounts"]
+    container["command"][0] = "python3"
+    container["args"] += [*SMALL, "--host=0.0.0.0", "--port=8000"]
+    container |= {field: stand_in[field] for field in ("name", "image", "env", "readinessProbe")}
+    deployment["spec"]["template"] = template
+    cluster.apply(deployment)
+    until(lambda: cluster.pods(DAEMONS), "a daemon pod")
+    await_build(cluster, "smollm-deployment")
+    (engine,) = serving(cluster)
+    files = cluster.execute(name_of(engine), "ls", "/mnt/models")
+    assert ("config.json" in files, "model.safetensors" in files) == (True, False)
+    assert attached_cores(cluster, engine)
+    assert answer(cluster, engine)["tokens"]
 
 
 @pytest.mark.long

@@ -1,7 +1,7 @@
 """Engine pods in the shapes that other projects give them, for the examples in deploy/examples/platforms.
 
-Each was written from that project's output: KServe's LLMInferenceService of August 2026, vllm-stack 0.1.12
-and llm-d-modelservice 0.4.12.
+They have what matters to us of `helm template` for vllm-stack 0.1.12 and llm-d-modelservice 0.4.12, and of
+what KServe's templates, controller and webhook gave in August 2026.
 """
 
 import yaml
@@ -17,7 +17,8 @@ if [ "${VLLM_ADDITIONAL_ARGS:-}" != "" ]; then echo "vLLM $version, with more fl
 eval "exec vllm serve /mnt/models \\
   --served-model-name "%(name)s" "publishers/team/models/%(name)s" \\
   --port 8000 \\
-  ${QUIET} --tensor-parallel-size 1 \\
+  ${QUIET} \\
+   \\
   ${VLLM_ADDITIONAL_ARGS} \\
   $@"
 """
@@ -61,9 +62,47 @@ def kserve():
     return _template(spec["labels"], container, volumes)
 
 
+def inference_service(uri=None):
+    """After KServe's webhook, with the keys of the service account's Secrets."""
+    spec = example("kserve-s3")["spec"]["predictor"]
+    model, uri = spec["model"], uri or spec["model"]["storageUri"]
+    container = {
+        "name": "kserve-container",
+        "image": f"vllm/vllm-openai:{model['runtimeVersion']}",
+        "command": ["python", "-m", "vllm.entrypoints.openai.api_server"],
+        "args": ["--port=8080", "--served-model-name=qwen", "--model=/mnt/models", *model["args"]],
+        "env": [{"name": "HF_HOME", "value": "/tmp"}],
+        "securityContext": {"capabilities": {"drop": ["ALL"]}},
+        "resources": model["resources"],
+    }
+    shared = {"name": "provisioned", "mountPath": "/mnt" if uri.startswith("oci://") else "/mnt/models"}
+    volumes = {shared["name"]: ({"emptyDir": {}}, shared)}
+    template = _template(spec["labels"], container, volumes, serviceAccountName=spec["serviceAccountName"])
+    template["metadata"]["annotations"] = spec["annotations"]
+    if uri.startswith("oci://"):
+        link = ["sh", "-c", "ln -sf /proc/$$$$/root/models /mnt/models && sleep infinity"]
+        car = {"name": "modelcar", "image": uri.removeprefix("oci://"), "volumeMounts": [shared]}
+        template["spec"]["containers"].append(car | {"args": link})
+        template["spec"]["shareProcessNamespace"] = True
+        return template
+    container["volumeMounts"][0]["readOnly"] = True
+    key = {"secretKeyRef": {"name": "s3", "key": "AWS_ACCESS_KEY_ID"}}
+    initializer = {
+        "name": "storage-initializer",
+        "image": "kserve/storage-initializer",
+        "args": [uri, "/mnt/models"],
+        "env": [{"name": "AWS_ACCESS_KEY_ID", "valueFrom": key}, {"name": "S3_ENDPOINT", "value": "store"}],
+        "volumeMounts": [shared, {"name": "gcs", "mountPath": "/var/secrets/", "readOnly": True}],
+    }
+    template["spec"]["initContainers"] = [initializer]
+    template["spec"]["volumes"].append({"name": "gcs", "secret": {"secretName": "gcs"}})
+    return template
+
+
 def production_stack():
     (spec,) = example("production-stack")["servingEngineSpec"]["modelSpec"]
-    flags = "--host", "0.0.0.0", "--port", "8000", "--max-model-len", str(spec["vllmConfig"]["maxModelLen"])
+    flags = ["--host", "0.0.0.0", "--port", "8000", "--no-enable-prefix-caching"]
+    flags += ["--max-model-len", str(spec["vllmConfig"]["maxModelLen"])]
     container = {
         "name": "vllm",
         "image": f"{spec['repository']}:{spec['tag']}",
@@ -87,7 +126,7 @@ def llm_d():
         "image": given["image"],
         "command": ["vllm", "serve"],
         "args": [name, "--port", "8200", "--served-model-name", model["name"], *given["args"]],
-        "env": [{"name": "HF_HOME", "value": "/model-cache"}],
+        "env": [{"name": "HF_HOME", "value": "/model-cache"}, *given["env"]],
         "resources": GPU,
     }
     volumes = {"model": ({"emptyDir": {"sizeLimit": model["size"]}}, {"mountPath": "/model-cache"})}

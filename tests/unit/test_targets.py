@@ -2,11 +2,14 @@
 
 import asyncio
 import copy
+import json
 import shlex
 from dataclasses import replace
+from fnmatch import fnmatch
 
 import pytest
 
+from tests.support import platforms
 from tests.support.api import Api
 from tests.support.snapshots import (
     GOING,
@@ -25,6 +28,7 @@ from tests.support.snapshots import (
     snapshot,
     steps,
     unplaced,
+    variables,
 )
 from weightcache_operator.admission.admit import admit
 from weightcache_operator.api.spec import Access, Spec, Workload
@@ -38,6 +42,7 @@ from weightcache_operator.pods.wiring import Wiring
 from weightcache_operator.pods.workloads import auto_name, restart_patch
 
 WEB = {"kind": "Deployment", "name": "web"}
+IGNORED = "STORAGE_IGNORE_PATTERNS"
 LWS = "leaderworkerset.sigs.k8s.io"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 DAEMONS = {"weightcache.io/role": "daemon", "weightcache.io/owner": "llama"}
@@ -174,6 +179,62 @@ def test_the_daemon_downloads_as_the_pod_does_and_another_download_is_other_weig
     assert "proxy" not in [each["name"] for each in pod["initContainers"]]
     kinds = [("s3://a",), ("s3://a",), ("s3://b",), ("s3://a", "2")]
     assert len({admitted(downloading(*each)).asked.weights for each in kinds}) == 3
+
+
+def of_kserve(uri=None, download="once", ignored=None):
+    body = written(spec=platforms.inference_service(uri)["spec"])
+    body["metadata"]["annotations"] = {"weightcache.io/download": download} if download else {}
+    if ignored:
+        body["spec"]["initContainers"][0]["env"].append({"name": IGNORED, "value": ignored})
+    return body
+
+
+@pytest.mark.parametrize("ignored", [None, "*.pth,*.md", '["*.pth", "*.md"]'])
+def test_only_the_daemon_downloads_kserves_weights_with_its_keys_where_the_pod_says_once(ignored):
+    given = copy.deepcopy((body := of_kserve(ignored=ignored))["spec"])
+    pod, *_ = daemon_for(body)
+    assert given["initContainers"][0].items() <= pod["initContainers"][0].items()
+    assert all(each in pod["volumes"] for each in given["volumes"])
+    patterns = json.loads(variables(body["spec"]["initContainers"][0])[IGNORED])
+    weights = ["model.safetensors", "model-1-of-2.safetensors", "consolidated.safetensors"]
+    needed = ["config.json", "tokenizer.model", "2_Dense/model.safetensors", "adapter_model.safetensors"]
+    fetched = [name for name in (*weights, *needed, "a.pth") if not any(fnmatch(name, at) for at in patterns)]
+    assert fetched == needed + ["a.pth"] * (not ignored)
+
+
+@pytest.mark.parametrize(
+    ("download", "owner", "is_told"),
+    [
+        (None, following(), True),
+        ("once", following(placement="Sidecar", gpuAccess="Auto"), False),
+        ("once", following(model="s3://models/other"), False),
+        ("once", cache(model="/mnt/models", engine={"name": "vllm", "image": "i"}), False),
+    ],
+)
+def test_kserves_pod_keeps_its_download_unless_it_asks_and_its_daemon_has_the_same(download, owner, is_told):
+    given = copy.deepcopy((body := of_kserve(download=download))["spec"]["initContainers"][0])
+    said = admitted(body, owner).annotation("weightcache.io/changes") or ""
+    assert (body["spec"]["initContainers"][0], "download: once" in said) == (given, is_told)
+
+
+def test_a_typo_in_the_download_annotation_is_refused():
+    with pytest.raises(UnwirableError, match="takes only once, not 'Once'"):
+        admitted(of_kserve(download="Once"))
+
+
+def test_another_uri_of_kserves_is_other_weights_and_the_annotation_is_not():
+    pods = of_kserve(), of_kserve(download=None), *map(of_kserve, ("s3://b/v2", "oci://m:1", "oci://m:2"))
+    first, same, *others = (admitted(each).asked.weights for each in pods)
+    assert (same, len({first, *others})) == (first, 4)
+
+
+def test_the_daemon_mounts_the_image_of_kserves_modelcar():
+    pod, _, settings = daemon_for(of_kserve("oci://registry/qwen:1"))
+    assert (settings.name, settings.model) == ("oci://registry/qwen:1", "/mnt/weightcache-model/models")
+    assert {"name": "weightcache-model", "image": {"reference": "registry/qwen:1"}} in pod["volumes"]
+    (body := of_kserve("oci://registry/qwen:1"))["spec"]["containers"][0]["args"][2] += "-draft"
+    with pytest.raises(UnwirableError, match="no other pod can read"):
+        admitted(body)
 
 
 def test_a_leader_worker_set_gives_the_number_of_nodes_and_is_restarted_in_both_templates():

@@ -123,7 +123,13 @@ def test_what_no_cache_could_serve_is_refused_behind_eval():
 @pytest.mark.parametrize(
     ("platform", "model", "flags", "mounted"),
     [
-        (platforms.kserve, "/mnt/models", "--tensor-parallel-size 1 --max-model-len 8192", "/mnt/models"),
+        (platforms.kserve, "/mnt/models", "--max-model-len 8192 --tensor-parallel-size=1", "/mnt/models"),
+        (
+            platforms.inference_service,
+            "/mnt/models",
+            "--max-model-len=8192 --tensor-parallel-size=1",
+            "/mnt/models",
+        ),
         (
             platforms.production_stack,
             "hf://Qwen/Qwen3-8B",

@@ -8,7 +8,7 @@ spec:
     weightcache.io/cache: auto
   model:
     name: Qwen/Qwen3-8B
-    # With hf:// or s3://, KServe downloads the model again for every pod, and each download is compared.
+    # With hf:// or s3://, see the annotation in kserve-s3.yaml, which here goes in spec.annotations.
     uri: pvc://models/qwen3-8b
   template:
     containers:

@@ -19,6 +19,7 @@ NAME_FORM = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"
 # Users put this on engine pods.
 CACHE_LABEL = f"{GROUP}/cache"
 CONTAINERS_ANNOTATION = f"{GROUP}/containers"
+DOWNLOAD_ANNOTATION = f"{GROUP}/download"
 LAUNCH_ANNOTATION = f"{GROUP}/launch"
 RUN_ANNOTATION = f"{GROUP}/run"
 PRELOAD_ANNOTATION = f"{GROUP}/preload"

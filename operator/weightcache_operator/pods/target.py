@@ -12,7 +12,7 @@ from weightcache_operator.api import names
 from weightcache_operator.api.asked import Asked, digest_of
 from weightcache_operator.api.core import Container, PodBody
 from weightcache_operator.api.spec import Spec
-from weightcache_operator.pods import gpus, invocations, launch, likeness
+from weightcache_operator.pods import gpus, invocations, kserve, launch, likeness
 from weightcache_operator.pods.parts import UnwirableError, mount_of
 
 _GIVE_IT = "make a WeightCache with a targetRef, a model and an engine.name, and put its name in the label"
@@ -79,6 +79,8 @@ def _model(pod: PodBody, container: Container, options: Options | None) -> str:
         )
     if not model.startswith("/"):
         return HUB_SCHEME + (f"{model}@{revision}" if revision else model)
+    if image := kserve.modelcar_image(pod, posixpath.normpath(model)):
+        return OCI_SCHEME + image
     mount = mount_of(container, model)
     if mount and not likeness.writers(pod["spec"].get("initContainers", []), [mount]):
         for volume in pod["spec"].get("volumes", ()):
