@@ -71,6 +71,7 @@ def test_every_yaml_example_is_accepted_and_its_engine_pods_are_wired(namespace)
 
 def test_the_pods_of_each_platforms_example_are_wired(namespace):
     cluster = namespace("baseline")
+    cluster.kubectl("create", "serviceaccount", "models")
     for platform in (
         platforms.kserve,
         platforms.inference_service,

@@ -363,7 +363,7 @@ def test_a_pod_of_kserves_that_downloads_no_weights_attaches_to_its_daemons(exam
     container["volumeMounts"] += stand_in["volumeMounts"]
     container["command"][0] = "python3"
     container["args"] += [*SMALL, "--host=0.0.0.0", "--port=8000"]
-    container |= {field: stand_in[field] for field in ("name", "image", "env", "readinessProbe")}
+    container |= {field: stand_in[field] for field in ("name", "image", "env", "ports", "readinessProbe")}
     deployment["spec"]["template"] = template
     cluster.apply(deployment)
     until(lambda: cluster.pods(DAEMONS), "a daemon pod")
