@@ -6,17 +6,8 @@ from weightcache_operator.api.asked import ASKED_VARIABLE, Asked
 from weightcache_operator.api.core import Container, EnvVar, PodBody, PodSpec
 from weightcache_operator.api.spec import Access
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.pods import (
-    gpus,
-    kserve,
-    launch,
-    openshift,
-    packages,
-    parts,
-    restarts,
-    sidecar,
-    sockets,
-)
+from weightcache_operator.pods import gpus, launch, openshift, packages, parts, restarts, sidecar, sockets
+from weightcache_operator.pods.kserve import limit_download
 from weightcache_operator.pods.parts import UNPRIVILEGED_UID, UnwirableError
 from weightcache_operator.pods.wiring import Wiring, served
 from weightcache_operator.pods.workloads import cache_named_by
@@ -70,7 +61,7 @@ def inject(
     host = _host(engines) if own_keeper and is_shared else None
     likely = [host] if host else _on_gpus(pod, engines, cache)
     users, warnings = _take_gpu_requests(spec, likely, wiring, cache)
-    warnings += kserve.limit_download(pod, cache.spec) if cache else []
+    warnings += limit_download(pod, cache.spec) if cache else []
     servers = []
     if cache and wiring.engine:
         servers = launch.wire(pod, engines, likely, cache, wiring, warnings)
