@@ -64,7 +64,10 @@ def replaced(cluster):
 def test_a_successor_mounts_the_packages_and_one_that_must_go_to_an_old_runtime_copies_them(cluster):
     cache, deployment = tiny_example(cluster, podTemplate=on(NEW))
     cluster.kubectl("create", "configmap", "settings", "--from-literal=COLOUR=red")
-    pod_spec(deployment)["containers"][0]["envFrom"] = [{"configMapRef": {"name": "settings"}}]
+    # This one has the daemon's image, and so a PYTHONPATH that must be kept.
+    alike = {"name": "alike", "image": cache["spec"]["engine"]["image"]}
+    alike["envFrom"] = [{"configMapRef": {"name": "settings"}}]
+    pod_spec(deployment)["containers"].append(pod_spec(deployment)["containers"][0] | alike)
     cluster.apply(cache, deployment)
     await_verdict(cluster, True)
     assert cluster.pods(volume_trial.LABEL) == []
@@ -72,9 +75,11 @@ def test_a_successor_mounts_the_packages_and_one_that_must_go_to_an_old_runtime_
     until(lambda: "initContainers" not in replaced(cluster)["spec"], "a successor that copies nothing")
     (engine,) = serving(cluster)
     assert has_image_volume(engine["spec"])
-    assert "/opt/stand-in" in cluster.execute(name_of(engine), "python3", "-c", "import sys; print(sys.path)")
+    show_path = ["python3", "-c", "import sys; print(sys.path)"]
+    assert "/opt/stand-in" in cluster.kubectl("exec", name_of(engine), "-c", "alike", "--", *show_path)
 
     # It is admitted on the first node's verdict, before its own replica exists.
+    pod_spec(deployment)["containers"].pop()
     deployment["metadata"]["name"] = "elsewhere"
     deployment["spec"]["selector"]["matchLabels"]["app"] = "elsewhere"
     deployment["spec"]["template"]["metadata"]["labels"]["app"] = "elsewhere"
