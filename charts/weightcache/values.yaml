@@ -67,7 +67,7 @@ nodeAgent:
   podAnnotations: {}
   podLabels: {}
 
-# For the chart's own pods, and for the daemon pods of a replica that spans nodes.
+# For the chart's own pods, and for the daemon and engine pods of a replica that spans nodes.
 networkPolicy:
   enabled: true
   # The NetworkPolicy peers that may read the operator's metrics. Empty means any.

@@ -150,7 +150,9 @@ rules:
   resources:
   - networkpolicies
   verbs:
+  - list
   - create
+  - delete
 - apiGroups:
   - apps
   resources:

@@ -150,6 +150,15 @@ def bare_pod(name, spec, labels):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": labels}, "spec": spec}
 
 
+def group_member(rank, spec, labels):
+    """One of two pods, as LeaderWorkerSet's controller would make it."""
+    own = {"name": "smollm", "group-key": "key", "worker-index": str(rank)}
+    labels = labels | {f"leaderworkerset.sigs.k8s.io/{name}": value for name, value in own.items()}
+    pod = bare_pod(f"member-{rank}", spec, labels)
+    pod["metadata"]["annotations"] = {"leaderworkerset.sigs.k8s.io/size": "2"}
+    return pod
+
+
 def serving(cluster, count=1, other_than=()):
     """The ready engine pods, once there are exactly so many and none of them is one of those."""
     excluded = set(map(uid_of, other_than))

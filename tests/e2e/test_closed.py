@@ -10,6 +10,7 @@ from tests.e2e.objects import (
     await_reason,
     await_row,
     bare_pod,
+    group_member,
     hurry,
     name_of,
     never_unready,
@@ -18,6 +19,7 @@ from tests.e2e.objects import (
     tiny_example,
     volumes,
 )
+from tests.support.policies import is_open
 from tools.sandbox.cluster import until
 
 ASK = """
@@ -75,19 +77,39 @@ def test_engines_serve_through_the_loss_of_the_signing_key_and_new_keys_mend_the
     serving(cluster, other_than=[engine])
 
 
-def test_a_replica_that_spans_nodes_has_a_network_policy_for_as_long_as_it_lives(models):
+def test_pods_that_span_nodes_have_network_policies_until_they_go_or_the_user_has_one(models):
     """The image has no vLLM, so the keepers only fail. The local cluster enforces no policy."""
     cluster = models("restricted", "a.safetensors")
-    cache, _ = tiny_example(cluster, nodes=2)
+    cache, deployment = tiny_example(cluster, nodes=2)
     cache["spec"]["engine"]["name"] = "vllm"
     cluster.apply(cache)
     until(lambda: len(cluster.pods(DAEMONS)) == 2, "the follower")
-    (policy,) = cluster.get("networkpolicies")["items"]
-    labels = policy["spec"]["podSelector"]["matchLabels"]
-    selected = cluster.pods(",".join(f"{name}={value}" for name, value in labels.items()))
-    assert [*map(name_of, selected)] == ["smollm-daemon-0", "smollm-daemon-0-node-1"]
-    cluster.kubectl("delete", "weightcache", "smollm")
-    until(lambda: not cluster.get("networkpolicies")["items"], "the policy to go")
+
+    def policies():
+        return cluster.get("networkpolicies", "-l", "weightcache.io/role")["items"]
+
+    def selected(policy):
+        labels = policy["spec"]["podSelector"]["matchLabels"]
+        return [*map(name_of, cluster.pods(",".join(f"{name}={value}" for name, value in labels.items())))]
+
+    (daemons,) = policies()
+    assert selected(daemons) == ["smollm-daemon-0", "smollm-daemon-0-node-1"]
+
+    pod_spec(deployment)["containers"][0]["command"] = ["vllm", "serve", "/models/a.safetensors"]
+    cluster.apply(group_member(1, pod_spec(deployment), {"weightcache.io/cache": "smollm"}))
+    (engines,) = until(lambda: [each for each in policies() if each != daemons], "the engine's policy")
+    assert selected(engines) == ["member-1"]
+    assert [is_open(engines, port) for port in (8000, 5600, 29501, 40000)] == [True, True, False, False]
+
+    kind = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy"}
+    cluster.apply({**kind, "metadata": {"name": "deny"}, "spec": {"podSelector": {}}})
+    cluster.kubectl("annotate", "pod", "member-1", "seen=yes")  # spares the wait for the operator's next look
+    until(lambda: policies() == [daemons], "the engine's policy to give way")
+    cluster.kubectl("delete", "networkpolicy", "deny")
+    cluster.kubectl("annotate", "pod", "member-1", "seen-")
+    until(lambda: len(policies()) == 2, "its return")
+    cluster.kubectl("delete", "weightcache/smollm", "pod/member-1")
+    until(lambda: not policies(), "the policies to go")
 
 
 def test_an_uninstall_straight_after_the_caches_deletion_leaves_no_folder(

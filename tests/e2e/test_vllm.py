@@ -14,9 +14,9 @@ from tests.e2e.objects import (
     await_event,
     await_gate,
     await_reason,
-    bare_pod,
     change,
     daemon_of,
+    group_member,
     loads,
     name_of,
     never_unready,
@@ -28,9 +28,11 @@ from tests.e2e.objects import (
 )
 from tests.e2e.wheels import await_build, mounted, packages_of
 from tests.support import platforms
+from tests.support.policies import is_open
 from tools.sandbox import ROOT
 from tools.sandbox.cluster import condition, until
 from tools.sandbox.traffic import steady_requests
+from weightcache_operator.api.names import STARTED_PORT
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -392,14 +394,10 @@ def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(exampl
         await_build(cluster)
 
     def member(rank, *words):
-        labels = {"name": "smollm", "group-key": "key", "worker-index": str(rank)}
-        labels = {f"leaderworkerset.sigs.k8s.io/{name}": value for name, value in labels.items()}
         arguments = [*container["args"], "--host=::", "--nnodes=2", f"--node-rank={rank}", *words]
         own = {name: value for name, value in container.items() if not (rank and name.endswith("Probe"))}
         spec = {**template["spec"], "containers": [{**own, "env": env, "args": arguments}]}
-        pod = bare_pod(f"member-{rank}", spec, template["metadata"]["labels"] | labels)
-        pod["metadata"]["annotations"] = {"leaderworkerset.sigs.k8s.io/size": "2"}
-        cluster.apply(pod)
+        cluster.apply(group_member(rank, spec, template["metadata"]["labels"]))
 
     member(0, "--master-addr=$(VLLM_HOST_IP)")
     leader = until(lambda: cluster.get("pod", "member-0")["status"].get("podIP"), "the leader's address")
@@ -412,6 +410,15 @@ def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(exampl
     assert len(set(answer(cluster, engines[0])["token_logprobs"])) == 8
     (replica,) = cluster.get("weightcache", name)["status"]["replicaStatuses"]
     assert replica["followers"] == [f"{name}-daemon-0-node-1"]
+
+    policies = {
+        each["metadata"]["ownerReferences"][0]["uid"]: each
+        for each in cluster.get("networkpolicies")["items"]
+    }
+    for engine, served in zip(engines, ({8000}, set()), strict=True):
+        sockets = cluster.execute(name_of(engine), "cat", "/proc/net/tcp", "/proc/net/tcp6")
+        listening = {int(port, 16) for port in re.findall(r":(\w{4}) 0+:0000 0A ", sockets)} - {STARTED_PORT}
+        assert {port for port in listening if is_open(policies[uid_of(engine)], port)} == served < listening
 
     def renewed():
         now = cluster.pods(DAEMONS)

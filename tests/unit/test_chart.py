@@ -228,7 +228,7 @@ def test_each_component_may_do_exactly_what_it_needs(settings, scope):
         "resource.k8s.io/resourceclaims": "list create delete",
         "resource.k8s.io/resourceclaimtemplates": "create",
         "policy/poddisruptionbudgets": "create delete",
-        "networking.k8s.io/networkpolicies": "create",
+        "networking.k8s.io/networkpolicies": "list create delete",
         "apps/deployments": "get patch",
         "apps/statefulsets": "get patch",
         "leaderworkerset.x-k8s.io/leaderworkersets": "get patch",

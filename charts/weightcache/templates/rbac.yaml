@@ -23,7 +23,7 @@
 - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [create, delete]}
 {{- if .Values.networkPolicy.enabled }}
-- {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+- {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, create, delete]}
 {{- end }}
 # A patch restarts a workload whose cache has changed.
 - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get, patch]}

@@ -44,6 +44,12 @@ class Dialect:
     shaping: tuple[str, ...]
     # Why the cache cannot serve an engine that has the flag, and the values that are harmless all the same.
     unsupported: Mapping[str, tuple[str, tuple[str, ...]]]
+    # The flags that name a port where ranks meet, with their defaults.
+    rank_ports: Mapping[str, int | None]
+    # Parts of the flags with which other workloads connect to it, on ports that it chooses as it runs.
+    peer_flags: tuple[str, ...]
+    # How many ports in a row the ranks take, from each of `rank_ports`.
+    rank_port_count: int = 1
     # Whether each of its releases gets other compile caches. A change would leave stored ones unused.
     keys_compile_caches: bool = True
     # Whether `--disable-NAME` turns `--enable-NAME` off.

@@ -54,6 +54,7 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
     gpu_claims = await kube.list("ResourceClaim", namespace, owned) if route.access is Access.DRA else []
     node_names = {at.node for at in pods if at.terminating or (has_waiting and not at.has_own_keeper)}
     nodes = await asyncio.gather(*(kube.get("Node", None, each) for each in node_names if each))
+    needs_policies = installation.network_policies and any(each.spans_nodes for each in engines)
     snapshot = Snapshot(
         key=key,
         taken=datetime.now(UTC),
@@ -68,6 +69,7 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         gpu_claims={each["metadata"]["name"]: each for each in gpu_claims},
         nodes={each["metadata"]["name"]: each for each in nodes if each},
         scout=next((each for each in views if each.label(names.ROLE_LABEL) == names.SCOUT_ROLE), None),
+        policies=await kube.list("NetworkPolicy", namespace, {}) if needs_policies else None,
     )
     target = await _target(kube, snapshot)
     if target and not cache and await needs_sidecar(kube, installation, namespace):

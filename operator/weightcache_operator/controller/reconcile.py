@@ -17,6 +17,7 @@ from weightcache_operator.controller.passes import RACE_SECONDS, Pass
 from weightcache_operator.controller.queue import Queue
 from weightcache_operator.decisions.auto import decide_auto
 from weightcache_operator.decisions.engines import decide_engines
+from weightcache_operator.decisions.policies import decide_policies
 from weightcache_operator.decisions.replicas import decide_replicas
 from weightcache_operator.decisions.snapshot import CacheKey
 from weightcache_operator.decisions.storage import decide_storage, unbound_volumes
@@ -65,6 +66,7 @@ class Controller:
             *decide_auto(snapshot),
             *decide_storage(snapshot, self._installation.node_root, await self._release_reference()),
             *decide_replicas(snapshot, self._installation),
+            *decide_policies(snapshot),  # before a pod is bound, and can listen
             *decide_engines(snapshot, self._installation),
         ]
         again = await Pass(self._kube, self._authority, self.leader, snapshot).carry_out(actions)

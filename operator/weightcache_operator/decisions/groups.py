@@ -15,7 +15,8 @@ from weightcache_operator.decisions.seeding import seed_peers
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod, Replica
 from weightcache_operator.installation import Installation
-from weightcache_operator.pods.daemon import Following, daemon_pod, network_policy
+from weightcache_operator.pods.daemon import Following, daemon_pod
+from weightcache_operator.pods.policies import daemon_policy
 from weightcache_operator.pods.seeding import keyed_for
 
 
@@ -49,7 +50,7 @@ def make_followers(
         yield Delete(leader.body, "GroupBroken", "it lacks a follower, and is too old for a new one")
         return
     if installation.network_policies:
-        yield Ensure(network_policy(leader.body))
+        yield Ensure(daemon_policy(leader.body))
     wiring, image, now = snapshot.wiring(spec), installation.operator_image, snapshot.taken
     host_bytes = known.bytes if (known := host_memory(snapshot, cache)) else 0
     for rank in vacant:

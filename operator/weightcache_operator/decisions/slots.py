@@ -94,8 +94,7 @@ class Slots:
 
 
 def _starts_beside(successor: EnginePod, predecessor: EnginePod, replica: Replica) -> bool:
-    spans_nodes = (successor.annotation(names.SET_SIZE_ANNOTATION) or "1") != "1"
-    if spans_nodes or not (predecessor.terminating or successor.rolls_with(predecessor)):
+    if successor.spans_nodes or not (predecessor.terminating or successor.rolls_with(predecessor)):
         return False
     uses_gpus = bool(successor.annotation(names.ACCESS_ANNOTATION))
     both_fit = not uses_gpus or gpu_share(successor.body) + gpu_share(predecessor.body) <= 1

@@ -49,6 +49,8 @@ class Snapshot:
     # The workload that the cache follows or is to follow, while that has no engine or a replica has none.
     target: Object | None = None
     scout: Pod | None = None
+    # The namespace's NetworkPolicies, if we make any and an engine spans nodes.
+    policies: list[Object] | None = None
 
     def wiring(self, spec: Spec) -> Wiring:
         return Wiring.of(spec, self.access, self.handover)

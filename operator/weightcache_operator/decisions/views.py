@@ -122,6 +122,10 @@ class EnginePod(Pod):
         text = self.label(names.WORKER_LABEL) or ""
         return int(text) if text.isdecimal() else 0
 
+    @property
+    def spans_nodes(self) -> bool:
+        return (self.annotation(names.SET_SIZE_ANNOTATION) or "1") != "1"
+
     @cached_property
     def workload(self) -> Workload | None:
         return workload_of(self.body)

@@ -13,7 +13,7 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods import gpus, keeper, memory, packages, parts, sockets
-from weightcache_operator.pods.ownership import owned_metadata, ranked, reference_to
+from weightcache_operator.pods.ownership import owned_by, owned_metadata, ranked
 from weightcache_operator.pods.parts import SHARED_MEMORY, UNPRIVILEGED_UID
 from weightcache_operator.pods.selectors import PREFERRED, REQUIRED
 from weightcache_operator.pods.serve import serve_arguments
@@ -141,32 +141,9 @@ def budget(daemon: PodBody) -> Object:
     return {
         "apiVersion": "policy/v1",
         "kind": "PodDisruptionBudget",
-        "metadata": _owned_by(daemon),
+        "metadata": owned_by(daemon),
         "spec": {"minAvailable": 1, "selector": selector},
     }
-
-
-def network_policy(leader: PodBody) -> Object:
-    """The ranks in a replica's builders meet on ports that the engine chooses, and authenticate nobody."""
-    labels = leader["metadata"]["labels"]
-    ours = (names.ROLE_LABEL, names.OWNER_LABEL, names.GROUP_LABEL)
-    members = {"matchLabels": {label: labels[label] for label in ours}}
-    keepers = (names.STATUS_PORT, names.HTTP_PORT, names.PROBE_PORT)
-    ingress = [
-        {"from": [{"podSelector": members}]},
-        {"ports": [{"protocol": "TCP", "port": port} for port in keepers]},
-    ]
-    return {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": _owned_by(leader),
-        "spec": {"podSelector": members, "policyTypes": ["Ingress"], "ingress": ingress},
-    }
-
-
-def _owned_by(daemon: PodBody) -> Object:
-    name, namespace, uid = (daemon["metadata"][field] for field in ("name", "namespace", "uid"))
-    return {"name": f"{name}-{uid[:8]}", "namespace": namespace, "ownerReferences": [reference_to(daemon)]}
 
 
 def prefer_node(pod: PodSpec, node: str) -> None:

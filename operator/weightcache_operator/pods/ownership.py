@@ -16,6 +16,11 @@ def owned_metadata(cache: WeightCache, name: str, role: str) -> ObjectMeta:
     }
 
 
+def owned_by(pod: ReadOnly) -> Object:
+    name, namespace, uid = (pod["metadata"][field] for field in ("name", "namespace", "uid"))
+    return {"name": f"{name}-{uid[:8]}", "namespace": namespace, "ownerReferences": [reference_to(pod)]}
+
+
 def reference_to(body: ReadOnly) -> Object:
     """For `ownerReferences`."""
     name, uid = body["metadata"]["name"], body["metadata"]["uid"]

@@ -65,4 +65,16 @@ SGLANG = Dialect(
         "--enable-memory-saver": (MOVES_WEIGHTS, (OFF,)),
         "--enable-dp-attention": ("it changes what --dp-size means; use --attn-dp-size", ()),
     },
+    rank_ports={"--dist-init-addr": None},
+    peer_flags=(
+        *(
+            "--disaggregation-mode",
+            "--encoder-",
+            "--language-only",
+            "--decoupled-spec-",
+            "--remote-instance-",
+        ),
+        *("--hicache-storage-backend", "-external-linker", "--enable-lmcache", "--enable-flexkv"),
+    ),
+    rank_port_count=14,
 )

@@ -28,6 +28,7 @@ VLLM = Dialect(
         "-dpa": "--data-parallel-address",
         "-dpl": "--data-parallel-size-local",
         "-dpn": "--data-parallel-rank",
+        "-dpp": "--data-parallel-rpc-port",
         "-dpr": "--data-parallel-start-rank",
         "-ep": "--enable-expert-parallel",
         "-q": "--quantization",
@@ -56,6 +57,8 @@ VLLM = Dialect(
         "--enable-sleep-mode": (MOVES_WEIGHTS, (OFF,)),
         "--enable-eplb": (MOVES_WEIGHTS, (OFF,)),
     },
+    rank_ports={"--master-port": 29501, "--data-parallel-rpc-port": 29550},
+    peer_flags=("-transfer-config", "--kv-offloading-backend", "--model-share-config"),
     has_disable_flags=True,
     stock_image="vllm-openai",
     tripwire="VLLM_ENABLE_V1_MULTIPROCESSING",  # read as a number, after the plugins and before the model
