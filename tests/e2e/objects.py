@@ -75,6 +75,10 @@ def change(cluster, what, **spec):
     cluster.kubectl("patch", what, "--type=merge", "-p", json.dumps({"spec": spec}))
 
 
+def set_label(cluster, value):
+    change(cluster, "deployment/smollm", template={"metadata": {"labels": {"weightcache.io/cache": value}}})
+
+
 def as_stored(cluster, image):
     return {"name": "safetensors", "image": cluster.image_prefix + image.name}
 

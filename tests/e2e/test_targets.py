@@ -17,6 +17,7 @@ from tests.e2e.objects import (
     pod_spec,
     rolled_out,
     serving,
+    set_label,
     tiny_example,
     uid_of,
     weights_of,
@@ -26,7 +27,7 @@ from tools.sandbox.cluster import until
 
 
 def label(cluster, value):
-    change(cluster, "deployment/smollm", template={"metadata": {"labels": {"weightcache.io/cache": value}}})
+    set_label(cluster, value)
     rolled_out(cluster)
 
 

@@ -23,6 +23,7 @@ from tests.e2e.objects import (
     node_of,
     rolled_out,
     serving,
+    set_label,
     stand_in_crd,
     uid_of,
 )
@@ -137,6 +138,31 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer_with_the_label_a
     assert (answer(cluster, second), len(attached_cores(cluster, second))) == (expected, 1)
     assert second["status"]["containerStatuses"][0]["restartCount"] == 0
     assert cluster.execute(name_of(second), "id", "-u") == "0\n"
+
+
+@pytest.mark.long
+def test_auto_goes_on_a_serving_deployment_and_comes_off_with_no_failed_request(example):
+    cluster, _, deployment = example
+    service, template = cluster.example("vllm-cache.yaml")[2], deployment["spec"]["template"]
+    service["spec"]["selector"] = template["metadata"]["labels"] = {"app": "smollm"}
+    template["spec"]["containers"][0]["lifecycle"] = {"preStop": {"sleep": {"seconds": 8}}}
+    cluster.apply(service, deployment)
+    (plain,) = serving(cluster)
+    expected = answer(cluster, plain)
+
+    with steady_requests(cluster, ["vllm"], "/v1/models") as outcomes:
+        set_label(cluster, "auto")
+        until(lambda: cluster.pods(DAEMONS), "a daemon pod")
+        await_build(cluster, "smollm-deployment")
+        (cached,) = serving(cluster, other_than=[plain])
+        assert (answer(cluster, cached), len(attached_cores(cluster, cached))) == (expected, 1)
+
+        set_label(cluster, None)
+        (last,) = serving(cluster, other_than=[cached])
+        assert (answer(cluster, last), attached_cores(cluster, last)) == (expected, [])
+        until(lambda: not cluster.get("weightcaches")["items"] + cluster.pods(DAEMONS), "the cache to go")
+    assert outcomes["vllm"].failed == 0
+    assert cluster.get("deployment", "smollm")["metadata"]["generation"] == 3  # we restarted nothing
 
 
 @pytest.mark.long
