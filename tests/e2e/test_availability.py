@@ -25,6 +25,7 @@ from tests.e2e.objects import (
     uid_of,
 )
 from tests.e2e.pairs import answering_example, both_rolled_out, change_engines, no_failed_request, roll_both
+from tests.e2e.test_gpu_routes import dra_plugins, offer_dra  # noqa: F401
 from tools.sandbox.cluster import condition, until
 from weightcache_operator.pods.parts import picked
 from weightcache_operator.pods.selectors import PREFERRED
@@ -50,6 +51,11 @@ def cluster(models):
     """Its pods go before the next test needs the GPUs."""
     yield (made := models("restricted", "a.safetensors"))
     made.kubectl("delete", "deployments,weightcaches", "--all", "--cascade=foreground", "--timeout=300s")
+
+
+@pytest.fixture
+def offer_gpus(request, advertise_gpus, kind):
+    request.getfixturevalue("offer_dra")() if "DRA" in kind else advertise_gpus("1")
 
 
 def test_no_bad_rollout_touches_the_serving_pod_and_each_has_its_reason(advertise_gpus, cluster):
@@ -96,19 +102,28 @@ def test_a_successor_that_needs_a_gpu_of_its_own_waits_for_one_and_no_budget_han
     await_row(cluster, "2/2", "2/2", "Ready")
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "target",
+        *(pytest.param(each, marks=pytest.mark.long) for each in ("explicit", "explicit DRA", "target DRA")),
+    ],
+)
 def test_an_engine_that_does_not_fit_beside_its_daemon_ends_on_a_node_that_takes_both(
-    advertise_gpus, cluster, workers
+    offer_gpus, cluster, workers, kind
 ):
-    advertise_gpus("1")
-    cache, deployment, *_ = answering_example(cluster)
-    following(cache, deployment)
+    cache, deployment, *_ = answering_example(cluster, gpus=1)
     full, free = workers[:2]
     there = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [full]}]}
     pod_spec(deployment)["affinity"] = {"nodeAffinity": {PREFERRED: [{"weight": 100, "preference": there}]}}
+    if "target" in kind:
+        following(cache, deployment)
+    else:
+        cache["spec"]["podTemplate"] = picked(pod_spec(deployment), ["affinity"])
     # The nodes share this machine's disk, so the first has too little of it only in the scheduler's books.
     most = parse_quantity(cluster.get("node", full)["status"]["allocatable"]["ephemeral-storage"]) * 2 // 3
     (engine,) = pod_spec(deployment)["containers"]
-    engine["resources"]["requests"] = {"ephemeral-storage": str(most)}
+    engine.setdefault("resources", {})["requests"] = {"ephemeral-storage": str(most)}
     other = picked(engine, ("name", "image", "securityContext")) | {"command": IDLE}
     other["resources"] = {"requests": engine["resources"]["requests"]}
     cluster.apply(bare_pod("tenant", {"nodeName": full, "containers": [other]}, {}), cache, deployment)

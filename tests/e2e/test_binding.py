@@ -77,6 +77,12 @@ def test_a_pods_own_node_constraints_choose_its_replica(models, system, workers)
         pod("one", "In", workers[-1:]), pod("two", "NotIn", workers[:-1]), pod("none", "NotIn", workers)
     )
     assert [node_of(cluster.ready_pod(f"name={name}")) for name in ("one", "two")] == workers[-1:] * 2
+    # A scout must be able to tell the pod's own choice of a node from ours.
+    named = pod("named", "In", workers)
+    named["spec"]["nodeSelector"] = {"kubernetes.io/hostname": workers[0]}
+    cluster.apply(named)
+    notes = (cluster.ready_pod(f"name={name}")["metadata"]["annotations"] for name in ("named", "one"))
+    assert [each.get("weightcache.io/pinned-to") for each in notes] == [workers[0], None]
     held = await_gate(cluster, "NoMatchingReplica", "name=none")
     assert "its node affinity rules out node" in condition(held, GATE)["message"]
 

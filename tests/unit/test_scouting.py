@@ -4,10 +4,25 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.snapshots import GOING, NOW, later, of_kind, steps, unplaced
+from tests.support.snapshots import (
+    GOING,
+    NOW,
+    cache,
+    engine,
+    later,
+    node,
+    of_kind,
+    replica,
+    snapshot,
+    steps,
+    unplaced,
+)
 from tests.unit.test_targets import admitted, following, seeing, written
-from weightcache_operator.decisions.actions import Create, Delete
+from weightcache_operator.api.spec import Access
+from weightcache_operator.decisions.actions import Create, Delete, Ensure
+from weightcache_operator.decisions.fit import objection
 from weightcache_operator.decisions.views import EnginePod, Pod
+from weightcache_operator.pods.selectors import REQUIRED
 
 LARGE = {"requests": {"cpu": "6"}, "limits": {"nvidia.com/gpu": "1"}}
 SCOUT, MOVE = "llama-scout", [(Delete, "llama-daemon-0")]
@@ -90,3 +105,55 @@ def test_a_scout_goes_if_the_engine_has_found_room_after_all(phase):
     assert steps(replace(seeing([pod], [pod]), scout=scout_for(cramped(), "node1", phase))) == [
         (Delete, SCOUT)
     ]
+
+
+def explicit(template=None, claim=None, **spec):
+    owner = cache(gpus=2, podTemplate=template or {})
+    spec["nodeSelector"] = spec.get("nodeSelector", {}) | {"kubernetes.io/hostname": "node0"}
+    pod = engine("a", "daemon-0", of=owner, claim=claim, nodeName="", **spec)
+    access = Access.DRA if claim else Access.DEVICE_PLUGIN
+    daemon = replica(owner, gpus=["GPU"], access=access)
+    return snapshot(owner, [daemon], [EnginePod(unplaced(pod, "1 Insufficient cpu").body)], access=access)
+
+
+def test_with_no_target_a_scout_takes_only_a_node_that_both_pods_allow():
+    def among(key, *values):
+        terms = [{"matchExpressions": [{"key": key, "operator": "In", "values": [at]}]} for at in values]
+        return {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}
+
+    shared, own = ({"key": key, "operator": "Exists"} for key in ("shared", "own"))
+    daemon = {"nodeSelector": {"a": "1"}, "affinity": among("b", "1", "2"), "tolerations": [shared, own]}
+    of_pods = {"podAntiAffinity": {REQUIRED: [{"topologyKey": "a", "labelSelector": {}}]}}
+    itself, other = ({"topologyKey": "a", "labelSelector": {"matchLabels": at}} for at in ({}, {"app": "db"}))
+    of_pods["podAffinity"] = {REQUIRED: [itself, other]}
+    pod = {"nodeSelector": {"c": "1"}, "affinity": among("d", "1", "2") | of_pods, "tolerations": [shared]}
+    scout = scout_for(explicit(daemon | {"priorityClassName": "high"}, **pod)).body
+    labels = {"a": "1", "b": "2", "c": "1", "d": "1"}
+
+    def allows(labels, taint="shared"):
+        return not objection(
+            scout, node("node1", labels=labels, taints=[{"key": taint, "effect": "NoSchedule"}])
+        )
+
+    assert allows(labels)
+    assert not any([allows(labels, "own"), *(allows(labels | {key: "3"}) for key in labels)])
+    assert scout["spec"]["affinity"]["podAntiAffinity"] == of_pods["podAntiAffinity"]
+    assert scout["spec"]["affinity"]["podAffinity"] == {REQUIRED: [other]}
+    assert "priorityClassName" not in scout["spec"]
+
+
+def test_with_no_target_the_replica_follows_its_scout_unless_its_engine_named_the_node():
+    seen = replace(explicit(), scout=scout_for(explicit(), "node1", "Succeeded"))
+    assert steps(seen) == MOVE
+    (made,) = of_kind(Create, replace(seen, replicas=(), engines=()))
+    assert "'values': ['node1']" in str(made.body["spec"]["affinity"]["nodeAffinity"])
+    seen.engines[0].body["metadata"]["annotations"]["weightcache.io/pinned-to"] = "node0"
+    assert steps(replace(seen, scout=None)) == []
+
+
+def test_with_dra_a_scout_has_a_claim_of_its_own():
+    template, scout = (each.body for each in of_kind(Ensure | Create, explicit(claim="llama-gpus-0"))[-2:])
+    assert template["spec"]["spec"]["devices"]["requests"][0]["exactly"]["count"] == 2
+    (claim,) = scout["spec"]["resourceClaims"]
+    assert claim["resourceClaimTemplateName"] == template["metadata"]["name"]
+    assert scout["spec"]["containers"][0]["resources"]["claims"] == [{"name": claim["name"]}]

@@ -77,6 +77,8 @@ CROWDED_ANNOTATION = f"{GROUP}/too-small-for"
 CAUSE_ANNOTATION = f"{GROUP}/failed-with"
 # On a daemon pod: the UID of the scout that it has followed to its node.
 SCOUT_ANNOTATION = f"{GROUP}/scouted-by"
+# On a bound engine pod: the node that its own nodeSelector named, before binding named one.
+PINNED_ANNOTATION = f"{GROUP}/pinned-to"
 # On a daemon pod that follows a target: two digests of what an engine pod asked for.
 WEIGHTS_ANNOTATION = f"{GROUP}/weights"
 ASKED_ANNOTATION = f"{GROUP}/asked"

@@ -74,7 +74,9 @@ class Applier:
             case actions.Unprotect(claim):
                 await self._patch(claim, {"$deleteFromPrimitiveList/finalizers": [sockets.PROTECTION]})
             case actions.Bind(engine, replica, hostname):
+                pinned = engine.body["spec"].get("nodeSelector", {}).get(names.HOSTNAME_LABEL)
                 binding = {
+                    names.PINNED_ANNOTATION: pinned,
                     names.REPLICA_ANNOTATION: replica.annotation(names.REPLICA_ANNOTATION),
                     names.DAEMON_UID_ANNOTATION: replica.uid,
                     **gpus.naming_annotations(engine.body, replica.gpus),

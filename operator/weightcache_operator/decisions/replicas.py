@@ -56,7 +56,7 @@ def decide_replicas(snapshot: Snapshot, installation: Installation) -> Iterator[
         yield from Idle(snapshot, cache, scaling).remove()
     yield from _make(snapshot, cache, scaling.missing, installation)
     yield from _keep_up(snapshot, cache)
-    yield from decide_scout(snapshot, cache, installation.operator_image)
+    yield from decide_scout(snapshot, cache, installation)
     if any(each.terminating for each in snapshot.replicas if each.node_rank or each in snapshot.own_replicas):
         yield Wake(_UNWATCHED_SECONDS)
 

@@ -8,10 +8,12 @@ from datetime import datetime, timedelta
 
 from weightcache_operator.api import names
 from weightcache_operator.api.types import WeightCache
-from weightcache_operator.decisions.actions import Action, Create, Delete, after
+from weightcache_operator.decisions.actions import Action, Create, Delete, Ensure, after
 from weightcache_operator.decisions.health import unschedulable
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.views import EnginePod, Pod, Replica
+from weightcache_operator.installation import Installation
+from weightcache_operator.pods.gpus import template
 from weightcache_operator.pods.scout import LONGEST_RUN_SECONDS, scout_pod
 
 # From a scout's start until its answer is too old to follow.
@@ -20,11 +22,14 @@ _FRESH = timedelta(seconds=LONGEST_RUN_SECONDS + 60)
 _BETWEEN_MOVES = timedelta(hours=1)
 
 
-def decide_scout(snapshot: Snapshot, cache: WeightCache, operator_image: str) -> Iterator[Action]:
+def decide_scout(snapshot: Snapshot, cache: WeightCache, installation: Installation) -> Iterator[Action]:
     stuck = [(at, engine) for at in snapshot.current_replicas if (engine := _stuck_engine(snapshot, at))]
     if (scout := snapshot.scout) is None:
         for replica, engine in stuck[:1]:
-            yield Create(scout_pod(cache, replica.body, engine.body, operator_image))
+            whole = cache.completed_by(snapshot.asked_for(replica))
+            if replica.gpu_claim:
+                yield Ensure(template(whole, installation.device_class))
+            yield Create(scout_pod(whole, replica.body, engine.body, installation.operator_image))
         return
     if scout.terminating:
         return
@@ -60,15 +65,13 @@ def _answer(scout: Pod) -> str | None:
 
 
 def _stuck_engine(snapshot: Snapshot, replica: Replica) -> EnginePod | None:
-    """Only a target's daemon has its engine's constraints. No scout can stand for a claim or a group."""
+    """No scout can stand for a group, and a target's replica is made again only if a pod asks for it."""
     occupants = snapshot.occupants(replica)
-    is_plain = snapshot.asked_for(replica) and not (replica.gpu_claim or replica.label(names.GROUP_LABEL))
+    is_wanted = snapshot.asked_for(replica) or not replica.annotation(names.ASKED_ANNOTATION)
     has_moved = replica.annotation(names.SCOUT_ANNOTATION) and replica.age(snapshot.taken) < _BETWEEN_MOVES
-    if len(occupants) != 1 or not is_plain or has_moved:
+    if len(occupants) != 1 or not is_wanted or replica.label(names.GROUP_LABEL) or has_moved:
         return None
     (engine,) = occupants
     is_too_large = (why := unschedulable(engine)) and "Insufficient " in why.message
-    is_preempting = engine.status.get("nominatedNodeName")
-    return (
-        engine if is_too_large and engine.live and engine.will_be_made_again and not is_preempting else None
-    )
+    must_stay = engine.status.get("nominatedNodeName") or engine.annotation(names.PINNED_ANNOTATION)
+    return engine if is_too_large and engine.live and engine.will_be_made_again and not must_stay else None

@@ -4,23 +4,24 @@ Only the scheduler knows which node has room for both, and a node autoscaler hee
 """
 
 import copy
-from typing import cast
+from itertools import product
+from typing import Any, cast
 
 from weightcache_operator.api import names
 from weightcache_operator.api.core import PodBody, PodSpec
 from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.types import WeightCache
+from weightcache_operator.pods import gpus
 from weightcache_operator.pods.ownership import owned_metadata
 from weightcache_operator.pods.parts import claim_of, picked, restricted
-from weightcache_operator.pods.selectors import REQUIRED
+from weightcache_operator.pods.selectors import REQUIRED, selects
 from weightcache_operator.pods.sockets import VOLUME
 
 # A mesh's proxy would keep it running, with its GPUs.
 LONGEST_RUN_SECONDS = 120
 _OF_DAEMON = (
-    *("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints", "priorityClassName"),
+    *("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints", "securityContext"),
     *("runtimeClassName", "serviceAccountName", "automountServiceAccountToken", "imagePullSecrets"),
-    "securityContext",
 )
 
 
@@ -30,6 +31,7 @@ def scout_pod(cache: WeightCache, daemon: PodBody, engine: PodBody, operator_ima
     for term in spec.get("affinity", {}).get("podAntiAffinity", {}).get(REQUIRED, ()):
         all_but_the_daemon = {"key": names.GUARD_LABEL, "operator": "NotIn", "values": [uid]}
         term.get("labelSelector", {}).setdefault("matchExpressions", []).append(all_but_the_daemon)
+    _add_constraints(spec, engine["spec"], engine["metadata"]["labels"])
     # These tie it to their nodes, though nothing mounts them.
     claims = {at["name"]: at for each in specs for at in each.get("volumes", ()) if claim_of(at)}
     spec["volumes"] = [each for name, each in claims.items() if name != VOLUME]
@@ -43,10 +45,38 @@ def scout_pod(cache: WeightCache, daemon: PodBody, engine: PodBody, operator_ima
         }
         for at, resources in enumerate(resources for each in specs for resources in _lasting_resources(each))
     ]
+    if gpus.claimed_by(daemon["spec"]):  # that claim is tied to the daemon's node
+        template = gpus.template_name(cache.metadata.name, cache.spec.gpus)
+        gpus.use_claim(cast(PodSpec, spec), spec["containers"][:1], resourceClaimTemplateName=template)
     spec |= {"restartPolicy": "Never", "activeDeadlineSeconds": LONGEST_RUN_SECONDS}
     metadata = owned_metadata(cache, f"{cache.metadata.name}-scout", names.SCOUT_ROLE)
     metadata["annotations"] = {names.DAEMON_UID_ANNOTATION: uid}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": cast(PodSpec, spec)}
+
+
+def _add_constraints(spec: Object, engine: ReadOnly, labels: dict[str, str]) -> None:
+    """A daemon that follows no target lacks its engine's. The scout preempts only what the engine would."""
+    spec |= picked(engine, ["priorityClassName"])
+    own = {key: value for key, value in engine.get("nodeSelector", {}).items() if key != names.HOSTNAME_LABEL}
+    spec["nodeSelector"] = spec.get("nodeSelector", {}) | own
+    spec["tolerations"] = [at for at in spec.get("tolerations", ()) if at in engine.get("tolerations", ())]
+    for kind, rules in engine.get("affinity", {}).items():
+        required = rules.get(REQUIRED)
+        if required and kind == "podAffinity":  # only a pod like the engine may be the first of its kind
+            required = [each for each in required if not selects(each.get("labelSelector"), labels)]
+        if required:
+            ours = spec.setdefault("affinity", {}).setdefault(kind, {})
+            before = ours.get(REQUIRED, required)
+            ours[REQUIRED] = required if before == required else _both(before, required)
+
+
+def _both(first: Any, second: Any) -> Any:
+    """Every term about pods must hold, but only one about nodes."""
+    if isinstance(first, list):
+        return first + second
+    pairs = product(first["nodeSelectorTerms"], second["nodeSelectorTerms"])
+    terms = [{key: [*one.get(key, ()), *other.get(key, ())] for key in one | other} for one, other in pairs]
+    return {"nodeSelectorTerms": terms}
 
 
 def _lasting_resources(spec: ReadOnly) -> list[Object]:
