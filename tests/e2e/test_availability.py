@@ -132,3 +132,4 @@ def test_an_engine_that_does_not_fit_beside_its_daemon_ends_on_a_node_that_takes
     assert node_of(placed) == free
     await_row(cluster, "1/1", "1/1", "Ready")
     until(lambda: not cluster.pods("weightcache.io/role=scout"), "the scout to go")
+    cluster.kubectl("delete", "pod", "tenant")  # or its node would refuse the next one
