@@ -11,8 +11,9 @@ import torch
 from vllm.utils import extensible_tensor, vmm_driver
 from vllm.v1.worker import extensible_kv_cache, gpu_worker
 
-from weightcache.engines.vllm.takeover.kv import room, sizes
-from weightcache.memory import devices
+with suppress(ModuleNotFoundError):  # in a pod with no label, whose fixed KV cache needs none of it
+    from weightcache.engines.vllm.takeover.kv import room, sizes
+    from weightcache.memory import devices
 
 # Processes with the same value share one small GPU. Without it, each has a large one.
 SHARED = os.environ.get("STAND_IN_GPU", "")

@@ -1,5 +1,6 @@
 """vLLM's CPU worker, with kernels in plain torch."""
 
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -13,7 +14,8 @@ from vllm.v1.worker.cpu import attn_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache, measure_kv_cache_blocks
 
-from weightcache.engines.vllm.takeover.kv import room
+with suppress(ModuleNotFoundError):  # in a pod with no label, whose fixed KV cache needs none of it
+    from weightcache.engines.vllm.takeover.kv import room
 
 
 class StandInWorker(CPUWorker):
