@@ -75,6 +75,10 @@ def change(cluster, what, **spec):
     cluster.kubectl("patch", what, "--type=merge", "-p", json.dumps({"spec": spec}))
 
 
+def set_label(cluster, value):
+    change(cluster, "deployment/smollm", template={"metadata": {"labels": {"weightcache.io/cache": value}}})
+
+
 def as_stored(cluster, image):
     return {"name": "safetensors", "image": cluster.image_prefix + image.name}
 
@@ -148,6 +152,15 @@ def with_host_paths(paths, variables, is_read_only=True):
 
 def bare_pod(name, spec, labels):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": labels}, "spec": spec}
+
+
+def group_member(rank, spec, labels):
+    """One of two pods, as LeaderWorkerSet's controller would make it."""
+    own = {"name": "smollm", "group-key": "key", "worker-index": str(rank)}
+    labels = labels | {f"leaderworkerset.sigs.k8s.io/{name}": value for name, value in own.items()}
+    pod = bare_pod(f"member-{rank}", spec, labels)
+    pod["metadata"]["annotations"] = {"leaderworkerset.sigs.k8s.io/size": "2"}
+    return pod
 
 
 def serving(cluster, count=1, other_than=()):

@@ -14,23 +14,26 @@ from tests.e2e.objects import (
     await_event,
     await_gate,
     await_reason,
-    bare_pod,
     change,
     daemon_of,
+    group_member,
     loads,
     name_of,
     never_unready,
     node_of,
     rolled_out,
     serving,
+    set_label,
     stand_in_crd,
     uid_of,
 )
 from tests.e2e.wheels import await_build, mounted, packages_of
 from tests.support import platforms
+from tests.support.policies import is_open
 from tools.sandbox import ROOT
 from tools.sandbox.cluster import condition, until
 from tools.sandbox.traffic import steady_requests
+from weightcache_operator.api.names import STARTED_PORT
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -142,6 +145,31 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer_with_the_label_a
     assert (answer(cluster, second), len(attached_cores(cluster, second))) == (expected, 1)
     assert second["status"]["containerStatuses"][0]["restartCount"] == 0
     assert cluster.execute(name_of(second), "id", "-u") == "0\n"
+
+
+@pytest.mark.long
+def test_auto_goes_on_a_serving_deployment_and_comes_off_with_no_failed_request(example):
+    cluster, _, deployment = example
+    service, template = cluster.example("vllm-cache.yaml")[2], deployment["spec"]["template"]
+    service["spec"]["selector"] = template["metadata"]["labels"] = {"app": "smollm"}
+    template["spec"]["containers"][0]["lifecycle"] = {"preStop": {"sleep": {"seconds": 8}}}
+    cluster.apply(service, deployment)
+    (plain,) = serving(cluster)
+    expected = answer(cluster, plain)
+
+    with steady_requests(cluster, ["vllm"], "/v1/models") as outcomes:
+        set_label(cluster, "auto")
+        until(lambda: cluster.pods(DAEMONS), "a daemon pod")
+        await_build(cluster, "smollm-deployment")
+        (cached,) = serving(cluster, other_than=[plain])
+        assert (answer(cluster, cached), len(attached_cores(cluster, cached))) == (expected, 1)
+
+        set_label(cluster, None)
+        (last,) = serving(cluster, other_than=[cached])
+        assert (answer(cluster, last), attached_cores(cluster, last)) == (expected, [])
+        until(lambda: not cluster.get("weightcaches")["items"] + cluster.pods(DAEMONS), "the cache to go")
+    assert outcomes["vllm"].failed == 0
+    assert cluster.get("deployment", "smollm")["metadata"]["generation"] == 3  # we restarted nothing
 
 
 @pytest.mark.long
@@ -426,14 +454,10 @@ def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(exampl
         await_build(cluster)
 
     def member(rank, *words):
-        labels = {"name": "smollm", "group-key": "key", "worker-index": str(rank)}
-        labels = {f"leaderworkerset.sigs.k8s.io/{name}": value for name, value in labels.items()}
         arguments = [*container["args"], "--host=::", "--nnodes=2", f"--node-rank={rank}", *words]
         own = {name: value for name, value in container.items() if not (rank and name.endswith("Probe"))}
         spec = {**template["spec"], "containers": [{**own, "env": env, "args": arguments}]}
-        pod = bare_pod(f"member-{rank}", spec, template["metadata"]["labels"] | labels)
-        pod["metadata"]["annotations"] = {"leaderworkerset.sigs.k8s.io/size": "2"}
-        cluster.apply(pod)
+        cluster.apply(group_member(rank, spec, template["metadata"]["labels"]))
 
     member(0, "--master-addr=$(VLLM_HOST_IP)")
     leader = until(lambda: cluster.get("pod", "member-0")["status"].get("podIP"), "the leader's address")
@@ -446,6 +470,15 @@ def test_a_model_on_two_nodes_is_one_replica_and_its_engines_bind_by_rank(exampl
     assert len(set(answer(cluster, engines[0])["token_logprobs"])) == 8
     (replica,) = cluster.get("weightcache", name)["status"]["replicaStatuses"]
     assert replica["followers"] == [f"{name}-daemon-0-node-1"]
+
+    policies = {
+        each["metadata"]["ownerReferences"][0]["uid"]: each
+        for each in cluster.get("networkpolicies")["items"]
+    }
+    for engine, served in zip(engines, ({8000}, set()), strict=True):
+        sockets = cluster.execute(name_of(engine), "cat", "/proc/net/tcp", "/proc/net/tcp6")
+        listening = {int(port, 16) for port in re.findall(r":(\w{4}) 0+:0000 0A ", sockets)} - {STARTED_PORT}
+        assert {port for port in listening if is_open(policies[uid_of(engine)], port)} == served < listening
 
     def renewed():
         now = cluster.pods(DAEMONS)
