@@ -157,3 +157,10 @@ def test_with_dra_a_scout_has_a_claim_of_its_own():
     (claim,) = scout["spec"]["resourceClaims"]
     assert claim["resourceClaimTemplateName"] == template["metadata"]["name"]
     assert scout["spec"]["containers"][0]["resources"]["claims"] == [{"name": claim["name"]}]
+
+
+def test_none_is_sent_for_a_jobs_pod_whose_deletion_would_count_as_a_failure():
+    (owner,) = (seen := explicit()).engines[0].body["metadata"]["ownerReferences"]
+    owner |= {"apiVersion": "batch/v1", "kind": "Job"}
+    assert steps(seen) == []
+    assert steps(replace(seen, scout=scout_for(explicit(), "node1", "Succeeded"))) == [(Delete, SCOUT)]

@@ -74,4 +74,5 @@ def _stuck_engine(snapshot: Snapshot, replica: Replica) -> EnginePod | None:
     (engine,) = occupants
     is_too_large = (why := unschedulable(engine)) and "Insufficient " in why.message
     must_stay = engine.status.get("nominatedNodeName") or engine.annotation(names.PINNED_ANNOTATION)
-    return engine if is_too_large and engine.live and engine.will_be_made_again and not must_stay else None
+    # A move deletes the pod, which a Job would count as a failure.
+    return engine if is_too_large and engine.live and engine.workload and not must_stay else None
