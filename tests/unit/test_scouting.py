@@ -164,3 +164,34 @@ def test_none_is_sent_for_a_jobs_pod_whose_deletion_would_count_as_a_failure():
     owner |= {"apiVersion": "batch/v1", "kind": "Job"}
     assert steps(seen) == []
     assert steps(replace(seen, scout=scout_for(explicit(), "node1", "Succeeded"))) == [(Delete, SCOUT)]
+
+
+LLM = {"key": "pool", "value": "llm", "effect": "NoSchedule"}
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (LLM, LLM | {"operator": "Equal"}),
+        (LLM, LLM | {"value": "5"}),
+        (LLM, {"key": "pool", "operator": "Exists"}),
+        (LLM, {"key": "", "operator": "Exists", "effect": ""}),
+        (LLM | {"effect": ""}, {"operator": "Exists", "effect": "NoSchedule"}),
+        ({"key": "pool"}, {"key": "pool", "operator": "Exists"}),
+        ({"key": "pool", "operator": "Gt", "value": "3"},) * 2,
+        ({"key": "pool", "operator": "Gt", "value": "3"}, LLM | {"value": "5"}),
+    ],
+)
+def test_a_scout_tolerates_just_what_both_pods_do_however_they_spell_it(one, other):
+    taints = [
+        LLM,
+        *(LLM | {"value": at} for at in ("", "5")),
+        LLM | {"effect": "NoExecute"},
+        LLM | {"key": "a"},
+    ]
+    for daemons, engines in ((one, other), (other, one)):
+        seen = explicit({"tolerations": [daemons]}, tolerations=[engines])
+        pods = scout_for(seen), *seen.replicas, *seen.engines
+        for taint in taints:
+            scout, *both = (not objection(each.body, node("node0", taints=[taint])) for each in pods)
+            assert scout == all(both), taint

@@ -6,7 +6,7 @@ from functools import partial
 from weightcache_operator.api.core import PodBody, PodSpec
 from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.decisions.checks import first_finding
-from weightcache_operator.pods.selectors import REQUIRED, compares, meets, selects
+from weightcache_operator.pods.selectors import REQUIRED, meets, selects, tolerates
 
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
@@ -30,7 +30,7 @@ def _node_affinity(spec: PodSpec, node: Object) -> str | None:
 def _taints(spec: PodSpec, node: Object) -> str | None:
     cordon = [_CORDON] * bool(node.get("spec", {}).get("unschedulable"))
     for taint in (*node.get("spec", {}).get("taints", ()), *cordon):
-        tolerated = any(_tolerates(each, taint) for each in spec.get("tolerations", ()))
+        tolerated = any(tolerates(each, taint) for each in spec.get("tolerations", ()))
         if taint["effect"] != "PreferNoSchedule" and not tolerated:
             return f"the taint {taint['key']}"
     return None
@@ -57,16 +57,6 @@ def _term_allows(term: Object, node: Object) -> bool:
         *(meets(fields, each) for each in on_fields),
     ]
     return bool(checks) and all(checks)
-
-
-def _tolerates(toleration: Object, taint: Object) -> bool:
-    for field in ("key", "effect"):
-        if toleration.get(field) and toleration[field] != taint[field]:
-            return False
-    operator, given, value = toleration.get("operator"), toleration.get("value", ""), taint.get("value", "")
-    if operator in ("Gt", "Lt"):
-        return compares(value, operator, given)
-    return bool(operator == "Exists" or given == value)
 
 
 def _repels(term: Object, other: ReadOnly, node: Object, its_node: Object) -> bool:

@@ -13,8 +13,8 @@ from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.pods import gpus
 from weightcache_operator.pods.ownership import owned_metadata
-from weightcache_operator.pods.parts import claim_of, picked, restricted
-from weightcache_operator.pods.selectors import REQUIRED, selects
+from weightcache_operator.pods.parts import add_once, claim_of, picked, restricted
+from weightcache_operator.pods.selectors import REQUIRED, selects, tolerates
 from weightcache_operator.pods.sockets import VOLUME
 
 # A mesh's proxy would keep it running, with its GPUs.
@@ -59,7 +59,7 @@ def _add_constraints(spec: Object, engine: ReadOnly, labels: dict[str, str]) -> 
     spec |= picked(engine, ["priorityClassName"])
     own = {key: value for key, value in engine.get("nodeSelector", {}).items() if key != names.HOSTNAME_LABEL}
     spec["nodeSelector"] = spec.get("nodeSelector", {}) | own
-    spec["tolerations"] = [at for at in spec.get("tolerations", ()) if at in engine.get("tolerations", ())]
+    spec["tolerations"] = _tolerated_by_both(spec.get("tolerations", []), engine.get("tolerations", []))
     for kind, rules in engine.get("affinity", {}).items():
         required = rules.get(REQUIRED)
         if required and kind == "podAffinity":  # only a pod like the engine may be the first of its kind
@@ -68,6 +68,17 @@ def _add_constraints(spec: Object, engine: ReadOnly, labels: dict[str, str]) -> 
             ours = spec.setdefault("affinity", {}).setdefault(kind, {})
             before = ours.get(REQUIRED, required)
             ours[REQUIRED] = required if before == required else _both(before, required)
+
+
+def _tolerated_by_both(first: list[Object], second: list[Object]) -> list[Object]:
+    """An empty key or effect is a wildcard, so the other toleration's takes its place."""
+    shared: list[Object] = []
+    for wide, narrow in (*product(first, second), *product(second, first)):
+        both = picked(wide, ("key", "effect")) | {field: value for field, value in narrow.items() if value}
+        is_comparable = wide.get("operator") == "Exists" or both.get("operator", "Equal") == "Equal"
+        if wide == narrow or (is_comparable and tolerates(wide, both)):
+            add_once(shared, both)
+    return shared
 
 
 def _both(first: Any, second: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Kubernetes' label selectors."""
+"""Kubernetes' label selectors and tolerations."""
 
 from collections.abc import Mapping
 
@@ -26,6 +26,16 @@ def meets(labels: Mapping[str, str], requirement: Object) -> bool:
             return (value is not None) == (operator == "Exists")
         case _:
             return compares(value or "", operator, values[0])
+
+
+def tolerates(toleration: Object, taint: Object) -> bool:
+    for field in ("key", "effect"):
+        if toleration.get(field) and toleration[field] != taint[field]:
+            return False
+    operator, given, value = toleration.get("operator"), toleration.get("value", ""), taint.get("value", "")
+    if operator in ("Gt", "Lt"):
+        return compares(value, operator, given)
+    return bool(operator == "Exists" or given == value)
 
 
 def compares(value: str, operator: str, bound: str) -> bool:
