@@ -195,3 +195,14 @@ def test_a_scout_tolerates_just_what_both_pods_do_however_they_spell_it(one, oth
         for taint in taints:
             scout, *both = (not objection(each.body, node("node0", taints=[taint])) for each in pods)
             assert scout == all(both), taint
+
+
+def test_a_scout_has_each_claim_of_both_pods_once_but_not_the_sockets():
+    def volumes(**claims):
+        return [{"name": name, "persistentVolumeClaim": {"claimName": at}} for name, at in claims.items()]
+
+    seen = explicit({"volumes": volumes(data="weights", a="shared")})
+    seen.engines[0].body["spec"]["volumes"] += volumes(data="logs", b="shared")
+    found = scout_for(seen).body["spec"]["volumes"]
+    assert sorted(at["persistentVolumeClaim"]["claimName"] for at in found) == ["logs", "shared", "weights"]
+    assert len({at["name"] for at in found}) == 3

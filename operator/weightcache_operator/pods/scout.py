@@ -33,8 +33,9 @@ def scout_pod(cache: WeightCache, daemon: PodBody, engine: PodBody, operator_ima
         term.get("labelSelector", {}).setdefault("matchExpressions", []).append(all_but_the_daemon)
     _add_constraints(spec, engine["spec"], engine["metadata"]["labels"])
     # These tie it to their nodes, though nothing mounts them.
-    claims = {at["name"]: at for each in specs for at in each.get("volumes", ()) if claim_of(at)}
-    spec["volumes"] = [each for name, each in claims.items() if name != VOLUME]
+    volumes = (at for each in specs for at in each.get("volumes", ()) if at["name"] != VOLUME)
+    claims = {claim: each for each in volumes if (claim := claim_of(each))}
+    spec["volumes"] = [{**each, "name": f"claim-{at}"} for at, each in enumerate(claims.values())]
     spec["containers"] = [
         {
             "name": f"{names.OUR_PREFIX}{at}",
