@@ -1,6 +1,9 @@
 """The NetworkPolicy of an engine pod that spans nodes."""
 
+from pathlib import Path
+
 import pytest
+import yaml
 
 from tests.support.policies import is_open
 from tests.support.snapshots import engine_body, snapshot, wire
@@ -47,6 +50,8 @@ def closed_by(policy):
     [
         ("vllm serve org/llama --master-addr $LEADER", {29501, 29550}),
         ("vllm serve org/llama --master_port=7000 -dpp 7001", {7000, 7001}),
+        ("role=--headless; vllm serve org/llama --master-port 7000 $role", {7000, 29550}),
+        ("sglang serve org/llama --dist-init-addr $(hostname -i):20000", set(range(20000, 20014))),
         ("vllm serve org/llama --master-port 0 -dpp 99999", set()),
         ("sglang serve org/llama --dist-init-addr $LEADER:20000", set(range(20000, 20014))),
         ("sglang serve org/llama --nccl-init-addr [::1]:65530", set(range(65530, 65536))),
@@ -83,10 +88,34 @@ def test_ports_that_the_pod_names_stay_open_unless_the_ranks_meet_there():
         ("vllm serve org/llama --port $PORT", {}),
         ("vllm serve org/llama --config vllm.yaml", {}),
         ("./start.sh", {}),
+        ("source /cfg/env.sh; vllm serve org/llama $EXTRA", {}),
+        ('source /cfg/env.sh; eval "vllm serve org/llama $EXTRA"', {}),
+        ('source /cfg/env.sh; vllm serve org/llama --seed=1 "${EXTRA[@]}"', {}),
+        ("vllm serve org/llama $(cat /cfg/flags)", {}),
+        ("vllm serve org/llama `cat /cfg/flags`", {}),
+        ("KV=$(cat /cfg/kv); vllm serve org/llama $KV", {}),
+        ("KV=$(cat /cfg/kv); [ -e /off ] && KV=; vllm serve org/llama $KV", {}),
+        ("KV+=$(cat /cfg/kv); vllm serve org/llama $KV", {"env": [{"name": "KV", "value": "-O3"}]}),
     ],
 )
 def test_only_the_meeting_points_close_if_other_workloads_may_need_any_port(script, container):
     assert closed_by(policy_of(script, **container)) == {29501, 29550}
+
+
+@pytest.mark.parametrize(
+    "more", ["$MORE", "${MORE:-}", "$(MORE)", '"$@"', "--seed=$SEED", "--seed $(date +%s)"]
+)
+def test_a_flags_value_or_a_variable_that_the_pod_shows_opens_nothing(more):
+    env = [{"name": "MORE", "value": "--seed 1"}]
+    assert not is_open(policy_of(f"vllm serve org/llama {more}", env=env), 40000)
+
+
+def test_the_example_closes_the_range():
+    *_, group, _ = yaml.safe_load_all(
+        (Path(__file__).parents[2] / "deploy/examples/vllm-two-nodes.yaml").read_text()
+    )
+    (container,) = group["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]["containers"]
+    assert not is_open(policy_of(container["args"][0].replace("/models/large", "org/llama")), 40000)
 
 
 def test_sglangs_transfers_stay_open_and_a_token_opens_nothing():

@@ -9,7 +9,7 @@ from itertools import islice, pairwise
 
 from weightcache.engines.base import ServerEngine
 from weightcache.engines.dialect import Dialect
-from weightcache.engines.options import Options
+from weightcache.engines.options import Options, is_known
 from weightcache.engines.registry import SERVERS
 from weightcache_operator.api.core import Container, PodBody
 from weightcache_operator.api.names import ENGINE_ANNOTATION, LAUNCH_ANNOTATION
@@ -72,7 +72,26 @@ def find(container: Container, dialect: Dialect) -> list[Invocation]:
 
 def evaluated(container: Container, dialect: Dialect) -> list[Options]:
     """The arguments of each server that a script starts through `eval`, as KServe's does."""
-    words, found = words_of(container), []
+    return [Options.parse(dialect, _less_unknown_flags(each)) for each in _evaluated(container, dialect)]
+
+
+def hides_flags(container: Container, dialect: Dialect) -> bool:
+    """Whether a word that is no flag's value gets text that neither `env` nor the script spells out."""
+    words = words_of(container)
+    values = {each["name"]: str(each["value"]) for each in container.get("env") or () if "value" in each}
+    for at in islice(_scripts(words), 1):
+        values |= dict.fromkeys("@*", " ".join(words[at + 2 :]))
+        for token in _TOKEN.finditer(words[at]):
+            if assigned := re.match(r"(\w+)\+?=", token[0]):  # any of them may be the one that runs
+                values[assigned[1]] = values.get(assigned[1], "") + token[0]
+    servers = [each.options for each in find(container, dialect)]
+    servers += (Options.parse(dialect, each) for each in _evaluated(container, dialect))
+    loose = " ".join(word for each in servers for option in each.given for word in option.values[1:])
+    return not is_known(_substituted(re.sub(r"\$\((\w+)\)", r"${\1}", loose), values))
+
+
+def _evaluated(container: Container, dialect: Dialect) -> Iterator[list[str]]:
+    words = words_of(container)
     for at in islice(_scripts(words), 1):
         # A variable that the script names in any other way may be one that it sets.
         named = set(re.findall(r"\w+", _VARIABLE.sub(" ", words[at])))
@@ -83,10 +102,7 @@ def evaluated(container: Container, dialect: Dialect) -> list[Options]:
             if tokens and tokens[0][0] == "eval":
                 text = _substituted(" ".join(_unquoted(token[0]) for token in tokens[1:]), values)
                 for command, _, end, _ in _in_script(text, dialect):
-                    found.append(
-                        Options.parse(dialect, _less_unknown_flags(expanded(container, command[end:])))
-                    )
-    return found
+                    yield expanded(container, command[end:])
 
 
 def shown(pod: PodBody, container: Container, dialect: Dialect) -> list[Options]:

@@ -10,7 +10,7 @@ from weightcache.engines.options import Options, is_known
 from weightcache_operator.api import names
 from weightcache_operator.api.core import Container, PodBody
 from weightcache_operator.api.names import Object
-from weightcache_operator.pods.invocations import shown, words_of
+from weightcache_operator.pods.invocations import hides_flags, shown, words_of
 from weightcache_operator.pods.ownership import owned_by
 from weightcache_operator.pods.parts import containers_of, picked
 
@@ -54,9 +54,10 @@ def engine_policy(pod: PodBody, dialect: Dialect) -> Object:
 
 
 def _port(options: Options, flag: str, default: int | None) -> Iterator[int]:
-    text = (options.get(flag) or str(default)).rpartition(":")[2]
-    if re.fullmatch("[0-9]{1,5}", text) and int(text) in _PORTS:
-        yield int(text)
+    """A variable with more flags may follow the number."""
+    found = re.search("(?:^|:)([0-9]{1,5})(?: |$)", options.get(flag) or str(default))
+    if found and int(found[1]) in _PORTS:
+        yield int(found[1])
 
 
 def _may_serve_on_any_port(container: Container, options: Options) -> bool:
@@ -65,7 +66,8 @@ def _may_serve_on_any_port(container: Container, options: Options) -> bool:
     has_unseen_variables = container.get("envFrom") or "KeyRef" in text.replace("secretKeyRef", "")
     return bool(
         any(flag in text for flag in (*options.dialect.peer_flags, "--config"))
-        or not is_known(options.get("--port") or "")
+        or not is_known((options.get("--port") or "").partition(" ")[0])
+        or hides_flags(container, options.dialect)
         or (has_unseen_variables and not all(map(is_known, options.words)))
     )
 
