@@ -45,26 +45,33 @@ def decide_engines(snapshot: Snapshot, installation: Installation) -> Iterator[A
 
 
 def _tend(engine: EnginePod, replica: Replica, snapshot: Snapshot) -> Iterator[Action]:
-    """Only a try shows whether a node or a GPU has room for two, and a pod cannot be bound again."""
     neighbours, now = list(filter(engine.rolls_with, snapshot.engines_of(replica))), snapshot.taken
+    if found := _why_it_cannot_stay(engine, neighbours, replica, snapshot):
+        problem, cause = found
+        yield Retag(replica, {names.CROWDED_ANNOTATION: engine.template, names.CAUSE_ANNOTATION: cause})
+        yield from remake(engine, snapshot, problem)
+        return
+    is_starting = not engine.holds("ContainersReady")
+    if is_starting and 0 < (left := seconds_to_start(engine, replica, now)) < LONGEST_START.seconds:
+        yield Wake(left)
+    yield from follow(engine, replica)
+    yield from loans.order_deletion(engine, neighbours, replica)
+
+
+def _why_it_cannot_stay(
+    engine: EnginePod, neighbours: list[EnginePod], replica: Replica, snapshot: Snapshot
+) -> tuple[str, str | None] | None:
+    """Only a try shows whether a node or a GPU has room for two, and a pod cannot be bound again."""
+    if neighbours and lacks_room(engine):
+        return "its node has no room for it beside the pod that it replaces", None
     is_on_trial = not engine.holds(names.READINESS_GATE) and (
         is_untried_guest(snapshot, engine, replica)
         or any(loans.borrows(engine, at, replica) for at in neighbours)
     )
-    if neighbours and lacks_room(engine):
-        problem, cause = "its node has no room for it beside the pod that it replaces", None
-    elif is_on_trial and (failure := loans.why_to_end(engine, replica, now)):
+    if is_on_trial and (failure := loans.why_to_end(engine, replica, snapshot.taken)):
         problem = f"it has failed beside the pod that it replaces ({failure.message})"
-        cause = f"{failure.reason}: {failure.message}"
-    else:
-        is_starting = not engine.holds("ContainersReady")
-        if is_starting and 0 < (left := seconds_to_start(engine, replica, now)) < LONGEST_START.seconds:
-            yield Wake(left)
-        yield from follow(engine, replica)
-        yield from loans.order_deletion(engine, neighbours, replica)
-        return
-    yield Retag(replica, {names.CROWDED_ANNOTATION: engine.template, names.CAUSE_ANNOTATION: cause})
-    yield from remake(engine, snapshot, problem)
+        return problem, f"{failure.reason}: {failure.message}"
+    return None
 
 
 def _place(waiting: list[EnginePod], snapshot: Snapshot, installation: Installation) -> Iterator[Action]:
