@@ -196,10 +196,23 @@ def test_only_the_daemon_downloads_kserves_weights_with_its_keys_where_the_pod_s
     assert given["initContainers"][0].items() <= pod["initContainers"][0].items()
     assert all(each in pod["volumes"] for each in given["volumes"])
     patterns = json.loads(variables(body["spec"]["initContainers"][0])[IGNORED])
-    weights = ["model.safetensors", "model-1-of-2.safetensors", "consolidated.safetensors"]
+    weights = ["model.safetensors", "model-1-of-2.safetensors", "pytorch_model.bin"]
     needed = ["config.json", "tokenizer.model", "2_Dense/model.safetensors", "adapter_model.safetensors"]
     fetched = [name for name in (*weights, *needed, "a.pth") if not any(fnmatch(name, at) for at in patterns)]
     assert fetched == needed + ["a.pth"] * (not ignored)
+
+
+@pytest.mark.parametrize(
+    ("module", "is_fetched"), [("vllm.entrypoints.openai.api_server", True), ("sglang.launch_server", False)]
+)
+def test_mistrals_files_are_downloaded_for_vllm_which_knows_the_format_by_them(module, is_fetched):
+    (body := of_kserve())["spec"]["containers"][0] |= {
+        "command": ["python", "-m", module],
+        "args": ["--model=/mnt/models"],
+    }
+    admitted(body)
+    patterns = json.loads(variables(body["spec"]["initContainers"][0])[IGNORED])
+    assert any(fnmatch("consolidated.safetensors", at) for at in patterns) != is_fetched
 
 
 @pytest.mark.parametrize(

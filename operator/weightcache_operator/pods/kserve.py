@@ -10,7 +10,9 @@ from weightcache_operator.pods.parts import UnwirableError
 
 _IGNORED = "STORAGE_IGNORE_PATTERNS"
 # KServe's * also matches a slash, and vLLM reads a Dense layer or an adapter in a subfolder from disk.
-_WEIGHTS = ("model*.safetensors", "consolidated*.safetensors", "pytorch_model*.bin")
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+# vLLM knows Mistral's format by these files. SGLang would wrongly choose it if they alone were left.
+_MISTRALS = "consolidated*.safetensors"
 
 
 def modelcar_image(pod: PodBody, model: str) -> str | None:
@@ -38,19 +40,19 @@ def limit_download(pod: PodBody, spec: Spec) -> list[str]:
                 f"add the annotation {DOWNLOAD_ANNOTATION}: once"
             ]
         case "once" if can_skip:
-            _ignore_weights(initializers[0])
+            _ignore(initializers[0], *_WEIGHTS, *[_MISTRALS] * (spec.engine.name == "sglang"))
         case str(other) if other != "once":
             raise UnwirableError(f"{DOWNLOAD_ANNOTATION} takes only once, not {other!r}")
     return []
 
 
-def _ignore_weights(initializer: Container) -> None:
+def _ignore(initializer: Container, *weights: str) -> None:
     variables = initializer.get("env", [])
     own = {each["name"]: each.get("value") for each in variables}.get(_IGNORED) or ""
     try:
         patterns = json.loads(own)
     except ValueError:  # KServe takes commas too
         patterns = own.split(",")
-    patterns = [*filter(None, patterns if isinstance(patterns, list) else [patterns]), *_WEIGHTS]
+    patterns = [*filter(None, patterns if isinstance(patterns, list) else [patterns]), *weights]
     others = (each for each in variables if each["name"] != _IGNORED)
     initializer["env"] = [*others, EnvVar(name=_IGNORED, value=json.dumps(patterns))]
