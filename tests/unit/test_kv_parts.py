@@ -8,7 +8,7 @@ import pytest
 
 from weightcache.engines.vllm.takeover.kv import loan, ranks, sizes
 from weightcache.engines.vllm.takeover.kv.loan import Loan, Parts
-from weightcache.engines.vllm.takeover.kv.sizes import BESIDE_VARIABLE, Fit
+from weightcache.engines.vllm.takeover.kv.sizes import Claim, Fit, note_beside
 
 REQUEST, STEP = 129, 264
 # What a successor takes beside its KV cache, with an idle predecessor and with a busy one.
@@ -26,9 +26,9 @@ def test_a_large_cache_lends_half_and_a_small_one_as_much_as_a_successor_needs()
 
 
 @pytest.mark.parametrize("whole", [920, 1368, 2000, 8000])
-def test_each_successor_can_make_room_for_the_next(whole, monkeypatch):
+def test_each_successor_can_make_room_for_the_next(whole):
     kept, _ = choose(whole, whole).ends
-    monkeypatch.setenv(BESIDE_VARIABLE, "1 1")
+    note_beside(Claim(1, 1))  # the tests put the environment back
     chance = random.Random(whole)
     for _ in range(30):
         now = whole - kept - chance.choice([LEAST_TAKEN, MOST_TAKEN])

@@ -150,15 +150,18 @@ def test_a_successor_whose_predecessor_ends_while_it_starts_gets_all_the_memory(
 
 
 @pytest.mark.long
-def test_an_engine_that_cannot_borrow_or_has_too_little_fails_and_costs_the_other_nothing(site, start):
+@pytest.mark.parametrize("way", [LAUNCH, FORK], ids=["launch", "fork"])
+def test_an_engine_that_cannot_borrow_or_has_too_little_fails_once_and_costs_the_other_nothing(start, way):
     old = start(LAUNCH)
     expected, (keeper,) = old.answer(), start.keepers
     keeper.until(lambda: keeper.status().has_lender)
     with steady_requests(old):
-        log = start(LAUNCH, "--kv-cache-memory-bytes=1000000").failure()
+        log = start(way, "--kv-cache-memory-bytes=1000000").failure()
         assert "with a KV cache of fixed size vLLM cannot start beside it" in log
         assert "Lent" not in old.log
         if not ON_GPU:
-            assert "and the longest request needs 65" in start(LAUNCH, "--max-model-len=2048").failure()
+            log += start(way, "--max-model-len=2048").failure()
+            assert "and the longest request needs 65" in log
             assert size_after_growth(old)
+    assert "forking another" not in log
     assert old.answer() == expected

@@ -78,7 +78,8 @@ def note_started() -> None:
 
 def give_up() -> None:
     """When this engine ends, `weightcache run` fails too."""
-    _ask({"give_up": True})
+    if _channel:
+        _ask({"give_up": True})
 
 
 def _own(descriptor: int) -> socket.socket:

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from weightcache.engines.vllm.hooks import hook
-from weightcache.engines.vllm.takeover.kv.sizes import BESIDE_VARIABLE
+from weightcache.engines.vllm.takeover.kv.sizes import beside, note_beside
 from weightcache.protocol.status import Cause
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Core:
         self._halted: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.gone: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._ready, self._dead, self._gone = map(asyncio.wrap_future, (self.ready, self.dead, self.gone))
-        self._send((self._folder, is_standby, os.environ.get(BESIDE_VARIABLE, "")))
+        self._send((self._folder, is_standby, beside()))
         threading.Thread(target=self._follow, name="weightcache-core", daemon=True).start()
 
     async def client(self) -> Any:
@@ -110,7 +110,8 @@ class Core:
 
 def launch(config: Any, executor: type, collect_stats: bool, line: Connection) -> None:
     """Starts a core as vLLM does, passes signals on to it, and reports its start, exit code and halt."""
-    folder, is_standby, os.environ[BESIDE_VARIABLE] = line.recv()
+    folder, is_standby, neighbours = line.recv()
+    note_beside(neighbours)
     os.environ["VLLM_RPC_BASE_PATH"] = folder
     if is_standby:  # its fallback would take the active core's memory
         config.load_config.model_loader_extra_config = {}

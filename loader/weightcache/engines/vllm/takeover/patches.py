@@ -19,7 +19,7 @@ from weightcache.engines.vllm import hooks
 from weightcache.engines.vllm.hooks import hook
 from weightcache.engines.vllm.server import RESUMING_VARIABLE
 from weightcache.engines.vllm.takeover import cores, inside
-from weightcache.engines.vllm.takeover.kv import room
+from weightcache.engines.vllm.takeover.kv import room, sizes
 from weightcache.engines.vllm.takeover.kv.vault import Vault
 from weightcache.engines.vllm.takeover.obstacles import obstacle
 from weightcache.engines.vllm.takeover.relay import Relay
@@ -102,6 +102,8 @@ def _client(supervision: Supervision, usual: Callable[..., Any], **given: Any) -
     first = start(config, False)
     concurrent.futures.wait([first.ready, first.gone], return_when=concurrent.futures.FIRST_COMPLETED)
     if not first.ready.done():
+        if sizes.beside():  # each further try would take the lender's memory again
+            turn.give_up()
         raise RuntimeError(f"vLLM's core has ended as it started: {first.dead.result()}; see above")
     turn.note_started()
     length = config.model_config.max_model_len

@@ -12,16 +12,16 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
+from weightcache.client import turn
 from weightcache.client.tenancy import Tenancy
 from weightcache.engines.dialect import INTERCEPT_VARIABLE
 from weightcache.engines.vllm import hooks
 from weightcache.engines.vllm.hooks import hook
 from weightcache.engines.vllm.server import LENDING_VARIABLE, MAX_SHARE
-from weightcache.engines.vllm.takeover.kv import estate
+from weightcache.engines.vllm.takeover.kv import estate, sizes
 from weightcache.engines.vllm.takeover.kv.loan import NO_ROOM, Standing
-from weightcache.engines.vllm.takeover.kv.sizes import BESIDE_VARIABLE
 from weightcache.engines.vllm.takeover.obstacles import obstacle
 from weightcache.errors import SettingsError
 from weightcache.protocol import messages as pb
@@ -46,10 +46,7 @@ def arrive(config: Any) -> None:
         is_taken = any(each.can_lend for each in tenancy.others)
         tenancy.leave()
         if is_taken:
-            raise SettingsError(
-                f"another engine fills this GPU, and with {reason} vLLM cannot start beside it; stop it",
-                reason=NO_ROOM,
-            )
+            _refuse(f"another engine fills this GPU, and with {reason} vLLM cannot start beside it; stop it")
         return
     _await_room(tenancy)
     _note_neighbours(tenancy.earlier)
@@ -78,19 +75,18 @@ def _await_room(tenancy: Tenancy) -> None:
         log.info("Waiting for the engine on this GPU to make room")
     while not tenancy.has_room:
         if time.monotonic() - began > seconds:
-            raise SettingsError(
-                f"the engines on this GPU have made no room in {seconds} s; stop one of them", reason=NO_ROOM
-            )
+            _refuse(f"the engines on this GPU have made no room in {seconds} s; stop one of them")
         time.sleep(_STEP_SECONDS)
 
 
+def _refuse(problem: str) -> NoReturn:
+    turn.give_up()
+    raise SettingsError(problem, reason=NO_ROOM)
+
+
 def _note_neighbours(others: list[pb.Tenant]) -> None:
-    """For the cores that start from now on."""
-    if others:
-        headroom, held = sum(each.headroom_bytes for each in others), sum(each.held_bytes for each in others)
-        os.environ[BESIDE_VARIABLE] = f"{headroom} {held}"
-    else:
-        os.environ.pop(BESIDE_VARIABLE, None)
+    claim = sizes.Claim(sum(each.headroom_bytes for each in others), sum(each.held_bytes for each in others))
+    sizes.note_beside(claim if others else None)
 
 
 async def _keep_fitting(tenancy: Tenancy, engine: Any) -> None:

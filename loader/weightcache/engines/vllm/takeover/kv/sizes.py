@@ -17,7 +17,7 @@ from weightcache.protocol.status import format_bytes
 log = logging.getLogger("vllm.weightcache")
 
 # Set while another engine is on the GPU, to the numbers of its `Claim`.
-BESIDE_VARIABLE = "WEIGHTCACHE_VLLM_BESIDE"
+_BESIDE_VARIABLE = "WEIGHTCACHE_VLLM_BESIDE"
 # Less than any core needs beside its KV cache, and more than it takes before torch can be capped.
 _CORE_BYTES = 3 << 30
 _OUTSIDE_TORCH_BYTES = 1 << 30
@@ -57,7 +57,12 @@ class Claim(NamedTuple):
 
 
 def beside() -> Claim | None:
-    return Claim(*map(int, text.split())) if (text := os.environ.get(BESIDE_VARIABLE)) else None
+    return Claim(*map(int, text.split())) if (text := os.environ.get(_BESIDE_VARIABLE)) else None
+
+
+def note_beside(neighbours: Claim | None) -> None:
+    """For the cores that start from now on."""
+    os.environ[_BESIDE_VARIABLE] = " ".join(map(str, neighbours or ()))
 
 
 def stay_clear(device: torch.device, spoken_for: int) -> None:
