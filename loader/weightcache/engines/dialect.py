@@ -55,6 +55,8 @@ class Dialect:
     keys_compile_caches: bool = True
     # The flag for a tokenizer other than the model's own.
     tokenizer: str = "--tokenizer"
+    # Files that it takes for another format of model, if a folder has no other weights.
+    misleading_weights: tuple[str, ...] = ()
     # Whether `--disable-NAME` turns `--enable-NAME` off.
     has_disable_flags: bool = False
     # Part of the name of an image whose entrypoint is `NAME serve`.

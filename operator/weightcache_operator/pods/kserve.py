@@ -11,8 +11,6 @@ from weightcache_operator.pods.parts import UnwirableError
 _IGNORED = "STORAGE_IGNORE_PATTERNS"
 # KServe's * also matches a slash, and vLLM reads a Dense layer or an adapter in a subfolder from disk.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-# vLLM knows Mistral's format by these files. SGLang would wrongly choose it if they alone were left.
-_MISTRALS = "consolidated*.safetensors"
 
 
 def modelcar_image(pod: PodBody, model: str) -> str | None:
@@ -37,10 +35,10 @@ def limit_download(pod: PodBody, spec: Spec) -> list[str]:
         case None if can_skip:
             return [
                 "KServe downloads the weights for every pod: if those at its URI never change, "
-                f"add the annotation {DOWNLOAD_ANNOTATION}: once"
+                f"see in the manual whether the annotation {DOWNLOAD_ANNOTATION}: once suits the model"
             ]
         case "once" if can_skip:
-            _ignore(initializers[0], *_WEIGHTS, *[_MISTRALS] * (spec.engine.name == "sglang"))
+            _ignore(initializers[0], *_WEIGHTS, *(spec.dialect.misleading_weights if spec.dialect else ()))
         case str(other) if other != "once":
             raise UnwirableError(f"{DOWNLOAD_ANNOTATION} takes only once, not {other!r}")
     return []

@@ -22,6 +22,7 @@ SGLANG = Dialect(
     tripwire="SGLANG_SORT_WEIGHT_FILES",  # every start checks that it is a number, and only a load uses it
     keys_compile_caches=False,
     tokenizer="--tokenizer-path",
+    misleading_weights=("consolidated*.safetensors",),
     aliases={
         "--model-path": MODEL,
         "--tp": TENSOR,
