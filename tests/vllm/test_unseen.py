@@ -27,6 +27,24 @@ if __name__ == "__main__":
     (reply,) = engine.generate(dict(prompt_token_ids=list(range(100, 132))), greedy)
     print("tokens", list(reply.outputs[0].token_ids), flush=True)
 """
+# As Ray Serve does it: one process makes the config, and another, with none of its variables, serves.
+MAKING = """
+import pickle, sys
+from vllm import AsyncEngineArgs
+
+config = AsyncEngineArgs("team/model", max_model_len=256, enforce_eager=True).create_engine_config()
+with open(sys.argv[1], "wb") as file:
+    pickle.dump(config, file)
+"""
+USING = """
+import pickle, sys
+from vllm.tokenizers import cached_tokenizer_from_config
+
+with open(sys.argv[1], "rb") as file:
+    model = pickle.load(file).model_config
+cached_tokenizer_from_config(model)
+print("top_k", model.get_diff_sampling_param()["top_k"])
+"""
 
 
 def as_admitted(site, through):
@@ -89,3 +107,19 @@ def test_an_embedded_engine_misses_other_weights_unless_it_may_fall_back(site, t
     site.env["WEIGHTCACHE_FALLBACK"] = "1"
     (embedded := embed(site, tmp_path / "other")).process.wait(500)
     assert ("tokens [" in embedded.log, keeper.hits()["fallback"]) == (True, 1)
+
+
+@pytest.mark.long
+def test_a_config_that_another_process_has_made_finds_its_files_with_no_hub(sites, tmp_path):
+    with stand_in_hub(tmp_path) as hub:
+        CASES["bf16-dense"].make(hub.folder)
+        (hub.folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 7}')
+        site = sites("a")
+        site.env["HF_HUB_OFFLINE"] = "0"
+        site.keeper("team/model", EAGER).ready()
+    as_admitted(site, "launch")
+    site.env |= {"HF_HUB_CACHE": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
+    for program in (MAKING, USING):
+        step = site.start(Process, [sys.executable, "-c", program, tmp_path / "config"])
+        assert step.process.wait(500) == 0
+    assert "top_k 7" in step.log

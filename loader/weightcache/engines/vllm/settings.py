@@ -70,6 +70,9 @@ def _and_arriving(read: Callable[..., Any]) -> Callable[..., Any]:
             from weightcache.engines.vllm.takeover import rollout
 
             rollout.arrive(config)
+        if INTERCEPT_VARIABLE in os.environ and hub_copy.is_in_use():
+            # Ray Serve makes the config in one process, and uses it in others that are not its children.
+            config.model_config.weightcache_hub = _HubCopy(os.environ["HF_HUB_CACHE"])
         if is_ours and HTTP_MODULE in sys.modules:
             # As it stops, vLLM logs the command line, with any key, of whoever else holds its socket.
             # Our runner does, and so does a forked core, which may die meanwhile and so fail the stop.
@@ -97,6 +100,18 @@ def _attach(settings: Any) -> None:
         if chosen.get(flag) != command.written.get(flag):
             setattr(settings, field, chosen.get(flag))
     settings.load_format, settings.model_loader_extra_config = FORMAT, {"fallback": fallback}
-    if hub_copy.is_in_use():  # the client has read its variables already
-        constants = hook("hub_constants")
-        constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = os.environ["HF_HUB_CACHE"], True
+    if hub_copy.is_in_use():
+        _HubCopy(os.environ["HF_HUB_CACHE"])
+
+
+class _HubCopy:
+    """Points the hub's client at the cache's copy, in this process and in any that unpickles it."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        os.environ.update(HF_HUB_CACHE=folder, HF_HUB_OFFLINE="1")
+        constants = hook("hub_constants")  # the client has read its variables already
+        constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = folder, True
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self._folder,)
