@@ -1,5 +1,6 @@
 """Each way to the same GPU, with the real scheduler and kubelet, and stand-ins for devices and drivers."""
 
+import copy
 import hashlib
 import re
 import shutil
@@ -33,6 +34,7 @@ from tests.e2e.objects import (
     tiny_example,
     uid_of,
 )
+from tests.e2e.pairs import answering_example, no_failed_request
 from tools.sandbox import layers
 from tools.sandbox.cluster import until
 from tools.sandbox.images import OPERATOR
@@ -289,6 +291,61 @@ def test_with_dra_a_cache_follows_its_target_from_zero_and_back(offer_dra, gpu_e
     cluster.kubectl("scale", "deployment/smollm", "--replicas=0")
     await_row(cluster, "0/0", "0/0", "ScaledToZero")
     until(lambda: not cluster.get("resourceclaims")["items"], "the claims to go")
+
+
+@pytest.mark.parametrize("before", ["no label", pytest.param("device plugin", marks=pytest.mark.long)])
+def test_a_deployment_with_a_claim_of_its_own_takes_the_label_under_load(
+    before, system, workers, advertise_gpus, offer_dra, gpu_example
+):
+    cluster, *_ = gpu_example()
+    cache, deployment, *others = answering_example(cluster)
+    following(cache, deployment)
+    cache["spec"]["retainSeconds"] = 0
+    labelled = copy.deepcopy(deployment)
+    pod_spec(labelled)["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": "large"}]
+    pod_spec(labelled)["containers"][0]["resources"] = {"claims": [{"name": "gpu"}]}
+    plain = copy.deepcopy(labelled)
+    del plain["spec"]["template"]["metadata"]["labels"]["weightcache.io/cache"]
+    if before == "device plugin":
+        advertise_gpus("1")
+        cluster.apply(cache, deployment, *others)
+        serving(cluster)
+
+    def dra(kind, spec):
+        metadata = {"name": "large", "labels": {"driver": DRIVER}}
+        return {"apiVersion": "resource.k8s.io/v1", "kind": kind, "metadata": metadata, "spec": spec}
+
+    def claimed():
+        states = (each.get("status", {}) for each in cluster.get("resourceclaims")["items"])
+        return [
+            (each["allocation"]["devices"]["results"][0]["pool"], len(each["reservedFor"]))
+            for each in states
+            if each.get("reservedFor")
+        ]
+
+    offer_dra()
+    pool = {"name": "x-large", "generation": 1, "resourceSliceCount": 1}
+    devices = [{"name": f"gpu-{at}", "attributes": {"large": {"bool": True}}} for at in range(2)]
+    system.apply(dra("ResourceSlice", dict(driver=DRIVER, nodeName=workers[-1], pool=pool, devices=devices)))
+    is_large = {"cel": {"expression": f"'large' in device.attributes['{DRIVER}']"}}
+    wanted = {"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com", "selectors": [is_large]}}
+    cluster.apply(dra("ResourceClaimTemplate", {"spec": {"devices": {"requests": [wanted]}}}))
+    if before == "no label":
+        cluster.apply(cache, plain, *others)
+
+    with no_failed_request(cluster):
+        cluster.apply(labelled)
+        rolled_out(cluster)
+        until(lambda: claimed() == [("x-large", 2)], "a daemon and its engine alone on one large GPU")
+        (first,) = serving(cluster)
+        cluster.kubectl("rollout", "restart", "deployment/smollm")
+        rolled_out(cluster)
+        assert list(map(daemon_of, serving(cluster, other_than=[first]))) == [daemon_of(first)]
+        until(lambda: status_of(cluster)["resolved"]["gpuAccess"] == "DRA", "the route in the status")
+        cluster.apply(plain)
+        rolled_out(cluster)
+    until(lambda: len(cluster.get("resourceclaims")["items"]) == 1, "the daemon's claim to go")
+    assert claimed() == [("x-large", 1)]
 
 
 def test_a_sidecar_shares_its_gpu_by_either_route(advertise_gpus, offer_dra, gpu_example):

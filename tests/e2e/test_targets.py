@@ -55,7 +55,7 @@ def test_the_label_goes_on_and_off_under_load_and_replicas_follow_an_autoscaler(
     with no_failed_request(cluster):
         label(cluster, "smollm")
         await_row(cluster, "1/1", "1/1", "Ready")
-        await_event(cluster, "deployment/smollm", "asked for 1 nvidia.com/gpu")
+        await_event(cluster, "deployment/smollm", "in place of those that it asked for (1)")
         autoscale(3)
         await_row(cluster, "2/3", "2/3", "Unschedulable")
         (pending,) = (pod for pod in cluster.pods(DAEMONS) if not node_of(pod))

@@ -241,9 +241,8 @@ def test_each_component_may_do_exactly_what_it_needs(settings, scope):
         | grants(scope, namespaced)
         | grants(["system"], lease | at_home | in_an_uninstall)
     )
-    assert granted(objects, "webhook") == (
-        grants(["*"], routes) | grants(scope, {"weightcache.io/weightcaches": "get list watch"})
-    )
+    read = {"weightcache.io/weightcaches": "get list watch", "resource.k8s.io/resourceclaimtemplates": "get"}
+    assert granted(objects, "webhook") == grants(["*"], routes) | grants(scope, read)
     assert granted(objects, "node-agent") == grants(["*"], {"persistentvolumes": "list watch"})
     for kind in ("Role", "RoleBinding", "Job"):
         assert (

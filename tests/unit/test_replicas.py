@@ -134,7 +134,7 @@ class TestClaims:
     owner = cache(gpus=1)
 
     def seen(self, claimed_for, *engines):
-        claims = {"llama-gpus-0": gpus.claim(claimed_for, "llama-gpus-0", "class")}
+        claims = {"llama-gpus-0": gpus.claim(claimed_for, "llama-gpus-0", INSTALLATION.device_class)}
         return snapshot(self.owner, [], engines, access=Access.DRA, gpu_claims=claims)
 
     def made(self, seen):

@@ -17,7 +17,8 @@ from tests.support.snapshots import (
     steps,
     unplaced,
 )
-from tests.unit.test_targets import admitted, following, seeing, written
+from tests.support.targets import admitted, following, written
+from tests.unit.test_targets import seeing
 from weightcache_operator.api.spec import Access
 from weightcache_operator.decisions.actions import Create, Delete, Ensure
 from weightcache_operator.decisions.fit import objection

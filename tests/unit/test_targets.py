@@ -1,6 +1,5 @@
 """A cache that follows a workload: what admission reads off its pods, and which replicas that makes."""
 
-import asyncio
 import copy
 import json
 import shlex
@@ -10,19 +9,13 @@ from fnmatch import fnmatch
 import pytest
 
 from tests.support import platforms
-from tests.support.api import Api
 from tests.support.snapshots import (
     GOING,
-    INSTALLATION,
     NOW,
-    SERVING,
-    bind,
     cache,
     conditions,
-    engine_body,
     later,
     of_kind,
-    own,
     replica,
     settings_of,
     snapshot,
@@ -30,56 +23,22 @@ from tests.support.snapshots import (
     unplaced,
     variables,
 )
-from weightcache_operator.admission.admit import admit
-from weightcache_operator.api.spec import Access, Spec, Workload
+from tests.support.targets import WEB, admitted, following, written
+from weightcache_operator.api.spec import Access, Workload
 from weightcache_operator.decisions.actions import Bind, Create, Delete, Restart
 from weightcache_operator.decisions.auto import decide_auto
-from weightcache_operator.decisions.views import EnginePod, Replica
+from weightcache_operator.decisions.views import Replica
 from weightcache_operator.pods.daemon import daemon_pod
 from weightcache_operator.pods.parts import UnwirableError
 from weightcache_operator.pods.selectors import selects
 from weightcache_operator.pods.wiring import Wiring
 from weightcache_operator.pods.workloads import auto_name, restart_patch
 
-WEB = {"kind": "Deployment", "name": "web"}
 IGNORED = "STORAGE_IGNORE_PATTERNS"
 LWS = "leaderworkerset.sigs.k8s.io"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 DAEMONS = {"weightcache.io/role": "daemon", "weightcache.io/owner": "llama"}
 LABELLED = {"spec": {"template": {"metadata": {"labels": {"weightcache.io/cache": "llama"}}}}}
-
-
-def following(**spec):
-    return cache().with_spec(Spec.model_validate({"targetRef": WEB, "gpuAccess": "DevicePlugin", **spec}))
-
-
-class OneCache:
-    """A stand-in for the webhook's view of the cluster."""
-
-    def __init__(self, owner):
-        self.owner = owner
-
-    async def get(self, namespace, name, is_expected=True):
-        return self.owner if name == "llama" else None
-
-
-def written(name="a", revision=1, spec=None, **container):
-    own(body := engine_body(name), f"web-{revision}")
-    stock = {
-        "image": "vllm/vllm-openai:1",
-        "args": ["org/llama"],
-        "resources": {"limits": {"nvidia.com/gpu": "1"}},
-    }
-    body["spec"]["containers"][0] |= stock | copy.deepcopy(container)
-    body["spec"] |= copy.deepcopy(spec or {})
-    return body
-
-
-def admitted(body, owner=None, serves_on=None):
-    asyncio.run(admit(Api(), OneCache(owner or following()), INSTALLATION, "team", body))
-    if serves_on is not None:
-        bind(body, f"daemon-{serves_on}", SERVING)
-    return EnginePod(body)
 
 
 def daemon_for(body, owner=None):

@@ -11,8 +11,9 @@ import pytest
 
 from tests.support import platforms
 from tests.support.snapshots import daemon_spec, variables, wire
+from tests.support.targets import admitted, following, written
 from tests.unit.test_launch import FORK, SERVE, SGLANG, admit, owner, pod_with
-from tests.unit.test_targets import admitted, daemon_for, following, written
+from tests.unit.test_targets import daemon_for
 from tools.sandbox import ROOT
 from weightcache.engines.dialect import TRIPPED
 from weightcache.engines.vllm.flags import VLLM

@@ -15,9 +15,10 @@ from tests.support.snapshots import (
     steps,
     unplaced,
 )
+from tests.support.targets import admitted, following, written
 from tests.unit.test_loans import lending
 from tests.unit.test_server_replicas import client, ended, leader, vllm
-from tests.unit.test_targets import LABELLED, admitted, following, written
+from tests.unit.test_targets import LABELLED
 from weightcache_operator.decisions.actions import Bind, Create, Delete, Remake, Retag
 from weightcache_operator.decisions.status import decide_status
 

@@ -51,6 +51,7 @@
 
 {{- define "weightcache.rules.webhook.namespaced" }}
 - {apiGroups: [weightcache.io], resources: [weightcaches], verbs: [get, list, watch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [get]}
 {{- end }}
 
 {{- define "weightcache.rules.nodeAgent" }}

@@ -3,6 +3,7 @@
 import random
 import re
 
+from weightcache_operator.admission.claims import take_gpu_claim
 from weightcache_operator.admission.mirror import Mirror
 from weightcache_operator.api import names
 from weightcache_operator.api.core import PodBody
@@ -32,8 +33,11 @@ async def admit(
         raise UnwirableError("a pod with a WeightCache waits at a scheduling gate: remove nodeName")
     pod["metadata"].setdefault("annotations", {})
     cache, asked = await _cache_for(mirror, namespace, name, pod), None
-    if cache and cache.spec.target_ref and not is_copy(pod["spec"]):
-        asked = target.ask(pod, engine_containers(pod), cache.spec)
+    given, devices = cache.spec if cache else _DEFAULT_SPEC, {}
+    if given.gpus and not (given.in_engine_pod or is_copy(pod["spec"])):
+        devices = await take_gpu_claim(kube, installation.device_class, namespace, pod)
+    if cache and given.target_ref and not is_copy(pod["spec"]):
+        asked = target.ask(pod, engine_containers(pod), given, devices)
         cache = cache.completed_by(asked)
     name, spec = (cache.metadata.name, cache.spec) if cache else (name, _DEFAULT_SPEC)
     resolved = cache.resolved if cache else None

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.records import Record
-from weightcache_operator.api.spec import EngineName, Spec
+from weightcache_operator.api.spec import Access, EngineName, Spec
 
 # It travels in the pod's environment, which unlike an annotation cannot be changed after admission.
 ASKED_VARIABLE = "WEIGHTCACHE_ASKED"
@@ -25,6 +25,8 @@ class Asked(Record):
     engine: EngineName = "auto"
     args: list[str] = []
     gpus: int = 0
+    # From the pod's own claim for those GPUs, with its selectors, constraints and config.
+    devices: Object = {}
     nodes: int = 1
     # What the daemon's pod and container have in common with the engine's.
     pod: Object = {}
@@ -49,4 +51,6 @@ class Asked(Record):
             "args": [*self.args, *given.args],  # the later wins
         }
         whole = {"model": spec.model or self.model, "gpus": self.gpus, "nodes": self.nodes}
+        if self.devices and spec.gpu_access == "Auto":
+            whole["gpu_access"] = Access.DRA.value
         return spec.model_copy(update={**whole, "engine": given.model_copy(update=engine)})

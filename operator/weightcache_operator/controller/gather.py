@@ -49,9 +49,11 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         held={each.daemon_uid for each in engines if not (each.finished or each.has_own_keeper)},
     )
     has_waiting = any(engine.waiting for engine in engines)
-    route = await _route(kube, installation, cache, pods, has_waiting) if cache else Route()
+    route = await _route(kube, installation, cache, pods, engines) if cache else Route()
     owned = {names.ROLE_LABEL: names.GPUS_ROLE, names.OWNER_LABEL: name}
-    gpu_claims = await kube.list("ResourceClaim", namespace, owned) if route.access is Access.DRA else []
+    had_claims = cache and any(each.resource_claim for each in cache.status.replica_statuses)
+    has_claims = route.access is Access.DRA or had_claims or any(at.gpu_claim for at in (*pods, *engines))
+    gpu_claims = await kube.list("ResourceClaim", namespace, owned) if has_claims else []
     node_names = {at.node for at in pods if at.terminating or (has_waiting and not at.has_own_keeper)}
     nodes = await asyncio.gather(*(kube.get("Node", None, each) for each in node_names if each))
     needs_policies = installation.network_policies and any(each.spans_nodes for each in engines)
@@ -83,13 +85,20 @@ async def list_volumes(kube: Kube, key: CacheKey) -> list[Object]:
 
 
 async def _route(
-    kube: Kube, installation: Installation, cache: WeightCache, pods: Sequence[Pod], has_waiting: bool
+    kube: Kube,
+    installation: Installation,
+    cache: WeightCache,
+    pods: Sequence[Pod],
+    engines: Sequence[EnginePod],
 ) -> Route:
     """While no pod is to be made or bound, the status stands and the cluster is not read."""
     spec, wanted = cache.spec, current_hashes(cache.spec)
     current = (pod for pod in pods if pod.live and pod.annotation(names.SPEC_HASH_ANNOTATION) in wanted)
-    in_use = next(filter(None, (pod.annotation(names.ACCESS_ANNOTATION) for pod in current)), None)
-    said = None if has_waiting else cache.resolved
+    used = [access for pod in current if (access := pod.annotation(names.ACCESS_ANNOTATION))]
+    used += [Access.DRA.value for each in engines if each.live and each.asked and each.asked.devices]
+    # Pods with a claim take DRA in any case, so another route is there for the pods with none.
+    in_use = min(used, key=lambda access: access == Access.DRA, default=None)
+    said = None if any(each.waiting for each in engines) else cache.resolved
     if said and (spec.target_ref or spec.in_engine_pod or not spec.replicas):
         in_use = in_use or said.gpu_access
     return await resolve_route(kube, installation, spec, in_use, handover_in(said), cache.metadata.namespace)

@@ -30,7 +30,7 @@ def decide_auto(snapshot: Snapshot) -> Iterator[Action]:
 
 def _can_host_keeper(engine: EnginePod) -> bool:
     """Placement cannot be changed, so none is chosen under which admission would refuse the pod."""
-    fits_one_pod = bool(engine.asked and engine.asked.gpus and engine.asked.nodes == 1)
+    fits_one_pod = bool((asked := engine.asked) and asked.gpus and asked.nodes == 1 and not asked.devices)
     containers = engine.body["spec"]["containers"]
     hosts = list(filter(is_given_gpus, containers)) or containers[:1]
     return fits_one_pod and all(each.get("command") for each in hosts)

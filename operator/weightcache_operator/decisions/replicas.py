@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from weightcache_operator.api import names
 from weightcache_operator.api.asked import Asked
 from weightcache_operator.api.core import PodBody
-from weightcache_operator.api.spec import Access, Spec
+from weightcache_operator.api.spec import Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.decisions import groups
 from weightcache_operator.decisions.actions import (
@@ -20,7 +20,7 @@ from weightcache_operator.decisions.actions import (
     Wake,
     after,
 )
-from weightcache_operator.decisions.gpu_claims import claims_are_free, decide_gpu_claims
+from weightcache_operator.decisions.gpu_claims import GpuClaims
 from weightcache_operator.decisions.health import lacks_config
 from weightcache_operator.decisions.idle import Idle
 from weightcache_operator.decisions.memory import host_memory, resize_daemons
@@ -72,11 +72,9 @@ def _make(
     is_gathering = any(
         groups.lacks_nodes(snapshot, cache.completed_by(asked).spec, leader) for leader, asked in standing
     )
-    new = _by_free_index(snapshot, cache, missing, is_gathering)
-    if snapshot.access is Access.DRA:
-        everyone = new | {leader.index: asked for leader, asked in standing}
-        caches = {index: cache.completed_by(asked) for index, asked in everyone.items()}
-        yield from decide_gpu_claims(snapshot, caches, installation.device_class)
+    claims = GpuClaims(snapshot, cache, installation.device_class)
+    new = _by_free_index(snapshot, cache, missing, claims, is_gathering)
+    yield from claims.decide(new | {leader.index: asked for leader, asked in standing})
     if new or any(each.live and lacks_config(each) for each in snapshot.replicas):
         yield EnsureKey(cache)
 
@@ -99,7 +97,7 @@ def _make(
 
 
 def _by_free_index(
-    snapshot: Snapshot, cache: WeightCache, missing: list[Asked | None], is_gathering: bool
+    snapshot: Snapshot, cache: WeightCache, missing: list[Asked | None], claims: GpuClaims, is_gathering: bool
 ) -> dict[int, Asked | None]:
     """One group at a time takes its nodes, or the leaders could take them all and no group ever form."""
     new: dict[int, Asked | None] = {}
@@ -108,7 +106,7 @@ def _by_free_index(
         if snapshot.wiring(whole.spec).possible and (whole.spec.nodes == 1 or not (is_gathering or new)):
             taken = {*new, *(each.index for each in snapshot.replicas)}
             unused = (at for at in itertools.count() if at not in taken)
-            new[next(at for at in unused if claims_are_free(snapshot, whole, at))] = asked
+            new[next(at for at in unused if claims.are_free(at, asked))] = asked
     return new
 
 

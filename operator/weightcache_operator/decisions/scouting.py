@@ -26,10 +26,10 @@ def decide_scout(snapshot: Snapshot, cache: WeightCache, installation: Installat
     stuck = [(at, engine) for at in snapshot.current_replicas if (engine := _stuck_engine(snapshot, at))]
     if (scout := snapshot.scout) is None:
         for replica, engine in stuck[:1]:
-            whole = cache.completed_by(snapshot.asked_for(replica))
+            whole = cache.completed_by(asked := snapshot.asked_for(replica))
             if replica.gpu_claim:
-                yield Ensure(template(whole, installation.device_class))
-            yield Create(scout_pod(whole, replica.body, engine.body, installation.operator_image))
+                yield Ensure(template(whole, installation.device_class, asked))
+            yield Create(scout_pod(whole, replica.body, engine.body, installation.operator_image, asked))
         return
     if scout.terminating:
         return

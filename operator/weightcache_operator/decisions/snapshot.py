@@ -53,6 +53,9 @@ class Snapshot:
     policies: list[Object] | None = None
 
     def wiring(self, spec: Spec) -> Wiring:
+        """A target's pods with a claim take DRA, though its earlier ones may be on another route."""
+        if spec.gpu_access == Access.DRA and not spec.in_engine_pod:
+            return Wiring.of(spec, Access.DRA)
         return Wiring.of(spec, self.access, self.handover)
 
     def asked_by(self, engine: EnginePod) -> Asked | None:

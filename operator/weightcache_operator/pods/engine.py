@@ -174,8 +174,8 @@ def _take_gpu_requests(
     users = [*engines, *filter(gpus.asks_for_gpus, () if reused else spec.get("initContainers", ()))]
     count = cache.spec.gpus if cache else 1
     warnings = [
-        f"container {container['name']} asked for {gpus.requested_by(container)} {names.GPU_RESOURCE}, "
-        f"and gets its WeightCache's {count} instead"
+        f"container {container['name']} gets its WeightCache's GPUs ({count}) "
+        f"in place of those that it asked for ({gpus.requested_by(container)})"
         for container in users
         if gpus.asks_for_gpus(container)
         and (wiring.access is not Access.SAME_CONTAINER or gpus.requested_by(container) != count)
@@ -204,8 +204,7 @@ def _add_sidecar(
     if first and (mount := parts.shared_memory_mount(first)) and not parts.shared_memory_mount(container):
         parts.add_mounts(container, mount)
     if wiring.access is Access.DRA:
-        template = gpus.template_name(cache.metadata.name, cache.spec.gpus)
-        gpus.use_claim(spec, [container, *users], resourceClaimTemplateName=template)
+        gpus.use_claim(spec, [container, *users], resourceClaimTemplateName=gpus.template_name(cache))
     elif wiring.access:
         gpus.reserve(container, cache.spec.gpus)
         sidecar.await_gpus(spec, operator_image)

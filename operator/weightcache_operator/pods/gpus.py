@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from weightcache_operator.api import names
+from weightcache_operator.api.asked import Asked, digest_of
 from weightcache_operator.api.core import Container, EnvVar, PodBody, PodSpec
 from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Naming
@@ -38,32 +39,27 @@ def claim_name(cache_name: str, index: int, node_rank: int = 0) -> str:
     return ranked(f"{cache_name}-gpus-{index}", node_rank)
 
 
-def template_name(cache_name: str, count: int) -> str:
-    """A template cannot be changed, so each count has its own."""
-    return f"{cache_name}-gpus-x{count}"
+def template_name(cache: WeightCache, asked: Asked | None = None) -> str:
+    """A template cannot be changed, so each choice of GPUs has its own."""
+    choice = digest_of(asked.devices) if asked and asked.devices else f"x{cache.spec.gpus}"
+    return f"{cache.metadata.name}-gpus-{choice}"
 
 
-def claim(cache: WeightCache, name: str, device_class: str) -> Object:
+def claim(cache: WeightCache, name: str, device_class: str, asked: Asked | None = None) -> Object:
     metadata = owned_metadata(cache, name, names.GPUS_ROLE)
-    spec = _devices(cache, device_class)
+    spec = {"devices": _devices(cache, device_class, asked)}
     return {"apiVersion": _API, "kind": "ResourceClaim", "metadata": metadata, "spec": spec}
 
 
-def template(cache: WeightCache, device_class: str) -> Object:
-    metadata = owned_metadata(cache, template_name(cache.metadata.name, cache.spec.gpus), names.GPUS_ROLE)
-    spec = {"spec": _devices(cache, device_class)}
+def template(cache: WeightCache, device_class: str, asked: Asked | None = None) -> Object:
+    metadata = owned_metadata(cache, template_name(cache, asked), names.GPUS_ROLE)
+    spec = {"spec": {"devices": _devices(cache, device_class, asked)}}
     return {"apiVersion": _API, "kind": "ResourceClaimTemplate", "metadata": metadata, "spec": spec}
 
 
-def _devices(cache: WeightCache, device_class: str) -> Object:
+def _devices(cache: WeightCache, device_class: str, asked: Asked | None) -> Object:
     exactly = {"deviceClassName": device_class, "allocationMode": "ExactCount", "count": cache.spec.gpus}
-    return {"devices": {"requests": [{"name": "gpus", "exactly": exactly}]}}
-
-
-def count_of(body: Object) -> int:
-    return sum(
-        each.get("exactly", {}).get("count", 0) for each in body["spec"]["devices"].get("requests", ())
-    )
+    return (asked and asked.devices) or {"requests": [{"name": "gpus", "exactly": exactly}]}
 
 
 def claimed_by(spec: PodSpec) -> str | None:

@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any, cast
 
 from weightcache_operator.api import names
+from weightcache_operator.api.asked import Asked
 from weightcache_operator.api.core import PodBody, PodSpec
 from weightcache_operator.api.names import Object, ReadOnly
 from weightcache_operator.api.types import WeightCache
@@ -25,7 +26,9 @@ _OF_DAEMON = (
 )
 
 
-def scout_pod(cache: WeightCache, daemon: PodBody, engine: PodBody, operator_image: str) -> PodBody:
+def scout_pod(
+    cache: WeightCache, daemon: PodBody, engine: PodBody, operator_image: str, asked: Asked | None
+) -> PodBody:
     uid, specs = daemon["metadata"]["uid"], (daemon["spec"], engine["spec"])
     spec = copy.deepcopy(picked(daemon["spec"], _OF_DAEMON))
     for term in spec.get("affinity", {}).get("podAntiAffinity", {}).get(REQUIRED, ()):
@@ -47,7 +50,7 @@ def scout_pod(cache: WeightCache, daemon: PodBody, engine: PodBody, operator_ima
         for at, resources in enumerate(resources for each in specs for resources in _lasting_resources(each))
     ]
     if gpus.claimed_by(daemon["spec"]):  # that claim is tied to the daemon's node
-        template = gpus.template_name(cache.metadata.name, cache.spec.gpus)
+        template = gpus.template_name(cache, asked)
         gpus.use_claim(cast(PodSpec, spec), spec["containers"][:1], resourceClaimTemplateName=template)
     spec |= {"restartPolicy": "Never", "activeDeadlineSeconds": LONGEST_RUN_SECONDS}
     metadata = owned_metadata(cache, f"{cache.metadata.name}-scout", names.SCOUT_ROLE)

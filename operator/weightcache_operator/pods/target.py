@@ -11,6 +11,7 @@ from weightcache.protocol.fingerprint import HUB_NAME, HUB_SCHEME, OCI_SCHEME, S
 from weightcache_operator.api import names
 from weightcache_operator.api.asked import Asked, digest_of
 from weightcache_operator.api.core import Container, PodBody
+from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Spec
 from weightcache_operator.pods import gpus, invocations, kserve, launch, likeness
 from weightcache_operator.pods.parts import UnwirableError, mount_of
@@ -18,13 +19,14 @@ from weightcache_operator.pods.parts import UnwirableError, mount_of
 _GIVE_IT = "make a WeightCache with a targetRef, a model and an engine.name, and put its name in the label"
 
 
-def ask(pod: PodBody, containers: list[Container], spec: Spec) -> Asked:
+def ask(pod: PodBody, containers: list[Container], spec: Spec, devices: Object) -> Asked:
     container, options = _engine(pod, containers, spec)
     resources = container.get("resources", {})
     has_devices = any("/" in each for each in resources.get("limits", ()))
-    if resources.get("claims") or (has_devices and not gpus.asks_for_gpus(container)):
+    if (has_devices or resources.get("claims")) and not gpus.asks_for_gpus(container):
         raise UnwirableError(
-            f"ask for GPUs with {names.GPU_RESOURCE}: a cache can share no other device or claim"
+            f"ask for GPUs with {names.GPU_RESOURCE}, or under placement Pod with one ResourceClaimTemplate "
+            "for a fixed number of GPUs alone: a cache can share no other device or claim"
         )
     asked = Asked(
         model="" if spec.model else _model(pod, container, options),
@@ -32,6 +34,7 @@ def ask(pod: PodBody, containers: list[Container], spec: Spec) -> Asked:
         image="" if spec.engine.image else container.get("image", ""),
         args=_for_builder(options) if options else [],
         gpus=gpus.requested_by(container),
+        devices=devices if gpus.asks_for_gpus(container) else {},
         nodes=int(pod["metadata"]["annotations"].get(names.SET_SIZE_ANNOTATION, 1)),
         pod=likeness.of_pod(pod, container),
         container=likeness.of_container(container),
@@ -111,6 +114,7 @@ def _deciding(asked: Asked, model: str) -> list[object]:
     variables = asked.container["env"]
     found: list[object] = [asked.model, asked.engine, asked.image, asked.gpus, asked.nodes, mount]
     found += [each for each in asked.pod["volumes"] if "persistentVolumeClaim" in each]
+    found += [asked.devices] if asked.devices else []
     if mount:
         found += [each for each in asked.pod["volumes"] if each.get("name") == mount.get("name")]
         found += [
