@@ -1,6 +1,6 @@
 """Reads from the cluster by which route a daemon and its engines can get the same GPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from weightcache_operator.api.names import GPU_RESOURCE, Object
@@ -24,6 +24,8 @@ class Route(NamedTuple):
 
 
 class _Node(NamedTuple):
+    name: str
+    is_allowed: bool
     has_gpus: bool
     ignores_variable: bool
     autoscaler: str | None
@@ -42,10 +44,11 @@ async def resolve_route(
     in_use: str | None,
     handover: Handover | None,
     namespace: str | None,
+    allows: Callable[[Object], bool] = lambda node: True,
 ) -> Route:
     """`Auto` stays with a route that is in use, so that a new DRA driver restarts no daemon.
 
-    With no `namespace`, neither its quotas nor the nodes are read.
+    With no `namespace`, neither its quotas nor the nodes are read. `allows` picks the keeper's nodes.
     """
     if not spec.gpus:
         return Route()
@@ -60,14 +63,16 @@ async def resolve_route(
     must_leave = is_too_late or (spec.in_engine_pod and handover.is_refused)
     if chosen == Access.DEVICE_PLUGIN and not (must_leave and spec.gpu_access == "Auto"):
         return Route(Access.DEVICE_PLUGIN, handover)
-    return await _choose(kube, installation, handover, namespace, spec.in_engine_pod, is_too_late)
+    return await _choose(kube, installation, handover, namespace, allows, spec.in_engine_pod, is_too_late)
 
 
-async def needs_sidecar(kube: Kube, installation: Installation, namespace: str) -> bool:
+async def needs_sidecar(
+    kube: Kube, installation: Installation, namespace: str, allows: Callable[[Object], bool]
+) -> bool:
     """For a cache that the operator is about to make, whose placement cannot be changed afterwards."""
     handover = await _read_handover(kube)
     route = await _choose(
-        kube, installation, handover, namespace, may_share_container=True, is_too_late=False
+        kube, installation, handover, namespace, allows, may_share_container=True, is_too_late=False
     )
     return route == Route(Access.SAME_CONTAINER)
 
@@ -77,21 +82,24 @@ async def _choose(
     installation: Installation,
     handover: Handover,
     namespace: str | None,
+    allows: Callable[[Object], bool],
     may_share_container: bool,
     is_too_late: bool,
 ) -> Route:
-    nodes = [_summary(each) async for each in kube.pages("Node")] if namespace else []
+    nodes = [_summary(each, allows(each)) async for each in kube.pages("Node")] if namespace else []
+    is_ignored = handover.naming is Naming.UUID and _ignore_variable(nodes, may_share_container)
+    plugin_works = installation.visible_devices and not (is_too_late or is_ignored or handover.is_refused)
     against = None
     if device_class := await kube.get("DeviceClass", None, installation.device_class):
         quotas = await kube.list("ResourceQuota", namespace, {}) if namespace else []
         by_quota = _quota_against_claims(device_class, quotas)
-        if not (against := by_quota or _autoscaler_against_claims(nodes)):
+        against = by_quota or _autoscaler_against_claims(nodes)
+        if not (against := against or await _nodes_against_claims(kube, nodes, plugin_works)):
             return Route(Access.DRA)
         if await _has_only_dra(kube, nodes):
             obstacle = f"only DRA offers GPUs here, and {against}; add that limit, or set gpuAccess to DRA"
             return Route(Access.SAME_CONTAINER, obstacle=obstacle) if by_quota else Route(Access.DRA)
-    is_ignored = handover.naming is Naming.UUID and _ignore_variable(nodes, may_share_container)
-    if not (is_too_late or is_ignored or handover.is_refused or not installation.visible_devices):
+    if plugin_works:
         return Route(Access.DEVICE_PLUGIN, handover)
     if may_share_container:
         return Route(Access.SAME_CONTAINER)
@@ -105,9 +113,22 @@ async def _choose(
 
 async def _has_only_dra(kube: Kube, nodes: Sequence[_Node]) -> bool:
     """A pool with a device plugin that is scaled to zero shows no GPUs either, but has no slices."""
-    if any(each.has_gpus for each in nodes):
-        return False
-    return _DRA_DRIVER in {each["spec"]["driver"] async for each in kube.pages("ResourceSlice")}
+    return not any(each.has_gpus for each in nodes) and bool(await _nodes_with_dra(kube))
+
+
+async def _nodes_against_claims(kube: Kube, nodes: Sequence[_Node], plugin_works: bool) -> str | None:
+    """One pool may have the DRA driver and another the device plugin, where an unlabelled pod would go."""
+    allowed = {each.name: each for each in nodes if each.is_allowed}
+    if not (with_plugin := {name for name, node in allowed.items() if node.has_gpus}):
+        return None
+    with_dra = await _nodes_with_dra(kube) & allowed.keys()
+    is_against = with_plugin - with_dra and (plugin_works or not with_dra)
+    return "no DRA driver offers the GPUs of its nodes" if is_against else None
+
+
+async def _nodes_with_dra(kube: Kube) -> set[str]:
+    specs = (each["spec"] async for each in kube.pages("ResourceSlice"))
+    return {each.get("nodeName", "") async for each in specs if each["driver"] == _DRA_DRIVER}
 
 
 def handover_in(said: Resolved | None) -> Handover | None:
@@ -139,7 +160,7 @@ def _is_hardened(policy: Object) -> bool:
     return is_off and bool(toolkit.get("enabled", True))
 
 
-def _summary(node: Object) -> _Node:
+def _summary(node: Object, is_allowed: bool) -> _Node:
     labels = node["metadata"].get("labels", {})
     autoscaler = None
     if "karpenter.sh/nodepool" in labels:
@@ -147,7 +168,7 @@ def _summary(node: Object) -> _Node:
     elif labels.get(gpus.GKE_POOL_LABEL, "").startswith("nap-"):
         autoscaler = "GKE's node auto-provisioning"
     has_gpus = node.get("status", {}).get("capacity", {}).get(GPU_RESOURCE, "0") != "0"
-    return _Node(has_gpus, gpus.ignores_variable(node), autoscaler)
+    return _Node(node["metadata"]["name"], is_allowed, has_gpus, gpus.ignores_variable(node), autoscaler)
 
 
 def _quota_against_claims(device_class: Object, quotas: Sequence[Object]) -> str | None:

@@ -8,7 +8,8 @@ class Api:
 
     async def list(self, kind, namespace, labels):
         self.read.append(kind)
-        return self.objects.get(kind, [])
+        found = self.objects.get(kind, [])
+        return [at for at in found if labels.items() <= at.get("metadata", {}).get("labels", {}).items()]
 
     async def get(self, kind, namespace, name):
         return next(

@@ -2,16 +2,25 @@
 
 import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.api import Api
-from tests.support.snapshots import INSTALLATION, cache, of_kind, replica, snapshot, steps
+from tests.support.snapshots import INSTALLATION, cache, node, of_kind, replica, snapshot, steps
 from tests.support.targets import OneCache, admitted, following, written
 from weightcache_operator.admission.admit import admit
 from weightcache_operator.api.spec import Access
+from weightcache_operator.api.status import Status
+from weightcache_operator.controller.authority import Authority, new_key
+from weightcache_operator.controller.gather import gather
+from weightcache_operator.controller.passes import Pass
 from weightcache_operator.decisions.actions import Bind, Create, Delete
+from weightcache_operator.decisions.replicas import decide_replicas
+from weightcache_operator.decisions.snapshot import CacheKey
+from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.decisions.views import EnginePod
+from weightcache_operator.kube import ApiError
 from weightcache_operator.pods import gpus
 from weightcache_operator.pods.parts import UnwirableError, containers_of
 
@@ -45,7 +54,9 @@ def claiming(owner=AUTO, edit=lambda body: None, **requests):
         for name, each in requests.items()
         if each
     ]
-    api = Api(ResourceClaimTemplate=templates, DeviceClass=[{"metadata": {"name": "gpu.nvidia.com"}}])
+    api = Api(
+        ResourceClaimTemplate=templates, DeviceClass=[{"metadata": {"name": "gpu.nvidia.com"}, "spec": {}}]
+    )
     asyncio.run(admit(api, OneCache(owner), INSTALLATION, "team", body))
     return EnginePod(body)
 
@@ -78,6 +89,28 @@ def with_monitor(body):
 
 def test_a_container_that_shared_the_pods_claim_shares_the_caches():
     assert set(claims_in(claiming(edit=with_monitor, gpu=[LARGE]))) == {"main", "monitor"}
+
+
+def test_among_containers_that_show_no_server_the_first_that_is_named_is_the_engine():
+    def own_program(body):
+        with_monitor(body)
+        body["spec"]["containers"][0] |= {"image": "mine", "command": ["serve"]}
+        body["metadata"]["annotations"] = {"weightcache.io/containers": "main,monitor"}
+
+    owner = following(gpuAccess="Auto", model="hf://org/llama", engine={"name": "transformers"})
+    assert claiming(owner, own_program, gpu=[LARGE]).asked.image == "mine"
+
+
+def test_a_pod_with_a_plain_request_need_not_wait_for_its_other_templates():
+    def plain(body):
+        body["spec"]["containers"][0]["resources"]["limits"] = {"nvidia.com/gpu": "1"}
+
+    assert "nic" in claims_in(claiming(edit=plain, nic=None))["main"]
+
+
+@pytest.mark.parametrize(("owner", "is_told"), [(AUTO, False), (following(), True), (cache(gpus=1), True)])
+def test_its_author_is_told_where_a_claims_selectors_go_unused(owner, is_told):
+    assert ("selectors" in claiming(owner, gpu=[LARGE]).annotation("weightcache.io/changes")) == is_told
 
 
 def without_monitor_wired(body):
@@ -123,3 +156,81 @@ def test_a_claim_for_other_gpus_is_not_used_again():
     assert steps(replace(seen, engines=(large,))) == others
     assert small.asked.weights != large.asked.weights
     assert gpus.template_name(AUTO, small.asked) != gpus.template_name(AUTO, large.asked)
+
+
+def test_no_daemon_is_made_while_a_quota_refuses_its_claim_so_an_idle_replica_gives_way():
+    small, large = claiming(gpu=[request()]), claiming(gpu=[LARGE])
+    idle = replica(AUTO, 0, gpus=["GPU"], asked=small.asked, access=Access.DRA)
+    target = {"spec": {"template": {"metadata": {"labels": {"weightcache.io/cache": "llama"}}}}}
+    seen, made, written_back = snapshot(AUTO, [idle], [large], access=Access.DRA, target=target), [], []
+
+    async def create(body):
+        if body["kind"] == "ResourceClaim":
+            raise ApiError(403, "exceeded quota: devices")
+        made.append(body["kind"])
+
+    async def write(method, where, body, **_):
+        written_back.append(body)
+
+    kube = SimpleNamespace(create=create, request=write, get=Api().get)
+    this = Pass(kube, Authority(new_key()), SimpleNamespace(leads=True), seen)
+    with pytest.raises(ApiError, match="exceeded quota"):
+        asyncio.run(this.carry_out(list(decide_replicas(seen, INSTALLATION))))
+    assert "Pod" not in made
+    status = Status.model_validate(written_back[-1]["status"])
+    assert (Delete, "llama-daemon-0") in steps(
+        replace(seen, cache=AUTO.model_copy(update={"status": status}))
+    )
+
+
+def gathered(pods, owner=AUTO, nodes=("plugin",), **objects):
+    """Each node is a pool of its own, whose name says how it offers GPUs."""
+
+    async def follow(*_, **__):
+        return {}
+
+    workers = [node(name, labels={"pool": name}) for name in nodes]
+    for each in workers:
+        each["status"]["capacity"] = {"nvidia.com/gpu": "0" if each["metadata"]["name"] == "dra" else "8"}
+    api = Api(
+        WeightCache=[owner.model_dump(by_alias=True, exclude_defaults=True)],
+        Pod=[each.body for each in pods],
+        Node=workers,
+        DeviceClass=[{"metadata": {"name": "gpu.nvidia.com"}, "spec": {}}],
+        ResourceSlice=[{"spec": {"driver": "gpu.nvidia.com", "nodeName": "dra"}}],
+        **objects,
+    )
+    return asyncio.run(gather(api, SimpleNamespace(follow=follow), INSTALLATION, CacheKey("team", "llama")))
+
+
+def test_after_an_undo_plain_pods_have_their_own_route_again():
+    plain, claimer = admitted(written(), AUTO), claiming(gpu=[LARGE])
+    daemon = replica(AUTO, 1, gpus=["GPU"], asked=claimer.asked, access=Access.DRA)
+    assert gathered([claimer]).access is gathered([daemon, claimer]).access is Access.DRA
+    assert (
+        gathered([daemon, claimer, plain]).access is gathered([daemon, plain]).access is Access.DEVICE_PLUGIN
+    )
+
+
+def test_a_claim_goes_though_its_daemon_pod_was_refused_and_the_rollout_undone():
+    plain, left = admitted(written(), AUTO, 0), gpus.claim(AUTO, "llama-gpus-1", "gpu.nvidia.com")
+    daemon = replica(AUTO, 0, gpus=["GPU"], asked=plain.asked)
+    rolling = snapshot(AUTO, [daemon], [plain, claiming(gpu=[request()])])
+    refused = AUTO.model_copy(update={"status": decide_status(rolling, AUTO, "exceeded quota")})
+    assert (Delete, "llama-gpus-1") in steps(gathered([daemon, plain], refused, ResourceClaim=[left]))
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [({}, "DevicePlugin"), ({"pool": "plugin"}, "DevicePlugin"), ({"pool": "dra"}, "DRA")],
+)
+def test_among_mixed_pools_the_route_is_that_of_the_nodes_that_the_pod_may_take(selector, expected):
+    pod, pools = admitted(written(spec={"nodeSelector": selector}), AUTO), ("plugin", "dra")
+    assert gathered([pod], nodes=pools).access == expected
+    assert gathered([], cache(gpus=1, podTemplate={"nodeSelector": selector}), pools).access == expected
+
+
+def test_a_malformed_affinity_is_left_for_the_api_server_to_explain():
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{}]}}
+    seen = gathered([], cache(gpus=1, podTemplate={"affinity": affinity}))
+    assert steps(seen) == [(Create, "llama-daemon-0")]

@@ -57,6 +57,10 @@ ONLY_DRA = {
     "ResourceSlice": [{"spec": {"driver": "gpu.nvidia.com"}}],
     "Node": [worker({"karpenter.sh/nodepool": "cpus"}, count="0")],
 }
+BOTH = {
+    "DeviceClass": [CLASS],
+    "ResourceSlice": [{"spec": {"driver": "gpu.nvidia.com", "nodeName": "node0"}}],
+}
 WITH_CDI = operator(cdi={"enabled": True})
 WITH_NRI = operator(cdi={"enabled": True, "nriPluginEnabled": True})
 
@@ -121,7 +125,8 @@ def route(objects, in_use=None, installation=INSTALLATION, **spec):
         ({**ONLY_DRA, "ResourceSlice": [{"spec": {"driver": "dra.net"}}]}, PLUGIN, PLUGIN, BY_UUID),
         (ONLY_DRA, DRA, DRA, BY_UUID),
         ({**ONLY_DRA, "ResourceQuota": [QUOTA]}, SHARED, SHARED, BY_UUID),
-        ({"DeviceClass": [CLASS], "Node": [worker(GKE)], **WITH_CDI}, DRA, DRA, BY_UUID),
+        ({**BOTH, "Node": [worker(GKE)], **WITH_CDI}, DRA, DRA, BY_UUID),
+        ({"DeviceClass": [CLASS], "Node": [worker()]}, PLUGIN, PLUGIN, BY_UUID),
         ({"DeviceClass": [CLASS], "Node": [KARPENTER]}, PLUGIN, PLUGIN, BY_UUID),
         (
             {"DeviceClass": [CLASS], "Node": [worker({"cloud.google.com/gke-nodepool": "nap-a"})]},
@@ -139,7 +144,7 @@ def test_auto_follows_the_cluster(objects, as_pod, as_sidecar, handover):
     assert route(objects)[:2] == (as_pod, handover)
     assert route(objects, placement="Sidecar").access is as_sidecar
     is_due = as_sidecar is SHARED and handover != NRI and "ResourceSlice" not in objects
-    assert asyncio.run(needs_sidecar(Api(**objects), INSTALLATION, "a")) == is_due
+    assert asyncio.run(needs_sidecar(Api(**objects), INSTALLATION, "a", bool)) == is_due
 
 
 def test_a_choice_or_a_route_in_use_stands_and_only_its_names_follow_the_cluster():

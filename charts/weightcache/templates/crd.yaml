@@ -309,8 +309,9 @@ spec:
                   a route that is in use. It passes over DRA where a claim would escape the namespace's quota on
                   `nvidia.com/gpu`, unless the DeviceClass has that `extendedResourceName`. It also does so under
                   Karpenter or GKE's node auto-provisioning, which add no node for a claim by default, unless only
-                  DRA offers GPUs. While there is no GPU node it goes by the other nodes, so set this if yours will
-                  differ.
+                  DRA offers GPUs. It prefers the device plugin if the pod may go to a node that has only that.
+                  While there is no GPU node it goes by the other nodes, so set this if yours will differ. A target's
+                  pod with a claim for its GPUs takes DRA.
                 enum:
                 - Auto
                 - DRA

@@ -50,6 +50,11 @@ async def admit(
         # A wrong guess costs the pod, which only a workload makes again at no cost.
         mounts = bool(resolved and resolved.image_volumes and workload_of(pod))
     warnings = inject(pod, cache, wiring, installation.operator_image, claim, mounts, asked)
+    if devices and not (asked and access is Access.DRA):
+        warnings.append(
+            "dropped the pod's claim for GPUs with any selectors and config: its WeightCache chooses"
+        )
+        pod["metadata"]["annotations"][names.CHANGES_ANNOTATION] = "\n".join(warnings)
     missing = f"there is no WeightCache {name} in this namespace; the pod will wait for it"
     return warnings if cache else [missing, *warnings]
 

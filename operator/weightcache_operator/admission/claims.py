@@ -14,6 +14,8 @@ from weightcache_operator.pods.parts import UnwirableError, containers_of
 async def take_gpu_claim(kube: Kube, device_class: str, namespace: str, pod: PodBody) -> Object:
     """Turn the claim into a plain request, which wiring then replaces. Returns the devices that it chose."""
     spec, engines = pod["spec"], engine_containers(pod)
+    if any(map(gpus.asks_for_gpus, engines)):
+        return {}
     used = {name for each in engines for name in gpus.claims_of(each)}
     templated = {
         each["name"]: await _devices_of(kube, device_class, namespace, template)
@@ -21,7 +23,7 @@ async def take_gpu_claim(kube: Kube, device_class: str, namespace: str, pod: Pod
         if each.get("name") in used and (template := each.get("resourceClaimTemplateName"))
     }
     for_gpus = {name: devices for name, devices in templated.items() if _count(devices, device_class)}
-    if len(for_gpus) != 1 or any(map(gpus.asks_for_gpus, engines)):
+    if len(for_gpus) != 1:
         return {}
     ((name, devices),) = for_gpus.items()
     users = [each for each in containers_of(spec) if name in gpus.claims_of(each)]
@@ -31,7 +33,7 @@ async def take_gpu_claim(kube: Kube, device_class: str, namespace: str, pod: Pod
     if other := next((each for each in users if each in spec["containers"] and each not in engines), None):
         raise UnwirableError(
             f"container {other['name']} shares the engine's claim {name}: "
-            f"add it to {names.CONTAINERS_ANNOTATION}"
+            f"add it to {names.CONTAINERS_ANNOTATION}, after the engine"
         )
     spec["resourceClaims"] = [each for each in spec["resourceClaims"] if each.get("name") != name]
     for each in users:

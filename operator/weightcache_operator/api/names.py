@@ -83,6 +83,8 @@ PINNED_ANNOTATION = f"{GROUP}/pinned-to"
 # On a daemon pod that follows a target: two digests of what an engine pod asked for.
 WEIGHTS_ANNOTATION = f"{GROUP}/weights"
 ASKED_ANNOTATION = f"{GROUP}/asked"
+# On a daemon pod that claims its GPUs as its target's pod did.
+OWN_CLAIM_ANNOTATION = f"{GROUP}/own-claim"
 # On the engine pods and the daemon pods of vLLM and SGLang.
 ENGINE_ANNOTATION = f"{GROUP}/engine"
 # On the daemon pods of a replica that spans nodes. The annotations are on all but the first.

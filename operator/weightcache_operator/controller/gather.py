@@ -1,17 +1,18 @@
 """Takes a snapshot. It lists afresh, since kopf's indices can keep what went during a gap in a watch."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import cast
 
 from weightcache_operator.api import names
-from weightcache_operator.api.core import PodBody
+from weightcache_operator.api.core import PodBody, PodSpec
 from weightcache_operator.api.names import Object
-from weightcache_operator.api.spec import Access
+from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.controller.keepers import Endpoint, Keepers
+from weightcache_operator.decisions.fit import selects_node
 from weightcache_operator.decisions.snapshot import CacheKey, Snapshot
 from weightcache_operator.decisions.views import EnginePod, KeeperReport, Pod, Replica
 from weightcache_operator.installation import Installation
@@ -51,8 +52,7 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
     has_waiting = any(engine.waiting for engine in engines)
     route = await _route(kube, installation, cache, pods, engines) if cache else Route()
     owned = {names.ROLE_LABEL: names.GPUS_ROLE, names.OWNER_LABEL: name}
-    had_claims = cache and any(each.resource_claim for each in cache.status.replica_statuses)
-    has_claims = route.access is Access.DRA or had_claims or any(at.gpu_claim for at in (*pods, *engines))
+    has_claims = route.access is Access.DRA or (cache and _may_have_claims(cache, views))
     gpu_claims = await kube.list("ResourceClaim", namespace, owned) if has_claims else []
     node_names = {at.node for at in pods if at.terminating or (has_waiting and not at.has_own_keeper)}
     nodes = await asyncio.gather(*(kube.get("Node", None, each) for each in node_names if each))
@@ -74,7 +74,7 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         policies=await kube.list("NetworkPolicy", namespace, {}) if needs_policies else None,
     )
     target = await _target(kube, snapshot)
-    if target and not cache and await needs_sidecar(kube, installation, namespace):
+    if target and not cache and await needs_sidecar(kube, installation, namespace, _allowing(None, engines)):
         snapshot = replace(snapshot, access=Access.SAME_CONTAINER)
     return replace(snapshot, target=target)
 
@@ -94,14 +94,33 @@ async def _route(
     """While no pod is to be made or bound, the status stands and the cluster is not read."""
     spec, wanted = cache.spec, current_hashes(cache.spec)
     current = (pod for pod in pods if pod.live and pod.annotation(names.SPEC_HASH_ANNOTATION) in wanted)
-    used = [access for pod in current if (access := pod.annotation(names.ACCESS_ANNOTATION))]
-    used += [Access.DRA.value for each in engines if each.live and each.asked and each.asked.devices]
-    # Pods with a claim take DRA in any case, so another route is there for the pods with none.
-    in_use = min(used, key=lambda access: access == Access.DRA, default=None)
+    # A pod with a claim of its own takes DRA, and that must not decide for the pods with none.
+    plain = (pod for pod in current if not pod.annotation(names.OWN_CLAIM_ANNOTATION))
+    in_use = next(filter(None, (pod.annotation(names.ACCESS_ANNOTATION) for pod in plain)), None)
+    if {each.had_a_claim for each in engines if each.live} == {True}:
+        in_use = Access.DRA
     said = None if any(each.waiting for each in engines) else cache.resolved
     if said and (spec.target_ref or spec.in_engine_pod or not spec.replicas):
         in_use = in_use or said.gpu_access
-    return await resolve_route(kube, installation, spec, in_use, handover_in(said), cache.metadata.namespace)
+    namespace, allows = cache.metadata.namespace, _allowing(spec, engines)
+    return await resolve_route(kube, installation, spec, in_use, handover_in(said), namespace, allows)
+
+
+def _allowing(spec: Spec | None, engines: Sequence[EnginePod]) -> Callable[[Object], bool]:
+    """Whether the keeper's pod could go to a node."""
+    pods = []
+    if spec is None or spec.target_ref or spec.in_engine_pod:
+        pods += [each.body["spec"] for each in engines if each.waiting and not each.had_a_claim][:1]
+    if spec:
+        pods.append(cast(PodSpec, spec.pod_template.to_json()))
+    return lambda node: all(selects_node(each, node) for each in pods)
+
+
+def _may_have_claims(cache: WeightCache, pods: Sequence[Pod]) -> bool:
+    """Off the cache's own route too. A claim outlasts its daemon pod, and that pod's refusal."""
+    is_refused = any(each.reason == "CreateRefused" for each in cache.status.conditions)
+    said = (each.resource_claim for each in cache.status.replica_statuses)
+    return is_refused or any(said) or any(each.gpu_claim for each in pods)
 
 
 async def _target(kube: Kube, snapshot: Snapshot) -> Object | None:

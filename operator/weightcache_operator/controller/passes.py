@@ -3,6 +3,7 @@
 from http import HTTPStatus
 
 from weightcache_operator import metrics
+from weightcache_operator.api.names import ReadOnly
 from weightcache_operator.api.records import timestamp
 from weightcache_operator.controller.apply import Applier
 from weightcache_operator.controller.authority import Authority
@@ -12,6 +13,7 @@ from weightcache_operator.decisions import actions
 from weightcache_operator.decisions.snapshot import Snapshot
 from weightcache_operator.decisions.status import decide_status
 from weightcache_operator.kube import ApiError, Kube
+from weightcache_operator.pods.gpus import claimed_by
 
 RACE_SECONDS = 2.0
 _BUDGET_SECONDS = 2.0  # how often an eviction that a budget blocks is tried
@@ -33,6 +35,7 @@ class Pass:
         self._refusal: str | None = None
         self._resize_refusal: str | None = None
         self._lacks_key = False
+        self._lacking_claims: set[str] = set()
 
     async def carry_out(self, decided: list[actions.Action]) -> float:
         """Returns how soon to look again."""
@@ -41,6 +44,8 @@ class Pass:
                 self._wake(action.seconds)
             elif isinstance(action, actions.Start) and self._lacks_key:
                 continue  # its keeper would start with no key, and never be heard
+            elif isinstance(action, actions.Create) and self._lacks_claim(action.body):
+                continue  # it would count as a replica, and no idle one would give up its quota
             elif not isinstance(action, actions.Remake):
                 await self._try(action)
         await self._report()
@@ -51,6 +56,9 @@ class Pass:
         if self._errors:
             raise ApiError(self._errors[0].code, "; ".join(dict.fromkeys(map(str, self._errors))))
         return self._again
+
+    def _lacks_claim(self, body: ReadOnly) -> bool:
+        return body["kind"] == "Pod" and claimed_by(body["spec"]) in self._lacking_claims
 
     async def _report(self) -> None:
         snapshot = self._snapshot
@@ -72,6 +80,8 @@ class Pass:
 
     def _note_failure(self, write: actions.Write, error: ApiError) -> None:
         self._lacks_key |= isinstance(write, actions.EnsureKey)
+        if isinstance(write, actions.Create) and write.body["kind"] == "ResourceClaim":
+            self._lacking_claims.add(write.body["metadata"]["name"])
         if error.is_refusal and isinstance(write, actions.Create | actions.Ensure | actions.EnsureKey):
             self._refusal = self._refusal or str(error)
         resizes_a_live_pod = (

@@ -17,6 +17,14 @@ def objection(pod: PodBody, node: Object, neighbours: Iterable[tuple[PodBody, Ob
     return first_finding(checks, pod["spec"], node)
 
 
+def selects_node(spec: PodSpec, node: Object) -> bool:
+    """True for a malformed `podTemplate`, which the API server explains as it refuses the pod."""
+    try:
+        return not first_finding((_node_selector, _node_affinity), spec, node)
+    except (AttributeError, LookupError, TypeError):
+        return True
+
+
 def _node_selector(spec: PodSpec, node: Object) -> str | None:
     return None if spec.get("nodeSelector", {}).items() <= _labels(node).items() else "its nodeSelector"
 

@@ -9,7 +9,7 @@ NO_ROUTE = "NoGPURoute"
 
 
 def no_route(snapshot: Snapshot, spec: Spec) -> str | None:
-    if spec.gpus and snapshot.route_obstacle:
+    if spec.gpus and spec.gpu_access == "Auto" and snapshot.route_obstacle:
         return snapshot.route_obstacle
     if snapshot.wiring(spec).possible:
         return None

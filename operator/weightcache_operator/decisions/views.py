@@ -113,6 +113,11 @@ class EnginePod(Pod):
         return bool(self.gpu_claim) and not self.will_be_made_again
 
     @property
+    def had_a_claim(self) -> bool:
+        """For its GPUs, as its target's template wrote it."""
+        return bool(self.asked and self.asked.devices)
+
+    @property
     def daemon_uid(self) -> str | None:
         """The replica that it is bound to. A gated pod may be a copy that carries old annotations."""
         return None if self.gated else self.annotation(names.DAEMON_UID_ANNOTATION)

@@ -84,6 +84,8 @@ def daemon_pod(
             names.WEIGHTS_ANNOTATION: asked.weights,
             names.ASKED_ANNOTATION: asked.digest,
         }
+        if asked.devices:
+            metadata["annotations"][names.OWN_CLAIM_ANNOTATION] = "true"
         for key in asked.apart:
             _keep_apart(pod, key, daemons)
     memory.cover(container, spec, host_bytes)

@@ -59,7 +59,9 @@ def _engine(pod: PodBody, containers: list[Container], spec: Spec) -> tuple[Cont
         for dialect in dialects.values():
             launch.spell_out_entrypoint(spelt := container.copy(), dialect)
             found += [(container, each) for each in invocations.shown(pod, spelt, dialect)[:1]]
-    found = found or [(each, None) for each in list(filter(gpus.asks_for_gpus, containers)) or containers]
+    likely = list(filter(gpus.asks_for_gpus, containers)) or containers
+    are_listed = pod["metadata"]["annotations"].get(names.CONTAINERS_ANNOTATION, "").strip(", ")
+    found = found or [(each, None) for each in (likely[:1] if are_listed else likely)]
     if len(found) > 1:
         raise UnwirableError(f"name the container that runs the engine in {names.CONTAINERS_ANNOTATION}")
     ((container, options),) = found
