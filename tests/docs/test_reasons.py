@@ -28,7 +28,7 @@ NOT_REASONS = {
         "StatefulSet",
     ),  # values in a spec
     *("Age", "Engines", "Model", "Size", "Status"),  # kubectl's columns
-    *("DaemonSet", "Lease", "Namespace", "Node", "PersistentVolume", "Secret"),  # kinds that are named
+    *("DaemonSet", "Lease", "Namespace", "PersistentVolume", "Secret"),  # kinds that are named
     "Karpenter",
     *("AutoModel", "AutoModelForCausalLM"),
     *("ChunkedLocalAttentionManager", "FullAttentionManager", "SlidingWindowManager"),  # vLLM's classes
@@ -51,6 +51,7 @@ LOOKUPS = {
     "holds",
     "hook",
     "list",
+    "pages",
     "startswith",
 }
 PASSED_THROUGH = {"Evicted"}

@@ -11,6 +11,7 @@ from weightcache_operator.pods.sockets import VOLUME_PREFIX
 
 def test_a_cache_that_was_made_again_is_named_with_the_remedy(monkeypatch, caplog):
     labels = {names.OWNER_NAMESPACE_LABEL: "team", names.OWNER_LABEL: "web-deployment"}
+    labels[names.ROLE_LABEL] = names.SOCKETS_ROLE
     api = Api(
         PersistentVolume=[{"metadata": {"name": f"{VOLUME_PREFIX}1", "labels": labels}}],
         WeightCache=[{"metadata": {"name": "web-deployment", "uid": "1"}}],
