@@ -10,6 +10,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+import uvloop
 from kubernetes.utils import parse_quantity
 
 from weightcache_operator import listeners, node_agent, uninstall
@@ -150,7 +151,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.program == "controller":
         handlers.run(installation, arguments.lease)
     else:
-        asyncio.run(server.serve(installation, arguments.tls_dir, arguments.port))
+        uvloop.run(server.serve(installation, arguments.tls_dir, arguments.port))
 
 
 def main(words: Sequence[str] | None = None) -> None:

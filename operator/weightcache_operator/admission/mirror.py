@@ -55,4 +55,5 @@ def _key(body: Object) -> tuple[str, str]:
 def _text(body: Object) -> str:
     """Far smaller than the objects, and one that this release cannot read spoils only its own pods."""
     body["metadata"].pop("managedFields", None)
+    body.get("status", {}).pop("conditions", None)  # each admission would parse them, and none reads them
     return json.dumps(body)

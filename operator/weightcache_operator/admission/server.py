@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import json
 import logging
 import signal
 import ssl
@@ -11,6 +10,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from aiohttp import web
+from pydantic_core import from_json, to_json
 
 from weightcache.tasks import within
 from weightcache_operator import metrics
@@ -44,9 +44,9 @@ async def review(kube: Kube, mirror: Mirror, installation: Installation, request
         return _denial("error", HTTPStatus.INTERNAL_SERVER_ERROR, message)
     metrics.ADMISSIONS.labels("wired").inc()
     # Webhooks run in turn, so whole parts can be put back, which is quicker than finding what differs.
-    patch = json.dumps(
-        [{"op": "add", "path": f"/{at}", "value": pod[at]} for at in ("metadata", "spec")]
-    ).encode()
+    parts = {f"/metadata/{at}": pod["metadata"][at] for at in ("labels", "annotations")}
+    parts["/spec"] = pod["spec"]
+    patch = to_json([{"op": "add", "path": at, "value": value} for at, value in parts.items()])
     return {
         "allowed": True,
         "warnings": warnings,
@@ -67,13 +67,12 @@ async def serve(installation: Installation, tls_dir: Path, port: int) -> None:
     async def inject(request: web.Request) -> web.Response:
         with metrics.ADMISSION_SECONDS.time():
             try:
-                asked = (await request.json())["request"]
+                asked = from_json(await request.read())["request"]
                 answer = {"uid": asked["uid"], **await review(kube, mirror, installation, asked)}
             except (KeyError, TypeError, ValueError):
                 raise web.HTTPBadRequest(text="that is no AdmissionReview of a pod") from None
-        return web.json_response(
-            {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": answer}
-        )
+        reply = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": answer}
+        return web.json_response(body=to_json(reply))
 
     async def healthy(_: web.Request) -> web.Response:
         return web.Response(text="ok")

@@ -327,7 +327,7 @@ class Spec(Record):
     needs limits in `podTemplate.resources` for the pod to stay `Guaranteed`. If a change of a `Sidecar` cache
     restarts the workload, that happens at once, with no trial. Deleting such a cache leaves its pods
     running."""
-    pod_template: PodTemplate = PodTemplate()
+    pod_template: PodTemplate = Field(default_factory=PodTemplate)
     """Settings for the daemon's pod and container."""
     autotune: Literal["Auto", "Required", "Off"] = Field(default="Auto", json_schema_extra=_also_false)
     """Whether to tune FlashInfer's kernels. `Auto` serves untuned where it cannot, and `Required` does not

@@ -156,7 +156,7 @@ def _host(engines: list[Container]) -> Container:
 
 def _on_gpus(pod: PodBody, engines: list[Container], cache: WeightCache | None) -> list[Container]:
     """A proxy or a log shipper beside the engine must not reach the GPUs."""
-    if pod["metadata"]["annotations"].get(names.CONTAINERS_ANNOTATION, "").strip(", "):
+    if len(engines) == 1 or pod["metadata"]["annotations"].get(names.CONTAINERS_ANNOTATION, "").strip(", "):
         return engines
     evident = [each for each in engines if gpus.asks_for_gpus(each) or launch.may_run_a_server(each)]
     of_image = [each for each in engines if cache and packages.runs_image(each, cache.spec.engine.image)]

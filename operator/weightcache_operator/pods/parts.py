@@ -1,8 +1,9 @@
 """Reads parts of a pod's spec, and makes small edits that change nothing the second time."""
 
-import copy
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
+
+from pydantic_core import to_jsonable_python
 
 from weightcache_operator.api.core import Container, EnvVar, PodSpec, Volume, VolumeMount
 from weightcache_operator.api.names import Object, ReadOnly
@@ -39,7 +40,7 @@ def add_named(present: list[ItemT], *items: ItemT) -> None:
 def add_once(present: list[ItemT], *items: ItemT) -> None:
     for item in items:
         if item not in present:
-            present.append(copy.deepcopy(item))
+            present.append(to_jsonable_python(item))  # a quicker deep copy, as pods wait for admission
 
 
 def add_variables(container: Container, *variables: EnvVar) -> None:
