@@ -4,20 +4,24 @@ import copy
 import hashlib
 import re
 import shutil
+import time
 import uuid
 
 import pytest
+import yaml
 
 from tests.e2e import toolkit
 from tests.e2e.history import fullest_replica, recording
 from tests.e2e.objects import (
     DAEMONS,
     ENGINES,
+    IDLE,
     await_cause,
     await_gate,
     await_pod,
     await_reason,
     await_row,
+    bare_pod,
     change,
     daemon_of,
     following,
@@ -38,6 +42,9 @@ from tests.e2e.pairs import answering_example, no_failed_request
 from tools.sandbox import layers
 from tools.sandbox.cluster import until
 from tools.sandbox.images import OPERATOR
+from weightcache_operator.api.names import GPUS_ANNOTATION
+from weightcache_operator.pods import gpus, sidecar
+from weightcache_operator.pods.parts import restricted
 
 # The stand-in driver makes a GPU's UUID from its pod's name.
 FIRST_GPU = f"GPU-{uuid.UUID(bytes=hashlib.md5(b'smollm-daemon-0').digest())}"
@@ -369,6 +376,29 @@ def test_a_sidecar_shares_its_gpu_by_either_route(advertise_gpus, offer_dra, gpu
         "engine",
     ]
     assert gpu_limits(second) == {}
+
+
+def test_an_engine_beside_a_sidecar_gets_its_gpus_though_its_pod_changes_in_quick_steps(namespace):
+    cluster = namespace("restricted")
+    image = cluster.image_prefix + OPERATOR.name
+    engine = {"name": "engine", "image": image, "command": IDLE, "securityContext": restricted()}
+    pods = [bare_pod(f"engine-{at}", {"containers": [dict(engine)]}, {}) for at in range(6)]
+    for pod in pods:
+        gpus.use_reserved(pod, pod["spec"]["containers"], gpus.BY_UUID)
+        sidecar.await_gpus(pod["spec"], image)
+    cluster.kubectl("create", "-f", "-", stdin=yaml.safe_dump_all(pods))
+    cluster.wait("--for=jsonpath={.status.initContainerStatuses[0].started}=true", "pods", "--all")
+    time.sleep(2)  # an idle kubelet acts on the first step at once, and holds on to the second
+    for pod in pods:
+        steps = [
+            {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name_of(pod), "annotations": each}}
+            for each in ({"step": "1"}, {"step": "2"}, {GPUS_ANNOTATION: FIRST_GPU})
+        ]
+        cluster.kubectl(
+            "apply", "--server-side", "--validate=false", "-f", "-", stdin=yaml.safe_dump_all(steps)
+        )
+    cluster.wait("--for=condition=Ready", "pods", "--all")
+    assert [visible_gpus(cluster, pod) for pod in pods] == [[FIRST_GPU]] * len(pods)
 
 
 def test_where_the_cluster_allows_neither_they_share_a_container(

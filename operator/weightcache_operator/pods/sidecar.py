@@ -32,8 +32,11 @@ def await_gpus(pod: PodSpec, operator_image: str) -> None:
     items = [{"path": "uuids", **parts.annotation_field(names.GPUS_ANNOTATION)}]
     parts.add_volumes(pod, Volume(name=_GPUS_VOLUME, downwardAPI={"items": items}))
     mount = VolumeMount(name=_GPUS_VOLUME, mountPath=f"/{_GPUS_VOLUME}")
-    waiter = parts.helper(pod, _GPUS_VOLUME, operator_image, ["sh", "-c", _AWAIT_GPUS], mount)
-    parts.add_named(pod.setdefault("initContainers", []), waiter)
+    # The kubelet may start the next container from an older copy of the pod than the file shows, and so
+    # with no GPUs in its variable. For the one after that, it has taken the pod anew.
+    for name in (_GPUS_VOLUME, f"{_GPUS_VOLUME}-again"):
+        waiter = parts.helper(pod, name, operator_image, ["sh", "-c", _AWAIT_GPUS], mount)
+        parts.add_named(pod.setdefault("initContainers", []), waiter)
 
 
 def wrap(pod: PodSpec, container: Container, cache: WeightCache) -> None:
