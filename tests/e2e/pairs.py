@@ -19,9 +19,13 @@ def answering_example(cluster, engines=1, **spec):
         "lifecycle": {"preStop": {"sleep": {"seconds": 8}}},  # until every node has dropped it
     }
     labelled = [deployment, cluster.example("smollm.yaml")[2]]
-    control = json.loads(json.dumps(labelled).replace('"smollm"', '"control"'))
-    del control[0]["spec"]["template"]["metadata"]["labels"]["weightcache.io/cache"]
-    return cache, *labelled, *control
+    return cache, *labelled, *control_of(*labelled)
+
+
+def control_of(deployment, service):
+    control = json.loads(json.dumps([deployment, service]).replace('"smollm"', '"control"'))
+    control[0]["spec"]["template"]["metadata"]["labels"].pop("weightcache.io/cache", None)
+    return control
 
 
 def change_engines(cluster, **container):
@@ -40,9 +44,9 @@ def both_rolled_out(cluster):
 
 
 @contextmanager
-def no_failed_request(cluster):
+def no_failed_request(cluster, path="/"):
     both_rolled_out(cluster)
-    with steady_requests(cluster, BOTH) as outcomes:
+    with steady_requests(cluster, BOTH, path) as outcomes:
         yield
     print(outcomes)
     assert {name: each.failed for name, each in outcomes.items()} == dict.fromkeys(BOTH, 0)

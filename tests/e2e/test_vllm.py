@@ -27,12 +27,12 @@ from tests.e2e.objects import (
     stand_in_crd,
     uid_of,
 )
+from tests.e2e.pairs import change_engines, control_of, no_failed_request, roll_both
 from tests.e2e.wheels import await_build, mounted, packages_of
 from tests.support import platforms
 from tests.support.policies import is_open
 from tools.sandbox import ROOT
 from tools.sandbox.cluster import condition, until
-from tools.sandbox.traffic import steady_requests
 from weightcache_operator.api.names import STARTED_PORT
 
 pytestmark = pytest.mark.timeout(1800)
@@ -97,6 +97,14 @@ def example(local, unavailable, namespace, tmp_path):
     return cluster, cache, deployment
 
 
+def with_service(cluster, deployment):
+    service = cluster.example("vllm-cache.yaml")[2]
+    service["metadata"]["name"], service["spec"]["selector"] = "smollm", {"app": "smollm"}
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    container["lifecycle"] = {"preStop": {"sleep": {"seconds": 8}}}  # until every node has dropped it
+    return deployment, service
+
+
 def answer(cluster, pod):
     return json.loads(until(lambda: cluster.execute(name_of(pod), "python3", "-c", ASK), "an answer"))
 
@@ -150,15 +158,15 @@ def test_stock_vllm_restarts_in_place_and_gives_the_same_answer_with_the_label_a
 @pytest.mark.long
 def test_auto_goes_on_a_serving_deployment_and_comes_off_with_no_failed_request(example):
     cluster, _, deployment = example
-    service, template = cluster.example("vllm-cache.yaml")[2], deployment["spec"]["template"]
-    service["spec"]["selector"] = template["metadata"]["labels"] = {"app": "smollm"}
-    template["spec"]["containers"][0]["lifecycle"] = {"preStop": {"sleep": {"seconds": 8}}}
-    cluster.apply(service, deployment)
+    del deployment["spec"]["template"]["metadata"]["labels"]["weightcache.io/cache"]
+    served = with_service(cluster, deployment)
+    cluster.apply(*served, *control_of(*served))
     (plain,) = serving(cluster)
     expected = answer(cluster, plain)
 
-    with steady_requests(cluster, ["vllm"], "/v1/models") as outcomes:
+    with no_failed_request(cluster, "/v1/models"):
         set_label(cluster, "auto")
+        cluster.kubectl("rollout", "restart", "deployment/control")
         until(lambda: cluster.pods(DAEMONS), "a daemon pod")
         await_build(cluster, "smollm-deployment")
         (cached,) = serving(cluster, other_than=[plain])
@@ -168,7 +176,6 @@ def test_auto_goes_on_a_serving_deployment_and_comes_off_with_no_failed_request(
         (last,) = serving(cluster, other_than=[cached])
         assert (answer(cluster, last), attached_cores(cluster, last)) == (expected, [])
         until(lambda: not cluster.get("weightcaches")["items"] + cluster.pods(DAEMONS), "the cache to go")
-    assert outcomes["vllm"].failed == 0
     assert cluster.get("deployment", "smollm")["metadata"]["generation"] == 3  # we restarted nothing
 
 
@@ -211,24 +218,23 @@ def test_a_cache_and_its_workload_change_their_weights_in_either_order(example):
 @pytest.mark.long
 def test_a_successor_borrows_its_predecessors_memory_and_one_that_fails_there_goes_elsewhere(example):
     cluster, cache, deployment = example
-    service = cluster.example("vllm-cache.yaml")[2]
-    service["spec"]["selector"] = {"app": "smollm"}
+    served = with_service(cluster, deployment)
+    control = control_of(*served)
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     container["args"] = [each for each in container["args"] if "--kv-cache" not in each] + ["--block-size=32"]
     container["env"] = [*container["env"], {"name": "STAND_IN_GPU", "value": "small"}]
     container["env"].append({"name": "TRITON_INTERPRET", "value": "1"})
-    container["lifecycle"] = {"preStop": {"sleep": {"seconds": 8}}}  # until every node has dropped it
-    cluster.apply(cache, service)
+    cluster.apply(cache, *control)
     await_build(cluster)
-    cluster.apply(deployment)
+    cluster.apply(*served)
     (old,) = serving(cluster)
     expected = answer(cluster, old)
 
     def await_log(pod, words):
         until(lambda: words in cluster.kubectl("logs", name_of(pod), "-c", "engine"), repr(words))
 
-    with steady_requests(cluster, ["vllm"], "/v1/models") as outcomes, recording(cluster) as history:
-        cluster.kubectl("rollout", "restart", "deployment/smollm")
+    with no_failed_request(cluster, "/v1/models"), recording(cluster) as history:
+        roll_both(cluster, "restart")
         await_log(old, "blocks to another engine")
         (new,) = serving(cluster, other_than=[old])
         cost = cluster.get("pod", name_of(old))["metadata"]["annotations"]
@@ -236,11 +242,13 @@ def test_a_successor_borrows_its_predecessors_memory_and_one_that_fails_there_go
         await_log(new, "The KV cache has grown")
         assert (daemon_of(new), answer(cluster, new)) == (daemon_of(old), expected)
 
-        container["args"].append("--max-model-len=100000")
-        cluster.apply(deployment)
+        rolled_out(cluster, "control")
+        for each in (deployment, control[0]):
+            each["spec"]["template"]["spec"]["containers"][0]["args"].append("--max-model-len=100000")
+            cluster.apply(each)
         until(lambda: "failed beside the pod that it replaces" in cluster.kubectl("events"), "its failure")
         until(lambda: len(cluster.pods(DAEMONS)) == 2, "a replica of its own")
-    assert (outcomes["vllm"].failed, history.least(ready_engines)) == (0, 1)
+    assert history.least(ready_engines) == 1
     assert never_unready(cluster, new)
 
 
@@ -253,20 +261,19 @@ def test_set_image_with_no_room_for_a_replica_shares_the_old_weights_and_fails_n
     name = "smollm" if "cache" in order else "smollm-deployment"
     if not (earlier := ROOT / "build/earlier-vllm").exists():
         unavailable("needs the earlier release of vLLM, which `make earlier-vllm` installs")
-    service, template = cluster.example("vllm-cache.yaml")[2], deployment["spec"]["template"]
-    service["spec"]["selector"] = {"app": "smollm"}
+    served, template = with_service(cluster, deployment), deployment["spec"]["template"]
     template["spec"]["volumes"].append({"name": "earlier", "hostPath": {"path": str(earlier)}})
     (container,) = template["spec"]["containers"]
     container["volumeMounts"].append({"name": "earlier", "mountPath": "/earlier-vllm", "readOnly": True})
     (path,) = (each for each in container["env"] if each["name"] == "PYTHONPATH")
     path["value"] = f"/release:{path['value']}"
-    container |= {"image": EARLIER_VLLM.name, "lifecycle": {"preStop": {"sleep": {"seconds": 8}}}}
+    container["image"] = EARLIER_VLLM.name
     if "cache" in order:
         cache["spec"]["engine"]["image"] = EARLIER_VLLM.name  # it has the same volumes and variables
         cluster.apply(cache)
     else:
         template["metadata"]["labels"]["weightcache.io/cache"] = "auto"
-    cluster.apply(service, deployment)
+    cluster.apply(*served, *control_of(*served))
     until(lambda: cluster.pods(DAEMONS), "a daemon pod")
     await_build(cluster, name)
     (old,), (daemon,) = serving(cluster), cluster.pods(DAEMONS)
@@ -275,7 +282,7 @@ def test_set_image_with_no_room_for_a_replica_shares_the_old_weights_and_fails_n
     def up_to_date():
         return condition(cluster.get("weightcache", name), "UpToDate")
 
-    with steady_requests(cluster, ["vllm"], "/v1/models") as outcomes, recording(cluster) as history:
+    with no_failed_request(cluster, "/v1/models"), recording(cluster) as history:
         # These pods have no GPU, so a quota on those with requests, the daemons, stands for a full cluster.
         cluster.kubectl("create", "quota", "full", "--hard=pods=1", "--scopes=NotBestEffort")
         until(lambda: cluster.get("quota", "full")["status"].get("used") == {"pods": "1"}, "a count")
@@ -284,7 +291,7 @@ def test_set_image_with_no_room_for_a_replica_shares_the_old_weights_and_fails_n
                 change(cluster, "weightcache/smollm", engine={"image": STAND_IN_GPU.name})
                 until(lambda: up_to_date()["status"] == "False", "the operator to see that")
             else:
-                cluster.kubectl("set", "image", "deployment/smollm", f"engine={STAND_IN_GPU.name}")
+                change_engines(cluster, image=STAND_IN_GPU.name)
                 (new,) = serving(cluster, other_than=[old])
         assert "kept 0.0 MiB of its own" in cluster.kubectl("logs", name_of(new), "-c", "engine")
         assert (daemon_of(new), answer(cluster, new)) == (uid_of(daemon), expected)
@@ -294,12 +301,13 @@ def test_set_image_with_no_room_for_a_replica_shares_the_old_weights_and_fails_n
         else:
             assert "has another image" in up_to_date()["message"]
 
-        cluster.kubectl("rollout", "undo", "deployment/smollm")
+        rolled_out(cluster, "control")
+        roll_both(cluster, "undo")
         (undone,) = serving(cluster, other_than=[new])
         assert "from disk" not in cluster.kubectl("logs", name_of(undone), "-c", "engine")
         until(lambda: up_to_date()["status"] == "True", "UpToDate")
         cluster.kubectl("delete", "quota", "full")
-    assert (outcomes["vllm"].failed, history.least(ready_engines)) == (0, 1)
+    assert history.least(ready_engines) == 1
     assert [uid_of(each) for each in cluster.pods(DAEMONS)] == [uid_of(daemon)]
 
 
