@@ -10,6 +10,7 @@ from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube
 from weightcache_operator.pods import gpus
 from weightcache_operator.pods.gpus import BY_UUID, Handover
+from weightcache_operator.pods.selectors import Fit
 
 _DRA_DRIVER = "gpu.nvidia.com"
 _ACCEPTS_VARIABLE = "ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED"
@@ -25,7 +26,7 @@ class Route(NamedTuple):
 
 class _Node(NamedTuple):
     name: str
-    is_allowed: bool
+    fit: Fit
     has_gpus: bool
     ignores_variable: bool
     autoscaler: str | None
@@ -44,11 +45,11 @@ async def resolve_route(
     in_use: str | None,
     handover: Handover | None,
     namespace: str | None,
-    allows: Callable[[Object], bool] = lambda node: True,
+    fit: Callable[[Object], Fit] = lambda node: Fit.OPEN,
 ) -> Route:
     """`Auto` stays with a route that is in use, so that a new DRA driver restarts no daemon.
 
-    With no `namespace`, neither its quotas nor the nodes are read. `allows` picks the keeper's nodes.
+    With no `namespace`, neither its quotas nor the nodes are read. `fit` is of the keeper's pod.
     """
     if not spec.gpus:
         return Route()
@@ -63,16 +64,16 @@ async def resolve_route(
     must_leave = is_too_late or (spec.in_engine_pod and handover.is_refused)
     if chosen == Access.DEVICE_PLUGIN and not (must_leave and spec.gpu_access == "Auto"):
         return Route(Access.DEVICE_PLUGIN, handover)
-    return await _choose(kube, installation, handover, namespace, allows, spec.in_engine_pod, is_too_late)
+    return await _choose(kube, installation, handover, namespace, fit, spec.in_engine_pod, is_too_late)
 
 
 async def needs_sidecar(
-    kube: Kube, installation: Installation, namespace: str, allows: Callable[[Object], bool]
+    kube: Kube, installation: Installation, namespace: str, fit: Callable[[Object], Fit]
 ) -> bool:
     """For a cache that the operator is about to make, whose placement cannot be changed afterwards."""
     handover = await _read_handover(kube)
     route = await _choose(
-        kube, installation, handover, namespace, allows, may_share_container=True, is_too_late=False
+        kube, installation, handover, namespace, fit, may_share_container=True, is_too_late=False
     )
     return route == Route(Access.SAME_CONTAINER)
 
@@ -82,21 +83,24 @@ async def _choose(
     installation: Installation,
     handover: Handover,
     namespace: str | None,
-    allows: Callable[[Object], bool],
+    fit: Callable[[Object], Fit],
     may_share_container: bool,
     is_too_late: bool,
 ) -> Route:
-    nodes = [_summary(each, allows(each)) async for each in kube.pages("Node")] if namespace else []
+    nodes = [_summary(each, fit(each)) async for each in kube.pages("Node")] if namespace else []
     is_ignored = handover.naming is Naming.UUID and _ignore_variable(nodes, may_share_container)
     plugin_works = installation.visible_devices and not (is_too_late or is_ignored or handover.is_refused)
     against = None
     if device_class := await kube.get("DeviceClass", None, installation.device_class):
         quotas = await kube.list("ResourceQuota", namespace, {}) if namespace else []
         by_quota = _quota_against_claims(device_class, quotas)
+        with_dra = await _nodes_with_dra(kube) if namespace else set()
+        # Where the class stands for the resource, a plain request can land on a node with no plugin.
+        may_prefer_plugin = plugin_works and not _stands_for_requests(device_class)
         against = by_quota or _autoscaler_against_claims(nodes)
-        if not (against := against or await _nodes_against_claims(kube, nodes, plugin_works)):
+        if not (against := against or _nodes_against_claims(nodes, with_dra, may_prefer_plugin)):
             return Route(Access.DRA)
-        if await _has_only_dra(kube, nodes):
+        if _has_only_dra(nodes, with_dra):
             obstacle = f"only DRA offers GPUs here, and {against}; add that limit, or set gpuAccess to DRA"
             return Route(Access.SAME_CONTAINER, obstacle=obstacle) if by_quota else Route(Access.DRA)
     if plugin_works:
@@ -111,19 +115,24 @@ async def _choose(
     return Route(Access.SAME_CONTAINER, obstacle=obstacle)
 
 
-async def _has_only_dra(kube: Kube, nodes: Sequence[_Node]) -> bool:
+def _has_only_dra(nodes: Sequence[_Node], with_dra: set[str]) -> bool:
     """A pool with a device plugin that is scaled to zero shows no GPUs either, but has no slices."""
-    return not any(each.has_gpus for each in nodes) and bool(await _nodes_with_dra(kube))
+    ruled_out = {each.name for each in nodes if each.fit is Fit.RULED_OUT}
+    return bool(with_dra - ruled_out) and all(each.name in ruled_out for each in nodes if each.has_gpus)
 
 
-async def _nodes_against_claims(kube: Kube, nodes: Sequence[_Node], plugin_works: bool) -> str | None:
+def _nodes_against_claims(nodes: Sequence[_Node], with_dra: set[str], may_prefer_plugin: bool) -> str | None:
     """One pool may have the DRA driver and another the device plugin, where an unlabelled pod would go."""
-    allowed = {each.name: each for each in nodes if each.is_allowed}
-    if not (with_plugin := {name for name, node in allowed.items() if node.has_gpus}):
-        return None
-    with_dra = await _nodes_with_dra(kube) & allowed.keys()
-    is_against = with_plugin - with_dra and (plugin_works or not with_dra)
+    offering = [at for at in nodes if at.fit is not Fit.RULED_OUT and (at.has_gpus or at.name in with_dra)]
+    usable = [each for each in offering if each.fit is Fit.OPEN] or offering
+    lacking = [each for each in usable if each.name not in with_dra]
+    prefers_plugin = may_prefer_plugin and not any(each.ignores_variable for each in usable if each.has_gpus)
+    is_against = lacking and (prefers_plugin or lacking == usable)
     return "no DRA driver offers the GPUs of its nodes" if is_against else None
+
+
+def _stands_for_requests(device_class: Object) -> bool:
+    return bool(device_class["spec"].get("extendedResourceName") == GPU_RESOURCE)
 
 
 async def _nodes_with_dra(kube: Kube) -> set[str]:
@@ -160,7 +169,7 @@ def _is_hardened(policy: Object) -> bool:
     return is_off and bool(toolkit.get("enabled", True))
 
 
-def _summary(node: Object, is_allowed: bool) -> _Node:
+def _summary(node: Object, fit: Fit) -> _Node:
     labels = node["metadata"].get("labels", {})
     autoscaler = None
     if "karpenter.sh/nodepool" in labels:
@@ -168,12 +177,12 @@ def _summary(node: Object, is_allowed: bool) -> _Node:
     elif labels.get(gpus.GKE_POOL_LABEL, "").startswith("nap-"):
         autoscaler = "GKE's node auto-provisioning"
     has_gpus = node.get("status", {}).get("capacity", {}).get(GPU_RESOURCE, "0") != "0"
-    return _Node(node["metadata"]["name"], is_allowed, has_gpus, gpus.ignores_variable(node), autoscaler)
+    return _Node(node["metadata"]["name"], fit, has_gpus, gpus.ignores_variable(node), autoscaler)
 
 
 def _quota_against_claims(device_class: Object, quotas: Sequence[Object]) -> str | None:
     """Where the class stands for the resource, a quota counts a request and a claim alike."""
-    if device_class["spec"].get("extendedResourceName") == GPU_RESOURCE:
+    if _stands_for_requests(device_class):
         return None
     limited = {name for each in quotas for name in each.get("spec", {}).get("hard", ())}
     of_claims = f"{device_class['metadata']['name']}.deviceclass.resource.k8s.io/devices"

@@ -42,7 +42,7 @@ from tests.e2e.pairs import answering_example, no_failed_request
 from tools.sandbox import layers
 from tools.sandbox.cluster import until
 from tools.sandbox.images import OPERATOR
-from weightcache_operator.api.names import GPUS_ANNOTATION
+from weightcache_operator.api.names import ACCESS_ANNOTATION, GPUS_ANNOTATION
 from weightcache_operator.pods import gpus, sidecar
 from weightcache_operator.pods.parts import restricted
 
@@ -353,6 +353,40 @@ def test_a_deployment_with_a_claim_of_its_own_takes_the_label_under_load(
         rolled_out(cluster)
     until(lambda: len(cluster.get("resourceclaims")["items"]) == 1, "the daemon's claim to go")
     assert claimed() == [("x-large", 1)]
+
+
+@pytest.mark.long
+def test_a_deployment_moves_from_a_pool_with_dra_to_one_with_the_plugin_and_back(
+    system, workers, advertise_gpus, offer_dra, gpu_example
+):
+    with_plugin, with_dra = workers
+    advertise_gpus("1")
+    offer_dra()
+    # The choice of a route looks for NVIDIA's driver, and the stand-in gives out the devices.
+    pool = {"name": "seen", "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": "gpu.nvidia.com", "nodeName": with_dra, "pool": pool}
+    metadata = {"name": "seen", "labels": {"driver": DRIVER}}
+    system.apply(
+        {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec}
+    )
+    system.kubectl("delete", "resourceslice", f"stand-in-{with_plugin}")
+    cluster, *_ = gpu_example()
+    cache, deployment, *others = answering_example(cluster)
+    following(cache, deployment)
+    pod_spec(deployment)["containers"][0]["resources"] = {"limits": {"nvidia.com/gpu": 1}}
+
+    def route_on(node):
+        pod_spec(deployment)["nodeSelector"] = {"kubernetes.io/hostname": node}
+        cluster.apply(deployment)
+        rolled_out(cluster)
+        (engine,) = serving(cluster)
+        return node_of(engine), engine["metadata"]["annotations"][ACCESS_ANNOTATION]
+
+    cluster.apply(cache, *others)
+    assert route_on(with_dra) == (with_dra, "DRA")
+    with no_failed_request(cluster):
+        assert route_on(with_plugin) == (with_plugin, "DevicePlugin")
+        assert route_on(with_dra) == (with_dra, "DRA")
 
 
 def test_a_sidecar_shares_its_gpu_by_either_route(advertise_gpus, offer_dra, gpu_example):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.api import Api
-from tests.support.snapshots import INSTALLATION, cache, node, of_kind, replica, snapshot, steps
+from tests.support.snapshots import INSTALLATION, cache, engine, node, of_kind, replica, snapshot, steps
 from tests.support.targets import OneCache, admitted, following, written
 from weightcache_operator.admission.admit import admit
 from weightcache_operator.api.spec import Access
@@ -158,14 +158,15 @@ def test_a_claim_for_other_gpus_is_not_used_again():
     assert gpus.template_name(AUTO, small.asked) != gpus.template_name(AUTO, large.asked)
 
 
-def test_no_daemon_is_made_while_a_quota_refuses_its_claim_so_an_idle_replica_gives_way():
+@pytest.mark.parametrize("refused", ["llama-gpus-1", "llama-gpus-1-node-1"])
+def test_no_daemon_is_made_while_a_quota_refuses_its_claim_so_an_idle_replica_gives_way(refused):
     small, large = claiming(gpu=[request()]), claiming(gpu=[LARGE])
     idle = replica(AUTO, 0, gpus=["GPU"], asked=small.asked, access=Access.DRA)
     target = {"spec": {"template": {"metadata": {"labels": {"weightcache.io/cache": "llama"}}}}}
     seen, made, written_back = snapshot(AUTO, [idle], [large], access=Access.DRA, target=target), [], []
 
     async def create(body):
-        if body["kind"] == "ResourceClaim":
+        if body["metadata"].get("name") == refused:
             raise ApiError(403, "exceeded quota: devices")
         made.append(body["kind"])
 
@@ -174,8 +175,9 @@ def test_no_daemon_is_made_while_a_quota_refuses_its_claim_so_an_idle_replica_gi
 
     kube = SimpleNamespace(create=create, request=write, get=Api().get)
     this = Pass(kube, Authority(new_key()), SimpleNamespace(leads=True), seen)
+    followers = Create(gpus.claim(AUTO, "llama-gpus-1-node-1", "gpu.nvidia.com"))  # as a group has too
     with pytest.raises(ApiError, match="exceeded quota"):
-        asyncio.run(this.carry_out(list(decide_replicas(seen, INSTALLATION))))
+        asyncio.run(this.carry_out([followers, *decide_replicas(seen, INSTALLATION)]))
     assert "Pod" not in made
     status = Status.model_validate(written_back[-1]["status"])
     assert (Delete, "llama-daemon-0") in steps(
@@ -183,20 +185,22 @@ def test_no_daemon_is_made_while_a_quota_refuses_its_claim_so_an_idle_replica_gi
     )
 
 
-def gathered(pods, owner=AUTO, nodes=("plugin",), **objects):
+def gathered(pods, owner=AUTO, nodes=("plugin",), of_plugin=None, **objects):
     """Each node is a pool of its own, whose name says how it offers GPUs."""
 
     async def follow(*_, **__):
         return {}
 
     workers = [node(name, labels={"pool": name}) for name in nodes]
+    for part, fields in (of_plugin or {}).items():
+        workers[0][part] |= fields
+    objects.setdefault("DeviceClass", [{"metadata": {"name": "gpu.nvidia.com"}, "spec": {}}])
     for each in workers:
         each["status"]["capacity"] = {"nvidia.com/gpu": "0" if each["metadata"]["name"] == "dra" else "8"}
     api = Api(
         WeightCache=[owner.model_dump(by_alias=True, exclude_defaults=True)],
         Pod=[each.body for each in pods],
         Node=workers,
-        DeviceClass=[{"metadata": {"name": "gpu.nvidia.com"}, "spec": {}}],
         ResourceSlice=[{"spec": {"driver": "gpu.nvidia.com", "nodeName": "dra"}}],
         **objects,
     )
@@ -228,6 +232,56 @@ def test_among_mixed_pools_the_route_is_that_of_the_nodes_that_the_pod_may_take(
     pod, pools = admitted(written(spec={"nodeSelector": selector}), AUTO), ("plugin", "dra")
     assert gathered([pod], nodes=pools).access == expected
     assert gathered([], cache(gpus=1, podTemplate={"nodeSelector": selector}), pools).access == expected
+
+
+POOLS = ("plugin", "dra")
+TAINTED = {"spec": {"taints": [{"key": "team", "effect": "NoSchedule"}]}}
+FOR_REQUESTS = {"metadata": {"name": "gpu.nvidia.com"}, "spec": {"extendedResourceName": "nvidia.com/gpu"}}
+
+
+@pytest.mark.parametrize(
+    "cluster",
+    [
+        {"of_plugin": TAINTED},
+        {"of_plugin": {"spec": {"unschedulable": True}}},
+        {"of_plugin": {"status": {"nodeInfo": {"osImage": "Bottlerocket OS"}}}, "nodes": (*POOLS, "third")},
+        {"DeviceClass": [FOR_REQUESTS]},
+    ],
+)
+def test_dra_is_taken_where_the_other_pools_plugin_may_not_work(cluster):
+    assert gathered([], cache(gpus=1), **{"nodes": POOLS} | cluster).access is Access.DRA
+
+
+def test_a_taint_counts_only_if_the_pod_minds_it_and_has_somewhere_else_to_go():
+    tolerant = cache(gpus=1, podTemplate={"tolerations": [{"key": "team", "operator": "Exists"}]})
+    assert gathered([], tolerant, POOLS, TAINTED).access is Access.DEVICE_PLUGIN
+    assert gathered([], cache(gpus=1), POOLS[:1], TAINTED).access is Access.DEVICE_PLUGIN
+
+
+def test_a_written_cache_takes_the_route_of_its_waiting_engines_pool():
+    owner = cache(gpus=1)
+    assert gathered([engine("a", of=owner, nodeSelector={"pool": "dra"})], owner, POOLS).access is Access.DRA
+
+
+def test_a_cache_for_the_dra_pool_is_not_sent_to_another_pools_plugin():
+    owner = cache(gpus=1, podTemplate={"nodeSelector": {"pool": "dra"}})
+    scaled = {"metadata": {"labels": {"karpenter.sh/nodepool": "plugin"}}}
+    assert gathered([], owner, POOLS, scaled).access is Access.DRA
+    quota = {"spec": {"hard": {"requests.nvidia.com/gpu": "2"}}}
+    assert "add that limit" in gathered([], owner, POOLS, ResourceQuota=[quota]).route_obstacle
+
+
+@pytest.mark.parametrize("is_placed", [True, False])
+def test_a_workload_that_moves_to_another_pool_takes_its_route_and_keeps_it(is_placed):
+    old, new = (admitted(written(spec={"nodeSelector": {"pool": at}}), AUTO) for at in ("dra", "plugin"))
+    daemon = replica(AUTO, 0, gpus=["GPU"], asked=old.asked, access=Access.DRA)
+    daemon.body["spec"]["nodeName"] = "dra" if is_placed else None
+    assert gathered([daemon, old], nodes=POOLS).access is Access.DRA
+    moving = gathered([daemon, new], nodes=POOLS)
+    assert moving.access is Access.DEVICE_PLUGIN
+    # The pod is made again, and its successor's admission goes by the status.
+    told = AUTO.model_copy(update={"status": decide_status(moving, AUTO, None)})
+    assert gathered([daemon], told, POOLS).access is Access.DEVICE_PLUGIN
 
 
 def test_a_malformed_affinity_is_left_for_the_api_server_to_explain():

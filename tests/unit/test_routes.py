@@ -27,6 +27,7 @@ from weightcache_operator.pods import gpus
 from weightcache_operator.pods.engine import inject
 from weightcache_operator.pods.gpus import BY_UUID, Handover
 from weightcache_operator.pods.parts import containers_of
+from weightcache_operator.pods.selectors import Fit
 from weightcache_operator.pods.wiring import Wiring
 from weightcache_operator.routes import guess_route, needs_sidecar, resolve_route
 
@@ -144,7 +145,7 @@ def test_auto_follows_the_cluster(objects, as_pod, as_sidecar, handover):
     assert route(objects)[:2] == (as_pod, handover)
     assert route(objects, placement="Sidecar").access is as_sidecar
     is_due = as_sidecar is SHARED and handover != NRI and "ResourceSlice" not in objects
-    assert asyncio.run(needs_sidecar(Api(**objects), INSTALLATION, "a", bool)) == is_due
+    assert asyncio.run(needs_sidecar(Api(**objects), INSTALLATION, "a", lambda _: Fit.OPEN)) == is_due
 
 
 def test_a_choice_or_a_route_in_use_stands_and_only_its_names_follow_the_cluster():

@@ -306,12 +306,12 @@ spec:
                   runs in the engine's container, which must have a `command`, and a failed liveness probe loses
                   the weights. A `Sidecar` cache gets that route if it has a `targetRef`, or with `Auto` under the
                   GPU Operator's NRI plugin. `Auto` follows from the cluster's drivers, nodes and quotas. It keeps
-                  a route that is in use. It passes over DRA where a claim would escape the namespace's quota on
-                  `nvidia.com/gpu`, unless the DeviceClass has that `extendedResourceName`. It also does so under
-                  Karpenter or GKE's node auto-provisioning, which add no node for a claim by default, unless only
-                  DRA offers GPUs. It prefers the device plugin if the pod may go to a node that has only that.
-                  While there is no GPU node it goes by the other nodes, so set this if yours will differ. A target's
-                  pod with a claim for its GPUs takes DRA.
+                  a route that is in use, unless its target moves to other nodes. It passes over DRA where a claim
+                  would escape the namespace's quota on `nvidia.com/gpu`, unless the DeviceClass has that `extendedResourceName`.
+                  It also does so under Karpenter or GKE's node auto-provisioning, which add no node for a claim
+                  by default, unless only DRA offers GPUs. It prefers the device plugin if the pod may go to a node
+                  that has only that. While its own pool has no node it goes by the other nodes, so set this if
+                  yours will differ. A target's pod with a claim for its GPUs takes DRA.
                 enum:
                 - Auto
                 - DRA

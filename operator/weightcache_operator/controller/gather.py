@@ -1,9 +1,10 @@
 """Takes a snapshot. It lists afresh, since kopf's indices can keep what went during a gap in a watch."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import cast
 
 from weightcache_operator.api import names
@@ -12,13 +13,14 @@ from weightcache_operator.api.names import Object
 from weightcache_operator.api.spec import Access, Spec
 from weightcache_operator.api.types import WeightCache
 from weightcache_operator.controller.keepers import Endpoint, Keepers
-from weightcache_operator.decisions.fit import selects_node
+from weightcache_operator.decisions.fit import keepers_fit
 from weightcache_operator.decisions.snapshot import CacheKey, Snapshot
 from weightcache_operator.decisions.views import EnginePod, KeeperReport, Pod, Replica
 from weightcache_operator.installation import Installation
 from weightcache_operator.kube import Kube
 from weightcache_operator.pods.ownership import is_going
 from weightcache_operator.pods.seeding import keyed_for
+from weightcache_operator.pods.selectors import Fit
 from weightcache_operator.pods.sockets import claim_name
 from weightcache_operator.pods.wiring import current_hashes
 from weightcache_operator.pods.workloads import auto_name
@@ -50,12 +52,13 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         held={each.daemon_uid for each in engines if not (each.finished or each.has_own_keeper)},
     )
     has_waiting = any(engine.waiting for engine in engines)
-    route = await _route(kube, installation, cache, pods, engines) if cache else Route()
+    node_names = {at.node for at in pods if at.terminating or (has_waiting and not at.has_own_keeper)}
+    found = await asyncio.gather(*(kube.get("Node", None, each) for each in node_names if each))
+    nodes = {each["metadata"]["name"]: each for each in found if each}
+    route = await _route(kube, installation, cache, pods, engines, nodes) if cache else Route()
     owned = {names.ROLE_LABEL: names.GPUS_ROLE, names.OWNER_LABEL: name}
     has_claims = route.access is Access.DRA or (cache and _may_have_claims(cache, views))
     gpu_claims = await kube.list("ResourceClaim", namespace, owned) if has_claims else []
-    node_names = {at.node for at in pods if at.terminating or (has_waiting and not at.has_own_keeper)}
-    nodes = await asyncio.gather(*(kube.get("Node", None, each) for each in node_names if each))
     needs_policies = installation.network_policies and any(each.spans_nodes for each in engines)
     snapshot = Snapshot(
         key=key,
@@ -69,12 +72,12 @@ async def gather(kube: Kube, keepers: Keepers, installation: Installation, key: 
         handover=route.handover,
         route_obstacle=route.obstacle,
         gpu_claims={each["metadata"]["name"]: each for each in gpu_claims},
-        nodes={each["metadata"]["name"]: each for each in nodes if each},
+        nodes=nodes,
         scout=next((each for each in views if each.label(names.ROLE_LABEL) == names.SCOUT_ROLE), None),
         policies=await kube.list("NetworkPolicy", namespace, {}) if needs_policies else None,
     )
     target = await _target(kube, snapshot)
-    if target and not cache and await needs_sidecar(kube, installation, namespace, _allowing(None, engines)):
+    if target and not cache and await needs_sidecar(kube, installation, namespace, _fit(None, engines)):
         snapshot = replace(snapshot, access=Access.SAME_CONTAINER)
     return replace(snapshot, target=target)
 
@@ -90,30 +93,45 @@ async def _route(
     cache: WeightCache,
     pods: Sequence[Pod],
     engines: Sequence[EnginePod],
+    nodes: Mapping[str, Object],
 ) -> Route:
     """While no pod is to be made or bound, the status stands and the cluster is not read."""
     spec, wanted = cache.spec, current_hashes(cache.spec)
     current = (pod for pod in pods if pod.live and pod.annotation(names.SPEC_HASH_ANNOTATION) in wanted)
     # A pod with a claim of its own takes DRA, and that must not decide for the pods with none.
     plain = (pod for pod in current if not pod.annotation(names.OWN_CLAIM_ANNOTATION))
+    fit = _fit(spec, engines)
+    if spec.target_ref and (engine := _first_waiting(engines)):
+        plain = (pod for pod in plain if _could_serve(pod, engine, nodes, fit))
     in_use = next(filter(None, (pod.annotation(names.ACCESS_ANNOTATION) for pod in plain)), None)
+    said = None if any(each.waiting for each in engines) else cache.resolved
+    if said and spec.target_ref:
+        in_use = said.gpu_access or in_use  # an earlier template's replicas may be on another route
+    elif said and (spec.in_engine_pod or not spec.replicas):
+        in_use = in_use or said.gpu_access
     if {each.had_a_claim for each in engines if each.live} == {True}:
         in_use = Access.DRA
-    said = None if any(each.waiting for each in engines) else cache.resolved
-    if said and (spec.target_ref or spec.in_engine_pod or not spec.replicas):
-        in_use = in_use or said.gpu_access
-    namespace, allows = cache.metadata.namespace, _allowing(spec, engines)
-    return await resolve_route(kube, installation, spec, in_use, handover_in(said), namespace, allows)
+    namespace = cache.metadata.namespace
+    return await resolve_route(kube, installation, spec, in_use, handover_in(said), namespace, fit)
 
 
-def _allowing(spec: Spec | None, engines: Sequence[EnginePod]) -> Callable[[Object], bool]:
-    """Whether the keeper's pod could go to a node."""
-    pods = []
-    if spec is None or spec.target_ref or spec.in_engine_pod:
-        pods += [each.body["spec"] for each in engines if each.waiting and not each.had_a_claim][:1]
-    if spec:
-        pods.append(cast(PodSpec, spec.pod_template.to_json()))
-    return lambda node: all(selects_node(each, node) for each in pods)
+def _first_waiting(engines: Sequence[EnginePod]) -> EnginePod | None:
+    return next((each for each in engines if each.waiting and not each.had_a_claim), None)
+
+
+def _could_serve(
+    keeper: Pod, engine: EnginePod, nodes: Mapping[str, Object], fit: Callable[[Object], Fit]
+) -> bool:
+    """A workload may move to a pool that gives out its GPUs in another way."""
+    if node := nodes.get(keeper.node or ""):
+        return fit(node) is not Fit.RULED_OUT
+    return keeper.annotation(names.ASKED_ANNOTATION) == (engine.asked and engine.asked.digest)
+
+
+def _fit(spec: Spec | None, engines: Sequence[EnginePod]) -> Callable[[Object], Fit]:
+    """Of the keeper's pod, which is of use only on a node that its engine can take too."""
+    pods = [engine.body["spec"]] if (engine := _first_waiting(engines)) else []
+    return partial(keepers_fit, [*pods, cast(PodSpec, spec.pod_template.to_json())] if spec else pods)
 
 
 def _may_have_claims(cache: WeightCache, pods: Sequence[Pod]) -> bool:

@@ -58,7 +58,9 @@ class Pass:
         return self._again
 
     def _lacks_claim(self, body: ReadOnly) -> bool:
-        return body["kind"] == "Pod" and claimed_by(body["spec"]) in self._lacking_claims
+        """Its own, or one of its followers', whose names begin with its own."""
+        own = body["kind"] == "Pod" and claimed_by(body["spec"])
+        return bool(own) and any(f"{each}-".startswith(f"{own}-") for each in self._lacking_claims)
 
     async def _report(self) -> None:
         snapshot = self._snapshot

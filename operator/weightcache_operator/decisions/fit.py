@@ -1,12 +1,12 @@
 """Whether a pod's own constraints allow a node. Binding cannot be undone, so the scheduler is too late."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from weightcache_operator.api.core import PodBody, PodSpec
-from weightcache_operator.api.names import Object, ReadOnly
+from weightcache_operator.api.names import GPU_TOLERATION, Object, ReadOnly
 from weightcache_operator.decisions.checks import first_finding
-from weightcache_operator.pods.selectors import REQUIRED, meets, selects, tolerates
+from weightcache_operator.pods.selectors import REQUIRED, Fit, meets, selects, tolerates
 
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
@@ -17,12 +17,15 @@ def objection(pod: PodBody, node: Object, neighbours: Iterable[tuple[PodBody, Ob
     return first_finding(checks, pod["spec"], node)
 
 
-def selects_node(spec: PodSpec, node: Object) -> bool:
-    """True for a malformed `podTemplate`, which the API server explains as it refuses the pod."""
+def keepers_fit(specs: Sequence[PodSpec], node: Object) -> Fit:
+    """For a pod with all their constraints. The API server explains a malformed one as it refuses the pod."""
     try:
-        return not first_finding((_node_selector, _node_affinity), spec, node)
+        if any(first_finding((_node_selector, _node_affinity), each, node) for each in specs):
+            return Fit.RULED_OUT
+        tolerations = [GPU_TOLERATION, *(at for each in specs for at in each.get("tolerations", ()))]
+        return Fit.TAINTED if _taints({"tolerations": tolerations}, node) else Fit.OPEN
     except (AttributeError, LookupError, TypeError):
-        return True
+        return Fit.OPEN
 
 
 def _node_selector(spec: PodSpec, node: Object) -> str | None:

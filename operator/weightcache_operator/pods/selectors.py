@@ -1,11 +1,20 @@
 """Kubernetes' label selectors and tolerations."""
 
 from collections.abc import Mapping
+from enum import Enum, auto
 
 from weightcache_operator.api.names import Object
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+class Fit(Enum):
+    """How a node suits a pod. Taints come and go, as while a node starts."""
+
+    RULED_OUT = auto()
+    TAINTED = auto()
+    OPEN = auto()
 
 
 def selects(selector: Object | None, labels: Mapping[str, str]) -> bool:
