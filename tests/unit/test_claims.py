@@ -185,6 +185,9 @@ def test_no_daemon_is_made_while_a_quota_refuses_its_claim_so_an_idle_replica_gi
     )
 
 
+POOLS = ("plugin", "dra")
+
+
 def gathered(pods, owner=AUTO, nodes=("plugin",), of_plugin=None, **objects):
     """Each node is a pool of its own, whose name says how it offers GPUs."""
 
@@ -229,12 +232,11 @@ def test_a_claim_goes_though_its_daemon_pod_was_refused_and_the_rollout_undone()
     [({}, "DevicePlugin"), ({"pool": "plugin"}, "DevicePlugin"), ({"pool": "dra"}, "DRA")],
 )
 def test_among_mixed_pools_the_route_is_that_of_the_nodes_that_the_pod_may_take(selector, expected):
-    pod, pools = admitted(written(spec={"nodeSelector": selector}), AUTO), ("plugin", "dra")
-    assert gathered([pod], nodes=pools).access == expected
-    assert gathered([], cache(gpus=1, podTemplate={"nodeSelector": selector}), pools).access == expected
+    pod = admitted(written(spec={"nodeSelector": selector}), AUTO)
+    assert gathered([pod], nodes=POOLS).access == expected
+    assert gathered([], cache(gpus=1, podTemplate={"nodeSelector": selector}), POOLS).access == expected
 
 
-POOLS = ("plugin", "dra")
 TAINTED = {"spec": {"taints": [{"key": "team", "effect": "NoSchedule"}]}}
 FOR_REQUESTS = {"metadata": {"name": "gpu.nvidia.com"}, "spec": {"extendedResourceName": "nvidia.com/gpu"}}
 
